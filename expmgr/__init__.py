@@ -1,0 +1,24 @@
+"""An experiment manager for PyTorch Lightning: an interrupted run is the same run.
+
+The names below are the public API. Every submodule is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from expmgr.errors import ExpmgrError, Interrupted, Preempted
+
+if TYPE_CHECKING:
+    from expmgr.manager import ExperimentManager
+    from expmgr.runs.run import Run, open_run
+
+__all__ = ["ExperimentManager", "ExpmgrError", "Interrupted", "Preempted", "Run", "open_run"]
+
+# Imported on first use: `python -m expmgr.train` cannot hold back a signal until this file has run.
+_LAZY = {"ExperimentManager": "expmgr.manager", "Run": "expmgr.runs.run", "open_run": "expmgr.runs.run"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'expmgr' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)

@@ -1,0 +1,1 @@
+"""Structured configs, their checks, and what must be kept out of anything written."""

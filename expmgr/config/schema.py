@@ -1,0 +1,130 @@
+"""Every key and its default. docs/configuration.md explains them, and a test holds it to this file."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+# Lightning's defaults as of 2.6. Ids hash what differs from this table, so an entry must never change.
+HASHED_TRAINER_DEFAULTS: dict[str, Any] = {
+    "precision": None,
+    "fast_dev_run": False,
+    "max_epochs": None,
+    "min_epochs": None,
+    "max_steps": -1,
+    "min_steps": None,
+    "max_time": None,
+    "limit_train_batches": None,
+    "limit_val_batches": None,
+    "overfit_batches": 0.0,
+    "val_check_interval": None,
+    "check_val_every_n_epoch": 1,
+    "accumulate_grad_batches": 1,
+    "gradient_clip_val": None,
+    "gradient_clip_algorithm": None,
+    "deterministic": None,
+    "benchmark": None,
+    "use_distributed_sampler": True,
+    "plugins": None,
+    "sync_batchnorm": False,
+    "reload_dataloaders_every_n_epochs": 0,
+    "callbacks": None,
+}
+
+# Hardware, display, logging, profiling, and what applies only outside fit.
+UNHASHED_TRAINER_DEFAULTS: dict[str, Any] = {
+    "accelerator": "auto",
+    "strategy": "auto",
+    "devices": "auto",
+    "num_nodes": 1,
+    "logger": False,
+    "limit_test_batches": None,
+    "limit_predict_batches": None,
+    "num_sanity_val_steps": None,
+    "log_every_n_steps": None,
+    "enable_checkpointing": None,
+    "enable_progress_bar": None,
+    "enable_model_summary": None,
+    "inference_mode": True,
+    "profiler": None,
+    "detect_anomaly": False,
+    "barebones": False,
+    "default_root_dir": None,
+    "enable_autolog_hparams": True,
+    "model_registry": None,
+}
+
+TRAINER_DEFAULTS = HASHED_TRAINER_DEFAULTS | UNHASHED_TRAINER_DEFAULTS
+
+
+@dataclass
+class RunConfig:
+    root: str | None = None  # "runs", or the platform's checkpoint folder
+    name: str | None = None  # the +exp choice, or "default"
+    id: str | None = None
+    tag: str | None = None
+    ignore: list[str] = field(default_factory=list)
+    secrets: list[str] = field(default_factory=list)
+
+
+@dataclass
+class ResumeConfig:
+    mode: str = "auto"
+    checkpoint: str | None = None
+    load: str = "all"
+    allow_resize: bool = False
+    trust_pickle: bool = False
+    exact: bool = True
+
+
+@dataclass
+class PreemptionConfig:
+    enabled: bool = True
+    signals: Any = field(default_factory=lambda: ["SIGTERM", "SIGUSR1"])
+    grace_seconds: float | None = None
+    max_seconds: float | None = None
+    requeue: Any = "auto"
+    cloud: str | None = None
+
+
+@dataclass
+class KeepConfig:
+    last: int = 2
+    best: int = 1
+    monitor: str | None = None
+    mode: str = "min"
+    every_steps: int | None = None
+
+
+@dataclass
+class CheckpointConfig:
+    enabled: bool = True
+    on_crash: bool = True
+    background: bool = True
+    every_steps: int | None = None
+    every_seconds: Any = "auto"
+    keep: KeepConfig = field(default_factory=KeepConfig)
+
+
+@dataclass
+class MlflowConfig:
+    enabled: bool = True
+    tracking_uri: str | None = None
+
+
+@dataclass
+class Settings:
+    """How expmgr operates, as against what is trained."""
+
+    run: RunConfig = field(default_factory=RunConfig)
+    resume: ResumeConfig = field(default_factory=ResumeConfig)
+    preemption: PreemptionConfig = field(default_factory=PreemptionConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    mlflow: MlflowConfig = field(default_factory=MlflowConfig)
+
+
+SETTINGS_SECTIONS = tuple(vars(Settings()))
+
+
+def default_config() -> dict[str, Any]:
+    """The root is an open mapping, so that an experiment can add values for its keys to interpolate."""
+    experiment = {"seed": 0, "model": {}, "data": {}, "callbacks": {}, "loggers": {}, "trainer": dict(TRAINER_DEFAULTS)}
+    return experiment | vars(Settings())

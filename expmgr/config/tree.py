@@ -1,0 +1,58 @@
+"""Nested configs seen as dotted keys."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+_INTERPOLATION = re.compile(r"(?<!\\)\$\{\s*([^\s${}:,]+)\s*(?::\s*([\w.]*))?")
+
+
+def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Dotted keys to leaves. A list is a leaf, unless it holds mappings."""
+    flat: dict[str, Any] = {}
+    for name, value in tree.items():
+        key = f"{prefix}{name}"
+        if isinstance(value, list) and any(isinstance(item, Mapping) for item in value):
+            value = dict(enumerate(value))
+        if isinstance(value, Mapping) and value:
+            flat |= flatten(value, f"{key}.")
+        else:
+            flat[key] = value
+    return flat
+
+
+def is_under(key: str, parents: Iterable[str]) -> bool:
+    return any(key == parent or key.startswith(f"{parent}.") for parent in parents)
+
+
+def sources(unresolved: Mapping[str, Any], key: str) -> set[str]:
+    """The keys, and the resolvers as ``name:``, that a key of a flat config draws on, however indirectly."""
+    found: set[str] = set()
+    pending = [key]
+    while pending:
+        for source in _direct_sources(unresolved, pending.pop()) - found:
+            found.add(source)
+            pending.append(source)
+    return found
+
+
+def _direct_sources(unresolved: Mapping[str, Any], key: str) -> set[str]:
+    if key not in unresolved:
+        # Either a whole section, or a key inside a section that is itself an interpolation.
+        below = {other for other in unresolved if is_under(other, [key])}
+        above = [other for other in unresolved if is_under(key, [other])]
+        return below | {
+            source if source.endswith(":") else source + key.removeprefix(other)
+            for other in above
+            for source in _direct_sources(unresolved, other)
+        }
+    direct = set()
+    for match in _INTERPOLATION.finditer(str(unresolved[key])):
+        name, argument = match.groups()
+        if argument is not None:
+            direct.add(f"{name}:")
+        if target := name if argument is None else argument if name == "oc.select" else None:
+            relative = target.lstrip(".")
+            levels = len(target) - len(relative)
+            direct.add(".".join([*key.split(".")[:-levels], relative]) if levels else target)
+    return direct

@@ -1,0 +1,56 @@
+"""What people see while they wait: the log, and progress bars on a terminal."""
+
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+Advance = Callable[[int], None]
+
+_QUIET_SECONDS = 0.5
+
+
+def show_log() -> None:
+    """Make expmgr's decisions visible in a program that has not set up logging."""
+    logger = logging.getLogger("expmgr")
+    if logger.level == logging.NOTSET:
+        logger.setLevel(logging.INFO)
+    if not logger.hasHandlers():
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("expmgr: %(message)s"))
+        logger.addHandler(handler)
+        logger.propagate = False
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+@contextmanager
+def byte_progress(description: str, total: int | None) -> Iterator[Advance]:
+    """Yield a function to call with each number of bytes done. A bar appears only for long work on a terminal."""
+    if not sys.stderr.isatty():
+        yield lambda _: None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    bar = progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TransferSpeedColumn(),
+        console=Console(stderr=True),
+        transient=True,
+    )
+    task = bar.add_task(description, total=total)
+    show_at = time.monotonic() + _QUIET_SECONDS
+    with ExitStack() as stack:
+
+        def advance(size: int) -> None:
+            bar.advance(task, size)
+            if not bar.live.is_started and time.monotonic() > show_at:
+                stack.enter_context(bar)
+
+        yield advance

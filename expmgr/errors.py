@@ -1,0 +1,41 @@
+"""The ways in which an attempt ends other than by finishing."""
+
+EXIT_FAILED = 1
+EXIT_PREEMPTED = 75
+EXIT_INTERRUPTED = 130
+
+
+class ExpmgrError(Exception):
+    """expmgr refuses or cannot go on. The message names the cause and the fix, and needs no traceback."""
+
+
+class ConfigError(ExpmgrError):
+    """A setting is wrong."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(key, problem)
+
+    def __str__(self) -> str:
+        return ": ".join(self.args)
+
+
+class DamagedCheckpointError(ExpmgrError):
+    """A checkpoint was read without any I/O error, and is not what its manifest describes."""
+
+
+class TakenOverError(ExpmgrError):
+    """A later attempt owns the run."""
+
+
+class Preempted(SystemExit):
+    """The attempt ended on a notice. Launch the same command again."""
+
+    def __init__(self, code: int = EXIT_PREEMPTED) -> None:
+        super().__init__(code)
+
+
+class Interrupted(SystemExit):
+    """Someone stopped the attempt on purpose. The run can be resumed."""
+
+    def __init__(self, code: int = EXIT_INTERRUPTED) -> None:
+        super().__init__(code)

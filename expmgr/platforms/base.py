@@ -1,0 +1,33 @@
+"""A machine with no scheduler, and the questions that each scheduler answers in its own way."""
+
+from expmgr.platforms.notices import Notice
+
+
+class Platform:
+    name = "local"
+    grace_seconds = 30.0
+    default_root = "runs"
+    # Where the platform copies the root elsewhere in its own time: how long a checkpoint must have existed
+    # before the ones that it supersedes may go.
+    upload_seconds = 0.0
+
+    @property
+    def job_id(self) -> str | None:
+        return None
+
+    @property
+    def restarted(self) -> bool:
+        """Whether the scheduler has run this very job before."""
+        return False
+
+    def end_time(self) -> float | None:
+        """The ``time.time()`` at which the job will be killed, if it is known."""
+        return None
+
+    def was_cancelled(self, notice: Notice) -> bool:
+        """Whether the notice came from a person who wants the job gone. Asked once, after the commit."""
+        return False
+
+    def requeue(self) -> bool:
+        """Have the job run again, and tell whether it will. A refusal raises ``ExpmgrError``."""
+        return False

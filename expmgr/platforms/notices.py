@@ -1,0 +1,25 @@
+"""Word that the attempt must end, from whichever source, kept until training can act on it."""
+
+import time
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Notice:
+    source: str  # as people should read it: "SIGTERM", "Ctrl-C", "EC2 spot interruption"
+    deliberate: bool = False  # someone wants the run stopped, so it is not requeued
+    kill_time: float | None = None  # where the source names it; else the grace period applies
+    received: float = field(default_factory=time.time)
+
+
+class Inbox:
+    """Written by signal handlers and by threads, so it takes no lock."""
+
+    def __init__(self) -> None:
+        self.notice: Notice | None = None
+        self.save_requested = False  # a warning of risk: save, and go on
+
+    def post(self, notice: Notice) -> None:
+        """The first notice stands, since the grace period runs from it."""
+        if self.notice is None:
+            self.notice = notice

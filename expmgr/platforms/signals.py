@@ -1,0 +1,124 @@
+"""Signals as notices. A handler only notes the notice, except while nothing could be lost by leaving."""
+
+import atexit
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
+from typing import Any, Self
+
+from expmgr.errors import EXIT_INTERRUPTED, ExpmgrError
+from expmgr.platforms.notices import Inbox, Notice
+
+# A launcher passes Ctrl-C on to ranks that the terminal has already sent it to.
+_ECHO_SECONDS = 1.0
+
+_listening: list["SignalListener"] = []
+
+
+class SignalListener:
+    """Owns the listed signals, and Ctrl-C, inside its ``with`` block.
+
+    Listeners nest, as a sweep's and its job's do, and a notice to one is a notice to the other.
+    """
+
+    def __init__(self, signals: Iterable[signal.Signals], inbox: Inbox, *, launcher_echoes: bool = False) -> None:
+        self._listed = set(signals)
+        self.signals = self._listed | {signal.SIGINT}
+        self._inbox, self._launcher_echoes = inbox, launcher_echoes
+        self._earlier: dict[signal.Signals, Any] = {}
+        self._reaction: Callable[[], None] | None = None
+        self._first_ctrl_c: float | None = None
+        self._pid = os.getpid()
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is not threading.main_thread():
+            raise ExpmgrError(
+                "Signals can be caught only in the main thread. Call fit there, or set preemption.enabled=false."
+            )
+        self._earlier = {number: signal.signal(number, self._handle) for number in self.signals}
+        if _listening and (pending := _listening[-1]._inbox.notice):
+            self._inbox.post(pending)
+        _listening.append(self)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, self.signals)  # held back during start-up
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _listening.remove(self)
+        if _listening and self._inbox.notice:
+            _listening[-1]._inbox.post(self._inbox.notice)
+        for number, handler in self._earlier.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        if self._inbox.notice:
+            # Notices come twice, and the second must not turn the exit status into a kill's.
+            atexit.register(ignore, self._listed)
+
+    @contextmanager
+    def reacting(self, reaction: Callable[[], None] | None) -> Iterator[None]:
+        """Within the block a signal calls ``reaction`` from its handler, once. None suspends an outer reaction."""
+        outer, self._reaction = self._reaction, reaction
+        try:
+            self._react()
+            yield
+        finally:
+            self._reaction = outer
+        self._react()
+
+    def stop_reacting(self) -> None:
+        self._reaction = None
+
+    def _react(self) -> None:
+        if self._reaction and self._inbox.notice:
+            reaction, self._reaction = self._reaction, None
+            reaction()
+
+    def _handle(self, number: int, _: FrameType | None) -> None:
+        received = signal.Signals(number)
+        if os.getpid() != self._pid:  # a fork of the user's own, such as a pool's worker, that must stay killable
+            signal.signal(received, signal.SIG_DFL)
+            signal.raise_signal(received)
+        elif received in self._listed:
+            self._inbox.post(Notice(received.name))
+        elif self._first_ctrl_c is None:
+            self._first_ctrl_c = time.monotonic()
+            self._inbox.post(Notice("Ctrl-C", deliberate=True))
+            with suppress(OSError):
+                os.write(2, b"\nStopping at the next boundary. Press Ctrl-C again to leave at once.\n")
+        elif not self._launcher_echoes or time.monotonic() - self._first_ctrl_c > _ECHO_SECONDS:
+            os._exit(EXIT_INTERRUPTED)
+        self._react()
+
+
+def listened_for() -> frozenset[signal.Signals]:
+    return frozenset(number for listener in _listening for number in listener.signals)
+
+
+def ignore(signals: Iterable[signal.Signals]) -> None:
+    for number in signals:
+        signal.signal(number, signal.SIG_IGN)
+
+
+@contextmanager
+def shielded() -> Iterator[None]:
+    """A process started in this block inherits the notices blocked, and survives one sent to the whole group."""
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, listened_for())
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
+
+
+def obey_only_parent(signals: frozenset[signal.Signals]) -> None:
+    """For a loader worker that was started shielded: torch ends a stuck one with SIGTERM, which must still work."""
+    parent = os.getppid()
+
+    def listen() -> None:
+        while signal.sigwaitinfo(signals).si_pid != parent:
+            pass
+        os._exit(0)
+
+    if signals and hasattr(signal, "sigwaitinfo"):
+        threading.Thread(target=listen, daemon=True).start()

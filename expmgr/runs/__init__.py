@@ -1,0 +1,1 @@
+"""The run folder: identity, ownership, journal, history, checkpoints. Nothing here needs torch."""

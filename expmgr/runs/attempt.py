@@ -1,0 +1,168 @@
+"""The attempt that owns a run, and so the only code that adds to a run folder."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable
+
+import yaml
+
+from expmgr.config.secrets import Secrets
+from expmgr.errors import TakenOverError
+from expmgr.runs import ownership
+from expmgr.runs.catalog import CHECKPOINTS, Catalog, remove_checkpoint
+from expmgr.runs.journal import Journal
+from expmgr.runs.manifest import MANIFEST_FILE, Manifest
+from expmgr.runs.records import ACCEPTS_FILE, CONFIG_FILE, HEARTBEAT_FILE, STOP_FILE, attempt_folder, encode, read_json
+from expmgr.runs.retention import KeepUploaded, rules_for, superseded
+from expmgr.runs.spec import RunSpec
+from expmgr.storage import Log
+
+log = logging.getLogger(__name__)
+
+_BEATS_PER_SYNC = 3
+
+
+class ActiveAttempt:
+    def __init__(self, spec: RunSpec, run_uid: str, number: int, upload_seconds: float = 0.0) -> None:
+        """The caller has created this attempt's owner file."""
+        self.storage, self.run_uid, self.number = spec.storage, run_uid, number
+        self.journal = Journal(self.storage, number)
+        self.kept: list[Manifest] = []
+        self.taken_over = False
+        self._spec, self._upload_seconds = spec, upload_seconds
+        self._folder = attempt_folder(number)
+        self._damaged: list[str] = []
+        self._log = _LogFile(self.storage.open_log(f"{self._folder}/log", ".txt"), spec.secrets)
+        self._closing = threading.Event()
+        self._heartbeat: threading.Thread | None = None
+
+    def open(self, on_stop_request: Callable[[], None]) -> None:
+        self._log.attach()
+        self._heartbeat = threading.Thread(target=self._beat, args=[on_stop_request], name="expmgr-beat", daemon=True)
+        self._heartbeat.start()
+        config = yaml.safe_dump(self._spec.config, sort_keys=False, allow_unicode=True)
+        self.storage.write(f"{self._folder}/{CONFIG_FILE}", config.encode())
+
+    def accept(self, catalog: Catalog, damaged: Iterable[str]) -> None:
+        """Fix the lineage that this attempt builds on. Damaged checkpoints stay until a commit supersedes them."""
+        self._damaged = list(damaged)
+        self.kept = [manifest for manifest in catalog.accepted if manifest.name not in self._damaged]
+        self.check_still_owner()
+        names = [manifest.name for manifest in self.kept]
+        self.storage.write(f"{self._folder}/{ACCEPTS_FILE}", encode({"checkpoints": names}))
+        self.storage.clear_partial(CHECKPOINTS)
+        for name in catalog.debris:
+            remove_checkpoint(self.storage, name)
+
+    def commit(self, manifest: Manifest, *, seconds: float, trained: float) -> None:
+        """Make a checkpoint exist whose files are already durable, then apply retention."""
+        self.check_still_owner()
+        # The steps that a checkpoint holds are never trained again, so their metrics must not be lost.
+        self.journal.sync()
+        self.storage.write(f"{CHECKPOINTS}/{manifest.name}/{MANIFEST_FILE}", manifest.to_bytes())
+        # A new owner claims first and lists afterwards. So if none has claimed yet, any will see this commit.
+        self.check_still_owner()
+        self.kept.append(manifest)
+        summary = {key: getattr(manifest, key) for key in ("name", "step", "epoch", "reason", "parent", "metrics")}
+        self.journal.event(
+            "checkpoint", **summary, exact=manifest.exact, size=manifest.size, seconds=seconds, trained=trained
+        )
+        try:
+            self._prune()
+        except OSError as error:
+            self.warn(f"Older checkpoints could not be removed, and will be after the next save: {error}")
+
+    def discard(self, name: str) -> None:
+        """Remove what a failed or abandoned save has left."""
+        remove_checkpoint(self.storage, name)
+
+    def check_still_owner(self) -> None:
+        self.taken_over = self.taken_over or ownership.is_taken_over(self.storage, self.number)
+        if self.taken_over:
+            raise TakenOverError(
+                f"Attempt {self.number + 1} has taken {self._spec.label} over while this one was silent. "
+                "This one stops, and what it trained since is dropped."
+            )
+
+    def warn(self, message: str) -> None:
+        """For trouble that history should show."""
+        log.warning("%s", message)
+        self.journal.event("warning", message=self._spec.secrets.scrub(message))
+
+    def end(self, outcome: str, error: str | None = None) -> None:
+        error = error and self._spec.secrets.scrub(error)
+        progress = {"step": self.journal.step, "trained": self.journal.training_seconds}
+        self.journal.event("ended", outcome=outcome, error=error, **progress)
+        self._sync()
+
+    def close(self) -> None:
+        self._closing.set()
+        if self._heartbeat:
+            self._heartbeat.join()
+        self._sync()
+        self._log.detach()
+        self.journal.close()
+
+    def _prune(self) -> None:
+        rules = rules_for(self._spec.settings.checkpoint.keep)
+        if self._upload_seconds:
+            rules.append(KeepUploaded(time.time() - self._upload_seconds))
+        names = [*self._damaged, *(manifest.name for manifest in superseded(self.kept, rules))]
+        if names:
+            self.journal.event("pruned", names=names)
+        self.journal.sync()
+        for name in names:
+            remove_checkpoint(self.storage, name)
+        self._damaged, self.kept = [], [manifest for manifest in self.kept if manifest.name not in names]
+
+    def _beat(self, on_stop_request: Callable[[], None]) -> None:
+        beats = 0
+        while not self._closing.wait(ownership.heartbeat_seconds(self.storage)) and not self.taken_over:
+            beats += 1
+            try:
+                self.taken_over = ownership.is_taken_over(self.storage, self.number)
+                if read_json(self.storage, f"{self._folder}/{STOP_FILE}") is not None:
+                    on_stop_request()
+                self.storage.write(f"{self._folder}/{HEARTBEAT_FILE}", encode({"time": time.time()}))
+                if beats % _BEATS_PER_SYNC == 0:
+                    self.journal.sync()
+                    self._log.file.sync()
+            except OSError as error:  # the next save fails loudly if this lasts
+                log.debug("Missed a heartbeat: %s", error)
+
+    def _sync(self) -> None:
+        try:
+            self.journal.sync()
+            self._log.file.sync()
+        except OSError as error:
+            log.warning("The journal of attempt %d is incomplete: %s", self.number, error)
+
+
+class _LogFile(logging.Handler):
+    """Copies the program's log into the attempt's folder."""
+
+    def __init__(self, file: Log, secrets: Secrets) -> None:
+        super().__init__(logging.INFO)
+        self.file, self._secrets = file, secrets
+        self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+        cut_off = [
+            logger for name in ("expmgr", "lightning.pytorch") if not (logger := logging.getLogger(name)).propagate
+        ]
+        # A handler on a root that has none would silence Python's last-resort output of warnings.
+        self._loggers = [*cut_off, logging.root] if logging.root.handlers else cut_off or [logging.getLogger("expmgr")]
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            self.file.append(self._secrets.scrub(self.format(record)).encode(errors="replace") + b"\n")
+        except Exception:
+            self.handleError(record)
+
+    def attach(self) -> None:
+        for logger in self._loggers:
+            logger.addHandler(self)
+
+    def detach(self) -> None:
+        for logger in self._loggers:
+            logger.removeHandler(self)
+        self.file.close()

@@ -1,0 +1,73 @@
+"""What a run's checkpoints folder holds, and how a checkpoint is taken out of it."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from expmgr.errors import DamagedCheckpointError
+from expmgr.runs.manifest import MANIFEST_FILE, Manifest, parse_name
+from expmgr.runs.records import ACCEPTS_FILE, attempt_folder, attempt_numbers, read_json
+from expmgr.storage import Storage
+
+CHECKPOINTS = "checkpoints"
+GONE = "it is gone"
+
+_OUR_DATA = re.compile(r"state\.ckpt(/(__[0-9]+_[0-9]+\.distcp|\.metadata|meta\.pt))?")
+
+
+@dataclass(frozen=True)
+class Catalog:
+    """Folders that expmgr did not name, and checkpoints of other runs, are in none of these."""
+
+    accepted: list[Manifest] = field(default_factory=list)  # the lineage, oldest first; digests not yet checked
+    damaged: dict[str, str] = field(default_factory=dict)  # once committed, with what is wrong now
+    debris: list[str] = field(default_factory=list)  # never committed, half removed, or rejected by a later attempt
+
+
+def read_catalog(run: Storage, run_uid: str, committed: Collection[str] = ()) -> Catalog:
+    """``committed`` names what the journal saw committed and not pruned: without a manifest, that is damage."""
+    fence, accepts = _latest_acceptance(run)
+    catalog = Catalog()
+    names = set(run.folders(CHECKPOINTS))
+    for name in sorted(names | set(committed)):
+        if (parsed := parse_name(name)) is None:
+            continue
+        in_lineage = parsed[1] >= fence or name in accepts
+        try:
+            manifest = read_manifest(run.child(f"{CHECKPOINTS}/{name}"))
+        except (FileNotFoundError, DamagedCheckpointError) as error:
+            missing = "its manifest is missing" if name in names else GONE
+            if in_lineage and (name in committed or isinstance(error, DamagedCheckpointError)):
+                catalog.damaged[name] = missing if isinstance(error, FileNotFoundError) else str(error)
+            elif name in names:
+                catalog.debris.append(name)
+            continue
+        if manifest.run_uid == run_uid and manifest.name == name:
+            if in_lineage:
+                catalog.accepted.append(manifest)
+            else:
+                catalog.debris.append(name)
+    catalog.accepted.sort(key=lambda manifest: manifest.order)
+    return catalog
+
+
+def read_manifest(checkpoint: Storage) -> Manifest:
+    return Manifest.from_bytes(checkpoint.read(MANIFEST_FILE), checkpoint.url)
+
+
+def remove_checkpoint(run: Storage, name: str) -> None:
+    """The manifest goes first, so that a kill leaves debris and not damage. Other people's files stay."""
+    folder = f"{CHECKPOINTS}/{name}"
+    run.delete(f"{folder}/{MANIFEST_FILE}")
+    for key in run.files(folder):
+        if _OUR_DATA.fullmatch(key):
+            run.delete(f"{folder}/{key}")
+
+
+def _latest_acceptance(run: Storage) -> tuple[int, set[str]]:
+    """An attempt lists the earlier checkpoints that it builds on, which shuts out a stale owner's late commit."""
+    for number in reversed(attempt_numbers(run)):
+        record = read_json(run, f"{attempt_folder(number)}/{ACCEPTS_FILE}")
+        if record and isinstance(record.get("checkpoints"), list):
+            return number, set(record["checkpoints"])
+    return 0, set()

@@ -1,0 +1,165 @@
+"""What happened to a run, worked out from its journals. No I/O."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from expmgr.runs.identity import differences
+from expmgr.runs.journal import Line
+from expmgr.runs.records import Owner
+
+
+@dataclass(frozen=True)
+class AttemptFiles:
+    """One attempt as read from its folder."""
+
+    number: int
+    owner: Owner
+    events: list[Line]
+    last_progress: Line | None = None  # these three matter only without an `ended` event
+    last_heartbeat: float = 0.0
+    alive: bool = False
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A checkpoint that was committed. ``path`` is its ``state.ckpt``, and None once it is no longer kept."""
+
+    name: str
+    step: int
+    attempt: int
+    reason: str
+    parent: str | None
+    path: str | None
+    epoch: int
+    metrics: dict[str, float]
+    exact: bool
+    size: int
+    created: float
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One launch. Times are seconds since the epoch, and steps are None where training was never reached."""
+
+    number: int
+    outcome: str  # running, finished, preempted, interrupted, failed or lost
+    started: float
+    ended: float  # or when it was last heard from
+    host: str
+    job_id: str | None
+    world_size: int
+    first_step: int | None = None
+    last_step: int | None = None
+    resumed_from: str | None = None
+    training_started: float | None = None
+    notice: str | None = None
+    notice_time: float | None = None
+    notice_to_checkpoint_seconds: float | None = None
+    steps_lost: int = 0  # trained here, and to be trained again
+    kept_seconds: float = 0.0  # spent on the other steps
+    error: str | None = None
+    inexact: list[str] = field(default_factory=list)  # why this attempt may depart from an uninterrupted run
+    skipped: dict[str, str] = field(default_factory=dict)  # damaged checkpoints, and what was wrong
+    changed_config: list[str] = field(default_factory=list)  # an extension
+    changed_settings: list[str] = field(default_factory=list)
+    changed_code: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)  # failed saves, a failed requeue
+
+
+def attempts_of(files: Sequence[AttemptFiles]) -> list[Attempt]:
+    attempts = [_attempt(now, before) for now, before in zip(files, [None, *files], strict=False)]
+    next_start: int | None = None  # the lowest step from which a later attempt went on
+    for index in reversed(range(len(attempts))):
+        attempts[index] = _with_losses(attempts[index], files[index], next_start)
+        starts = [step for step in (attempts[index].first_step, next_start) if step is not None]
+        next_start = min(starts, default=None)
+    return attempts
+
+
+def unpruned(files: Sequence[AttemptFiles]) -> set[str]:
+    """Checkpoints that the journals saw committed, and not removed since."""
+    committed = {line["name"] for attempt in files for line in events(attempt, "checkpoint")}
+    return committed - {name for attempt in files for line in events(attempt, "pruned") for name in line["names"]}
+
+
+def changed_code(old: dict[str, str], new: dict[str, str]) -> list[str]:
+    return sorted(module for module in old.keys() & new.keys() if old[module] != new[module])
+
+
+def goodput(attempts: Collection[Attempt]) -> float:
+    """The share of the attempts' time that went into steps that were kept."""
+    total = sum(attempt.ended - attempt.started for attempt in attempts)
+    return min(1.0, sum(attempt.kept_seconds for attempt in attempts) / total) if total > 0 else 0.0
+
+
+def fruitless_streak(attempts: Sequence[Attempt]) -> int:
+    """How many attempts in a row, up to the last, began training and left the run where they found it."""
+    streak = 0
+    for attempt in reversed(attempts):
+        if attempt.training_started is None or attempt.first_step is None or attempt.last_step is None:
+            continue
+        if attempt.last_step - attempt.steps_lost > attempt.first_step or attempt.outcome == "finished":
+            break
+        streak += 1
+    return streak
+
+
+def events(attempt: AttemptFiles, kind: str) -> list[Line]:
+    return [line for line in attempt.events if line.get("event") == kind]
+
+
+def last_event(attempt: AttemptFiles, kind: str) -> dict[str, Any]:
+    return next((line for line in reversed(attempt.events) if line.get("event") == kind), {})
+
+
+def _attempt(files: AttemptFiles, previous: AttemptFiles | None) -> Attempt:
+    owner, before = files.owner, (previous or files).owner
+    started, training, notice, ended, saved = (
+        last_event(files, kind) for kind in ("started", "training", "notice", "ended", "checkpoint")
+    )
+    progress = ended or files.last_progress or {}
+    first_step = training.get("step", started.get("step"))
+    steps = [step for step in (first_step, progress.get("step"), saved.get("step")) if step is not None]
+    heard = [owner.started, files.last_heartbeat, progress.get("time", 0), *(line["time"] for line in files.events)]
+    saved_after_notice = notice and saved and saved["time"] >= notice["received"]
+    unended = "running" if files.alive else "finished" if saved.get("reason") == "final" else "lost"
+    return Attempt(
+        number=files.number,
+        outcome=ended.get("outcome", unended),
+        started=owner.started,
+        ended=ended.get("time", max(heard)),
+        host=owner.host,
+        job_id=owner.job_id,
+        world_size=owner.world_size,
+        first_step=first_step,
+        last_step=max(steps, default=None),
+        resumed_from=started.get("resumed_from"),
+        training_started=training.get("time"),
+        notice=notice.get("source"),
+        notice_time=notice.get("received"),
+        notice_to_checkpoint_seconds=saved["time"] - notice["received"] if saved_after_notice else None,
+        kept_seconds=max(progress.get("trained", 0.0), saved.get("trained", 0.0)),
+        error=ended.get("error"),
+        inexact=[line["reason"] for line in events(files, "inexact")],
+        skipped=started.get("skipped", {}),
+        changed_config=[str(change) for change in differences(before.identity, owner.identity)],
+        changed_settings=[str(change) for change in differences(before.settings, owner.settings)],
+        changed_code=changed_code(before.code, owner.code),
+        warnings=[line["message"] for line in events(files, "warning")],
+    )
+
+
+def _with_losses(attempt: Attempt, files: AttemptFiles, next_start: int | None) -> Attempt:
+    if attempt.first_step is None or attempt.last_step is None:
+        return attempt
+    saves = events(files, "checkpoint")
+    if next_start is None:
+        if attempt.outcome in ("running", "finished"):
+            return attempt
+        next_start = max((save["step"] for save in saves), default=attempt.first_step)
+    kept_step = min(max(next_start, attempt.first_step), attempt.last_step)
+    if kept_step == attempt.last_step and kept_step > attempt.first_step:
+        return attempt
+    kept_seconds = max((save["trained"] for save in saves if save["step"] <= kept_step), default=0.0)
+    return replace(attempt, steps_lost=attempt.last_step - kept_step, kept_seconds=kept_seconds)

@@ -1,0 +1,120 @@
+"""The config names the run. A stored id must be found again by every later release, so none of this may drift."""
+
+import hashlib
+import json
+import math
+import posixpath
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from expmgr.config.schema import HASHED_TRAINER_DEFAULTS, SETTINGS_SECTIONS, UNHASHED_TRAINER_DEFAULTS
+from expmgr.config.tree import flatten, is_under, sources
+from expmgr.errors import ConfigError
+
+ID_LENGTH = 8
+LIMITS = ("trainer.max_steps", "trainer.max_epochs")
+
+_UNHASHED = (*SETTINGS_SECTIONS, "loggers", "hydra", "data.num_workers")
+_UNHASHED_TRAINER = {f"trainer.{name}" for name in (*UNHASHED_TRAINER_DEFAULTS, "_target_")}
+# To Lightning 1.0 means all batches, the default, and 1 means one batch.
+_FRACTION_OR_COUNT = {"limit_train_batches", "limit_val_batches", "val_check_interval"}
+_CHECKPOINT_PATH = re.compile(r"(?:^|/)([^/]+/[^/]+/checkpoints/step-[^/]+)(?:/state\.ckpt|/manifest\.json)?$")
+
+Identity = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Change:
+    key: str
+    old: Any
+    new: Any
+
+    def __str__(self) -> str:
+        return f"{self.key}: {_show(self.old)} -> {_show(self.new)}"
+
+
+def identity_of(config: Mapping[str, Any], ignore: Iterable[str] = ()) -> Identity:
+    """What decides the result, by dotted key, from a resolved config whose secrets are masked."""
+    trainer = {name: value for name, value in (config.get("trainer") or {}).items() if not _is_default(name, value)}
+    callbacks = {name: value for name, value in (config.get("callbacks") or {}).items() if value is not None}
+    sections = {name: value for name, value in config.items() if name not in ("trainer", "callbacks") and value != {}}
+    flat = flatten(sections) | flatten(trainer, "trainer.") | flatten(callbacks, "callbacks.")
+    identity = without(flat, [*_UNHASHED, *_UNHASHED_TRAINER])
+    if flat.get("run.tag") is not None:
+        identity["run.tag"] = str(flat["run.tag"])
+    if flat.get("resume.checkpoint") is not None:
+        identity["resume.checkpoint"] = _starting_point(flat["resume.checkpoint"])
+        identity["resume.load"] = flat.get("resume.load", "all")
+    return {key: _canonical(value) for key, value in sorted(without(identity, ignore).items())}
+
+
+def run_id(identity: Identity) -> str:
+    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:ID_LENGTH]
+
+
+def without(identity: Identity, ignore: Iterable[str]) -> Identity:
+    ignored = list(ignore)
+    return {key: value for key, value in identity.items() if not is_under(key, ignored)}
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Change]:
+    return [
+        Change(key, old.get(key), new.get(key))
+        for key in sorted(old.keys() | new.keys())
+        if key not in old or key not in new or json.dumps(old[key]) != json.dumps(new[key])
+    ]
+
+
+def refuse_volatile(identity: Identity, unresolved: Mapping[str, Any]) -> None:
+    """A key that changes with every launch would start a new run every time."""
+    for key in identity:
+        if volatile := sorted(sources(unresolved, key) & {"now:", "hydra:"}):
+            raise ConfigError(
+                key,
+                f"uses ${{{volatile[0]}...}}, which can differ on the next launch, so the run would not be found "
+                f"again. Give it a fixed value, or add 'run.ignore=[{key}]' if it does not affect the result.",
+            )
+
+
+def is_extension(changes: list[Change], unresolved: Mapping[str, Any]) -> bool:
+    """Whether the changes only raise a limit, along with keys that draw on the same value."""
+    limits = [change for change in changes if change.key in LIMITS]
+    if not limits or any(_limit(change.new) < _limit(change.old) for change in limits):
+        return False
+    shared = {source for change in limits for source in (change.key, *sources(unresolved, change.key))}
+    shared = {source for source in shared if not source.endswith(":")}
+    return all(shared & {change.key, *sources(unresolved, change.key)} for change in changes)
+
+
+def _limit(value: Any) -> float:
+    return math.inf if value in (None, -1) else float(value)
+
+
+def _is_default(name: str, value: Any) -> bool:
+    if name in _FRACTION_OR_COUNT:
+        return value is None or (isinstance(value, float) and value == 1.0)
+    return name in HASHED_TRAINER_DEFAULTS and bool(value == HASHED_TRAINER_DEFAULTS[name])
+
+
+def _starting_point(path: str) -> str:
+    """By name, not content: the fork must be found after its source has been pruned, or its root moved."""
+    normal = posixpath.normpath(path)
+    ours = _CHECKPOINT_PATH.search(normal)
+    return ours[1] if ours else normal
+
+
+def _canonical(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(name): _canonical(value[name]) for name in sorted(value, key=str)}
+    if isinstance(value, list | tuple):
+        return [_canonical(item) for item in value]
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return unicodedata.normalize("NFC", value) if isinstance(value, str) else value
+
+
+def _show(value: Any) -> str:
+    return "(unset)" if value is None else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,107 @@
+"""An attempt's append-only record, as JSON lines.
+
+Events are few and metrics are many, so they are separate streams: history never reads more of the metrics than
+their last line. docs/run-folder.md lists the lines.
+"""
+
+import json
+import math
+import time
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from expmgr.runs.records import attempt_folder
+from expmgr.storage import Storage
+
+EVENTS, METRICS = "events", "metrics"
+
+Line = dict[str, Any]
+
+_SUFFIX = ".jsonl"
+_TAIL_BYTES = 1 << 16
+# After this many lines that tell only the step, one a second is enough to count what a kill has cost.
+_UNTHROTTLED_STEPS = 1000
+
+
+class Journal:
+    def __init__(self, run: Storage, attempt: int) -> None:
+        self._events = run.open_log(f"{attempt_folder(attempt)}/{EVENTS}", _SUFFIX)
+        self._metrics = run.open_log(f"{attempt_folder(attempt)}/{METRICS}", _SUFFIX)
+        self._progress_lines, self._progress_time = 0, -math.inf
+        self.step: int | None = None
+        self.training_seconds = 0.0
+
+    def event(self, kind: str, **details: Any) -> None:
+        self._events.append(_encode({"event": kind, "time": time.time(), **details}))
+
+    def metrics(self, values: Mapping[str, float], step: int) -> None:
+        """``step`` is the logger's x axis, which need not be the optimizer step."""
+        self._metrics.append(_encode(self._progress_line() | {"x": step, "values": values}))
+
+    def progress(self, step: int, training_seconds: float) -> None:
+        moved, self.step, self.training_seconds = step != self.step, step, training_seconds
+        if moved and (self._progress_lines < _UNTHROTTLED_STEPS or time.monotonic() - self._progress_time >= 1):
+            self._progress_lines, self._progress_time = self._progress_lines + 1, time.monotonic()
+            self._metrics.append(_encode(self._progress_line()))
+
+    def sync(self) -> None:
+        self._metrics.sync()
+        self._events.sync()
+
+    def close(self) -> None:
+        self._metrics.close()
+        self._events.close()
+
+    def _progress_line(self) -> Line:
+        return {"time": round(time.time(), 3), "step": self.step, "trained": round(self.training_seconds, 3)}
+
+
+class JournalReader:
+    """Follows one stream of one attempt: each ``read`` yields what is new. Torn and garbled lines are passed over."""
+
+    def __init__(self, run: Storage, attempt: int, stream: str) -> None:
+        self._storage = run.child(f"{attempt_folder(attempt)}/{stream}")
+        self._offsets: dict[str, int] = {}
+
+    def read(self) -> Iterator[Line]:
+        names = [name for name, size in self._segments() if size > self._offsets.get(name, 0)]
+        for name, data in zip(names, self._fetch(names), strict=True):
+            whole = data[: data.rfind(b"\n") + 1]
+            yield from _decode(whole.splitlines())
+            self._offsets[name] = self._offsets.get(name, 0) + len(whole)
+
+    def last(self) -> Line | None:
+        for name, size in reversed(self._segments()):
+            for start in dict.fromkeys((max(0, size - _TAIL_BYTES), 0)):
+                for line in _decode(self._storage.read(name, start).split(b"\n")[-2::-1]):
+                    return line
+        return None
+
+    def _segments(self) -> list[tuple[str, int]]:
+        segments = [(name, size) for name, size in self._storage.files("").items() if name.endswith(_SUFFIX)]
+        return sorted(segments, key=lambda segment: (len(segment[0]), segment[0]))
+
+    def _fetch(self, names: list[str]) -> Iterator[bytes]:
+        def fetch(name: str) -> bytes:
+            return self._storage.read(name, self._offsets.get(name, 0))
+
+        if len(names) < 2:
+            yield from map(fetch, names)
+        else:  # many small objects in a bucket
+            with ThreadPoolExecutor(16) as pool:
+                yield from pool.map(fetch, names)
+
+
+def _encode(line: Line) -> bytes:
+    return json.dumps(line, separators=(",", ":")).encode() + b"\n"
+
+
+def _decode(lines: list[bytes]) -> Iterator[Line]:
+    for data in lines:
+        try:
+            line = json.loads(data)
+        except ValueError:
+            continue
+        if isinstance(line, dict) and isinstance(line.get("time"), int | float):
+            yield line

@@ -1,0 +1,105 @@
+"""A checkpoint's name and its manifest, whose appearance is the commit."""
+
+import json
+import re
+from dataclasses import asdict, dataclass, field
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import xxhash
+
+from expmgr.errors import DamagedCheckpointError
+from expmgr.runs.records import FORMAT_VERSION, check_format, decode, encode
+
+MANIFEST_FILE = "manifest.json"
+STATE_FILE = "state.ckpt"
+
+_NAME = re.compile(r"step-([0-9]{9,})-a([0-9]{4,})(?:-(preval|scored|final))?")
+
+
+class Stage(IntEnum):
+    """Where, between one optimizer step and the next, a state was taken."""
+
+    PREVAL = 0  # the step's validation is still to run
+    READY = 1  # ready for the next batch
+    SCORED = 2  # as READY, with the metrics of a validation inside the following accumulation window
+    FINAL = 3
+
+
+class Position(NamedTuple):
+    step: int
+    stage: Stage = Stage.READY
+
+
+def checkpoint_name(position: Position, attempt: int) -> str:
+    suffix = "" if position.stage is Stage.READY else f"-{position.stage.name.lower()}"
+    return f"step-{position.step:09d}-a{attempt:04d}{suffix}"
+
+
+def parse_name(name: str) -> tuple[Position, int] | None:
+    """The position and the attempt, or None for a folder that expmgr did not name."""
+    match = _NAME.fullmatch(name)
+    return (Position(int(match[1]), Stage[(match[3] or "ready").upper()]), int(match[2])) if match else None
+
+
+@dataclass(frozen=True)
+class FileDigest:
+    size: int
+    xxh3_128: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    run_uid: str
+    step: int
+    attempt: int
+    stage: str = "ready"
+    epoch: int = 0
+    reason: str = "periodic"
+    parent: str | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    scored: bool = False  # the metrics were measured on these very weights
+    milestone: bool = False
+    world_size: int = 1
+    exact: bool = True
+    created: float = 0.0
+    files: dict[str, FileDigest] = field(default_factory=dict)
+    format: int = FORMAT_VERSION
+
+    @property
+    def position(self) -> Position:
+        return Position(self.step, Stage[self.stage.upper()])
+
+    @property
+    def name(self) -> str:
+        return checkpoint_name(self.position, self.attempt)
+
+    @property
+    def order(self) -> tuple[int, Position]:
+        """Attempts come first: one that fell back to an older checkpoint still holds the newest state."""
+        return self.attempt, self.position
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files.values())
+
+    def to_bytes(self) -> bytes:
+        content = asdict(self)
+        return encode(content | {"checksum": _checksum(content)})
+
+    @classmethod
+    def from_bytes(cls, data: bytes, location: str) -> "Manifest":
+        try:
+            content = json.loads(data)
+            if content.pop("checksum") != _checksum(content):
+                raise ValueError
+        except (ValueError, TypeError, KeyError, AttributeError):
+            raise DamagedCheckpointError("its manifest is garbled") from None
+        check_format(content["format"], location)
+        if any(".." in name.split("/") or name.split("/")[0] != STATE_FILE for name in content["files"]):
+            raise DamagedCheckpointError("its manifest names files outside the checkpoint")
+        return decode(cls, content | {"files": {k: decode(FileDigest, v) for k, v in content["files"].items()}})
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(content, sort_keys=True).encode())

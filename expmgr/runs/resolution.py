@@ -1,0 +1,120 @@
+"""Whether a launch may go on with the run that it names. Reads only."""
+
+import shlex
+from collections.abc import Iterator
+from contextlib import suppress
+
+from expmgr.errors import ConfigError, ExpmgrError
+from expmgr.runs.history import AttemptFiles, last_event
+from expmgr.runs.identity import Change, differences, is_extension, without
+from expmgr.runs.run import Run, find_run, run_folders
+from expmgr.runs.spec import RunSpec
+
+_FEW_KEYS = 3
+
+
+def check_launch(spec: RunSpec, run: Run | None, world_size: int) -> None:
+    """Refuse a launch that would start over, overwrite, or go on as something else."""
+    resume = spec.settings.resume
+    if resume.mode == "require" and (run is None or not (run.lineage or is_finished(spec, run))):
+        hint = neighbour_hint(spec) or "Check run.root, or use resume.mode=auto to start it."
+        raise ConfigError("resume.mode", f"is require, and {spec.storage.url} has nothing to resume. {hint}")
+    if run is None:
+        return
+    if resume.mode == "never":
+        raise ConfigError(
+            "resume.mode", f"is never, and {run.path} exists. Set run.tag for a new run, or use resume.mode=auto."
+        )
+    changes = changes_from(spec, run)
+    if changes and not (spec.settings.run.id and is_extension(changes, spec.unresolved)):
+        raise ExpmgrError(
+            f"Run {spec.label} was trained with another config:{_listed(changes)}\n"
+            "Go back to those values to continue it, or choose another run.id or run.tag for a new run. "
+            "Only a higher trainer.max_steps or trainer.max_epochs extends a run."
+        )
+    trained = last_trained(run)
+    bound = trained and trained.owner.pid and (run.lineage or is_finished(spec, run))
+    if trained and bound and trained.owner.world_size != world_size and not resume.allow_resize:
+        raise ExpmgrError(
+            f"Run {spec.label} was trained at world size {trained.owner.world_size} and this launch has {world_size}, "
+            "which changes the global batch. Use the same number of devices, set resume.allow_resize=true to go on "
+            "all the same, or set run.tag for a new run."
+        )
+
+
+def refuse_stray_requeue(spec: RunSpec, job_id: str) -> None:
+    """A requeued job is about to start a new run. That is right only if it has left none unfinished."""
+    for run in _readable_runs(spec, run_folders(spec.root)):
+        if run.state in ("preempted", "lost", "running") and run.attempts[-1].job_id == job_id:
+            raise ExpmgrError(
+                f"Job {job_id} was requeued while training {run.name}/{run.id}, and its config now names another "
+                f"run, {spec.label}:{_listed(changes_from(spec, run))}\n"
+                "Undo the edit and submit again to continue, or submit again as it is to start the new run."
+            )
+
+
+def changes_from(spec: RunSpec, run: Run) -> list[Change]:
+    """Against the config that the run was last trained with, leaving out what either side ignores."""
+    trained = last_trained(run)
+    owner = trained.owner if trained and trained.owner.pid else None
+    ignored = [*spec.settings.run.ignore, *(owner.settings.get("run.ignore", []) if owner else [])]
+    stored = owner.identity if owner else run._record.identity
+    return differences(without(stored, ignored), without(spec.identity, ignored))
+
+
+def last_trained(run: Run) -> AttemptFiles | None:
+    return next((files for files in reversed(run._files) if last_event(files, "training")), None)
+
+
+def is_finished(spec: RunSpec, run: Run) -> bool:
+    outcome = next((a.outcome for a in reversed(run.attempts) if a.training_started is not None), None)
+    return outcome == "finished" and not changes_from(spec, run)
+
+
+def final_metrics(run: Run) -> dict[str, float]:
+    trained = last_trained(run)
+    return dict(last_event(trained, "result").get("metrics", {})) if trained else {}
+
+
+def neighbour_hint(spec: RunSpec) -> str | None:
+    """A timestamp or a scratch path in a config is how people lose a run, so name the nearest one."""
+    near = []
+    for other in spec.root.folders(spec.name):
+        with suppress(ExpmgrError):
+            run = find_run(spec.root.child(f"{spec.name}/{other}")) if other != spec.id else None
+            changes = differences(run._record.identity, spec.identity) if run else []
+            if run and 0 < len(changes) <= _FEW_KEYS and all(change.key != "run.tag" for change in changes):
+                near.append((len(changes), -run._record.created, other, run))
+    if not near:
+        return None
+    run = min(near)[-1]
+    if not (changes := changes_from(spec, run)):
+        return f"Run {run.id} ({run.state} at step {run.step}) has this config. To continue it, add run.id={run.id}."
+    advice = f"To extend that one instead, add {_override('run.id', run.id)}"
+    if not is_extension(changes, spec.unresolved):
+        keys = ",".join([*spec.settings.run.ignore, *(change.key for change in changes)])
+        advice = (
+            "To continue that one instead, go back to its values, or, if they do not affect the result, add "
+            f"{_override('run.id', run.id)} {shlex.quote(f'run.ignore=[{keys}]')}"
+        )
+    return f"Run {run.id} ({run.state} at step {run.step}) differs only in {'; '.join(map(str, changes))}. {advice}"
+
+
+def _override(key: str, text: str) -> str:
+    """Hydra would read an id such as 12e45678 as a number."""
+    try:
+        float(text)
+    except ValueError:
+        return shlex.quote(f"{key}={text}")
+    return shlex.quote(f'{key}="{text}"')
+
+
+def _readable_runs(spec: RunSpec, folders: Iterator[str]) -> Iterator[Run]:
+    for folder in folders:
+        with suppress(ExpmgrError):  # another run's trouble is not this one's
+            if run := find_run(spec.root.child(folder)):
+                yield run
+
+
+def _listed(changes: list[Change]) -> str:
+    return "".join(f"\n  {change}" for change in changes)

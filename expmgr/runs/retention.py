@@ -1,0 +1,78 @@
+"""Which checkpoints stay: the union of a few rules, each a pure function of the manifests, oldest first."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from expmgr.config.schema import KeepConfig
+from expmgr.runs.manifest import Manifest
+
+
+class Rule(Protocol):
+    def keep(self, checkpoints: Sequence[Manifest]) -> Iterable[Manifest]: ...
+
+
+@dataclass(frozen=True)
+class KeepLast:
+    count: int
+
+    def keep(self, checkpoints: Sequence[Manifest]) -> Iterable[Manifest]:
+        return checkpoints[-self.count :]
+
+
+@dataclass(frozen=True)
+class KeepLastOrdinary:
+    """The state that led to a crash may be its cause, so it never pushes out the one before."""
+
+    def keep(self, checkpoints: Sequence[Manifest]) -> Iterable[Manifest]:
+        return [checkpoint for checkpoint in checkpoints if checkpoint.reason != "crash"][-1:]
+
+
+@dataclass(frozen=True)
+class KeepBest:
+    count: int
+    monitor: str | None
+    mode: str
+
+    def keep(self, checkpoints: Sequence[Manifest]) -> list[Manifest]:
+        """Best first. Of equals the older wins."""
+        monitor, sign = self.monitor, 1 if self.mode == "min" else -1
+        if monitor is None:
+            return []
+        scored = [c for c in checkpoints if c.scored and math.isfinite(c.metrics.get(monitor, math.nan))]
+        return sorted(scored, key=lambda checkpoint: sign * checkpoint.metrics[monitor])[: self.count]
+
+
+@dataclass(frozen=True)
+class KeepMilestones:
+    """Marked when saved, so that a later change of the interval does not cost them."""
+
+    def keep(self, checkpoints: Sequence[Manifest]) -> Iterable[Manifest]:
+        return [checkpoint for checkpoint in checkpoints if checkpoint.milestone]
+
+
+@dataclass(frozen=True)
+class KeepUploaded:
+    """Where a platform uploads the root in its own time: the newest that has had that time, and the next to get it."""
+
+    created_before: float
+
+    def keep(self, checkpoints: Sequence[Manifest]) -> Iterable[Manifest]:
+        uploaded = [checkpoint for checkpoint in checkpoints if checkpoint.created <= self.created_before]
+        on_their_way = [checkpoint for checkpoint in checkpoints if checkpoint.created > self.created_before]
+        return uploaded[-1:] + on_their_way[:1]
+
+
+def best_rule(keep: KeepConfig) -> KeepBest:
+    return KeepBest(keep.best, keep.monitor, keep.mode)
+
+
+def rules_for(keep: KeepConfig) -> list[Rule]:
+    return [KeepLast(keep.last), KeepLastOrdinary(), best_rule(keep), KeepMilestones()]
+
+
+def superseded(checkpoints: Iterable[Manifest], rules: Iterable[Rule]) -> list[Manifest]:
+    ordered = sorted(checkpoints, key=lambda checkpoint: checkpoint.order)
+    kept = {checkpoint.name for rule in rules for checkpoint in rule.keep(ordered)}
+    return [checkpoint for checkpoint in ordered if checkpoint.name not in kept]

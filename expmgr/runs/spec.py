@@ -1,0 +1,82 @@
+"""What one launch asks for: a checked config, and the run that it names."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from expmgr.config.checks import check_name, did_you_mean, parse_settings
+from expmgr.config.schema import SETTINGS_SECTIONS, Settings
+from expmgr.config.secrets import Secrets
+from expmgr.config.tree import flatten, is_under
+from expmgr.errors import ConfigError, ExpmgrError
+from expmgr.runs.identity import Identity, identity_of, refuse_volatile, run_id, without
+from expmgr.storage import Storage, open_storage
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    root: Storage
+    name: str
+    id: str
+    settings: Settings
+    config: dict[str, Any]  # resolved, with its secrets masked
+    unresolved: dict[str, Any]  # by dotted key, as written; never stored
+    secrets: Secrets
+    identity: Identity
+
+    @classmethod
+    def of(
+        cls,
+        resolved: Mapping[str, Any],
+        unresolved: Mapping[str, Any],
+        *,
+        default_root: str,
+        default_name: str,
+        variables: Iterable[str] = (),
+    ) -> "RunSpec":
+        """``variables`` are top-level keys that act only through the keys that interpolate them."""
+        settings = parse_settings(resolved)
+        _check_keys_exist("run.secrets", settings.run.secrets, resolved)
+        complete = dict(resolved) | asdict(settings)
+        secrets = Secrets.find(complete, settings.run.secrets)
+        config = secrets.mask_config(complete, unresolved)
+        identity = identity_of(config, [*settings.run.ignore, *variables])
+        templates = flatten(unresolved)
+        refuse_volatile(identity, templates)
+        name = settings.run.name or default_name
+        check_name("run.name", name)
+        try:
+            root = open_storage(settings.run.root or default_root)
+        except ExpmgrError as error:
+            raise ConfigError("run.root", str(error)) from None
+        return cls(root, name, settings.run.id or run_id(identity), settings, config, templates, secrets, identity)
+
+    @property
+    def storage(self) -> Storage:
+        return self.root.child(self.label)
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}/{self.id}"
+
+    @property
+    def operating_settings(self) -> dict[str, Any]:
+        """Every key that is not in the identity."""
+        return {key: value for key, value in flatten(self.config).items() if key not in self.identity and value != {}}
+
+    def with_trainer(self, arguments: Mapping[str, Any]) -> "RunSpec":
+        """The spec once a script has added Trainer arguments of its own, which decide the result like any others."""
+        trainer = (self.config.get("trainer") or {}) | self.secrets.mask_config(arguments, {})
+        identity = without(self.identity, ["trainer"]) | identity_of({"trainer": trainer}, self.settings.run.ignore)
+        identity = dict(sorted(identity.items()))
+        config = self.config | {"trainer": trainer}
+        return replace(self, config=config, identity=identity, id=self.settings.run.id or run_id(identity))
+
+
+def _check_keys_exist(setting: str, keys: Iterable[str], config: Mapping[str, Any]) -> None:
+    """A misspelt name would leave the secret in the open."""
+    known = [*flatten(config), *SETTINGS_SECTIONS]
+    for key in keys:
+        if not any(is_under(other, [key]) for other in known):
+            hint = did_you_mean(key, known) or "Give its full dotted name, such as data.login."
+            raise ConfigError(setting, f"the config has no key {key}. {hint}")
