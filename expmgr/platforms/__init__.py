@@ -1,8 +1,18 @@
 """Where notices come from, and what a scheduler needs once the checkpoint is safe."""
 
+import os
+
 from expmgr.platforms.base import Platform
+from expmgr.platforms.sagemaker import SageMaker
+from expmgr.platforms.slurm import Slurm
 
 
 def detect_platform() -> Platform:
     """From the environment alone; nothing is contacted."""
+    # sbatch hands its caller's variables on and a container inherits none, so of the two Slurm is the inner one.
+    if os.environ.get("SLURM_JOB_ID"):
+        return Slurm(os.environ)
+    # TRAINING_JOB_NAME alone is too common a name to go by.
+    if os.environ.get("TRAINING_JOB_ARN") or os.environ.get("SM_TRAINING_ENV"):
+        return SageMaker(os.environ)
     return Platform()

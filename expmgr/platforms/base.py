@@ -1,5 +1,7 @@
 """A machine with no scheduler, and the questions that each scheduler answers in its own way."""
 
+import signal
+
 from expmgr.platforms.notices import Notice
 
 
@@ -10,6 +12,8 @@ class Platform:
     # Where the platform copies the root elsewhere in its own time: how long a checkpoint must have existed
     # before the ones that it supersedes may go.
     upload_seconds = 0.0
+    # Notices besides preemption.signals.
+    signals: tuple[signal.Signals, ...] = ()
 
     @property
     def job_id(self) -> str | None:

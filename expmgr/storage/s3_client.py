@@ -1,0 +1,205 @@
+"""Requests to one bucket: retried while there is time, cut short when they stall, and failing in plain words.
+
+s3fs supplies the configured client and the event loop. Its file operations are not used, because they retry without a
+deadline, commit a partial file, and take a missing bucket for a missing file.
+"""
+
+import asyncio
+import errno
+import io
+import math
+import os
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import aiohttp
+import fsspec.config
+import s3fs
+import tenacity
+from botocore import exceptions as boto
+from botocore.parsers import ResponseParserError
+
+Reply = dict[str, Any]
+Result = TypeVar("Result")
+
+_OUTAGE_SECONDS = 120.0
+_FIRST_CONTACT_SECONDS = 5.0  # an endpoint that has never answered is more likely misspelt than down
+_MIN_TRIES = 3
+_STALL_SECONDS = 20.0
+_HURRIED_STALL_SECONDS = 3.0
+_TICK_SECONDS = 0.1
+_CHUNK_BYTES = 1 << 20
+
+_BROKEN_TRANSFER = (
+    boto.ConnectionError,
+    boto.HTTPClientError,
+    boto.IncompleteReadError,
+    ResponseParserError,
+    aiohttp.ClientError,
+    ConnectionError,
+    TimeoutError,
+)
+_TRY_AGAIN_CODES = {"RequestTimeout", "SlowDown", "IncompleteBody", "ConditionalRequestConflict", "OperationAborted"}
+_BAD_CREDENTIALS_CODES = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken"}
+_CREDENTIALS_HINT = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, or give the machine a role."
+
+# By process and settings. A fork keeps its parent's entries unused: finalizing them would close the parent's sockets.
+_filesystems: dict[tuple[int, frozenset[tuple[str, str]]], Any] = {}
+
+
+class NoSuchUploadError(OSError):
+    """The multipart upload was completed or aborted."""
+
+
+class Client:
+    """Holds no connection itself, so it may be forked, pickled and shared by threads."""
+
+    def __init__(self, bucket: str) -> None:
+        self.bucket = bucket
+        self._deadline = math.inf
+        self._answered = self._gave_up = False
+
+    def give_up_at(self, deadline: float | None) -> None:
+        """Past the deadline a transfer that still moves goes on, since the kill may come late or never."""
+        self._deadline, self._gave_up = math.inf if deadline is None else deadline, False
+
+    def start(self, work: Coroutine[Any, Any, Result]) -> Future[Result]:
+        return asyncio.run_coroutine_threadsafe(work, _filesystem().loop)
+
+    def run(self, work: Coroutine[Any, Any, Result]) -> Result:
+        future = self.start(work)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # where a signal handler has raised
+
+    def call(self, operation: str, **arguments: Any) -> Reply:
+        return self.run(self.request(operation, **arguments))
+
+    async def request(self, operation: str, **arguments: Any) -> Reply:
+        """A ``Body`` is a ``bytearray``, or a ``BytesIO`` whose position shows how the upload moves."""
+        body = arguments.get("Body")
+
+        async def send(s3: Any) -> Reply:
+            if isinstance(body, io.BytesIO):
+                body.seek(0)
+            reply: Reply = await getattr(s3, operation)(Bucket=self.bucket, **arguments)
+            return reply
+
+        progress = body.tell if isinstance(body, io.BytesIO) else lambda: 0
+        return await self._persist(send, progress, arguments.get("Key", arguments.get("Prefix", "")))
+
+    async def download(self, key: str, start: int, end: int | None, put: Callable[[bytes, int], object]) -> int:
+        """Call ``put(data, offset)`` up to ``end``, and return the offset reached. A retry begins at ``start``."""
+        offset = start
+
+        async def receive(s3: Any) -> int:
+            nonlocal offset
+            span = {"Range": f"bytes={start}-{'' if end is None else end - 1}"} if start or end else {}
+            reply = await s3.get_object(Bucket=self.bucket, Key=key, **span)
+            offset = start
+            async with reply["Body"]:
+                while data := await reply["Body"].read(_CHUNK_BYTES):
+                    put(data, offset)
+                    offset += len(data)
+            return offset
+
+        return await self._persist(receive, lambda: offset, key)
+
+    async def _persist(self, work: Callable[[Any], Awaitable[Result]], progress: Callable[[], int], key: str) -> Result:
+        url = f"s3://{self.bucket}/{key}"
+        if self._gave_up:
+            raise OSError(f"{url}: the bucket was failing when the grace period ran out.")
+        backoff = tenacity.wait_random_exponential(multiplier=0.1, max=2)
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception(_is_transient),
+            wait=lambda state: min(backoff(state), max(0, self._seconds_left())),
+            stop=self._is_hopeless,
+            reraise=True,
+        )
+        endpoint = "the S3 endpoint"
+        try:
+            s3 = await _filesystem().set_session()
+            endpoint = s3.meta.endpoint_url
+            async for attempt in retrying:
+                with attempt:
+                    result = await self._unless_stalled(work(s3), progress, attempt.retry_state.attempt_number)
+        except (boto.BotoCoreError, boto.ClientError, ValueError, *_BROKEN_TRANSFER) as error:
+            self._gave_up = self._gave_up or (_is_transient(error) and self._seconds_left() <= 0)
+            raise self._explain(error, url, endpoint) from error
+        return result
+
+    async def _unless_stalled(self, work: Awaitable[Result], progress: Callable[[], int], tries: int) -> Result:
+        """Socket timeouts would miss a blocked upload, and cannot shrink when a notice comes."""
+        task = asyncio.ensure_future(work)
+        seen, silence = progress(), 0.0
+        try:
+            while not (await asyncio.wait([task], timeout=_TICK_SECONDS))[0]:
+                # Counted in ticks, so that time for which this process was suspended is not held against the server.
+                seen, silence = progress(), silence + _TICK_SECONDS if progress() == seen else 0.0
+                if silence > min(_STALL_SECONDS * tries, max(self._seconds_left() / 3, _HURRIED_STALL_SECONDS)):
+                    raise TimeoutError(f"nothing moved for {silence:.0f} s")
+        finally:
+            task.cancel()
+        self._answered = self._answered or isinstance(task.exception(), boto.ClientError | None)
+        return task.result()
+
+    def _is_hopeless(self, state: tenacity.RetryCallState) -> bool:
+        allowed = _OUTAGE_SECONDS if self._answered else _FIRST_CONTACT_SECONDS
+        tried_enough = state.attempt_number >= _MIN_TRIES and (state.seconds_since_start or 0) >= allowed
+        return tried_enough or self._seconds_left() <= 0
+
+    def _seconds_left(self) -> float:
+        return self._deadline - time.time()
+
+    def _explain(self, error: Exception, url: str, endpoint: str) -> OSError:
+        code, status = _code_and_status(error)
+        if code == "NoSuchKey":
+            return FileNotFoundError(errno.ENOENT, "No such file", url)
+        if code == "PreconditionFailed":
+            return FileExistsError(errno.EEXIST, "File exists", url)
+        if code == "NoSuchUpload":
+            return NoSuchUploadError(f"{url}: the upload was aborted, by a later attempt or by a rule of the bucket.")
+        if code == "NoSuchBucket":
+            return OSError(
+                f"there is no bucket {self.bucket} at {endpoint}. Create it, or check its name and AWS_ENDPOINT_URL."
+            )
+        if isinstance(error, boto.NoCredentialsError | boto.PartialCredentialsError):
+            return PermissionError(f"no AWS credentials were found for {url}. {_CREDENTIALS_HINT}")
+        if code in _BAD_CREDENTIALS_CODES:
+            return PermissionError(f"{endpoint} rejects the AWS credentials ({code}). {_CREDENTIALS_HINT}")
+        if status == 403:
+            return PermissionError(f"{url}: {error}. Check the credentials, and what the bucket's policy allows them.")
+        if _is_transient(error) and self._seconds_left() <= 0:
+            return OSError(f"{url}: {endpoint} was still failing when the grace period ran out ({error}).")
+        if _is_transient(error):
+            return OSError(f"{url}: {endpoint} keeps failing ({error}). Check the network and AWS_ENDPOINT_URL.")
+        return OSError(f"{url}: {' '.join(str(error).split())}. Check the location, AWS_ENDPOINT_URL and AWS_PROFILE.")
+
+
+def _is_transient(error: BaseException) -> bool:
+    code, status = _code_and_status(error)
+    return isinstance(error, _BROKEN_TRANSFER) or code in _TRY_AGAIN_CODES or status in (408, 429, 500, 502, 503, 504)
+
+
+def _code_and_status(error: BaseException) -> tuple[str | None, int | None]:
+    reply = error.response if isinstance(error, boto.ClientError) else {}
+    return reply.get("Error", {}).get("Code"), reply.get("ResponseMetadata", {}).get("HTTPStatusCode")
+
+
+def _filesystem() -> Any:
+    key = os.getpid(), frozenset((name, os.environ[name]) for name in os.environ if name.startswith("AWS_"))
+    if key not in _filesystems:
+        config = {
+            "max_pool_connections": 64,
+            # The manifest's digests cover a checkpoint from end to end, at a fraction of SHA-256's cost.
+            "s3": {"payload_signing_enabled": False},
+            "request_checksum_calculation": os.environ.get("AWS_REQUEST_CHECKSUM_CALCULATION", "when_required"),
+            **fsspec.config.conf.get("s3", {}).get("config_kwargs", {}),
+            "retries": {"total_max_attempts": 1},
+            "read_timeout": None,
+        }
+        _filesystems.setdefault(key, s3fs.S3FileSystem(config_kwargs=config, skip_instance_cache=True))
+    return _filesystems[key]
