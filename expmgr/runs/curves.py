@@ -22,6 +22,8 @@ class FirstValues:
             return {}
         admitted = {}
         for name, value in values.items():
+            if not isinstance(value, int | float):
+                continue
             if step > self._earlier.get(name, -math.inf) and step != self._last.get(name):
                 admitted[name] = value
                 self._last[name] = step

@@ -1,6 +1,6 @@
 """What happened to a run, worked out from its journals. No I/O."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -68,19 +68,38 @@ class Attempt:
 
 
 def attempts_of(files: Sequence[AttemptFiles]) -> list[Attempt]:
-    attempts = [_attempt(now, before) for now, before in zip(files, [None, *files], strict=False)]
-    next_start: int | None = None  # the lowest step from which a later attempt went on
-    for index in reversed(range(len(attempts))):
-        attempts[index] = _with_losses(attempts[index], files[index], next_start)
-        starts = [step for step in (attempts[index].first_step, next_start) if step is not None]
-        next_start = min(starts, default=None)
-    return attempts
+    return _with_all_losses(_before_losses(files), files)
+
+
+def running_totals(files: Sequence[AttemptFiles], first: int = 0) -> Iterator[tuple[Attempt, dict[str, float]]]:
+    """For each ended attempt from number ``first`` on, the run's totals as they stood then. They never change."""
+    attempts = _before_losses(files)
+    for end, attempt in enumerate(attempts, 1):
+        if attempt.number >= first and attempt.outcome != "running":
+            so_far = _with_all_losses(attempts[:end], files)
+            yield (
+                attempt,
+                {
+                    "preemptions": outcomes(so_far, "preempted"),
+                    "attempts_lost": outcomes(so_far, "lost"),
+                    "steps_lost": sum(earlier.steps_lost for earlier in so_far),
+                    "goodput": goodput(so_far),
+                },
+            )
+
+
+def outcomes(attempts: Collection[Attempt], outcome: str) -> int:
+    return sum(attempt.outcome == outcome for attempt in attempts)
 
 
 def unpruned(files: Sequence[AttemptFiles]) -> set[str]:
     """Checkpoints that the journals saw committed, and not removed since."""
     committed = {line["name"] for attempt in files for line in events(attempt, "checkpoint")}
-    return committed - {name for attempt in files for line in events(attempt, "pruned") for name in line["names"]}
+    return committed - pruned(files)
+
+
+def pruned(files: Sequence[AttemptFiles]) -> set[str]:
+    return {name for attempt in files for line in events(attempt, "pruned") for name in line["names"]}
 
 
 def changed_code(old: dict[str, str], new: dict[str, str]) -> list[str]:
@@ -111,6 +130,25 @@ def events(attempt: AttemptFiles, kind: str) -> list[Line]:
 
 def last_event(attempt: AttemptFiles, kind: str) -> dict[str, Any]:
     return next((line for line in reversed(attempt.events) if line.get("event") == kind), {})
+
+
+def _before_losses(files: Sequence[AttemptFiles]) -> list[Attempt]:
+    attempts, before = [], None
+    for now in files:
+        # An owner file that cannot be read tells nothing of what changed.
+        attempts.append(_attempt(now, before if now.owner.pid else None))
+        before = now if now.owner.pid else before
+    return attempts
+
+
+def _with_all_losses(attempts: Sequence[Attempt], files: Sequence[AttemptFiles]) -> list[Attempt]:
+    settled = list(attempts)
+    next_start: int | None = None  # the lowest step from which a later attempt went on
+    for index in reversed(range(len(settled))):
+        settled[index] = _with_losses(settled[index], files[index], next_start)
+        starts = [step for step in (settled[index].first_step, next_start) if step is not None]
+        next_start = min(starts, default=None)
+    return settled
 
 
 def _attempt(files: AttemptFiles, previous: AttemptFiles | None) -> Attempt:

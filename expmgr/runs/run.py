@@ -14,9 +14,21 @@ from expmgr.runs.curves import FirstValues
 from expmgr.runs.history import Attempt, AttemptFiles, Checkpoint
 from expmgr.runs.journal import EVENTS, METRICS, JournalReader
 from expmgr.runs.manifest import STATE_FILE, Manifest
-from expmgr.runs.records import RUN_FILE, Origin, Owner, RunRecord, attempt_numbers, read_owner, read_run_record
+from expmgr.runs.records import (
+    RUN_FILE,
+    Origin,
+    Owner,
+    RunRecord,
+    attempt_numbers,
+    read_json,
+    read_owner,
+    read_run_record,
+)
 from expmgr.runs.retention import KeepBest
 from expmgr.storage import Storage, open_storage
+
+# What `expmgr prune` has removed, one file a time: only an attempt may write to a journal.
+PRUNES = "prunes"
 
 
 class Point(NamedTuple):
@@ -31,6 +43,7 @@ class Run:
 
     def __init__(self, storage: Storage, record: RunRecord) -> None:
         self._storage, self._record = storage, record
+        self._settled: dict[int, AttemptFiles] = {}
         self.path: str = storage.url
         self.name: str = record.name
         self.id: str = record.id
@@ -53,6 +66,11 @@ class Run:
         """The step that training has reached; for a run that has stopped, the one it would go on from."""
         reached = (a.last_step - a.steps_lost for a in reversed(self.attempts) if a.last_step is not None)
         return next(reached, 0)
+
+    @property
+    def preemptions(self) -> int:
+        """Attempts that ended on a notice. Those killed without one have the outcome ``lost``."""
+        return history.outcomes(self.attempts, "preempted")
 
     @property
     def steps_lost(self) -> int:
@@ -107,12 +125,28 @@ class Run:
     @cached_property
     def _files(self) -> list[AttemptFiles]:
         numbers = attempt_numbers(self._storage)
-        found = (self._read_attempt(number, number == numbers[-1]) for number in numbers)
+        found = (self._settled.get(number) or self._read_attempt(number, number == numbers[-1]) for number in numbers)
         return [files for files in found if files]
 
     @cached_property
     def _catalog(self) -> Catalog:
-        return read_catalog(self._storage, self._record.uid, history.unpruned(self._files))
+        committed = history.unpruned(self._files)
+        catalog = read_catalog(self._storage, self._record.uid, committed)
+        # A prune is recorded before it removes anything, so by now its record is there.
+        while catalog.damaged and (pruned := committed & self._pruned_by_command()):
+            committed -= pruned
+            catalog = read_catalog(self._storage, self._record.uid, committed)
+        return catalog
+
+    def _pruned_by_command(self) -> set[str]:
+        records = (read_json(self._storage, f"{PRUNES}/{key}") or {} for key in self._storage.files(PRUNES))
+        return {name for record in records for name in record.get("names", [])}
+
+    def _reopened(self) -> "Run":
+        """The run as it stands now, without reading old attempts again. The last but one may be a stale owner's."""
+        run = Run(self._storage, self._record)
+        run._settled = {files.number: files for files in vars(self).get("_files", [])[:-2]}
+        return run
 
     @property
     def _owner(self) -> Owner | None:

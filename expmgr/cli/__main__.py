@@ -1,0 +1,3 @@
+from expmgr.cli import main
+
+main()

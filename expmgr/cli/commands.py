@@ -1,0 +1,222 @@
+"""The commands and their options. Only ``sync`` imports MLflow, and only ``drill`` imports torch."""
+
+import os
+import time
+from typing import Annotated, Any
+
+import typer
+
+from expmgr.cli import checking, finding, pruning, tables
+from expmgr.cli.output import complain, print_json, print_table, say, working
+from expmgr.config.secrets import MASK, mask_uri
+from expmgr.console import count
+from expmgr.errors import EXIT_FAILED, ExpmgrError
+from expmgr.platforms import detect_platform
+from expmgr.runs import ownership
+from expmgr.runs.records import STOP_FILE, attempt_folder, encode
+from expmgr.runs.run import Run
+from expmgr.storage import Storage
+from expmgr.tracking import report, wording
+
+app = typer.Typer(
+    help="Look at and look after runs. Train with `python -m expmgr.train`.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+_RUN_HELP = "A run's folder, its id, NAME/ID, or the start of an id."
+
+RunName = Annotated[str, typer.Argument(metavar="RUN", help=_RUN_HELP)]
+Root = Annotated[str | None, typer.Option(help="The runs' folder or s3://bucket/prefix, as in run.root.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@app.command()
+def ls(root: Root = None, as_json: AsJson = False) -> None:
+    """List the runs, the last active at the bottom."""
+    storage = finding.open_root(root)
+    runs, all_read = _readable_runs(storage)
+    runs.sort(key=lambda run: report.overview(run)["updated"])
+    if as_json:
+        print_json([report.overview(run) | {"attempts": len(run.attempts)} for run in runs])
+    elif runs:
+        tables.print_runs(runs)
+    _exit(all_read)
+
+
+@app.command()
+def show(name: RunName, root: Root = None, as_json: AsJson = False) -> None:
+    """Show a run's attempts and checkpoints."""
+    run = finding.find(name, finding.open_root(root))
+    if as_json:
+        print_json(report.full_report(run))
+    else:
+        tables.print_run(run)
+
+
+@app.command()
+def verify(name: RunName, root: Root = None, as_json: AsJson = False) -> None:
+    """Check every checkpoint against its digests.
+
+    Exits with 1 if any is damaged.
+    """
+    run = finding.find(name, finding.open_root(root))
+    problems = checking.check_all(run)
+    good = [checkpoint for checkpoint, problem in problems.items() if problem is None]
+    ok = len(good) == len(problems)
+    if as_json:
+        checkpoints = [{"name": key, "ok": not problem, "problem": problem} for key, problem in problems.items()]
+        print_json({"id": run.id, "ok": ok, "resume_from": good[-1] if good else None, "checkpoints": checkpoints})
+    elif problems:
+        rows = [(key, "damaged" if problem else "good", problem or "") for key, problem in sorted(problems.items())]
+        print_table(("CHECKPOINT", "RESULT", "PROBLEM"), rows)
+        say(
+            f"The newest good one is {good[-1]}."
+            if good
+            else "None is good. Restore one, or set run.tag to start anew."
+        )
+    else:
+        say(f"{run.name}/{run.id} has no checkpoints.")
+    _exit(ok)
+
+
+@app.command()
+def stop(
+    name: RunName,
+    wait: Annotated[bool, typer.Option("--wait", help="Return once the attempt has ended.")] = False,
+    root: Root = None,
+    as_json: AsJson = False,
+) -> None:
+    """Have a running attempt save and leave.
+
+    It exits with 130 and is not requeued. The same command resumes it.
+    """
+    run = finding.find(name, finding.open_root(root))
+    if run.state != "running":
+        raise ExpmgrError(f"{run.name}/{run.id} is not running, so there is nothing to stop. Its state is {run.state}.")
+    index, attempt = len(run.attempts) - 1, run.attempts[-1]
+    run._storage.write(f"{attempt_folder(attempt.number)}/{STOP_FILE}", encode({"time": time.time()}))
+    if not as_json:
+        say(f"Asked attempt {attempt.number} of {run.name}/{run.id}, on {wording.place(attempt)}, to save and leave.")
+    while wait and attempt.outcome == "running":
+        time.sleep(ownership.heartbeat_seconds(run._storage) / 4)
+        run = run._reopened()
+        attempt = run.attempts[index]
+    if as_json:
+        print_json({"id": run.id, "attempt": attempt.number, "outcome": attempt.outcome, "step": run.step})
+    elif wait:
+        say(wording.headline(run))
+
+
+@app.command()
+def sync(
+    name: Annotated[str | None, typer.Argument(metavar="[RUN]", help=f"{_RUN_HELP} All runs if left out.")] = None,
+    tracking_uri: Annotated[str | None, typer.Option(help="Where to publish, if not where the run did.")] = None,
+    root: Root = None,
+    as_json: AsJson = False,
+) -> None:
+    """Bring MLflow up to date, without doubling anything."""
+    from expmgr.tracking.projection import Projection
+
+    storage = finding.open_root(root)
+    runs, ok = _readable_runs(storage) if name is None else ([finding.find(name, storage)], True)
+    results = []
+    for run in runs:
+        label = f"{run.name}/{run.id}"
+        result: dict[str, Any] = {"name": run.name, "id": run.id, "tracking_uri": None, "mlflow_run_id": None}
+        try:
+            with working(f"Publishing {label}"):
+                projection = Projection(run.path, tracking_uri or _stored_uri(run))
+                result["tracking_uri"] = mask_uri(projection.tracking_uri)
+                result |= {"mlflow_run_id": projection.publish(), "error": None}
+        except ExpmgrError as error:
+            ok, result["error"] = False, str(error)
+            complain(
+                f"{label}: {str(error).rstrip('.')}. Run this again once that is put right, or pass --tracking-uri."
+            )
+        else:
+            if not as_json:
+                say(f"{label} is up to date in {result['tracking_uri']}, as run {result['mlflow_run_id']}.")
+        results.append(result)
+    if as_json:
+        print_json(results)
+    _exit(ok)
+
+
+@app.command()
+def prune(
+    name: RunName,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be removed.")] = False,
+    keep_last: Annotated[int | None, typer.Option(min=1, help="In place of checkpoint.keep.last.")] = None,
+    keep_best: Annotated[int | None, typer.Option(min=0, help="In place of checkpoint.keep.best.")] = None,
+    drop_milestones: Annotated[bool, typer.Option("--drop-milestones", help="Give milestones no place.")] = False,
+    root: Root = None,
+    as_json: AsJson = False,
+) -> None:
+    """Remove the checkpoints that retention does not keep.
+
+    The newest good one always stays. Safe while the run trains.
+    """
+    run = finding.find(name, finding.open_root(root))
+    upload_seconds = detect_platform().upload_seconds
+    plan = pruning.plan(run, last=keep_last, best=keep_best, milestones=not drop_milestones, uploads=upload_seconds)
+    if not dry_run:
+        pruning.carry_out(run, plan)
+    freed = sum(manifest.size for manifest in plan.remove)
+    if as_json:
+        names = {"removed": [m.name for m in plan.remove], "kept": [m.name for m in plan.keep]}
+        print_json(
+            {"id": run.id, "dry_run": dry_run, **names, "debris": plan.debris, "damaged": plan.damaged, "bytes": freed}
+        )
+        return
+    verb = "would remove" if dry_run else "removed"
+    rows = [(m.name, verb, wording.size(m.size), m.reason) for m in plan.remove]
+    rows += [(m.name, "kept", wording.size(m.size), m.reason) for m in plan.keep]
+    rows += [(folder, verb, "", "left by an unfinished save") for folder in plan.debris]
+    rows += [(folder, "damaged", "", problem) for folder, problem in plan.damaged.items()]
+    if rows:
+        print_table(("CHECKPOINT", "ACTION", "SIZE", "NOTE"), sorted(rows), right=["SIZE"])
+    say(f"{verb.capitalize()} {count(len(plan.remove), 'checkpoint')}, {wording.size(freed)}.")
+
+
+@app.command(context_settings={"ignore_unknown_options": True})
+def drill(
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="OVERRIDES...", help="What follows `python -m expmgr.train`.")
+    ] = None,
+    steps: Annotated[int | None, typer.Option(min=1, help="How many optimizer steps to train.")] = None,
+    root: Annotated[str | None, typer.Option(help="Where to put the drill's runs.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check that an experiment resumes exactly."""
+    from expmgr.drill import command
+
+    raise typer.Exit(command(overrides or [], as_json=as_json, steps=steps, root=root))
+
+
+def _readable_runs(root: Storage) -> tuple[list[Run], bool]:
+    """Also tells whether those are all."""
+    found = list(finding.all_runs(root))
+    errors = [error for error in found if isinstance(error, ExpmgrError)]
+    for error in errors:
+        complain(str(error))
+    if not found:
+        complain(f"No runs in {root.url}. --root names another root.")
+    return [run for run in found if isinstance(run, Run)], not errors
+
+
+def _stored_uri(run: Run) -> str | None:
+    uri: str | None = run._owner.settings.get("mlflow.tracking_uri") if run._owner else None
+    if uri is None or MASK not in uri:
+        return uri
+    if not os.environ.get("MLFLOW_TRACKING_URI"):
+        raise ExpmgrError(f"it published to {uri}, whose secret is not stored, and MLFLOW_TRACKING_URI is not set")
+    return None
+
+
+def _exit(ok: bool) -> None:
+    if not ok:
+        raise typer.Exit(EXIT_FAILED)

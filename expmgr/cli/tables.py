@@ -1,0 +1,95 @@
+"""What ``ls`` and ``show`` print for people."""
+
+import time
+from collections.abc import Sequence
+
+from expmgr.cli.output import print_table, say
+from expmgr.runs.run import Run
+from expmgr.tracking import report, wording
+
+_MOST_PRUNED = 8
+
+
+def print_runs(runs: Sequence[Run]) -> None:
+    columns = ("NAME", "ID", "STATE", "STEP", "ATTEMPTS", "STEPS LOST", "GOODPUT", "UPDATED")
+    rows = [
+        (
+            run.name,
+            run.id,
+            run.state,
+            f"{run.step:,}",
+            str(len(run.attempts)),
+            f"{run.steps_lost:,}",
+            f"{run.goodput:.0%}",
+            _ago(time.time() - report.overview(run)["updated"]),
+        )
+        for run in runs
+    ]
+    print_table(columns, rows, right=columns[3:], spare=("STEPS LOST", "ATTEMPTS", "GOODPUT"))
+
+
+def print_run(run: Run) -> None:
+    say(f"{run.name}/{run.id}", "bold")
+    say(wording.headline(run))
+    if run.origin:
+        say(wording.fork(run.origin))
+    if run.attempts:
+        say()
+        _print_attempts(run)
+    if run.lineage:
+        say()
+        _print_lineage(run)
+    say()
+    for name, problem in run._catalog.damaged.items():
+        say(f"Damaged: {name}: {problem}", "red")
+    say(f"Folder: {run.path}")
+    latest, best, monitor = run.latest_checkpoint, run.best_checkpoint, run._keep.monitor
+    say(f"Latest: {latest.path if latest else 'no checkpoint'}")
+    say(f"Best:   {best.path if best else 'none has a score' if monitor else 'checkpoint.keep.monitor is not set'}")
+
+
+def _print_attempts(run: Run) -> None:
+    columns = ("#", "OUTCOME", "STEPS", "LOST", "RESUMED FROM", "NOTICE", "TIME", "STARTED (UTC)", "HOST")
+    rows = [
+        (
+            str(attempt.number),
+            attempt.outcome,
+            wording.steps(attempt),
+            f"{attempt.steps_lost:,}",
+            attempt.resumed_from or "",
+            wording.notice(attempt),
+            wording.duration(attempt.ended - attempt.started),
+            wording.moment(attempt.started),
+            wording.place(attempt),
+        )
+        for attempt in run.attempts
+    ]
+    print_table(columns, rows, right=("#", "LOST", "TIME"), spare=("STARTED (UTC)", "HOST", "TIME"))
+    remarks = [f"Attempt {a.number}. {remark}" for a in run.attempts for remark in wording.remarks(a)]
+    if remarks:
+        say("\n".join(["", *remarks]))
+
+
+def _print_lineage(run: Run) -> None:
+    rows = [
+        (
+            checkpoint.name,
+            checkpoint.reason + ("" if checkpoint.exact else ", not exact"),
+            checkpoint.parent or "",
+            fate,
+            wording.size(checkpoint.size),
+            wording.scores(checkpoint.metrics, run._keep.monitor, most=2),
+        )
+        for checkpoint, fate in wording.lineage_rows(run, _MOST_PRUNED)
+    ]
+    columns = ("CHECKPOINT", "REASON", "PARENT", "NOW", "SIZE", "METRICS")
+    print_table(columns, rows, right=["SIZE"], spare=("METRICS", "SIZE"))
+    if hidden := len(run.lineage) - len(rows):
+        say(f"and {hidden:,} more, all pruned, which --json lists", "dim")
+
+
+def _ago(seconds: float) -> str:
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= length:
+            return f"{seconds // length:.0f} {unit} ago"
+    return "just now"

@@ -1,0 +1,91 @@
+"""Training's whole contact with MLflow: a child process that is started, asked to finish, and never trusted to."""
+
+import json
+import logging
+import os
+import shlex
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from typing import IO
+
+from expmgr.platforms.signals import shielded
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 10.0
+_REAP_SECONDS = 0.1
+
+
+class Publisher:
+    """Keeps MLflow up to date with one run folder. Neither method raises, and trouble costs one warning."""
+
+    def __init__(self, run_url: str, tracking_uri: str | None) -> None:
+        self._run_url, self._tracking_uri = run_url, tracking_uri
+        self._child: subprocess.Popen[bytes] | None = None
+        self._listener = threading.Thread()
+        self._unwarned = threading.Lock()
+        self._delivered = False
+
+    def start(self) -> None:
+        # The URI may hold a password, and anyone can read a command line.
+        environment = os.environ | ({"MLFLOW_TRACKING_URI": self._tracking_uri} if self._tracking_uri else {})
+        environment |= {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
+        arguments = [self._run_url, str(os.getpid()), str(POLL_SECONDS)]
+        try:
+            with shielded():
+                self._child = subprocess.Popen(
+                    [sys.executable, "-P", "-m", "expmgr.tracking.follower", *arguments],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.DEVNULL,
+                    bufsize=0,
+                    env=environment,
+                    start_new_session=True,
+                )
+            reports = [self._child.stdout]
+            self._listener = threading.Thread(target=self._listen, args=reports, name="expmgr-publisher", daemon=True)
+            self._listener.start()
+        except (OSError, ValueError, RuntimeError) as error:
+            self._warn(f"its publisher could not start ({error})")
+
+    def close(self, timeout: float) -> None:
+        """Deliver what is left, and return within ``timeout`` seconds with the child gone."""
+        child, self._child = self._child, None
+        if child is None:
+            return
+        assert child.stdin
+        # A word and not the end of the file, which a forked loader worker would hold back.
+        with suppress(OSError), child.stdin:
+            child.stdin.write(b"\n")
+        if self._listener.is_alive():
+            self._listener.join(max(0.0, timeout - 3 * _REAP_SECONDS))
+        if not self._delivered:
+            self._warn(f"it was not up to date after {timeout:g} s")
+        child.kill()
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(_REAP_SECONDS)
+        if self._listener.is_alive():
+            self._listener.join(_REAP_SECONDS)
+
+    def _listen(self, reports: IO[bytes]) -> None:
+        with reports:
+            for line in reports:
+                with suppress(ValueError):  # a start-up hook may print too
+                    match json.loads(line):
+                        case {"problem": str(problem)}:
+                            self._warn(problem)
+                        case {"delivered": True}:
+                            self._delivered = True
+                            return
+        self._warn("its publisher ended early")
+
+    def _warn(self, problem: str) -> None:
+        if self._unwarned.acquire(blocking=False):
+            log.warning(
+                "MLflow is behind: %s. Training is not affected, and the run folder has everything. "
+                "The next attempt catches up, and so does: expmgr sync %s",
+                problem.rstrip("."),
+                shlex.quote(self._run_url),
+            )

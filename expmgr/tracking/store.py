@@ -1,0 +1,66 @@
+"""A client for MLflow's store that fails fast, and a SQLite file that is either absent or whole."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from filelock import FileLock
+
+from expmgr.storage import open_storage
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+# MLflow reads some of these as it is imported. Its own retries block for minutes, and can create a run twice.
+_ENVIRONMENT = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
+    "MLFLOW_LOGGING_LEVEL": "CRITICAL",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+}
+
+
+def resolve_uri(tracking_uri: str | None) -> str:
+    """None is ``MLFLOW_TRACKING_URI``, or else MLflow's default."""
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    import mlflow
+
+    return tracking_uri or mlflow.get_tracking_uri()
+
+
+def connect(tracking_uri: str) -> "MlflowClient":
+    from mlflow import MlflowClient
+
+    if tracking_uri.startswith("sqlite"):
+        from sqlalchemy import make_url
+
+        url = make_url(tracking_uri)
+        if url.database and url.database != ":memory:" and "uri" not in url.query:
+            _ensure_database(Path(url.database).resolve())
+    return MlflowClient(tracking_uri)
+
+
+def _ensure_database(path: Path) -> None:
+    """MLflow builds its tables in place, which neither a second process nor a kill leaves usable."""
+    from mlflow import MlflowClient
+    from sqlalchemy import URL
+
+    folder = open_storage(path.parent)
+    if folder.size(path.name):
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{path}.lock"):
+        if folder.size(path.name):
+            return
+        with tempfile.TemporaryDirectory(prefix="expmgr-") as scratch:
+            MlflowClient(URL.create("sqlite", database=f"{scratch}/new.db").render_as_string())
+            content = Path(scratch, "new.db").read_bytes()
+        if folder.size(path.name):  # a server, or a host that does not see the lock, came first
+            return
+        # SQLite would play a deleted database's log back into the new one.
+        for suffix in ("-journal", "-wal", "-shm"):
+            folder.delete(path.name + suffix)
+        folder.write(path.name, content)
