@@ -79,16 +79,16 @@ class _Gcp(_Service):
 
 class _Azure(_Service):
     timeout = 150.0  # the first request switches the service on, which can take two minutes
-    _machine: str | None = None
 
     def poll(self) -> Notice | list[str]:
         headers = {"Metadata": "true"}
-        if self._machine is None:
-            self._machine = self._fetch("/metadata/instance/compute/name?api-version=2021-02-01&format=text", headers)
         events = json.loads(self._fetch("/metadata/scheduledevents?api-version=2020-07-01", headers))["Events"]
         self.timeout = _Service.timeout
+        if not events:
+            return []
         # Those of the other machines in a scale set are listed too.
-        ours = [event for event in events if self._machine.lower() in map(str.lower, event["Resources"])]
+        machine = self._fetch("/metadata/instance/compute/name?api-version=2021-02-01&format=text", headers).lower()
+        ours = [event for event in events if machine in map(str.lower, event["Resources"])]
         for event in ours:
             if event["EventType"] in ("Preempt", "Terminate"):
                 return Notice(f"Azure {event['EventType']} event", kill_time=_timestamp(event.get("NotBefore")))
