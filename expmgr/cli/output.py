@@ -43,7 +43,7 @@ def print_table(
     columns: Sequence[str], rows: Iterable[Sequence[str]], *, right: Collection[str] = (), spare: Sequence[str] = ()
 ) -> None:
     """Empty columns are left out, and so are the ``spare`` ones, in order, until the terminal holds the rest."""
-    console, cells = _console(), [dict(zip(columns, row, strict=True)) for row in rows]
+    console, cells = _console(), [dict(zip(columns, map(_one_line, row), strict=True)) for row in rows]
     widths = {name: max((_plain(row[name]).cell_len for row in cells), default=0) for name in columns}
     widths = {name: max(width, len(name)) + 2 for name, width in widths.items() if width}
     for name in spare:
@@ -55,6 +55,10 @@ def print_table(
     for row in cells:
         table.add_row(*(_plain(row[name], _STYLES.get(row[name], "")) for name in widths))
     console.print(table)
+
+
+def _one_line(text: str) -> str:
+    return text.replace("\n", "\\n")
 
 
 def _plain(text: str, style: str = "") -> Text:

@@ -8,7 +8,7 @@ from expmgr.cli.checking import problem_with, without_pruned
 from expmgr.errors import ExpmgrError
 from expmgr.runs import history, ownership
 from expmgr.runs.catalog import CHECKPOINTS, remove_checkpoint
-from expmgr.runs.manifest import Manifest, parse_name
+from expmgr.runs.manifest import MANIFEST_FILE, STATE_FILE, Manifest, parse_name
 from expmgr.runs.records import ACCEPTS_FILE, attempt_folder, encode
 from expmgr.runs.retention import KeepMilestones, KeepUploaded, Rule, rules_for, superseded
 from expmgr.runs.run import PRUNES, Run
@@ -70,4 +70,10 @@ def _dead_debris(run: Run) -> list[str]:
         if history.last_event(files, "ended") or ownership.is_known_dead(files.owner)
     }
     debris = run._reopened()._catalog.debris  # listed after that, or it could hold a last commit
-    return [name for name in debris if (parsed := parse_name(name)) and parsed[1] in over]
+    return [name for name in debris if (parsed := parse_name(name)) and parsed[1] in over and _has_data(run, name)]
+
+
+def _has_data(run: Run, name: str) -> bool:
+    """A folder that stays only for someone's notes is not worth reporting again and again."""
+    files = run._storage.files(f"{CHECKPOINTS}/{name}")  # which leaves out a partial one
+    return not files or any(key.partition("/")[0] in (STATE_FILE, MANIFEST_FILE) for key in files)

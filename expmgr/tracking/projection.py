@@ -128,7 +128,8 @@ class _Session:
 
     def _find_or_create_runs(self) -> None:
         """MLflow has no create-only write, so look again afterwards, and of twins keep the one that all would keep."""
-        starts = {_PARENT: self._run._record.created} | {a.number: a.started for a in self._run.attempts}
+        starts = {attempt.number: attempt.started for attempt in self._run.attempts}
+        starts = {_PARENT: min([self._run._record.created, *starts.values()])} | starts  # run.json can be made anew
         found = self._search()
         if missing := [number for number in starts if number not in found]:
             for number in missing:
