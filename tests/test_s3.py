@@ -258,7 +258,8 @@ def test_an_outage_with_no_deadline_ends_too_and_the_upload_is_aborted(s3_server
     assert s3_server.unfinished_uploads(f"{bucket.url}/state") == s3_server.keys(bucket.url) == []
 
 
-def test_an_upload_that_a_later_attempt_cleared_never_appears(bucket):
+def test_an_upload_that_a_later_attempt_cleared_never_appears(bucket, monkeypatch):
+    monkeypatch.setattr(s3_client, "_OUTAGE_SECONDS", 0)  # moto answers 500 where S3 says NoSuchUpload
     with pytest.raises(OSError), bucket.stream("state") as sink:
         sink.write(TWO_PARTS)
         open_storage(bucket.url).clear_partial("")

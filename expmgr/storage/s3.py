@@ -2,6 +2,7 @@
 
 import copy
 import errno
+import os
 import re
 import secrets
 import tempfile
@@ -87,9 +88,8 @@ class Bucket:
         with tempfile.TemporaryDirectory(prefix="expmgr-", ignore_cleanup_errors=True) as temporary:
             path = Path(temporary)
             try:
-                for name in sizes:
-                    (path / name).parent.mkdir(parents=True, exist_ok=True)
-                    (path / name).touch()
+                for name, size in sizes.items():
+                    _allocate(path / name, size)
                 self._client.run(download(self._client, self._prefix + _as_prefix(folder), sizes, path, advance))
             except OSError as error:
                 if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -176,6 +176,14 @@ class _Segments:
             self._stored = max((int(number) for number in numbers if number.isdecimal()), default=0)
         self._folder.write(f"{self._stored + 1:06d}{self._suffix}", self._sealed)
         self._stored, self._sealed = self._stored + 1, b""
+
+
+def _allocate(path: Path, size: int) -> None:
+    """A disk that is too small shows now, and not after most of the download."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        if size and hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(file.fileno(), 0, size)
 
 
 def _as_prefix(folder: str) -> str:
