@@ -11,13 +11,23 @@ Advance = Callable[[int], None]
 _QUIET_SECONDS = 0.5
 
 
+class CurrentStreamHandler(logging.Handler):
+    """Looks stderr up each time: a progress bar replaces it, so that lines are printed above the bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            print(self.format(record), file=sys.stderr, flush=True)
+        except Exception:
+            self.handleError(record)
+
+
 def show_log() -> None:
     """Make expmgr's decisions visible in a program that has not set up logging."""
     logger = logging.getLogger("expmgr")
     if logger.level == logging.NOTSET:
         logger.setLevel(logging.INFO)
     if not logger.hasHandlers():
-        handler = logging.StreamHandler()
+        handler = CurrentStreamHandler()
         handler.setFormatter(logging.Formatter("expmgr: %(message)s"))
         logger.addHandler(handler)
         logger.propagate = False

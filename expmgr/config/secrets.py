@@ -36,7 +36,7 @@ class Secrets:
     @classmethod
     def find(cls, resolved: Mapping[str, Any], named: Iterable[str]) -> "Secrets":
         rule = cls(tuple(named))
-        values = set()
+        values: set[str] = set()
         for key, value in flatten(resolved).items():
             if rule._hides(key, value):
                 values.update(map(str, value) if isinstance(value, list) else [str(value)])

@@ -12,6 +12,10 @@ class Notice:
     received: float = field(default_factory=time.time)
 
 
+class NoticeReceived(BaseException):
+    """Unwinds a fit that has saved all there is to save. Not an Exception, which users' code might swallow."""
+
+
 class Inbox:
     """Written by signal handlers and by threads, so it takes no lock."""
 

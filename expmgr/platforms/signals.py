@@ -111,14 +111,13 @@ def shielded() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
 
 
-def obey_only_parent(signals: frozenset[signal.Signals]) -> None:
+def obey_only_when(dismissed: Callable[[], bool], signals: frozenset[signal.Signals]) -> None:
     """For a loader worker that was started shielded: torch ends a stuck one with SIGTERM, which must still work."""
-    parent = os.getppid()
 
     def listen() -> None:
-        while signal.sigwaitinfo(signals).si_pid != parent:
+        while signal.sigwait(signals) and not dismissed():
             pass
         os._exit(0)
 
-    if signals and hasattr(signal, "sigwaitinfo"):
+    if signals:
         threading.Thread(target=listen, daemon=True).start()

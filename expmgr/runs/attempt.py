@@ -29,7 +29,8 @@ class ActiveAttempt:
         self.storage, self.run_uid, self.number = spec.storage, run_uid, number
         self.journal = Journal(self.storage, number)
         self.kept: list[Manifest] = []
-        self.taken_over = False
+        self.taken_over = self._noticed = False
+        self.inexact_reasons: list[str] = []
         self._spec, self._upload_seconds = spec, upload_seconds
         self._folder = attempt_folder(number)
         self._damaged: list[str] = []
@@ -89,6 +90,18 @@ class ActiveAttempt:
         """For trouble that history should show."""
         log.warning("%s", message)
         self.journal.event("warning", message=self._spec.secrets.scrub(message))
+
+    def inexact(self, reason: str) -> None:
+        """Name, once, a cause for which this run may not end as an uninterrupted one would."""
+        if reason not in self.inexact_reasons:
+            self.inexact_reasons.append(reason)
+            log.warning("A resume is not exact: %s.", reason)
+            self.journal.event("inexact", reason=reason)
+
+    def note_notice(self, source: str, received: float) -> None:
+        if not self._noticed:
+            self._noticed = True
+            self.journal.event("notice", source=source, received=received)
 
     def end(self, outcome: str, error: str | None = None) -> None:
         error = error and self._spec.secrets.scrub(error)

@@ -39,8 +39,8 @@ def open_origin(location: str, load: str, copies: ExitStack) -> tuple[Origin, Pa
         raise ConfigError(_KEY, f"{folder} is damaged: {error}. Choose another checkpoint.") from None
     run = read_run_record(open_storage(folder.rpartition(f"/{CHECKPOINTS}/")[0] or folder))
     digest = xxhash.xxh3_128_hexdigest(repr(sorted(file.xxh3_128 for file in manifest.files.values())).encode())
-    names = (run.name, run.id) if run else (None, None)
-    return Origin(folder, load, digest, *names, manifest.run_uid, manifest.name, manifest.step), state
+    name, run_id = (run.name, run.id) if run else (None, None)
+    return Origin(folder, load, digest, name, run_id, manifest.run_uid, manifest.name, manifest.step), state
 
 
 def _open_plain_file(url: str, load: str, copies: ExitStack) -> tuple[Origin, Path]:

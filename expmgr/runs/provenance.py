@@ -1,24 +1,19 @@
 """Who is launching, with which command, code and versions."""
 
-import os
 import platform
-import socket
 import subprocess
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 
 import xxhash
 
 # Their releases are recorded as versions; their files say nothing about this experiment.
 _FRAMEWORKS = ("torch", "lightning", "torchmetrics")
-
-
-def host_and_pid() -> tuple[str, int]:
-    return socket.gethostname(), os.getpid()
 
 
 def command() -> list[str]:
@@ -42,17 +37,26 @@ def versions() -> dict[str, str]:
     return found
 
 
+def seed_in_effect() -> int:
+    """The seed that the script has given torch, or 0. Unseeded, torch draws one far above the range of seeds."""
+    torch = sys.modules.get("torch")
+    return seed if torch and (seed := int(torch.initial_seed())) < 2**32 else 0
+
+
 def code_digests(objects: Iterable[object]) -> dict[str, str]:
     """By module name, the files that define these objects' classes and their bases."""
+    modules = {base.__module__ for item in objects for base in type(item).__mro__}
+    libraries = {*_FRAMEWORKS, *sys.stdlib_module_names}
+    theirs = (name for name in modules if name.partition(".")[0] not in libraries)
+    return module_digests(name for name in theirs if not name.startswith("expmgr.training."))
+
+
+def module_digests(names: Iterable[str]) -> dict[str, str]:
     digests = {}
-    for name in sorted({base.__module__ for item in objects for base in type(item).__mro__}):
-        file = getattr(sys.modules.get(name), "__file__", None)
-        if file and name.partition(".")[0] not in _FRAMEWORKS and name.partition(".")[0] not in sys.stdlib_module_names:
-            with suppress(OSError):
-                digests[name] = digest_source(Path(file))
+    for name in sorted(names):
+        with suppress(OSError, ImportError, ValueError, AttributeError, TypeError):  # no source, as in a notebook
+            file = sys.modules[name].__file__ if name in sys.modules else getattr(find_spec(name), "origin", None)
+            if file:
+                # Line endings differ between checkouts of the same code.
+                digests[name] = xxhash.xxh3_64_hexdigest(b"\n".join(Path(file).read_bytes().splitlines()))
     return digests
-
-
-def digest_source(path: Path) -> str:
-    """Line endings differ between checkouts of the same code."""
-    return xxhash.xxh3_64_hexdigest(b"\n".join(path.read_bytes().splitlines()))

@@ -56,8 +56,11 @@ def claim(
         first = False
 
 
-def is_complete(spec: RunSpec, run: Run) -> bool:
-    """Finished, and with nothing to train again: a damaged final checkpoint is made anew from an earlier one."""
+def is_complete(spec: RunSpec, run: Run, *, thorough: bool) -> bool:
+    """Finished, and with nothing to train again: a damaged final checkpoint is made anew from an earlier one.
+
+    Unless ``thorough``, a checkpoint in a bucket is checked by size: a download is too dear for a job that is skipped.
+    """
     if not resolution.is_finished(spec, run):
         return False
     catalog = run._catalog
@@ -66,10 +69,10 @@ def is_complete(spec: RunSpec, run: Run) -> bool:
     final = catalog.accepted[-1]
     checkpoint = spec.storage.child(f"{CHECKPOINTS}/{final.name}")
     try:
-        if checkpoint.local_path:
+        if checkpoint.local_path or thorough:
             with verified_copy(checkpoint, final):
                 pass
-        else:  # a download is too dear for a job that is only skipped
+        else:
             check_sizes(checkpoint, final)
     except DamagedCheckpointError:
         return False

@@ -48,7 +48,7 @@ class Folder:
         return path.stat().st_size if path.is_file() else None
 
     def files(self, folder: str) -> dict[str, int]:
-        sizes = {}
+        sizes: dict[str, int] = {}
         for entry in self._entries(folder):
             if entry.is_dir():
                 inside = self.files(f"{folder}/{entry.name}")

@@ -1,0 +1,9 @@
+_target_: expmgr.examples.gpt.GPT
+context: ${data.context}
+width: 128
+layers: 3
+heads: 4
+dropout: 0.05
+lr: 5e-3
+weight_decay: 0.1
+warmup_steps: 30

@@ -1,0 +1,30 @@
+"""What the Hydra job that this process may be running tells, and has already written."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra.core.hydra_config import HydraConfig
+
+from expmgr.config.secrets import Secrets
+
+
+def experiment_choice() -> str | None:
+    """``vision/resnet`` becomes ``vision-resnet``: a name is one folder."""
+    choices = HydraConfig.get().runtime.choices if HydraConfig.initialized() else {}
+    choice = choices.get("exp") or choices.get("exp@_global_")
+    return str(choice).removesuffix(".yaml").replace("/", "-") if choice else None
+
+
+def mask_dumps(secrets: Secrets, masked_config: dict[str, Any]) -> None:
+    """An app's own Hydra writes the config before expmgr is called, so all that can be done is to replace it."""
+    if not (secrets.values and HydraConfig.initialized()):
+        return
+    hydra = HydraConfig.get()
+    dumps = [Path(hydra.sweep.dir, "multirun.yaml")] if hydra.mode and hydra.mode.name == "MULTIRUN" else []
+    if hydra.output_subdir:
+        folder = Path(hydra.runtime.output_dir, hydra.output_subdir)
+        dumps += [folder / "hydra.yaml", folder / "overrides.yaml"]
+        (folder / "config.yaml").write_text(yaml.safe_dump(masked_config, sort_keys=False), encoding="utf-8")
+    for dump in filter(Path.is_file, dumps):
+        dump.write_text(secrets.scrub(dump.read_text(encoding="utf-8")), encoding="utf-8")

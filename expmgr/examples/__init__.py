@@ -1,0 +1,1 @@
+"""Ordinary Lightning modules and data for the packaged experiments. None of them knows of expmgr."""

@@ -1,0 +1,1 @@
+"""The Hydra application behind ``python -m expmgr.train``."""

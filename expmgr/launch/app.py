@@ -1,0 +1,91 @@
+"""Hydra, set up so that users' files win, mistakes get one line, and no secret is written or logged."""
+
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import hydra
+import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.errors import CompactHydraException, MissingConfigException
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
+
+import expmgr
+from expmgr.config.checks import did_you_mean, explain, unknown_key
+from expmgr.config.schema import default_config
+from expmgr.config.secrets import mask_uri
+from expmgr.errors import EXIT_FAILED, ConfigError, ExpmgrError
+from expmgr.launch import prelude
+from expmgr.launch.job import run_job
+
+_PACKAGE = Path(expmgr.__file__).parent
+# Inside the package in a wheel, and beside it in a checkout.
+PACKAGED_CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+
+def run_app(held: set[int]) -> None:
+    command = sys.argv.copy()
+
+    def task(config: DictConfig) -> Any:
+        sys.argv[:] = command  # what is recorded, and what Lightning starts the other ranks with
+        return run_job(config)
+
+    ConfigStore.instance().store(name="expmgr_schema", node=default_config())
+    os.environ.setdefault("HYDRA_FULL_ERROR", "1")  # so that exceptions reach this function, and debuggers
+    try:
+        with prelude.holding(held):
+            own_folder, sys.argv[1:] = _rearranged(command[1:])
+            hydra.main(config_path=own_folder or str(PACKAGED_CONF), config_name="expmgr", version_base="1.3")(task)()
+    except (ExpmgrError, CompactHydraException, OmegaConfBaseException, yaml.MarkedYAMLError) as error:
+        if getattr(error, "in_users_code", False):
+            raise
+        print(f"expmgr: error: {mask_uri(_explained(error))}", file=sys.stderr)
+        raise SystemExit(EXIT_FAILED) from None
+
+
+def _rearranged(arguments: list[str]) -> tuple[str | None, list[str]]:
+    """Hydra searches ``--config-dir`` last, so the user's folder and the packaged one swap places.
+
+    An experiment sets top-level keys whether or not its file begins with ``# @package _global_``.
+    """
+    folder, options, overrides = None, [], []
+    remaining = iter(arguments)
+    for argument in remaining:
+        name, equals, value = argument.partition("=")
+        if name in ("--config-dir", "-cd"):
+            folder = Path(value if equals else next(remaining, "")).expanduser().absolute()
+            if not folder.is_dir():
+                raise ConfigError("--config-dir", f"there is no folder {folder}. Name the one that holds exp/.")
+        elif equals and name in ("exp", "+exp"):
+            overrides.append(f"+exp@_global_={value}")
+        else:
+            # argparse takes the overrides only as one run, with no option among them.
+            (overrides if (equals and not argument.startswith("-")) or argument.startswith("~") else options).append(
+                argument
+            )
+    packaged = ["--config-dir", str(PACKAGED_CONF)] if folder else []
+    return folder and str(folder), [*packaged, *overrides, *options]
+
+
+def _explained(error: Exception) -> str:
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, choice = str(error.missing_cfg_file).rpartition("/")
+        hint = did_you_mean(choice, error.options) or f"There are: {', '.join(error.options)}."
+        return f"{group}: there is no {choice}.yaml. {hint} Files of your own need --config-dir."
+    cause = error.__cause__ or error.__context__
+    if missing := re.match(r"Could not override '([^']+)'\.\s+To append to your config use \+", str(error)):
+        key = missing[1]
+        if key.partition(".")[0] in ("model", "data", "callbacks", "loggers"):
+            siblings = getattr(cause, "parent_node", None) or ()
+            hint = did_you_mean(key, (f"{key.rpartition('.')[0]}.{name}" for name in siblings))
+            return f"{key}: the experiment does not set it. {hint or f'To add it, write +{key}=...'}"
+        return str(unknown_key(key, ["seed", "model", "data", "callbacks", "loggers"]))
+    for candidate in (error, cause):
+        if isinstance(candidate, OmegaConfBaseException) and candidate.full_key:
+            return str(explain(candidate))
+    if isinstance(error, yaml.MarkedYAMLError):
+        return f"a config file is not valid YAML: {' '.join(str(error).split())}"
+    return str(error)

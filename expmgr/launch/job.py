@@ -1,0 +1,104 @@
+"""One Hydra job: a script like any user's, whose model and data come from the config."""
+
+import logging
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from omegaconf import DictConfig
+
+from expmgr.config import hydra_job, plain
+from expmgr.config.checks import parse_settings, unknown_key
+from expmgr.config.schema import default_config
+from expmgr.config.secrets import Secrets
+from expmgr.config.tree import flatten, is_under, sources
+from expmgr.errors import EXIT_FAILED, ConfigError, ExpmgrError
+from expmgr.launch import prelude, sweeps
+from expmgr.launch.logs import scrubbed_logs
+from expmgr.manager import ExperimentManager
+from expmgr.platforms.lookout import has_peers
+from expmgr.runs.resolution import final_metrics
+
+
+def run_job(config: DictConfig) -> float | None:
+    """Train, or find the run finished. Returns the monitored metric's last value, for a sweeper."""
+    resolved, unresolved = plain.resolved_and_not(config)
+    settings = parse_settings(resolved)
+    with scrubbed_logs(Secrets.find(resolved, settings.run.secrets)), _failures_of_ranks_are_final():
+        with prelude.leaving_at_once(settings):
+            variables = _variables(unresolved)
+            if not resolved["model"]:
+                raise ConfigError("model._target_", "is not set. Choose an experiment, such as +exp=llm.")
+            manager = ExperimentManager._unseeded(config, variables, sweeps.label())
+            hydra_job.mask_dumps(manager._spec.secrets, manager._spec.config)
+            sweeps.refuse_shared_id(manager._spec)
+            manager._seed()
+            _quieten_lightning()
+            trainer = manager.trainer()
+            parts = None if manager._is_done(trainer) else _build(config)
+        if parts:
+            with _in_users_code():
+                manager.fit(trainer, parts[0], datamodule=parts[1])
+    monitor = settings.checkpoint.keep.monitor
+    return final_metrics(manager.run).get(monitor) if monitor else None
+
+
+def _variables(unresolved: dict[str, Any]) -> tuple[str, ...]:
+    """An experiment may add top-level keys for others to interpolate. One that nothing uses is a misspelling."""
+    templates, known = flatten(unresolved), default_config()
+    used = {source for key in templates for source in sources(templates, key)}
+    variables = tuple(name for name in unresolved if name not in known)
+    for name in variables:
+        if not any(is_under(source, [name]) for source in used):
+            raise unknown_key(name, known)
+    return variables
+
+
+def _build(config: DictConfig) -> tuple[Any, Any]:
+    from lightning import LightningDataModule, LightningModule
+
+    from expmgr.training.building import build
+
+    with _in_users_code():
+        model = build("model", config.model, LightningModule)
+        return model, build("data", config.data, LightningDataModule) if config.data else None
+
+
+def _quieten_lightning() -> None:
+    """Its advertisements, and its notes on what expmgr has arranged on purpose."""
+    for name in ("lightning.pytorch.utilities.rank_zero", "lightning.fabric.utilities.distributed"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", ".*does not have many workers.*")
+    warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\).*")
+    warnings.filterwarnings("ignore", "The `srun` command is available.*")
+
+
+@contextmanager
+def _in_users_code() -> Iterator[None]:
+    """An OmegaConf or YAML error from here is a bug that needs its traceback, not a mistake in the config."""
+    try:
+        yield
+    except ExpmgrError:
+        raise
+    except Exception as error:
+        vars(error)["in_users_code"] = True
+        raise
+
+
+@contextmanager
+def _failures_of_ranks_are_final() -> Iterator[None]:
+    """A sweep goes on after a failed job. Ranks cannot: the others may not be at the same point."""
+    try:
+        yield
+    except Exception as error:
+        if not has_peers():
+            raise
+        if not isinstance(error, ExpmgrError):
+            traceback.print_exc()
+        elif os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0" or str(error).startswith("Rank"):
+            print(f"expmgr: error: {error}", file=sys.stderr)
+        raise SystemExit(EXIT_FAILED) from error

@@ -1,0 +1,106 @@
+"""Hydra multirun: each job is its own run, and all carry their sweep's label."""
+
+import json
+import os
+import sys
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.experimental.callback import Callback
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from expmgr.config import hydra_job
+from expmgr.config.schema import SETTINGS_SECTIONS
+from expmgr.config.secrets import Secrets
+from expmgr.config.tree import is_under
+from expmgr.errors import ConfigError
+from expmgr.launch import prelude
+from expmgr.launch.logs import scrubbed_logs
+from expmgr.runs.spec import RunSpec
+from expmgr.storage import open_storage
+
+# Reaches jobs that a launcher runs in other processes.
+_DIGEST = "EXPMGR_SWEEP"
+
+
+class SweepCallback(Callback):
+    """Runs in the process that launches the sweep, before any job."""
+
+    def __init__(self) -> None:
+        self._stack = ExitStack()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_stack": ExitStack()}
+
+    def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
+        if not str(config.hydra.launcher._target_).endswith(".BasicLauncher"):
+            prelude.release()  # this process only waits for the jobs, and a signal may end it
+        swept = _swept_values(config)
+        written: Any = OmegaConf.to_container(config)
+        secrets = Secrets.find({k: v for k, v in written.items() if k != "hydra"}, config.run.secrets)
+        secrets = Secrets(secrets.named, secrets.values + Secrets.find(swept, secrets.named).values)
+        operating = [*SETTINGS_SECTIONS, "loggers"]
+        masked = secrets.mask_config(swept, {}).items()
+        deciding = {key: values for key, values in masked if key == "run.tag" or not is_under(key, operating)}
+        os.environ[_DIGEST] = xxhash.xxh32_hexdigest(json.dumps(deciding, sort_keys=True).encode())
+        self._stack.callback(os.environ.pop, _DIGEST, None)
+        if secrets.values:
+            self._stack.enter_context(scrubbed_logs(secrets))
+            # Every sweeper dumps the whole config here, and none can be told not to.
+            dump = Path(config.hydra.sweep.dir, "multirun.yaml")
+            dump.parent.mkdir(parents=True, exist_ok=True)
+            dump.unlink(missing_ok=True)
+            dump.symlink_to(os.devnull)
+
+    def on_multirun_end(self, config: DictConfig, **_: Any) -> None:
+        self._stack.close()
+
+
+def label() -> str | None:
+    """The same for the same command, with its keys and values in any order."""
+    if HydraConfig.get().mode is not RunMode.MULTIRUN:
+        return None
+    return f"{hydra_job.experiment_choice() or 'sweep'}-{os.environ.get(_DIGEST, '')}"
+
+
+def refuse_shared_id(spec: RunSpec) -> None:
+    """Otherwise the second job would find the first one's run finished, and report its result as its own."""
+    hydra = HydraConfig.get()
+    if hydra.mode is not RunMode.MULTIRUN:
+        return
+    mine = dict(
+        override.lstrip("+").partition("=")[::2] for override in spec.secrets.mask_command(hydra.overrides.task)
+    )
+    command = xxhash.xxh32_hexdigest(json.dumps(spec.secrets.mask_command(sys.argv)).encode())
+    claims, key = (
+        open_storage(Path(hydra.sweep.dir)),
+        f"runs/{command}-{xxhash.xxh32_hexdigest(spec.storage.url.encode())}.json",
+    )
+    with suppress(FileExistsError):
+        claims.create(key, json.dumps(mine).encode())
+    first = json.loads(claims.read(key))
+    if differing := sorted(name for name in first.keys() | mine.keys() if first.get(name) != mine.get(name)):
+        name = differing[0].replace("@_global_", "")
+        raise ConfigError(
+            name,
+            f"the jobs with {first.get(differing[0])} and {mine.get(differing[0])} would share run {spec.label}, "
+            f"since this key does not change the id. To run both, add 'run.tag=${{{name}}}' and leave run.id unset.",
+        )
+
+
+def _swept_values(config: DictConfig) -> dict[str, list[str]]:
+    arguments = list(config.hydra.overrides.task)
+    with suppress(OmegaConfBaseException):
+        arguments += [f"{key}={values}" for key, values in (config.hydra.sweeper.get("params") or {}).items()]
+    return {
+        override.key_or_group: sorted(override.sweep_string_iterator())
+        if override.is_choice_sweep()
+        else [str(override.input_line).partition("=")[2]]
+        for override in OverridesParser.create().parse_overrides(arguments)
+    }

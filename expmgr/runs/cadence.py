@@ -1,0 +1,27 @@
+"""When to save. Pure: the caller brings the clock."""
+
+import math
+from collections.abc import Sequence
+
+from expmgr.runs.history import Attempt
+
+SHORTEST_INTERVAL, LONGEST_INTERVAL = 30.0, 1800.0
+# Counted as one loss after one hour, beside the run's own record, so that a new run has a rate to go by.
+_PRIOR_SECONDS = 3600.0
+
+
+def crosses(interval: int | None, before: int, now: int) -> bool:
+    """Not ``now % interval``: with several optimizers a batch takes several steps."""
+    return interval is not None and now // interval > before // interval
+
+
+def seconds_between_losses(earlier: Sequence[Attempt], elapsed: float) -> float:
+    """Only attempts that ended unsaved count as losses: a notice costs no work, whatever the interval."""
+    losses = sum(attempt.outcome == "lost" or attempt.steps_lost > 0 for attempt in earlier)
+    lived = elapsed + sum(attempt.ended - attempt.started for attempt in earlier)
+    return (lived + _PRIOR_SECONDS) / (losses + 1)
+
+
+def young_daly_interval(save_seconds: float, between_losses: float) -> float:
+    """The interval at which saving and redoing together cost least."""
+    return min(max(math.sqrt(2 * save_seconds * between_losses), SHORTEST_INTERVAL), LONGEST_INTERVAL)

@@ -1,0 +1,95 @@
+"""Looking inside a user's dataset or sampler, without asking it for anything."""
+
+import random
+from collections import deque
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import lightning
+import numpy as np
+import torch
+import xxhash
+
+from expmgr.training.randomness import GENERATOR_TYPES, digest_generators
+
+_MOST_OBJECTS = 5_000
+_MOST_ITEMS = 200
+# Larger arrays, which may be mapped files, are sampled at this many places.
+_HASHED_WHOLE_BYTES = 64 << 20
+_SAMPLED_VALUES = 256
+_OPAQUE = (type, ModuleType, FunctionType, lightning.Trainer, lightning.LightningModule, lightning.LightningDataModule)
+# Lightning's wrapper for custom samplers keeps the last epoch's order here, and draws it anew each time.
+_CACHES = {"_sampler_list"}
+
+
+def owned_generators(*roots: Any, skip: Any = None) -> list[Any]:
+    found = (item for item in _reachable(roots, skip) if isinstance(item, GENERATOR_TYPES))
+    return [item for item in found if item is not torch.default_generator and not isinstance(item, random.SystemRandom)]
+
+
+def digest_memory(root: Any, *, skip: Any = None, generators: bool = False) -> int:
+    """Differs once an object has remembered something of its passes: a counter, a list shuffled in place."""
+    digest = xxhash.xxh3_64()
+    for item in _reachable([root], skip):
+        if isinstance(item, int | np.integer):
+            digest.update(repr(item).encode())
+        elif isinstance(item, list | deque):
+            digest.update(repr([value for value in item if isinstance(value, int | str | np.integer)]).encode())
+        elif isinstance(item, torch.Tensor | np.ndarray):
+            digest.update(_content(item))
+        elif generators and isinstance(item, GENERATOR_TYPES) and not isinstance(item, random.SystemRandom):
+            digest.update(repr(digest_generators([item])).encode())
+    return digest.intdigest() >> 1
+
+
+def digest_arrays(dataset: Any) -> int:
+    """Differs when the data that a dataset holds in tensors and arrays does."""
+    digest = xxhash.xxh3_64()
+    for item in _reachable([dataset], None):
+        if isinstance(item, torch.Tensor | np.ndarray):
+            digest.update(_content(item))
+    return digest.intdigest() >> 1
+
+
+def _reachable(roots: Any, skip: Any) -> Iterator[Any]:
+    """Breadth first and bounded, in an order that is the same in every process."""
+    pending, seen = deque(roots), {id(skip)}
+    for _ in range(_MOST_OBJECTS):
+        if not pending:
+            return
+        item = pending.popleft()
+        if isinstance(item, int):
+            yield item
+        elif id(item) not in seen and not isinstance(item, _OPAQUE):
+            seen.add(id(item))
+            yield item
+            pending.extend(_children(item))
+
+
+def _children(item: Any) -> Iterator[Any]:
+    if isinstance(item, list | tuple | deque | dict):
+        yield from islice(item.values() if isinstance(item, dict) else item, _MOST_ITEMS)
+    elif isinstance(item, MethodType):
+        yield item.__self__
+    elif isinstance(item, partial):
+        yield from (item.func, *item.args, *item.keywords.values())
+    elif not isinstance(item, (torch.Tensor, np.ndarray, *GENERATOR_TYPES)) and type(item).__module__ != "logging":
+        yield from (value for name, value in getattr(item, "__dict__", {}).items() if name not in _CACHES)
+
+
+def _content(array: "torch.Tensor | np.ndarray[Any, Any]") -> bytes:
+    shape = repr(tuple(array.shape)).encode()
+    if isinstance(array, torch.Tensor):
+        if array.layout != torch.strided or array.is_meta or array.is_quantized or not array.is_contiguous():
+            return shape
+        flat = array.detach().reshape(-1)
+        if flat.nbytes > _HASHED_WHOLE_BYTES:
+            flat = flat[:: len(flat) // _SAMPLED_VALUES].contiguous()
+        return shape + xxhash.xxh3_64_digest(flat.cpu().view(torch.uint8).numpy().data)
+    if array.dtype.hasobject:
+        return shape
+    values = array.flat[:: max(1, array.size // _SAMPLED_VALUES)] if array.nbytes > _HASHED_WHOLE_BYTES else array
+    return shape + xxhash.xxh3_64_digest(values.tobytes())

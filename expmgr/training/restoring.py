@@ -1,0 +1,123 @@
+"""From a file on disk to a trainer that stands exactly where the saved one stood."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelSummary, ProgressBar
+from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from expmgr.config.schema import ResumeConfig
+from expmgr.errors import ConfigError, ExpmgrError
+from expmgr.runs.manifest import Stage
+from expmgr.training import shards
+from expmgr.training.internals import connectors, loops, progress
+from expmgr.training.state import KEY, TrainingState
+from expmgr.training.tensor_io import read_state
+from expmgr.training.trees import copied
+
+log = logging.getLogger(__name__)
+
+_START_HOOKS = ("on_fit_start", "on_train_start", "on_train_epoch_start")
+_COPIED_BY_LIGHTNING = ("state_dict", "optimizer_states", "callbacks")
+
+
+class Restorer:
+    def __init__(self, trainer: Trainer, path: Path, config: ResumeConfig, *, name: str, forks: bool) -> None:
+        self._trainer, self._path, self._config, self._name, self._forks = trainer, path, config, name, forks
+        self._saved: dict[str, Any] = {}
+        self._fit_loop: dict[str, Any] = {}
+        self._configured_rates: list[Any] = []
+        self.stage: Stage | None = None  # stays None for a file that expmgr did not write, and for weights alone
+        self.is_foreign = False
+
+    def load(self) -> dict[str, Any]:
+        """The checkpoint for Lightning to restore from."""
+        if self._forks and self._config.load == "weights":
+            self._load_weights()
+            return {}
+        checkpoint = self._read(optimizers=True)
+        if "lr_schedulers" not in checkpoint:
+            raise ConfigError("resume.checkpoint", f"{self._name} holds only weights. Add resume.load=weights.")
+        self.is_foreign = KEY not in checkpoint
+        if not self.is_foreign:
+            self._saved = checkpoint[KEY] | {"forked": self._forks}
+            self._fit_loop = copied(checkpoint["loops"]["fit_loop"])
+            self.stage = Stage[self._saved["stage"].upper()]
+        return checkpoint
+
+    def note_configured_rates(self) -> None:
+        self._configured_rates = self._rates()
+
+    def prepare(self, state: TrainingState) -> None:
+        """Once Lightning has restored its part, and before the start hooks run again."""
+        if self._forks and self._configured_rates and self._rates() != self._configured_rates:
+            log.warning(
+                "The checkpoint's optimizer settings replace the config's: learning rate %s instead of %s. "
+                "With resume.load=weights the config's apply.",
+                *(", ".join(map(str, rates)) for rates in (self._rates(), self._configured_rates)),
+            )
+        if self.stage is not None:
+            loops.switch_off_restart(self._trainer.fit_loop)
+            state.adopt_seeds(self._saved)
+            loops.ask_for_loaders_as_before(self._trainer, *state.loader_epochs(self._saved))
+
+    def rewind_to_epoch_start(self, state: TrainingState) -> None:
+        state.rewind_to_epoch_start(self._saved)
+
+    def finish(self, state: TrainingState) -> bool:
+        """Undo what the start hooks did to saved state, and put back the rest. Tell whether the loaders are placed."""
+        if self._has_start_hooks():
+            connectors.restore_again(self._trainer, self._read(optimizers=True))
+        progress.restore_loop(self._trainer, self._fit_loop)
+        return state.restore(self._saved)
+
+    def _read(self, *, optimizers: bool) -> dict[str, Any]:
+        trust = self._config.trust_pickle
+        sharded = self._path.is_dir()
+        if sharded and not isinstance(self._trainer.strategy, ModelParallelStrategy):
+            raise ExpmgrError(f"{self._name} is sharded. Load it with ModelParallelStrategy, which wrote it.")
+        if sharded and not trust:
+            shards.check_index(self._path)
+        file = self._path / shards.REST_FILE if sharded else self._path
+        checkpoint = read_state(file, trust_pickle=trust, name=self._name)
+        if "pytorch-lightning_version" not in checkpoint:
+            raise ConfigError("resume.checkpoint", f"{self._name} is not a Lightning checkpoint. Name one that is.")
+        if isinstance(self._trainer.strategy, ModelParallelStrategy):
+            # What it unpickles has just passed the safe load.
+            connectors.load_into_shards(self._trainer, self._path, optimizers=optimizers, trust_pickle=True)
+            checkpoint["optimizer_states"] = []
+        # Nothing small may keep the mapped file, and so its space on disk, alive.
+        checkpoint = {k: v if k in _COPIED_BY_LIGHTNING else copied(v) for k, v in checkpoint.items()}
+        return connectors.migrated(checkpoint, self._path)
+
+    def _load_weights(self) -> None:
+        checkpoint = self._read(optimizers=False)
+        try:
+            self._trainer.strategy.load_model_state_dict(
+                checkpoint, strict=self._trainer.lightning_module.strict_loading
+            )
+        except RuntimeError as error:
+            raise ConfigError(
+                "resume.checkpoint", f"the weights of {self._name} do not fit this model. {error}"
+            ) from None
+
+    def _rates(self) -> list[Any]:
+        groups = (group for optimizer in self._trainer.optimizers for group in optimizer.param_groups)
+        return [group.get("initial_lr", group.get("lr")) for group in groups]
+
+    def _has_start_hooks(self) -> bool:
+        """Loading twice costs time, so it is skipped where no hook could have changed anything."""
+        callbacks = [
+            callback
+            for callback in self._trainer.callbacks
+            if not isinstance(callback, ProgressBar | ModelSummary)
+            and not getattr(callback, "belongs_to_expmgr", False)
+        ]
+        return any(
+            is_overridden(hook, self._trainer.lightning_module, LightningModule)
+            or any(is_overridden(hook, callback, Callback) for callback in callbacks)
+            for hook in _START_HOOKS
+        )

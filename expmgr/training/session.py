@@ -1,0 +1,282 @@
+"""One ``trainer.fit`` under expmgr: from the ranks' first agreement to their last."""
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.callbacks import Timer
+
+from expmgr.errors import DamagedCheckpointError, ExpmgrError
+from expmgr.platforms.lookout import Lookout
+from expmgr.platforms.notices import Notice, NoticeReceived
+from expmgr.runs.catalog import CHECKPOINTS
+from expmgr.runs.forks import open_origin
+from expmgr.runs.manifest import STATE_FILE, Position, Stage
+from expmgr.runs.opening import Opening, Plan
+from expmgr.runs.spec import RunSpec
+from expmgr.runs.start import open_checkpoint
+from expmgr.training.boundaries import Boundaries, agree_on_notice
+from expmgr.training.checkpointer import Checkpointer, Leader
+from expmgr.training.internals import connectors, loops, progress
+from expmgr.training.journal_logger import JournalLogger
+from expmgr.training.loaders.feed import Loaders
+from expmgr.training.ranks import PeerWatch, Ranks
+from expmgr.training.restoring import Restorer
+from expmgr.training.saver import Saver
+from expmgr.training.schedule import Schedule
+from expmgr.training.state import TrainingState
+
+log = logging.getLogger(__name__)
+
+
+class Session:
+    """Implements ``loops.Driver``."""
+
+    def __init__(
+        self, trainer: Trainer, spec: RunSpec, lookout: Lookout, opening: Opening, last_word: Callable[[str], None]
+    ) -> None:
+        self._trainer, self._spec, self._lookout = trainer, spec, lookout
+        self._opening, self._last_word = opening, last_word
+        self.ranks = Ranks()
+        self.loaders: Loaders | None = None
+        self.resuming: Stage | None = None
+        self.boundaries: Boundaries | None = None  # there once training has begun
+        self.restorer: Restorer | None = None
+        self.finished = False
+        self._peers: PeerWatch | None = None
+        self._leader: Leader | None = None
+        self._copies = ExitStack()
+        self._logger = JournalLogger()
+        self._plan: Plan
+        self._state: TrainingState
+
+    def fit(self, model: LightningModule, datamodule: LightningDataModule | None, *loaders: Any) -> None:
+        trainer, hooks = self._trainer, _Hooks(self)
+        with ExitStack() as stack:
+            stack.enter_context(self._copies)
+            stack.enter_context(connectors.connected(trainer, self._load, self._last_word))
+            stack.enter_context(loops.driven(trainer, self))
+            for owner in (model, datamodule):
+                stack.enter_context(connectors.logged_hyperparameters(owner, self._mask))
+            for logger in trainer.loggers if trainer.is_global_zero else ():
+                connectors.continue_logger(logger, self._spec.id)
+            # First among the callbacks, to hear of an update before any other acts. Last among the loggers, so that
+            # `self.logger` is still the user's own.
+            trainer.callbacks.insert(0, hooks)
+            trainer.loggers = [*trainer.loggers, self._logger]
+            stack.callback(setattr, trainer, "num_sanity_val_steps", trainer.num_sanity_val_steps)
+            stack.callback(self._release, hooks)
+            try:
+                trainer.fit(model, *loaders, datamodule=datamodule)
+            except SystemExit:
+                if not hooks.saw_keyboard_interrupt:
+                    raise
+                # With preemption off Ctrl-C reaches Lightning, which turns it into status 1.
+                self._lookout.inbox.post(Notice("Ctrl-C", deliberate=True))
+                raise NoticeReceived from None
+
+    def part(self, *, failed: bool) -> None:
+        if self._peers:
+            self._peers.close(failed=failed)
+            self._peers = None
+        if not failed:
+            self.ranks.close()
+
+    def run(self, loop: Callable[[], None]) -> None:
+        if self._plan.attempt is None:
+            return
+        self._warn_of_inexact_settings()
+        if self.restorer:
+            self.restorer.prepare(self._state)
+        try:
+            loop()
+        except ExpmgrError:
+            raise
+        except Exception:
+            if self.boundaries:
+                self.boundaries.crashed()
+            raise
+        self._begin_training().training_ended()
+        self.finished = True
+
+    def epoch_starts(self) -> None:
+        if self.resuming is None:
+            self._begin_training()
+        elif self.restorer:
+            self.restorer.rewind_to_epoch_start(self._state)
+        self._state.note_epoch_start()
+        self._state.survey()
+
+    def resume(self) -> bool:
+        assert self.restorer
+        placed = self.restorer.finish(self._state)
+        self.resuming = None
+        self._begin_training()
+        if self.loaders and not placed:
+            self.inexact("the checkpoint does not record the loaders' place")
+        return placed
+
+    def before_batch(self, window_starts: bool) -> None:
+        self._begin_training().before_batch(window_starts)
+
+    def before_validation(self, window_ended: bool) -> None:
+        self._begin_training().before_validation(window_ended)
+
+    def after_validation(self, window_ended: bool) -> None:
+        self._begin_training().after_validation(window_ended)
+
+    def epoch_ends(self) -> None:
+        self._begin_training().epoch_ends()
+
+    def epoch_ended(self) -> None:
+        self._begin_training().epoch_ended()
+
+    def inexact(self, reason: str) -> None:
+        if self._opening.attempt:
+            self._opening.attempt.inexact(reason)
+
+    def _load(self) -> dict[str, Any]:
+        """The ranks have met and the model is whole: open the run, and give Lightning what it is to restore."""
+        trainer, spec = self._trainer, self._spec
+        self.ranks = ranks = Ranks(distributed=trainer.world_size > 1)
+        if ranks.size > 1:
+            self._peers = PeerWatch(self._last_word)
+        self._plan, path = self._open()
+        if spec.settings.resume.exact:
+            self.loaders = Loaders(torch.initial_seed(), ranks.rank, ranks.size, self.inexact)
+        self._state = TrainingState(trainer, ranks, self.loaders, spec.config["seed"], spec.secrets)
+        if path is None:
+            return {}
+        name = self._plan.checkpoint.name if self._plan.checkpoint else str(spec.settings.resume.checkpoint)
+        self.restorer = Restorer(trainer, path, spec.settings.resume, name=name, forks=self._plan.forks)
+        checkpoint = self.restorer.load()
+        self.resuming = self.restorer.stage
+        if checkpoint:
+            trainer.num_sanity_val_steps = 0
+        return checkpoint
+
+    def _open(self) -> tuple[Plan, Path | None]:
+        ranks, spec, path = self.ranks, self._spec, None
+        self._leave_together_if_noticed()
+        decision: Plan | BaseException | None = None
+        if ranks.is_leader:
+            try:
+                self._lookout.learn_deadline()
+                decision, path = self._opening.open(self._copies)
+            except (ExpmgrError, OSError, NoticeReceived) as error:
+                decision = error
+        decision = ranks.share(decision)
+        if isinstance(decision, Exception):
+            raise decision
+        self._leave_together_if_noticed()
+        assert isinstance(decision, Plan)
+        if not ranks.is_leader and decision.checkpoint:
+            path = self._fetch(decision)
+        elif not ranks.is_leader and decision.forks:
+            path = open_origin(str(spec.settings.resume.checkpoint), spec.settings.resume.load, self._copies)[1]
+        return decision, path
+
+    def _fetch(self, plan: Plan) -> Path:
+        """Rank 0 has checked the checkpoint where it lies. Only a download is checked again."""
+        assert plan.checkpoint
+        folder = self._spec.storage.local_path
+        try:
+            if folder is None:
+                return open_checkpoint(self._spec, plan.checkpoint, self._copies).state
+            if (path := folder / CHECKPOINTS / plan.checkpoint.name / STATE_FILE).exists():
+                return path
+        except DamagedCheckpointError as error:
+            raise ExpmgrError(f"Rank {self.ranks.rank} fetched {plan.checkpoint.name}, and {error}.") from None
+        raise ExpmgrError(f"Rank {self.ranks.rank} cannot see {path}. Choose a run.root that all machines share.")
+
+    def _leave_together_if_noticed(self) -> None:
+        if self.ranks.highest([self._lookout.inbox.notice is not None])[0]:
+            agree_on_notice(self.ranks, self._lookout)
+            raise NoticeReceived
+
+    def _begin_training(self) -> Boundaries:
+        """From here on there is work to lose."""
+        if self.boundaries:
+            return self.boundaries
+        self._lookout.stop_reacting()
+        self._copies.close()
+        self._state.survey()
+        attempt, settings, resumed = self._opening.attempt, self._spec.settings, self._plan.checkpoint
+        step = self._trainer.global_step
+        if attempt:
+            start, parent = (resumed.position, resumed.name) if resumed else (Position(step), None)
+            saver = Saver(attempt, start, parent, self._opening.last_save_seconds)
+            self._leader = Leader(attempt, saver, Schedule(settings.checkpoint, attempt, saver, self._opening.earlier))
+            attempt.journal.event("training", step=step)
+            attempt.journal.progress(step, 0.0)
+            self._logger.journal = attempt.journal
+        checkpointer = Checkpointer(self._state, self.ranks, self._plan, self._spec.storage, settings, self._leader)
+        self.boundaries = Boundaries(self._state, checkpointer, self.ranks, self._lookout, settings, self._leader)
+        return self.boundaries
+
+    def _warn_of_inexact_settings(self) -> None:
+        trainer = self._trainer
+        causes = {
+            "resume.exact is false, so the loaders do not keep their place": not self.loaders,
+            "trainer.val_check_interval goes by the clock": progress.validates_by_the_clock(trainer),
+            "trainer.max_time goes by the clock": any(
+                isinstance(callback, Timer) and callback.time_remaining() is not None for callback in trainer.callbacks
+            ),
+            "DDP with static_graph sums the first step of three or more ranks in another order": (
+                not connectors.settle_gradient_buckets(trainer)
+            ),
+        }
+        for reason, holds in causes.items():
+            if holds:
+                self.inexact(reason)
+
+    def _mask(self, hyperparameters: Any) -> Any:
+        secrets = self._spec.secrets
+        masked = secrets.mask_config(dict(hyperparameters), {})
+        return {name: secrets.scrub(value) if isinstance(value, str) else value for name, value in masked.items()}
+
+    def _release(self, hooks: Callback) -> None:
+        if self._leader:
+            self._leader.saver.wait()
+        if self.loaders:
+            self.loaders.close()
+        self._logger.journal = None
+        self._trainer.callbacks = [callback for callback in self._trainer.callbacks if callback is not hooks]
+        self._trainer.loggers = [logger for logger in self._trainer.loggers if logger is not self._logger]
+
+
+class _Hooks(Callback):
+    """The points that Lightning's public hooks reach."""
+
+    belongs_to_expmgr = True
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self.saw_keyboard_interrupt = False
+
+    def on_fit_start(self, *_: Any) -> None:
+        if self._session.restorer:
+            self._session.restorer.note_configured_rates()
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        if self._session.boundaries:
+            self._session.boundaries.batch_begins()
+
+    def on_before_optimizer_step(self, *_: Any) -> None:
+        if self._session.boundaries:
+            self._session.boundaries.before_update()
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        if self._session.boundaries:
+            self._session.boundaries.count_step()
+
+    def on_validation_batch_start(self, *_: Any, **__: Any) -> None:
+        if self._session.boundaries:
+            self._session.boundaries.before_validation_batch()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.saw_keyboard_interrupt = isinstance(exception, KeyboardInterrupt)

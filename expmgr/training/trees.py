@@ -1,0 +1,98 @@
+"""Walks over the nested dicts, lists and tensors that checkpoints are made of."""
+
+import copy
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from omegaconf import DictConfig, ListConfig, OmegaConf
+
+_ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
+
+
+def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
+    """Rebuild the containers, passing on every leaf that is not a plain number or string."""
+    kind = type(tree)
+    if kind in _ATOMS:
+        return tree
+    if kind is dict:
+        return {key: map_leaves(value, change) for key, value in tree.items()}
+    if kind is list or kind is tuple:
+        return kind([item if type(item) in _ATOMS else map_leaves(item, change) for item in tree])
+    if kind is OrderedDict or kind is Counter:
+        rebuilt = kind()
+        vars(rebuilt).update(vars(tree))  # a state dict carries its modules' versions as an attribute
+        for key, value in tree.items():
+            rebuilt[key] = map_leaves(value, change)
+        return rebuilt
+    return change(tree)
+
+
+def copy_leaf(leaf: Any) -> Any:
+    return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else copy.deepcopy(leaf)
+
+
+def copied(tree: Any) -> Any:
+    return map_leaves(tree, copy_leaf)
+
+
+def to_device(tree: Any, device: torch.device | str) -> Any:
+    """Always copies, so that nothing keeps a mapped checkpoint file alive."""
+    return map_leaves(tree, lambda leaf: leaf.detach().to(device, copy=True) if torch.is_tensor(leaf) else leaf)
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    leaves: list[Any] = []
+    map_leaves(tree, leaves.append)
+    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+
+
+def portable(tree: Any) -> Any:
+    """Replace what ``weights_only=True`` refuses, wherever a plain value does the same job."""
+    return map_leaves(tree, _portable_leaf)
+
+
+def _portable_leaf(leaf: Any) -> Any:
+    if isinstance(leaf, torch.Tensor):
+        return leaf
+    if isinstance(leaf, DictConfig | ListConfig):
+        return portable(OmegaConf.to_container(leaf, resolve=True))
+    if isinstance(leaf, np.float64 | np.integer | np.bool_):  # a schedule written with NumPy yields these
+        return leaf.item()
+    if isinstance(leaf, tuple) and type(leaf).__module__.startswith("expmgr."):
+        return portable(tuple(leaf))
+    return leaf
+
+
+def first_difference(left: Any, right: Any, path: str = "") -> str | None:
+    """Where two trees are not the same bit for bit, or None."""
+    if isinstance(left, dict) and isinstance(right, dict):
+        if odd := left.keys() ^ right.keys():
+            return f"{path}.{min(map(str, odd))}".lstrip(".")
+        pairs = [(key, left[key], right[key]) for key in left]
+    elif isinstance(left, list | tuple) and isinstance(right, list | tuple) and len(left) == len(right):
+        pairs = [(index, *pair) for index, pair in enumerate(zip(left, right, strict=True))]
+    else:
+        return None if _same_leaf(left, right) else path.lstrip(".") or "the value"
+    return next(filter(None, (first_difference(a, b, f"{path}.{key}") for key, a, b in pairs)), None)
+
+
+def _same_leaf(left: Any, right: Any) -> bool:
+    if isinstance(left, torch.Tensor) and isinstance(right, torch.Tensor):
+        alike = (left.shape, left.dtype) == (right.shape, right.dtype)
+        return alike and torch.equal(tensor_bytes(left), tensor_bytes(right))
+    if isinstance(left, np.ndarray) and isinstance(right, np.ndarray):
+        return left.shape == right.shape and left.tobytes() == right.tobytes()
+    return type(left) is type(right) and repr(left) == repr(right)
+
+
+def tensor_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return local_part(tensor).detach().cpu().to_dense().contiguous().reshape(-1).view(torch.uint8)
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's shard of a distributed tensor, or the tensor itself."""
+    to_local: Callable[[], torch.Tensor] | None = getattr(tensor, "to_local", None)
+    return to_local() if to_local else tensor

@@ -1,0 +1,39 @@
+import os
+import re
+
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", MLFLOW_DISABLE_TELEMETRY="true", OMP_NUM_THREADS="1")
+# The suite may itself be running inside a job.
+for name in list(os.environ):
+    if re.match(r"SLURM_|SUBMITIT_|TRAINING_JOB_|SM_|MLFLOW_TRACKING_URI$", name):
+        del os.environ[name]
+
+import pytest  # noqa: E402
+from hypothesis import settings  # noqa: E402
+
+from tests.harness import Lab  # noqa: E402
+from tests.servers import any_root, bucket_url, s3_server  # noqa: E402, F401
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def lab(tmp_path):
+    with Lab(tmp_path) as lab:
+        yield lab
+
+
+@pytest.fixture(scope="session")
+def undisturbed(tmp_path_factory):
+    """``undisturbed(*overrides)``: the finished run that was never interrupted, trained once for each config."""
+    with Lab(tmp_path_factory.mktemp("undisturbed")) as lab:
+        runs = {}
+
+        def run_for(*overrides):
+            if overrides not in runs:
+                root = f"root{len(runs)}"
+                lab.train(*overrides, f"run.root={root}", expect=0)
+                runs[overrides] = lab.run(root)
+            return runs[overrides]
+
+        yield run_for

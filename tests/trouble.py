@@ -1,0 +1,52 @@
+"""Trouble at an exact point of a launch, named in the environment so that it is no part of the run's identity.
+
+``TROUBLE="batch:5=SIGTERM"`` sends the process SIGTERM in its run's sixth training batch. Several are joined by
+commas, and ``batch:5@1`` is for rank 1 alone. Each happens once in a process.
+
+| point | where |
+|---|---|
+| ``build``, ``setup``, ``restore``, ``fit_end`` | the model's constructor, and its hooks |
+| ``batch:N``, ``backward:N``, ``transfer:N`` | in batch N of the whole run, from 0 |
+| ``step:N`` | in the first batch after N optimizer steps |
+| ``update:N`` | just after the optimizer has changed the weights for the Nth time, from 0 |
+| ``val:N``, ``val_end:N`` | in the validation that follows N batches |
+| ``epoch_end:N``, ``load:N`` | at the end of epoch N; on loading sample N |
+| ``save:N`` | while the state of step N is taken |
+
+Actions: a signal's name, ``group-SIGNAL`` for the whole process group, ``raise``, and ``hold``, which prints
+"holding" and waits until the file ``go`` exists. ``a+b`` does both.
+"""
+
+import os
+import signal
+import time
+
+_done = set()
+
+
+def reached(point, number=None):
+    rank = os.environ.get("RANK", os.environ.get("SLURM_PROCID", os.environ.get("LOCAL_RANK", "0")))
+    here = point if number is None else f"{point}:{number}"
+    for entry in filter(None, os.environ.get("TROUBLE", "").split(",")):
+        where, _, actions = entry.partition("=")
+        if where in (here, f"{here}@{rank}") and entry not in _done:
+            _done.add(entry)
+            for action in actions.split("+"):
+                _do(action)
+
+
+def reset():
+    _done.clear()
+
+
+def _do(action):
+    if action == "raise":
+        raise RuntimeError("trouble was ordered")
+    if action == "hold":
+        print("holding", flush=True)
+        while not os.path.exists("go"):
+            time.sleep(0.02)
+    elif action.startswith("group-"):
+        os.killpg(0, signal.Signals[action.removeprefix("group-")])
+    else:
+        os.kill(os.getpid(), signal.Signals[action])
