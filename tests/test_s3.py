@@ -193,6 +193,7 @@ def test_every_request_survives_a_passing_fault(s3_server, bucket, proxy, kind):
     requests = ["PUT .*small", "PUT .*owner", "PUT .*partial", r"POST .*\?uploads", "partNumber=1", "partNumber=2"]
     requests += ["POST .*uploadId", r"GET .*\?uploads", "list-type", "GET .*/small", "GET .*/state", "DELETE .*small"]
     faults = [proxy.inject(kind, pattern, times=1) for pattern in requests]
+    generator = random.getstate()
     bucket.write("small", b"0123456789")
     bucket.create("owner", b"me")
     upload(bucket, "state")
@@ -200,6 +201,7 @@ def test_every_request_survives_a_passing_fault(s3_server, bucket, proxy, kind):
     assert bucket.read("small", 2) == b"23456789"
     assert fetch(bucket, "state", len(TWO_PARTS)) == TWO_PARTS
     bucket.delete("small")
+    assert random.getstate() == generator, "training draws from it too"
     assert [fault.pattern for fault in faults if not fault.hits] == []
     assert s3_server.keys(bucket.url) == ["owner", "state"]
     assert s3_server.unfinished_uploads(f"{bucket.url}/state") == []

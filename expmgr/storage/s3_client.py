@@ -9,6 +9,7 @@ import errno
 import io
 import math
 import os
+import random
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
@@ -27,6 +28,7 @@ Result = TypeVar("Result")
 _OUTAGE_SECONDS = 120.0
 _FIRST_CONTACT_SECONDS = 5.0  # an endpoint that has never answered is more likely misspelt than down
 _MIN_TRIES = 3
+_BACKOFF = tenacity.wait_exponential(multiplier=0.1, max=2)
 _STALL_SECONDS = 20.0
 _HURRIED_STALL_SECONDS = 3.0
 _TICK_SECONDS = 0.1
@@ -112,10 +114,9 @@ class Client:
         url = f"s3://{self.bucket}/{key}"
         if self._gave_up:
             raise OSError(f"{url}: the bucket was failing when the grace period ran out.")
-        backoff = tenacity.wait_random_exponential(multiplier=0.1, max=2)
         retrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception(_is_transient),
-            wait=lambda state: min(backoff(state), max(0, self._seconds_left())),
+            wait=self._pause,
             stop=self._is_hopeless,
             reraise=True,
         )
@@ -145,6 +146,10 @@ class Client:
             task.cancel()
         self._answered = self._answered or isinstance(task.exception(), boto.ClientError | None)
         return task.result()
+
+    def _pause(self, state: tenacity.RetryCallState) -> float:
+        # tenacity's own jitter draws from the global generator, which would change the training beside it.
+        return min(random.SystemRandom().uniform(0, _BACKOFF(state)), max(0, self._seconds_left()))
 
     def _is_hopeless(self, state: tenacity.RetryCallState) -> bool:
         allowed = _OUTAGE_SECONDS if self._answered else _FIRST_CONTACT_SECONDS
