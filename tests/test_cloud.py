@@ -8,6 +8,7 @@ import pytest
 from expmgr.errors import ExpmgrError
 from expmgr.platforms import cloud
 from expmgr.platforms.notices import Inbox
+from tests.harness import assert_same_run
 from tests.metadata_services import metadata_service
 from tests.servers import eventually, free_port
 
@@ -118,3 +119,26 @@ def test_an_endpoint_that_is_no_url_is_refused(inbox, monkeypatch):
     monkeypatch.setenv(cloud.ENDPOINT_VARIABLE, "127.0.0.1:1338")
     with pytest.raises(ExpmgrError, match="EXPMGR_METADATA_URL"), cloud.watching("aws", inbox):
         pass
+
+
+def test_training_saves_on_a_rebalance_warning_and_leaves_on_a_notice(service, lab, undisturbed):
+    reference = undisturbed()
+    command = ["preemption.cloud=aws", "run.ignore=[model.pause]"]
+    service.ec2[REBALANCE] = {"noticeTime": "2040-01-01T00:00:00Z"}
+    launch = lab.start(*command, "model.pause=0.5")
+    launch.wait_for("saving, and going on")
+    eventually(lambda: lab.runs() and lab.run().checkpoints, "the save")
+    assert launch.status is None
+    service.preempt("aws")
+    launch.wait(expect=75)
+    assert (lab.run().attempts[0].notice, lab.run().steps_lost) == ("EC2 spot interruption", 0)
+
+    service.ec2.clear()
+    service.answering.clear()  # a service that hangs holds up neither training nor the exit
+    lab.train(*command, expect=0)
+    assert_same_run(lab.run(), reference)
+
+
+def test_nothing_is_polled_by_default(service, lab):
+    lab.train(expect=0)
+    assert service.asked == 0
