@@ -11,10 +11,12 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import pytest
+from typer.testing import CliRunner
 
-from expmgr.cli import checking, pruning
+from expmgr.cli import checking, commands, pruning
 from expmgr.runs import ownership
 from expmgr.runs.records import Owner
 from expmgr.storage.folder import Folder
@@ -45,9 +47,9 @@ def stored(run: ScriptedRun) -> list[str]:
     return run.spec.storage.folders("checkpoints")
 
 
-def on_a_terminal(*arguments: object, columns: int) -> str:
+def on_a_terminal(*arguments: object, columns: int, program: tuple[str, str] = ("-m", "expmgr.cli")) -> str:
     ours, theirs = pty.openpty()
-    command = [sys.executable, "-m", "expmgr.cli", *map(str, arguments)]
+    command = [sys.executable, *program, *map(str, arguments)]
     environment = {name: value for name, value in os.environ.items() if name != "NO_COLOR"}
     environment |= {"COLUMNS": str(columns), "TERM": "xterm"}
     with subprocess.Popen(command, stdout=theirs, stderr=theirs, env=environment), open(ours, "rb", 0) as screen:
@@ -162,6 +164,13 @@ def test_verify_names_each_damage_and_the_checkpoint_to_go_on_from(night):
     }
     state_file(night, BEFORE_LAST).write_bytes(b"")
     assert "None is good" in expmgr("verify", night.id, status=1).stdout
+
+
+def test_a_long_check_shows_progress_on_a_terminal_only(night):
+    all_is_long = "-c", "from expmgr import cli, console; console._QUIET_SECONDS = -1; cli.main()"
+    assert f"Checking {FINAL}" in on_a_terminal("verify", night.id, columns=120, program=all_is_long)
+    piped = subprocess.run([sys.executable, *all_is_long, "verify", night.id], capture_output=True, text=True)
+    assert FINAL in piped.stdout and "Checking" not in piped.stdout and not piped.stderr
 
 
 def test_what_the_owner_prunes_during_a_check_is_not_damage(tmp_path):
@@ -299,3 +308,11 @@ def test_sync_goes_where_each_run_published_and_on_past_one_that_fails(tmp_path)
 
     expmgr("sync", f"masked/{masked['id']}", "--tracking-uri", own, cwd=tmp_path)
     assert shown(own, "masked").status == "FINISHED"
+
+
+def test_drill_passes_hydra_s_options_on_and_its_status_back():
+    overrides = ["--config-dir", "my/conf", "+exp=mine", "--config-name=other", "~model.lr"]
+    with mock.patch("expmgr.drill.command", return_value=3) as command:
+        result = CliRunner().invoke(commands.app, ["drill", *overrides[:3], "--steps", "7", "--json", *overrides[3:]])
+    command.assert_called_once_with(overrides, as_json=True, steps=7, root=None)
+    assert result.exit_code == 3

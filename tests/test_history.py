@@ -11,7 +11,7 @@ from expmgr.runs.curves import FirstValues
 from expmgr.runs.history import AttemptFiles
 from expmgr.runs.records import Owner
 
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
+thorough = settings(max_examples=200)
 
 START_UP_SECONDS = 5
 
@@ -69,7 +69,7 @@ def play(launches: list[Launch]) -> Model:
     return model
 
 
-@seeded
+@thorough
 @given(launches)
 def test_steps_lost_are_those_trained_and_not_in_the_weights(launches):
     model = play(launches)
@@ -79,7 +79,7 @@ def test_steps_lost_are_those_trained_and_not_in_the_weights(launches):
     assert [attempt.outcome for attempt in attempts] == [launch.outcome for launch in launches]
 
 
-@seeded
+@thorough
 @given(launches)
 def test_goodput_is_the_kept_steps_share_of_the_attempts_time(launches):
     model = play(launches)
@@ -87,7 +87,7 @@ def test_goodput_is_the_kept_steps_share_of_the_attempts_time(launches):
     assert history.goodput(history.attempts_of(model.files)) == pytest.approx(expected)
 
 
-@seeded
+@thorough
 @given(launches)
 def test_running_totals_are_not_changed_by_later_attempts(launches):
     for attempt, totals in history.running_totals(play(launches).files):
@@ -101,7 +101,7 @@ def test_running_totals_are_not_changed_by_later_attempts(launches):
         }
 
 
-@seeded
+@thorough
 @given(st.lists(st.tuples(st.integers(0, 20), st.integers(0, 20)), max_size=6), st.integers(1, 7))
 def test_the_first_value_of_a_step_stands(attempts, interval):
     first, admitted, expected, reached = FirstValues(), [], {}, 0

@@ -22,8 +22,6 @@ from expmgr.tracking.projection import Projection
 from tests.mlflow_stores import all_shown, artifacts, client_of, new_database, shown
 from tests.scripted_runs import HOSTILE, ScriptedRun, hostile_run, loss, rough_night
 
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
-
 
 @pytest.fixture
 def uri(tmp_path, monkeypatch) -> str:
@@ -61,7 +59,8 @@ def test_a_rough_night_is_one_run_with_a_child_for_each_attempt(any_root, uri):
     assert first.curve("expmgr/notice_to_checkpoint_seconds") == [(0, 1.5)]
     assert [child.params["preemption.grace_seconds"] for child in (first, third)] == ["null", "60.0"]
     assert third.tags["expmgr.changed_settings"] == "preemption.grace_seconds: (unset) -> 60.0"
-    assert f"| [2](<{run.id} attempt 2>) | lost | 20 → 37 | 7 |  | step-000000020-a0001 |" in parent.description
+    table = parent.description.replace("&emsp;", "")
+    assert f"| [2](<{run.id} attempt 2>) | lost | 20 → 37 | 7 |  | step-000000020-a0001 |" in table
 
     files = artifacts(uri, parent.id)
     assert files.keys() == {"config.yaml", "history.html", "lineage.json"}
@@ -205,6 +204,23 @@ def test_a_deleted_run_comes_back_and_a_deleted_experiment_is_named(tmp_path, ur
         projection.publish()
 
 
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [
+        ("gopher://store", "unsupported URI"),
+        ("sqlite:///notes.txt", "not a database"),
+        ("plain/folder", "filesystem tracking backend"),
+        ("sqlite:///notes.txt?password=hunter2", "not a database"),
+    ],
+)
+def test_a_store_that_cannot_be_used_is_named_with_the_cause(bad, cause, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("notes.txt").write_text("not to be overwritten")
+    with pytest.raises(ExpmgrError, match=f"publishing to {bad.partition('?')[0]} failed .*{cause}") as refusal:
+        publish(ScriptedRun(tmp_path / "runs"), bad)
+    assert "hunter2" not in str(refusal.value) and Path("notes.txt").read_text() == "not to be overwritten"
+
+
 def test_hostile_text_is_published_as_text(tmp_path, uri):
     run = hostile_run(tmp_path / "runs")
     assert publish(run, uri) == publish(run, uri)
@@ -263,7 +279,7 @@ def test_the_limits_are_mlflow_s_own():
 names = st.text() | st.text("./a@ ", max_size=8) | st.text("a/", min_size=245, max_size=260)
 
 
-@seeded
+@settings(max_examples=200)
 @given(names, names)
 @example("a@b", "a_b")
 @example("x" * 300, "x" * 301)

@@ -135,7 +135,8 @@ def test_a_server_that_fails_returns_and_hangs_costs_one_warning_and_no_step(run
 
     assert proxy.inject("stall").struck.wait(PATIENCE)
     attempt.train(9).preempt()
-    following.close(0.5)
+    limits_in_turn = iter([math.inf] * 3)  # until a notice cuts the wait short
+    following.close(lambda: next(limits_in_turn, 0))
     assert len(warnings(caplog)) == 1 and not followers()
     assert shown(uri, run.name).status == "RUNNING"
 

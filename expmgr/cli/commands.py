@@ -8,7 +8,7 @@ import typer
 
 from expmgr.cli import checking, finding, pruning, tables
 from expmgr.cli.output import complain, print_json, print_table, say, working
-from expmgr.config.secrets import MASK, mask_uri
+from expmgr.config.secrets import MASK
 from expmgr.console import count
 from expmgr.errors import EXIT_FAILED, ExpmgrError
 from expmgr.platforms import detect_platform
@@ -130,7 +130,7 @@ def sync(
         try:
             with working(f"Publishing {label}"):
                 projection = Projection(run.path, tracking_uri or _stored_uri(run))
-                result["tracking_uri"] = mask_uri(projection.tracking_uri)
+                result["tracking_uri"] = projection.destination
                 result |= {"mlflow_run_id": projection.publish(), "error": None}
         except ExpmgrError as error:
             ok, result["error"] = False, str(error)

@@ -22,14 +22,13 @@ def describe_run(run: Run, page: str, attempt_pages: Mapping[int, str]) -> str:
     head = [f"**{wording.headline(run)}** [Open the timeline]({page}/artifacts/{HISTORY_PAGE})"]
     if run.origin:
         head.append(escape(wording.fork(run.origin)))
-    header = [_row(_COLUMNS), _row("---" for _ in _COLUMNS)]
     rows: list[str] = []
     remarks: list[str] = []
 
     def compose(rows: list[str], remarks: list[str]) -> str:
         left_out = len(run.attempts) - len(rows)
         more = f"The timeline also has {count(left_out, 'earlier attempt')}." if left_out else ""
-        table = "\n".join([*header, *rows]) if rows else ""
+        table = _table(rows) if rows else ""
         return "\n\n".join(filter(None, [*head, table, more, "\n".join(remarks)]))
 
     for attempt in reversed(run.attempts):
@@ -43,7 +42,7 @@ def describe_run(run: Run, page: str, attempt_pages: Mapping[int, str]) -> str:
 
 
 def describe_attempt(attempt: Attempt) -> str:
-    table = "\n".join([_row(_COLUMNS), _row("---" for _ in _COLUMNS), _attempt_row(attempt, None)])
+    table = _table([_attempt_row(attempt, None)])
     return "\n".join([table, "", *(f"- {escape(remark)}" for remark in wording.remarks(attempt))]).rstrip()
 
 
@@ -64,5 +63,10 @@ def _attempt_row(attempt: Attempt, page: str | None) -> str:
     return _row([f"[{attempt.number}]({page})" if page else str(attempt.number), *map(escape, cells)])
 
 
+def _table(rows: Iterable[str]) -> str:
+    return "\n".join([_row(_COLUMNS), "|" + ":--|" * len(_COLUMNS), *rows])
+
+
 def _row(cells: Iterable[str]) -> str:
-    return f"| {' | '.join(cells)} |"
+    """The UI leaves no room between columns."""
+    return f"| {'&emsp; | '.join(cells)} |"

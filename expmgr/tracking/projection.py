@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from tenacity import retry, retry_if_not_exception_type, stop_after_attempt, stop_after_delay, wait_random
 
-from expmgr.config.secrets import Secrets
+from expmgr.config.secrets import Secrets, mask_uri
 from expmgr.errors import ExpmgrError
 from expmgr.runs.records import CONFIG_FILE, attempt_folder
 from expmgr.runs.run import Run, open_run
@@ -36,7 +36,8 @@ _LONGEST_PROBLEM = 300
 class Projection:
     def __init__(self, run_url: str, tracking_uri: str | None) -> None:
         self._run_url = run_url
-        self.tracking_uri = store.resolve_uri(tracking_uri)
+        self._tracking_uri = store.resolve_uri(tracking_uri)
+        self.destination = mask_uri(self._tracking_uri).partition("?")[0]  # a query can hold a password too
         self._session: _Session | None = None
 
     def publish(self) -> str:
@@ -46,9 +47,9 @@ class Projection:
         except ExpmgrError:
             raise
         except Exception as error:  # each kind of store has errors of its own
-            secrets = Secrets.find({"uri": self.tracking_uri}, [])
-            problem = secrets.scrub(f"publishing to {self.tracking_uri} failed ({_root_cause(error)})")
-            raise ExpmgrError(limits.fit_value(problem, len(self.tracking_uri) + _LONGEST_PROBLEM)) from None
+            secrets = Secrets.find({"uri": self._tracking_uri}, [])
+            problem = secrets.scrub(f"publishing to {self.destination} failed ({_root_cause(error)})")
+            raise ExpmgrError(limits.fit_value(problem, len(self.destination) + _LONGEST_PROBLEM)) from None
 
     # Losing a race with another publisher is an error that the next try does not meet.
     @retry(
@@ -59,7 +60,7 @@ class Projection:
     )
     def _publish(self) -> str:
         session, self._session = self._session, None  # after a failure nothing is known of what arrived
-        session = session or _Session(store.connect(self.tracking_uri), open_run(self._run_url))
+        session = session or _Session(store.connect(self._tracking_uri), open_run(self._run_url))
         run_id = session.publish()
         self._session = session
         return run_id
@@ -209,7 +210,7 @@ class _Session:
 
 
 def _root_cause(error: BaseException) -> str:
-    """MLflow wraps "Connection refused" in four layers of text."""
-    while isinstance(inner := error.__cause__ or error.__context__, Exception):
+    """MLflow wraps "Connection refused" in four layers of text. A KeyError says less than its wrapper."""
+    while isinstance(inner := error.__cause__ or error.__context__, Exception) and not isinstance(inner, KeyError):
         error = inner
     return str(error).strip().partition("\n")[0] or type(error).__name__

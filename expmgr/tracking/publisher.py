@@ -7,6 +7,8 @@ import shlex
 import subprocess
 import sys
 import threading
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import IO
 
@@ -15,7 +17,7 @@ from expmgr.platforms.signals import shielded
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 10.0
-_REAP_SECONDS = 0.1
+_SLICE_SECONDS = 0.1
 
 
 class Publisher:
@@ -50,8 +52,12 @@ class Publisher:
         except (OSError, ValueError, RuntimeError) as error:
             self._warn(f"its publisher could not start ({error})")
 
-    def close(self, timeout: float) -> None:
-        """Deliver what is left, and return within ``timeout`` seconds with the child gone."""
+    def close(self, timeout: float | Callable[[], float]) -> None:
+        """Deliver what is left, and return within ``timeout`` seconds with the child gone.
+
+        A function is asked again and again, so that a notice can shorten a wait that has begun.
+        """
+        began, limit = time.monotonic(), timeout if callable(timeout) else lambda: timeout
         child, self._child = self._child, None
         if child is None:
             return
@@ -59,15 +65,15 @@ class Publisher:
         # A word and not the end of the file, which a forked loader worker would hold back.
         with suppress(OSError), child.stdin:
             child.stdin.write(b"\n")
-        if self._listener.is_alive():
-            self._listener.join(max(0.0, timeout - 3 * _REAP_SECONDS))
+        while self._listener.is_alive() and time.monotonic() - began < limit() - 4 * _SLICE_SECONDS:
+            self._listener.join(_SLICE_SECONDS)
         if not self._delivered:
-            self._warn(f"it was not up to date after {timeout:g} s")
+            self._warn(f"it was not up to date after {limit():g} s")
         child.kill()
         with suppress(subprocess.TimeoutExpired):
-            child.wait(_REAP_SECONDS)
+            child.wait(_SLICE_SECONDS)
         if self._listener.is_alive():
-            self._listener.join(_REAP_SECONDS)
+            self._listener.join(_SLICE_SECONDS)
 
     def _listen(self, reports: IO[bytes]) -> None:
         with reports:
