@@ -215,3 +215,9 @@ def test_a_time_limit_without_a_signal_does_too(limited, undisturbed):
     first = job.run.attempts[0]
     assert (first.outcome, first.notice, job.run.steps_lost) == ("preempted", "time limit", 0)
     assert_same_run(job.run, undisturbed())
+
+
+def test_submitits_own_warning_is_a_notice_too(lab):
+    inside_a_job = {"SLURM_JOB_ID": "7", "SUBMITIT_EXECUTOR": "slurm", "PATH": str(lab.folder)}  # with no scontrol
+    lab.train("preemption.requeue=false", trouble="step:4=SIGUSR2", expect=75, env=inside_a_job)
+    assert (lab.run().attempts[0].notice, lab.run().latest_checkpoint.step) == ("SIGUSR2", 5)
