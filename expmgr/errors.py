@@ -1,5 +1,8 @@
 """The ways in which an attempt ends other than by finishing."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 EXIT_FAILED = 1
 EXIT_PREEMPTED = 75
 EXIT_INTERRUPTED = 130
@@ -39,3 +42,14 @@ class Interrupted(SystemExit):
 
     def __init__(self, code: int = EXIT_INTERRUPTED) -> None:
         super().__init__(code)
+
+
+@contextmanager
+def explained_io_errors(location: str) -> Iterator[None]:
+    """At start-up. Going on without an answer from the storage could mean starting over."""
+    try:
+        yield
+    except OSError as error:
+        raise ExpmgrError(
+            f"{location} cannot be used: {error}. Mend that and launch the same command again."
+        ) from error

@@ -8,6 +8,9 @@ for name in list(os.environ):
         del os.environ[name]
 
 import pytest  # noqa: E402
+
+pytest.register_assert_rewrite("tests.harness")
+
 from hypothesis import settings  # noqa: E402
 
 from tests.harness import Lab  # noqa: E402

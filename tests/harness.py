@@ -133,6 +133,7 @@ def final_state(run):
         if path.is_dir():
             reader, state["shards"] = torch.distributed.checkpoint.FileSystemReader(path), {}
             _load_state_dict(state["shards"], storage_reader=reader, planner=_EmptyStateDictLoadPlanner(), no_dist=True)
+    state.pop("datamodule_hyper_parameters", None)  # they tell the number of workers
     ours = state.pop("expmgr")["ranks"]
     return state | {"ranks": [{key: rank.get(key) for key in ("rng", "callbacks")} for rank in ours]}
 
@@ -147,7 +148,8 @@ def assert_same_run(run, undisturbed):
 
     assert run.state == undisturbed.state == "finished"
     assert curves(run) == curves(undisturbed)
-    assert first_difference(final_state(run), final_state(undisturbed)) is None
+    difference = first_difference(final_state(run), final_state(undisturbed))
+    assert difference is None, f"{difference} differs"
 
 
 def _become(arguments, folder, variables, output):

@@ -55,9 +55,7 @@ def test_workers_make_no_difference(tmp_path, persistent):
     undisturbed = attempt(tmp_path / "a", plain())
     with_workers = plain(data={"num_workers": 2, "persistent": persistent})
     run = after_stops(tmp_path / "b", with_workers, ["batch:2", "batch:7", "val:8", "batch:9", "val:24"])
-    assert final_state(run)["callbacks"] == final_state(undisturbed)["callbacks"]
-    torch.testing.assert_close(final_state(run)["state_dict"], final_state(undisturbed)["state_dict"], rtol=0, atol=0)
-    assert run.metrics()["val_loss"][-1].value == undisturbed.metrics()["val_loss"][-1].value
+    assert_same_run(run, undisturbed)
 
 
 def test_every_epoch_sees_every_sample_in_a_new_order(tmp_path):

@@ -8,7 +8,15 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch.utilities import CombinedLoader
-from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler, default_collate, get_worker_info
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    WeightedRandomSampler,
+    default_collate,
+    get_worker_info,
+)
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import expmgr
@@ -102,13 +110,17 @@ def uneven_pair():
 
 LOADERS = {
     "weighted sampler": lambda: batched(tiny.Samples(24), sampler=WeightedRandomSampler(range(1, 25), 24)),
+    "sampler that is told the epoch": lambda: batched(tiny.Samples(24), sampler=DistributedSampler(range(24), 1, 0)),
+    "the same, in a batch sampler": lambda: DataLoader(
+        tiny.Samples(24), batch_sampler=BatchSampler(DistributedSampler(range(24), 1, 0), 4, drop_last=False)
+    ),
     "sampler's generator": lambda: batched(tiny.Samples(24), shuffle=True, generator=torch.Generator().manual_seed(1)),
     "dataset's generator": lambda: batched(OwnGenerator()),
     "batch sampler with a memory": lambda: DataLoader(tiny.Samples(24), batch_sampler=ShufflesInPlace()),
     "the same, with workers": lambda: DataLoader(tiny.Samples(24), batch_sampler=ShufflesInPlace(), num_workers=2),
     "cycled pair": uneven_pair,
     "padded pair": lambda: CombinedLoader(uneven_pair(), "max_size"),
-    "cut pair": lambda: CombinedLoader([batched(tiny.Samples(40), shuffle=True), batched(Stream())], "min_size"),
+    "cut pair": lambda: CombinedLoader([batched(tiny.Samples(40), shuffle=True), batched(SizedStream())], "min_size"),
     "stream cycled beside a set": lambda: [batched(tiny.Samples(8), shuffle=True), batched(StatefulStream())],
     "stream": lambda: batched(Stream()),
     "sized stream": lambda: batched(SizedStream()),
@@ -168,8 +180,11 @@ def test_a_worker_init_fn_finds_the_users_dataset(tmp_path):
     def mark(_):
         get_worker_info().dataset.rows.zero_()
 
+    zeroed = tiny.Samples(8)
+    zeroed.rows.zero_()
     run = attempt(tmp_path, fitting(lambda: batched(tiny.Samples(8), num_workers=1, worker_init_fn=mark)), max_epochs=1)
-    assert run.state == "finished"
+    other = attempt(tmp_path / "b", fitting(lambda: batched(zeroed)), max_epochs=1)
+    assert_same_run(run, other)
 
 
 class Billion(torch.utils.data.Dataset):
@@ -196,7 +211,11 @@ def test_a_billion_samples_are_never_listed(tmp_path, shuffled):
 @pytest.mark.parametrize(
     ("before", "after", "named"),
     [
-        (lambda: batched(tiny.Samples(24)), lambda: batched(tiny.Samples(8)), "size of the data in the training loader has changed from 24 to 8"),
+        (
+            lambda: batched(tiny.Samples(24)),
+            lambda: batched(tiny.Samples(8)),
+            "size of the data in the training loader has changed from 24 to 8",
+        ),
         (lambda: batched(tiny.Samples(24)), lambda: batched(tiny.Samples(24, seed=5)), "content of the data"),
         (LOADERS["stream in workers"], LOADERS["stream"], "streams through 0 workers instead of 2"),
         (uneven_pair, lambda: uneven_pair()[0], "1 training loaders instead of 2"),

@@ -154,3 +154,39 @@ class Witness(lightning.Callback):
 
     def on_save_checkpoint(self, trainer, *_):
         reached("save", trainer.global_step)
+
+
+class PrintIds(lightning.Callback):
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        print("ids", *batch["id"].tolist())
+
+
+class HiddenState(Model):
+    """Its warm-up counts in an attribute that no checkpoint holds."""
+
+    calls = 0
+
+    def training_step(self, batch):
+        self.calls += 1
+        return super().training_step(batch) * min(self.calls / 10, 1)
+
+
+class Unseeded(Data):
+    def on_before_batch_transfer(self, batch, dataloader_idx):
+        return batch | {"x": batch["x"] + np.random.default_rng().random() * (self.trainer.global_step >= 2)}
+
+
+class HiddenDraws(Model):
+    """Draws a random number once in each process."""
+
+    drawn = False
+
+    def on_train_batch_end(self, *_):
+        self.drawn = self.drawn or random.random()
+
+
+class Troubled(lightning.Callback):
+    """Brings the point ``step:N`` to any model."""
+
+    def on_train_batch_start(self, trainer, *_):
+        reached("step", trainer.global_step)

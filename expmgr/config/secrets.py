@@ -16,14 +16,18 @@ _SECRET_NAME = re.compile(
     r"|^token$",
     re.IGNORECASE,
 )
-_URI_PASSWORD = re.compile(r"(://[^\s/:@]*:)([^\s/]+)(@)")
+# Before the @, or in the query.
+_URI_PASSWORD = re.compile(
+    r"(://[^\s/:@]*:)([^\s/]+)(?=@)|([?&](?:[\w-]*(?:password|secret|token|signature|api_?key)|pwd|sig)=)([^\s&#'\"]+)",
+    re.IGNORECASE,
+)
 _OPTION = re.compile(r"([+~-]*)([\w.-]+)(=.*)?", re.DOTALL)
 # Replacing a shorter value wherever it occurs would garble text, and so give the value away.
 _SHORTEST_SCRUBBED = 4
 
 
 def mask_uri(text: str) -> str:
-    return _URI_PASSWORD.sub(rf"\1{MASK}\3", text)
+    return _URI_PASSWORD.sub(rf"\1\3{MASK}", text)
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ class Secrets:
         for key, value in flatten(resolved).items():
             if rule._hides(key, value):
                 values.update(map(str, value) if isinstance(value, list) else [str(value)])
-            values.update(match[2] for match in _URI_PASSWORD.finditer(str(value)))
+            values.update(match[2] or match[4] for match in _URI_PASSWORD.finditer(str(value)))
         return cls(rule.named, tuple(sorted(values, key=len, reverse=True)))
 
     def mask_config(self, resolved: Mapping[str, Any], unresolved: Mapping[str, Any]) -> dict[str, Any]:

@@ -29,8 +29,7 @@ class Block(nn.Module):
         query, key, value = projected.unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         stream = stream + self.after_attention(attended.transpose(1, 2).flatten(2))
-        fed: torch.Tensor = self.feed_forward(stream)
-        return stream + fed
+        return torch.add(stream, self.feed_forward(stream))
 
 
 class GPT(LanguageModel):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 from lightning import LightningDataModule
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, Subset
 
 MOST_BYTES = 1 << 30
 
@@ -47,7 +47,10 @@ class TextData(LightningDataModule):
         self.val_set = Windows(tokens[-held_out:], self.context, jitter=False)
 
     def train_dataloader(self) -> DataLoader[torch.Tensor]:
-        return DataLoader(self.train_set, self.batch_size, shuffle=True, num_workers=self.num_workers)
+        # Whole optimizer steps only, so that "every so many batches" falls on a step in every epoch.
+        step = self.batch_size * (self.trainer.accumulate_grad_batches if self.trainer else 1)
+        whole = Subset(self.train_set, range(len(self.train_set) // step * step or len(self.train_set)))
+        return DataLoader(whole, self.batch_size, shuffle=True, num_workers=self.num_workers)
 
     def val_dataloader(self) -> DataLoader[torch.Tensor]:
         return DataLoader(self.val_set, self.batch_size, num_workers=self.num_workers)

@@ -16,10 +16,10 @@ from omegaconf.errors import OmegaConfBaseException
 import expmgr
 from expmgr.config.checks import did_you_mean, explain, unknown_key
 from expmgr.config.schema import default_config
-from expmgr.config.secrets import mask_uri
 from expmgr.errors import EXIT_FAILED, ConfigError, ExpmgrError
 from expmgr.launch import prelude
 from expmgr.launch.job import run_job
+from expmgr.launch.logs import report
 
 _PACKAGE = Path(expmgr.__file__).parent
 # Inside the package in a wheel, and beside it in a checkout.
@@ -42,7 +42,7 @@ def run_app(held: set[int]) -> None:
     except (ExpmgrError, CompactHydraException, OmegaConfBaseException, yaml.MarkedYAMLError) as error:
         if getattr(error, "in_users_code", False):
             raise
-        print(f"expmgr: error: {mask_uri(_explained(error))}", file=sys.stderr)
+        report(_explained(error))
         raise SystemExit(EXIT_FAILED) from None
 
 
@@ -51,7 +51,9 @@ def _rearranged(arguments: list[str]) -> tuple[str | None, list[str]]:
 
     An experiment sets top-level keys whether or not its file begins with ``# @package _global_``.
     """
-    folder, options, overrides = None, [], []
+    folder: Path | None = None
+    options: list[str] = []
+    overrides: list[str] = []
     remaining = iter(arguments)
     for argument in remaining:
         name, equals, value = argument.partition("=")
@@ -67,7 +69,7 @@ def _rearranged(arguments: list[str]) -> tuple[str | None, list[str]]:
                 argument
             )
     packaged = ["--config-dir", str(PACKAGED_CONF)] if folder else []
-    return folder and str(folder), [*packaged, *overrides, *options]
+    return str(folder) if folder else None, [*packaged, *overrides, *options]
 
 
 def _explained(error: Exception) -> str:

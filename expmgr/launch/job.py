@@ -2,7 +2,6 @@
 
 import logging
 import os
-import sys
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -18,7 +17,7 @@ from expmgr.config.secrets import Secrets
 from expmgr.config.tree import flatten, is_under, sources
 from expmgr.errors import EXIT_FAILED, ConfigError, ExpmgrError
 from expmgr.launch import prelude, sweeps
-from expmgr.launch.logs import scrubbed_logs
+from expmgr.launch.logs import report, scrubbed_logs
 from expmgr.manager import ExperimentManager
 from expmgr.platforms.lookout import has_peers
 from expmgr.runs.resolution import final_metrics
@@ -26,9 +25,14 @@ from expmgr.runs.resolution import final_metrics
 
 def run_job(config: DictConfig) -> float | None:
     """Train, or find the run finished. Returns the monitored metric's last value, for a sweeper."""
+    with _reported():
+        return _run(config)
+
+
+def _run(config: DictConfig) -> float | None:
     resolved, unresolved = plain.resolved_and_not(config)
     settings = parse_settings(resolved)
-    with scrubbed_logs(Secrets.find(resolved, settings.run.secrets)), _failures_of_ranks_are_final():
+    with scrubbed_logs(Secrets.find(resolved, settings.run.secrets)):
         with prelude.leaving_at_once(settings):
             variables = _variables(unresolved)
             if not resolved["model"]:
@@ -90,15 +94,18 @@ def _in_users_code() -> Iterator[None]:
 
 
 @contextmanager
-def _failures_of_ranks_are_final() -> Iterator[None]:
-    """A sweep goes on after a failed job. Ranks cannot: the others may not be at the same point."""
+def _reported() -> Iterator[None]:
+    """A sweep goes on after a failed job, as under plain Hydra. Ranks cannot: the others may be anywhere."""
     try:
         yield
+    except ExpmgrError as error:
+        if os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0" or str(error).startswith("Rank"):
+            report(str(error))
+        if sweeps.label() and not has_peers():
+            raise ExpmgrError("a job of the sweep has failed; see above.") from error
+        raise SystemExit(EXIT_FAILED) from error
     except Exception as error:
         if not has_peers():
             raise
-        if not isinstance(error, ExpmgrError):
-            traceback.print_exc()
-        elif os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0" or str(error).startswith("Rank"):
-            print(f"expmgr: error: {error}", file=sys.stderr)
+        traceback.print_exc()
         raise SystemExit(EXIT_FAILED) from error

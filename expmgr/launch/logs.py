@@ -1,10 +1,15 @@
-"""Keeping secrets out of the console's log."""
+"""What the entry point prints, with no secret in it."""
 
 import logging
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from expmgr.config.secrets import Secrets
+from expmgr.config.secrets import Secrets, mask_uri
+
+
+def report(problem: str) -> None:
+    print(f"expmgr: error: {mask_uri(problem)}", file=sys.stderr)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from typing import Any
 import xxhash
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.utils import JobReturn
 from hydra.experimental.callback import Callback
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
@@ -57,6 +58,11 @@ class SweepCallback(Callback):
             dump.parent.mkdir(parents=True, exist_ok=True)
             dump.unlink(missing_ok=True)
             dump.symlink_to(os.devnull)
+
+    def on_job_end(self, config: DictConfig, job_return: JobReturn, **_: Any) -> None:
+        """Hydra prints a failed job's overrides, in a sweep or not."""
+        secrets = Secrets(tuple(config.run.secrets))
+        job_return.overrides = [o.replace("@_global_=", "=") for o in secrets.mask_command(job_return.overrides or [])]
 
     def on_multirun_end(self, config: DictConfig, **_: Any) -> None:
         self._stack.close()

@@ -38,6 +38,10 @@ class ActiveAttempt:
         self._closing = threading.Event()
         self._heartbeat: threading.Thread | None = None
 
+    @property
+    def has_committed(self) -> bool:
+        return any(manifest.attempt == self.number for manifest in self.kept)
+
     def open(self, on_stop_request: Callable[[], None]) -> None:
         self._log.attach()
         self._heartbeat = threading.Thread(target=self._beat, args=[on_stop_request], name="expmgr-beat", daemon=True)

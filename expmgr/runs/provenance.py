@@ -1,6 +1,8 @@
 """Who is launching, with which command, code and versions."""
 
+import os
 import platform
+import socket
 import subprocess
 import sys
 from collections.abc import Iterable
@@ -9,19 +11,38 @@ from functools import cache
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import xxhash
+
+from expmgr.runs.ownership import process_mark
+from expmgr.runs.records import Owner
+from expmgr.runs.spec import RunSpec
 
 # Their releases are recorded as versions; their files say nothing about this experiment.
 _FRAMEWORKS = ("torch", "lightning", "torchmetrics")
 
 
-def command() -> list[str]:
+def describe_launch(spec: RunSpec, **known: Any) -> Owner:
+    return Owner(
+        host=socket.gethostname(),
+        pid=os.getpid(),
+        process=process_mark(os.getpid()),
+        command=spec.secrets.mask_command(_command()),
+        git_commit=_git_commit(),
+        versions=_versions(),
+        identity=spec.identity,
+        settings=spec.operating_settings,
+        **known,
+    )
+
+
+def _command() -> list[str]:
     spec = getattr(sys.modules["__main__"], "__spec__", None)
     return ["python", "-m", spec.name, *sys.argv[1:]] if spec else ["python", *sys.argv]
 
 
-def git_commit() -> str | None:
+def _git_commit() -> str | None:
     with suppress(OSError, subprocess.SubprocessError):
         described = ["git", "rev-parse", "--verify", "--quiet", "HEAD"]
         return subprocess.run(described, capture_output=True, text=True, timeout=5).stdout.strip() or None
@@ -29,7 +50,7 @@ def git_commit() -> str | None:
 
 
 @cache
-def versions() -> dict[str, str]:
+def _versions() -> dict[str, str]:
     found = {"python": platform.python_version()}
     for package in ("expmgr", *_FRAMEWORKS):
         with suppress(metadata.PackageNotFoundError):

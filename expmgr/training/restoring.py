@@ -14,6 +14,7 @@ from expmgr.errors import ConfigError, ExpmgrError
 from expmgr.runs.manifest import Stage
 from expmgr.training import shards
 from expmgr.training.internals import connectors, loops, progress
+from expmgr.training.internals.connectors import callbacks_of
 from expmgr.training.state import KEY, TrainingState
 from expmgr.training.tensor_io import read_state
 from expmgr.training.trees import copied
@@ -112,7 +113,7 @@ class Restorer:
         """Loading twice costs time, so it is skipped where no hook could have changed anything."""
         callbacks = [
             callback
-            for callback in self._trainer.callbacks
+            for callback in callbacks_of(self._trainer)
             if not isinstance(callback, ProgressBar | ModelSummary)
             and not getattr(callback, "belongs_to_expmgr", False)
         ]

@@ -16,6 +16,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from expmgr.runs.manifest import Position, Stage
 from expmgr.training import hyperparameters
 from expmgr.training.internals import progress
+from expmgr.training.internals.connectors import callbacks_of, datamodule_of
 from expmgr.training.state import TrainingState
 from expmgr.training.trees import copy_leaf, first_difference, local_part, map_leaves
 
@@ -72,10 +73,10 @@ class Rollback:
             return copy_leaf(leaf)
 
         lightnings: dict[str, Any] = {
-            "callbacks": {c.state_key: state for c in trainer.callbacks if (state := c.state_dict())}
+            "callbacks": {c.state_key: state for c in callbacks_of(trainer) if (state := c.state_dict())}
         }
-        if trainer.datamodule and (data_state := trainer.datamodule.state_dict()):
-            lightnings[type(trainer.datamodule).__qualname__] = data_state
+        if (datamodule := datamodule_of(trainer)) and (data_state := datamodule.state_dict()):
+            lightnings[type(datamodule).__qualname__] = data_state
         validating = position.stage is Stage.PREVAL
         # Save hooks can be slow and have effects of their own, so they are not called at every step.
         self._hook_state_is_marked = validating and self._has_save_hooks()
@@ -153,11 +154,11 @@ class Rollback:
 
     def _has_save_hooks(self) -> bool:
         return is_overridden("on_save_checkpoint", self._trainer.lightning_module, LightningModule) or any(
-            is_overridden("on_save_checkpoint", callback, Callback) for callback in self._trainer.callbacks
+            is_overridden("on_save_checkpoint", callback, Callback) for callback in callbacks_of(self._trainer)
         )
 
     def _added_by_hooks(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        others = {type(self._trainer.datamodule).__qualname__, type(self._trainer.precision_plugin).__qualname__}
+        others = {type(datamodule_of(self._trainer)).__qualname__, type(self._trainer.precision_plugin).__qualname__}
         return {key: value for key, value in checkpoint.items() if key not in _LIGHTNINGS_KEYS | others}
 
 

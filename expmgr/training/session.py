@@ -10,7 +10,7 @@ import torch
 from lightning import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import Timer
 
-from expmgr.errors import DamagedCheckpointError, ExpmgrError
+from expmgr.errors import DamagedCheckpointError, ExpmgrError, explained_io_errors
 from expmgr.platforms.lookout import Lookout
 from expmgr.platforms.notices import Notice, NoticeReceived
 from expmgr.runs.catalog import CHECKPOINTS
@@ -22,6 +22,7 @@ from expmgr.runs.start import open_checkpoint
 from expmgr.training.boundaries import Boundaries, agree_on_notice
 from expmgr.training.checkpointer import Checkpointer, Leader
 from expmgr.training.internals import connectors, loops, progress
+from expmgr.training.internals.connectors import callbacks_of
 from expmgr.training.journal_logger import JournalLogger
 from expmgr.training.loaders.feed import Loaders
 from expmgr.training.ranks import PeerWatch, Ranks
@@ -36,11 +37,9 @@ log = logging.getLogger(__name__)
 class Session:
     """Implements ``loops.Driver``."""
 
-    def __init__(
-        self, trainer: Trainer, spec: RunSpec, lookout: Lookout, opening: Opening, last_word: Callable[[str], None]
-    ) -> None:
+    def __init__(self, trainer: Trainer, spec: RunSpec, lookout: Lookout, opening: Opening) -> None:
         self._trainer, self._spec, self._lookout = trainer, spec, lookout
-        self._opening, self._last_word = opening, last_word
+        self._opening = opening
         self.ranks = Ranks()
         self.loaders: Loaders | None = None
         self.resuming: Stage | None = None
@@ -54,7 +53,7 @@ class Session:
         self._plan: Plan
         self._state: TrainingState
 
-    def fit(self, model: LightningModule, datamodule: LightningDataModule | None, *loaders: Any) -> None:
+    def fit(self, model: LightningModule, datamodule: LightningDataModule | None, train: Any, validation: Any) -> None:
         trainer, hooks = self._trainer, _Hooks(self)
         with ExitStack() as stack:
             stack.enter_context(self._copies)
@@ -66,12 +65,12 @@ class Session:
                 connectors.continue_logger(logger, self._spec.id)
             # First among the callbacks, to hear of an update before any other acts. Last among the loggers, so that
             # `self.logger` is still the user's own.
-            trainer.callbacks.insert(0, hooks)
+            callbacks_of(trainer).insert(0, hooks)
             trainer.loggers = [*trainer.loggers, self._logger]
             stack.callback(setattr, trainer, "num_sanity_val_steps", trainer.num_sanity_val_steps)
             stack.callback(self._release, hooks)
             try:
-                trainer.fit(model, *loaders, datamodule=datamodule)
+                trainer.fit(model, train, validation, datamodule)
             except SystemExit:
                 if not hooks.saw_keyboard_interrupt:
                     raise
@@ -139,6 +138,10 @@ class Session:
         if self._opening.attempt:
             self._opening.attempt.inexact(reason)
 
+    def _last_word(self, reason: str) -> None:
+        if self._opening.attempt:
+            self._opening.attempt.end("failed", reason)
+
     def _load(self) -> dict[str, Any]:
         """The ranks have met and the model is whole: open the run, and give Lightning what it is to restore."""
         trainer, spec = self._trainer, self._spec
@@ -166,8 +169,9 @@ class Session:
         if ranks.is_leader:
             try:
                 self._lookout.learn_deadline()
-                decision, path = self._opening.open(self._copies)
-            except (ExpmgrError, OSError, NoticeReceived) as error:
+                with explained_io_errors(spec.storage.url):
+                    decision, path = self._opening.open(self._copies)
+            except (ExpmgrError, NoticeReceived) as error:
                 decision = error
         decision = ranks.share(decision)
         if isinstance(decision, Exception):
@@ -224,7 +228,8 @@ class Session:
             "resume.exact is false, so the loaders do not keep their place": not self.loaders,
             "trainer.val_check_interval goes by the clock": progress.validates_by_the_clock(trainer),
             "trainer.max_time goes by the clock": any(
-                isinstance(callback, Timer) and callback.time_remaining() is not None for callback in trainer.callbacks
+                isinstance(callback, Timer) and callback.time_remaining() is not None
+                for callback in callbacks_of(trainer)
             ),
             "DDP with static_graph sums the first step of three or more ranks in another order": (
                 not connectors.settle_gradient_buckets(trainer)
@@ -245,7 +250,8 @@ class Session:
         if self.loaders:
             self.loaders.close()
         self._logger.journal = None
-        self._trainer.callbacks = [callback for callback in self._trainer.callbacks if callback is not hooks]
+        callbacks = callbacks_of(self._trainer)
+        callbacks[:] = [callback for callback in callbacks if callback is not hooks]
         self._trainer.loggers = [logger for logger in self._trainer.loggers if logger is not self._logger]
 
 

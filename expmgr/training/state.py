@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 from lightning import Trainer
+from torch.distributed.fsdp import FSDPModule
 from torchmetrics import Metric
 
 from expmgr.config.secrets import Secrets
 from expmgr.runs.manifest import Stage
 from expmgr.training import hyperparameters
 from expmgr.training.internals import connectors, progress
+from expmgr.training.internals.connectors import callbacks_of, datamodule_of
 from expmgr.training.loaders.feed import Loaders
 from expmgr.training.randomness import capture_rng, restore_rng
 from expmgr.training.ranks import Ranks
@@ -38,6 +40,10 @@ class TrainingState:
     def survey(self) -> None:
         """Walking a large model costs too much for every step, so it is done once an epoch."""
         model = self.trainer.lightning_module
+        for module in model.modules():
+            # A validation leaves gathered weights in place of the shards, and their memory is freed later.
+            if isinstance(module, FSDPModule):
+                module.reshard()
         self.modules, self.parameters = dict(model.named_modules()), dict(model.named_parameters())
         self._metrics = {name: module for name, module in self.modules.items() if isinstance(module, Metric)}
 
@@ -99,9 +105,9 @@ class TrainingState:
         progress.restore_logging(trainer, self._metrics, own["logging"])
         trainer.should_stop = own["should_stop"] and saved["stage"] != "final"
         self._restore_model(saved, own)
-        if trainer.datamodule and "datamodule" in own:
-            trainer.datamodule.load_state_dict(own["datamodule"])
-        for callback in trainer.callbacks:
+        if (datamodule := datamodule_of(trainer)) and "datamodule" in own:
+            datamodule.load_state_dict(own["datamodule"])
+        for callback in callbacks_of(trainer):
             if callback.state_key in own.get("callbacks", {}):
                 callback.load_state_dict(copied(own["callbacks"][callback.state_key]))
         feed, place = self._loaders and self._loaders.feed, own["loaders"] and own["loaders"]["feed"]
@@ -143,7 +149,7 @@ class TrainingState:
         """Lightning gives every rank what rank 0 saved. These parts can be a rank's own."""
         callbacks = checkpoint["callbacks"].items()
         own: dict[str, Any] = {"callbacks": {key: state for key, state in callbacks if _is_small(state)}}
-        if (key := type(self.trainer.datamodule).__qualname__) in checkpoint:
+        if (key := type(datamodule_of(self.trainer)).__qualname__) in checkpoint:
             own["datamodule"] = checkpoint[key]
         if not getattr(self.trainer.strategy.model, "broadcast_buffers", False):
             names = {name for name, _ in self.trainer.lightning_module.named_buffers()}

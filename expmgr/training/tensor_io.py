@@ -2,9 +2,10 @@
 
 import io
 import pickle
+import zipfile
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, cast
 
 import numpy as np
 import torch
@@ -36,8 +37,8 @@ def write_state(storage: Storage, key: str, checkpoint: dict[str, Any], size: in
     with storage.stream(key, size) as sink:
         file = StreamFile(HashingSink(sink, advance))
         # The digest covers the whole file, and the zip format's CRC would cost as much as the write.
-        with serialization.patch({"save.compute_crc32": False}):
-            torch.save(checkpoint, file)
+        with serialization.patch({"save.compute_crc32": False}):  # type: ignore[attr-defined]
+            torch.save(checkpoint, cast(IO[bytes], file))
         return file.finish()
 
 
@@ -53,6 +54,10 @@ def read_state(path: Path, *, trust_pickle: bool, name: str) -> dict[str, Any]:
             f"{name} holds {_unsafe_objects(path)}, and loading that could run code. "
             "If you trust the file, set resume.trust_pickle=true."
         ) from error
+    except RuntimeError as error:
+        if zipfile.is_zipfile(path):
+            raise
+        raise ExpmgrError(f"{name} is not a checkpoint, or is cut short. Name a whole .ckpt file.") from error
     if not isinstance(state, dict):
         raise ExpmgrError(f"{name} is not a Lightning checkpoint. Name a .ckpt file that Lightning wrote.")
     return state

@@ -22,7 +22,7 @@ def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
     if kind is list or kind is tuple:
         return kind([item if type(item) in _ATOMS else map_leaves(item, change) for item in tree])
     if kind is OrderedDict or kind is Counter:
-        rebuilt = kind()
+        rebuilt: Any = kind()
         vars(rebuilt).update(vars(tree))  # a state dict carries its modules' versions as an attribute
         for key, value in tree.items():
             rebuilt[key] = map_leaves(value, change)

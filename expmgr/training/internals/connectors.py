@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning import Trainer
+from lightning import Callback, LightningDataModule, Trainer
 from lightning.fabric.strategies.model_parallel import _load_checkpoint
 from lightning.fabric.utilities.distributed import _set_num_threads_if_needed
 from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
@@ -36,6 +36,17 @@ def connected(trainer: Trainer, load: Callable[[], Checkpoint], last_word: Calla
         if type(trainer.strategy.launcher) is _SubprocessScriptLauncher:
             stack.enter_context(recast(trainer.strategy.launcher, _Launcher, last_word=last_word))
         yield
+
+
+def callbacks_of(trainer: Trainer) -> list[Callback]:
+    """The trainer's own list. It is set from outside the class, so a type checker does not know of it."""
+    callbacks: list[Callback] = vars(trainer)["callbacks"]
+    return callbacks
+
+
+def datamodule_of(trainer: Trainer) -> LightningDataModule | None:
+    datamodule: LightningDataModule | None = vars(trainer)["datamodule"]
+    return datamodule
 
 
 def spawns_ranks(trainer: Trainer) -> bool:

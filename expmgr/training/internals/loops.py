@@ -12,9 +12,11 @@ from typing import Any, Protocol
 
 from lightning import Trainer
 from lightning.fabric.utilities.data import sized_len
-from lightning.pytorch.loops import _EvaluationLoop, _FitLoop, _TrainingEpochLoop
+from lightning.pytorch.loops.evaluation_loop import _EvaluationLoop
 from lightning.pytorch.loops.fetchers import _DataFetcher, _PrefetchDataFetcher
+from lightning.pytorch.loops.fit_loop import _FitLoop
 from lightning.pytorch.loops.loop import _Loop
+from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 from lightning.pytorch.utilities.combined_loader import _SUPPORTED_MODES, CombinedLoader
 from torch.utils._pytree import tree_unflatten
 

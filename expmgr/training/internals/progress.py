@@ -94,7 +94,7 @@ def restore_logging(trainer: Trainer, metrics: dict[str, Metric], saved: dict[st
         result = _ResultMetric(meta, entry["is_tensor"]).to(trainer.strategy.root_device)
         vars(result).update(entry["values"])
         if not result.is_tensor:
-            result.value = metrics.get(meta.metric_attribute or "")  # type: ignore[assignment]
+            result.value = metrics.get(meta.metric_attribute or "")
         if result.value is not None:
             epoch_loop._results[key] = result
 

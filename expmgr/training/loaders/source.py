@@ -61,6 +61,8 @@ class Source(ABC):
         if self._restored:
             self._recall()
             self._replay_if_remembered()
+            if self._may_remember():
+                self._set_epoch(epoch)
         if self.setting.resumable:
             if self.place.epoch >= 0 and self._may_remember():
                 self._earlier += (self.place,)
@@ -112,6 +114,8 @@ class Source(ABC):
         """A loader that remembers its earlier passes is taken through them again, until it is as it was."""
         self._restored = False
         always = self._memory_is_hidden()
+        if not always and self._digest_memory() == self._memory:
+            return
         for earlier in self._earlier:
             self._set_epoch(self.place.epoch)
             if not always and self._digest_memory() == self._memory:

@@ -84,7 +84,8 @@ class StreamedSource(Source):
         del self._inner  # the workers end with their loader
 
     def _open(self, place: Pass) -> Iterator[Any]:
-        if place.done and self._last:
+        # Loading a state starts new workers, which would have forgotten the passes that were just replayed.
+        if place.done and self._last and (self._has_own_state() or not self._persistent):
             return self._start(place, self._last[1])
         return islice(self._start(place), place.done, None)
 
@@ -96,7 +97,8 @@ class StreamedSource(Source):
         if state is not None:
             self._inner.load_state_dict(copied(state))
         with shielded():
-            return iter(self._inner)
+            batches: Iterator[Any] = iter(self._inner)
+        return batches
 
     def _recall(self) -> None:
         if not self._has_own_state():

@@ -1,0 +1,26 @@
+"""Comparing what a trace does not show: the final state of the optimizer and the schedule."""
+
+from pathlib import Path
+from typing import Any
+
+from expmgr.drill.trace import Difference
+from expmgr.runs.run import Run
+from expmgr.training.shards import REST_FILE
+from expmgr.training.tensor_io import read_state
+from expmgr.training.trees import first_difference
+
+# Callbacks and logged values are left out: a path or a time in them differs with no fault of the resume.
+_COMPARED = ("global_step", "state_dict", "optimizer_states", "lr_schedulers")
+
+
+def difference_at_the_end(expected: Run, found: Run) -> Difference | None:
+    path = first_difference(_final_state(expected), _final_state(found))
+    return Difference(None, "state", f"{path} in the final checkpoint") if path else None
+
+
+def _final_state(run: Run) -> dict[str, Any]:
+    assert run.latest_checkpoint and run.latest_checkpoint.path
+    path = Path(run.latest_checkpoint.path)
+    # The drill wrote it a moment ago.
+    state = read_state(path / REST_FILE if path.is_dir() else path, trust_pickle=True, name=path.name)
+    return {key: state[key] for key in _COMPARED if key in state}

@@ -1,0 +1,38 @@
+import argparse
+import logging
+import os
+import tempfile
+import warnings
+from pathlib import Path
+
+from scripts.bench import background, bucket, disk, launches
+from scripts.bench.subject import SIZES
+from scripts.bench.table import Results
+
+AT_EVERY_SIZE = {"save": disk.saves, "load": disk.loads}
+AT_ONE_SIZE = {"background": background.run, "s3": bucket.run}
+WITH_PROCESSES = {"step": launches.cost_per_step, "start": launches.start_up, "night": launches.interruptions}
+
+
+def main() -> None:
+    parts = AT_EVERY_SIZE | AT_ONE_SIZE | WITH_PROCESSES
+    parser = argparse.ArgumentParser(prog="python -m scripts.bench")
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=["1GB", "100MB", "4GB", "small-tensors"])
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--folder", default=".", help="on the disk to measure; needs 15 GB")
+    given = parser.parse_args()
+    os.environ.update(AWS_EC2_METADATA_DISABLED="true", MLFLOW_DISABLE_TELEMETRY="true")
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    results = Results()
+    for part in given.parts:
+        sizes = given.sizes if part in AT_EVERY_SIZE else given.sizes[:1]
+        for size in sizes:
+            with tempfile.TemporaryDirectory(prefix=".bench-", dir=given.folder) as scratch:
+                sized = [] if part in WITH_PROCESSES else [size]
+                parts[part](results, Path(scratch).absolute(), *sized, given.rounds)
+
+
+if __name__ == "__main__":
+    main()
