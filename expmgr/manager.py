@@ -183,11 +183,14 @@ class ExperimentManager:
         return True
 
     def _opening(self, trainer: Trainer, lookout: Lookout, publisher: Publisher, parts: list[Any]) -> Opening:
+        from expmgr.training.building import describe_hardware
+
         spec, platform = self._spec, self._platform
 
         def describe_owner() -> Owner:
             code = provenance.code_digests([*parts, *vars(trainer)["callbacks"]])
             place = {"platform": platform.name, "job_id": platform.job_id, "world_size": trainer.world_size}
+            place["hardware"] = describe_hardware(trainer)
             return provenance.describe_launch(spec, started=self._started, code=code, sweep=self._sweep, **place)
 
         surroundings = Surroundings(

@@ -16,7 +16,7 @@ from expmgr.storage import open_storage
 
 REPOSITORY = Path(__file__).parent.parent
 TINY = ("--config-dir", str(REPOSITORY / "tests/conf"), "+exp=tiny")
-PATIENCE = 240
+PATIENCE = 120
 
 _warm = multiprocessing.get_context("forkserver")
 _warm.set_forkserver_preload(["lightning", "torch._dynamo", "hydra", "expmgr.training.session", "tests.harness"])

@@ -33,7 +33,7 @@ manager = expmgr.ExperimentManager(name="mine", identity={"lr": 0.01}, root=sys.
 model = tiny.Model()
 trainer = manager.trainer(max_epochs=2, accelerator="cpu", log_every_n_steps=1)
 manager.fit(trainer, model, torch.utils.data.DataLoader(tiny.Samples(32), batch_size=4, shuffle=True))
-print("after fit", model.layers[0].weight.sum().item(), trainer.global_step)
+print("after fit", model.layers[0].weight.sum().item(), trainer.global_step, trainer.callback_metrics["loss"])
 """
 
 APP = """

@@ -165,7 +165,7 @@ def test_a_kill_before_every_single_change_to_the_folder(lab):
         assert run.attempts[-1].first_step == committed or committed == 3
         assert not run.attempts[-1].skipped
         if committed < 3:  # a finished run has no further attempt to clear up after its last
-            assert len([path for path in Path(run.path, "checkpoints").rglob("*")]) == 3
+            assert len(list(Path(run.path, "checkpoints").rglob("*"))) == 3
         shutil.rmtree(lab.folder / "runs")
         kills += 1
     assert kills > 30

@@ -231,6 +231,18 @@ def test_changed_data_is_named_and_recorded(tmp_path, caplog, before, after, nam
     assert not run.latest_checkpoint.exact
 
 
+def test_another_number_of_threads_is_named(tmp_path):
+    with pytest.raises(expmgr.Preempted):
+        attempt(tmp_path, fitting(OwnLoader), "batch:2=SIGTERM")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(threads + 1)
+    try:
+        (reason,) = attempt(tmp_path, fitting(OwnLoader), max_epochs=3).attempts[1].inexact
+    finally:
+        torch.set_num_threads(threads)
+    assert reason.startswith("the hardware has changed")
+
+
 def test_without_exact_the_loaders_are_the_users_own(tmp_path):
     settings = {"resume": {"exact": False}}
     build = fitting(lambda: batched(tiny.Samples(24)))

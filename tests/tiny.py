@@ -118,7 +118,8 @@ class ShardedModel(Model):
     def configure_model(self):
         from torch.distributed.fsdp import fully_shard
 
-        fully_shard(self.layers, mesh=self.device_mesh["data_parallel"])
+        if self.device_mesh:
+            fully_shard(self.layers, mesh=self.device_mesh["data_parallel"])
 
 
 class Witness(lightning.Callback):

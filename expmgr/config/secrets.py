@@ -5,7 +5,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from expmgr.config.tree import flatten, is_under, sources
+from omegaconf import DictConfig, OmegaConf
+
+from expmgr.config.tree import change_leaves, flatten, is_under, sources
 
 MASK = "***"
 
@@ -50,22 +52,18 @@ class Secrets:
     def mask_config(self, resolved: Mapping[str, Any], unresolved: Mapping[str, Any]) -> dict[str, Any]:
         """Mask by key and by interpolation, never by chance resemblance: an id must not depend on a secret."""
         leaves, templates = flatten(resolved), flatten(unresolved)
+        tainted = {key for key in leaves if any(self._hides(s, leaves.get(s)) for s in sources(templates, key))}
 
         def mask(key: str, value: Any) -> Any:
-            if isinstance(value, Mapping):
-                return {name: mask(f"{key}.{name}", item) for name, item in value.items()}
-            if isinstance(value, list):
-                return [mask(f"{key}.{index}" if isinstance(v, Mapping) else key, v) for index, v in enumerate(value)]
             if self._hides(key, value):
                 return MASK
-            if not isinstance(value, str):
-                return value
-            for source in sources(templates, key):
-                if self._hides(source, leaves.get(source)):
-                    value = value.replace(str(leaves[source]), MASK)
-            return mask_uri(value)
+            return templates.get(key, MASK) if key in tainted else _mask_uris(value)
 
-        return {name: mask(name, value) for name, value in resolved.items()}
+        masked = change_leaves(resolved, mask)
+        if tainted:  # resolve these again, now that the secrets which they draw on are masked
+            again = OmegaConf.create(masked)
+            masked = change_leaves(masked, lambda key, value: _resolved(again, key) if key in tainted else value)
+        return masked
 
     def mask_command(self, arguments: Iterable[str]) -> list[str]:
         masked, value_follows = [], False
@@ -87,6 +85,17 @@ class Secrets:
         return mask_uri(text)
 
     def _hides(self, key: str, value: Any) -> bool:
-        if value is None or isinstance(value, bool) or value == "":
+        if value is None or isinstance(value, bool) or (isinstance(value, str | dict) and not value):
             return False
         return is_under(key, self.named) or bool(_SECRET_NAME.search(key.rpartition(".")[2]))
+
+
+def _mask_uris(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_mask_uris(item) for item in value]
+    return mask_uri(value) if isinstance(value, str) else value
+
+
+def _resolved(config: DictConfig, key: str) -> Any:
+    value = OmegaConf.select(config, key, default=MASK, throw_on_resolution_failure=False)
+    return _mask_uris(OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value)

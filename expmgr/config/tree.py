@@ -1,7 +1,7 @@
 """Nested configs seen as dotted keys."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 _INTERPOLATION = re.compile(r"(?<!\\)\$\{\s*([^\s${}:,]+)\s*(?::\s*([\w.]*))?")
@@ -12,13 +12,27 @@ def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in tree.items():
         key = f"{prefix}{name}"
-        if isinstance(value, list) and any(isinstance(item, Mapping) for item in value):
+        if _holds_mappings(value):
             value = dict(enumerate(value))
         if isinstance(value, Mapping) and value:
             flat |= flatten(value, f"{key}.")
         else:
             flat[key] = value
     return flat
+
+
+def change_leaves(tree: Mapping[Any, Any], change: Callable[[str, Any], Any], prefix: str = "") -> dict[Any, Any]:
+    """A copy in which each leaf, as ``flatten`` sees them, has gone through ``change(key, value)``."""
+    changed: dict[Any, Any] = {}
+    for name, value in tree.items():
+        key = f"{prefix}{name}"
+        if _holds_mappings(value):
+            changed[name] = list(change_leaves(dict(enumerate(value)), change, f"{key}.").values())
+        elif isinstance(value, Mapping) and value:
+            changed[name] = change_leaves(value, change, f"{key}.")
+        else:
+            changed[name] = change(key, value)
+    return changed
 
 
 def is_under(key: str, parents: Iterable[str]) -> bool:
@@ -28,7 +42,7 @@ def is_under(key: str, parents: Iterable[str]) -> bool:
 def sources(unresolved: Mapping[str, Any], key: str) -> set[str]:
     """The keys, and the resolvers as ``name:``, that a key of a flat config draws on, however indirectly."""
     found: set[str] = set()
-    pending = [key]
+    pending = [key] if unresolved else []
     while pending:
         for source in _direct_sources(unresolved, pending.pop()) - found:
             found.add(source)
@@ -56,3 +70,7 @@ def _direct_sources(unresolved: Mapping[str, Any], key: str) -> set[str]:
             levels = len(target) - len(relative)
             direct.add(".".join([*key.split(".")[:-levels], relative]) if levels else target)
     return direct
+
+
+def _holds_mappings(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(item, Mapping) for item in value)

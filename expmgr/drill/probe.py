@@ -43,7 +43,7 @@ class Probe(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self._line["seconds"] = time.monotonic() - self._began
-        tensors = {f"weight {name}": tensor for name, tensor in pl_module.named_parameters()}
+        tensors: dict[str, torch.Tensor] = {f"weight {name}": tensor for name, tensor in pl_module.named_parameters()}
         tensors |= {f"buffer {name}": tensor for name, tensor in pl_module.named_buffers()}
         if not trainer.is_global_zero:  # DDP overwrites these with rank 0's before it uses them
             tensors = {name: tensor for name, tensor in tensors.items() if name.startswith("weight")}

@@ -139,6 +139,8 @@ class Opening:
                 log.warning("The code has changed since attempt %d: %s.", trained.number, ", ".join(changed))
             if (torch := trained.owner.versions.get("torch")) not in (None, owner.versions.get("torch")):
                 self.attempt.inexact(f"torch has changed from {torch} to {owner.versions.get('torch')}")
+            if trained.owner.hardware not in ("", owner.hardware):
+                self.attempt.inexact(f"the hardware has changed from {trained.owner.hardware} to {owner.hardware}")
         if checkpoint.world_size != owner.world_size:
             self.attempt.inexact(f"the world size has changed from {checkpoint.world_size} to {owner.world_size}")
 

@@ -58,6 +58,7 @@ class Owner:
     git_commit: str | None = None
     versions: dict[str, str] = field(default_factory=dict)
     world_size: int = 1
+    hardware: str = ""  # as far as it decides how numbers are rounded
     identity: dict[str, Any] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)  # by dotted key, all that is not in the identity
     code: dict[str, str] = field(default_factory=dict)  # module name to digest

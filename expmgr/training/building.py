@@ -4,6 +4,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 from lightning import Callback, Trainer
@@ -15,6 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from expmgr.config.schema import TRAINER_DEFAULTS
 from expmgr.config.targets import check_targets
+from expmgr.console import count
 from expmgr.errors import ConfigError
 from expmgr.training.internals import connectors
 
@@ -65,6 +67,13 @@ def build_trainer(config: DictConfig, arguments: Mapping[str, Any], files: str |
         name = type(trainer.strategy).__name__
         raise ConfigError("trainer.strategy", f"{name} is not supported. Use ModelParallelStrategy (FSDP2) or ddp.")
     return trainer
+
+
+def describe_hardware(trainer: Trainer) -> str:
+    device = trainer.strategy.root_device
+    if device.type == "cpu":
+        return f"{torch.backends.cpu.get_cpu_capability()} CPU with {count(torch.get_num_threads(), 'thread')}"
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 
 
 def _build_each(config: DictConfig, section: str, kind: type, **defaults: Any) -> list[Any]:

@@ -75,6 +75,10 @@ class Restorer:
         progress.restore_loop(self._trainer, self._fit_loop)
         return state.restore(self._saved)
 
+    def restore_metrics(self, state: TrainingState) -> None:
+        """For a run that has finished: code after fit may read ``trainer.callback_metrics``."""
+        state.restore_metrics(self._saved)
+
     def _read(self, *, optimizers: bool) -> dict[str, Any]:
         trust = self._config.trust_pickle
         sharded = self._path.is_dir()

@@ -87,6 +87,8 @@ class Session:
 
     def run(self, loop: Callable[[], None]) -> None:
         if self._plan.attempt is None:
+            assert self.restorer
+            self.restorer.restore_metrics(self._state)
             return
         self._warn_of_inexact_settings()
         if self.restorer:

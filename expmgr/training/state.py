@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 KEY = "expmgr"
 
-# A callback's state beyond this is a copy of the weights, and so the same on every rank.
+# A buffer or a callback's state beyond this is taken to be the same on every rank, as a copy of the weights is.
 _MOST_BYTES_PER_RANK = 1 << 20
 
 
@@ -72,7 +72,7 @@ class TrainingState:
 
     def complete(self, checkpoint: dict[str, Any], stage: Stage, moving: dict[str, Any]) -> dict[str, Any]:
         """Add expmgr's part. Every rank calls this, and rank 0's result is the checkpoint."""
-        own = moving | {"epoch_rng": self._epoch_rng}
+        own = moving | {"epoch_rng": self._epoch_rng, "buffers": self._own_buffers(checkpoint)}
         if not self.trainer.lightning_module.automatic_optimization:  # the user decides when gradients are cleared
             own["gradients"] = {name: p.grad for name, p in self.parameters.items() if type(p.grad) is torch.Tensor}
         if not self._ranks.is_leader:
@@ -100,9 +100,7 @@ class TrainingState:
     def restore(self, saved: dict[str, Any]) -> bool:
         """Put back what ``complete`` added. Tell whether the loaders have their place."""
         own, trainer = self._own(saved), self.trainer
-        self.survey()
-        self.validation_metrics = set(saved["validation_metrics"])
-        progress.restore_logging(trainer, self._metrics, own["logging"])
+        self.restore_metrics(saved)
         trainer.should_stop = own["should_stop"] and saved["stage"] != "final"
         self._restore_model(saved, own)
         if (datamodule := datamodule_of(trainer)) and "datamodule" in own:
@@ -118,6 +116,11 @@ class TrainingState:
         if saved["seed"] == self._seed:  # a fork with a seed of its own is meant to differ
             restore_rng(own["rng"], self._device)
         return bool(feed and place)
+
+    def restore_metrics(self, saved: dict[str, Any]) -> None:
+        self.survey()
+        self.validation_metrics = set(saved["validation_metrics"])
+        progress.restore_logging(self.trainer, self._metrics, self._own(saved)["logging"])
 
     def loader_epochs(self, saved: dict[str, Any]) -> tuple[float, float]:
         train, validation = self._own(saved)["loader_epochs"]
@@ -142,8 +145,7 @@ class TrainingState:
             if name in own.get("gradients", {}):
                 parameter.grad = own["gradients"][name].to(parameter.device, copy=True)
         for name, value in own.get("buffers", {}).items():
-            trainer_buffer = self.trainer.lightning_module.get_buffer(name)
-            trainer_buffer.copy_(value)
+            self.trainer.lightning_module.get_buffer(name).copy_(value)
 
     def _unlike_the_leader(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         """Lightning gives every rank what rank 0 saved. These parts can be a rank's own."""
@@ -151,12 +153,16 @@ class TrainingState:
         own: dict[str, Any] = {"callbacks": {key: state for key, state in callbacks if _is_small(state)}}
         if (key := type(datamodule_of(self.trainer)).__qualname__) in checkpoint:
             own["datamodule"] = checkpoint[key]
-        if not getattr(self.trainer.strategy.model, "broadcast_buffers", False):
-            names = {name for name, _ in self.trainer.lightning_module.named_buffers()}
-            own["buffers"] = {
-                k: v for k, v in checkpoint["state_dict"].items() if k in names and type(v) is torch.Tensor
-            }
         return own
+
+    def _own_buffers(self, checkpoint: dict[str, Any]) -> dict[str, torch.Tensor]:
+        """Unless DDP keeps them equal, each rank has its own running statistics, and a checkpoint only one rank's."""
+        if self._ranks.size == 1 or getattr(self.trainer.strategy.model, "broadcast_buffers", False):
+            return {}
+        buffers = (
+            (name, checkpoint["state_dict"].get(name)) for name, _ in self.trainer.lightning_module.named_buffers()
+        )
+        return {name: buffer for name, buffer in buffers if type(buffer) is torch.Tensor and _is_small(buffer)}
 
     def _drop(self, name: str) -> None:
         if name not in self._dropped and self._ranks.is_leader:
