@@ -163,7 +163,8 @@ class ExperimentManager:
     def _seed(self) -> None:
         import lightning
 
-        lightning.seed_everything(int(self._spec.config["seed"]), verbose=False)
+        by_rank = os.environ.get("PL_SEED_WORKERS") == "1"  # the script has asked Lightning for that
+        lightning.seed_everything(int(self._spec.config["seed"]), workers=by_rank, verbose=False)
 
     def _find_run(self, trainer: Trainer) -> Run | None:
         with explained_io_errors(self._spec.storage.url):

@@ -190,6 +190,34 @@ def test_checkpoints_of_ordinary_modules_open_safely_without_expmgr(tmp_path):
     subprocess.run([sys.executable, "-c", load, run.checkpoints[0].path], check=True)
 
 
+class WholeConfig(tiny.Model):
+    def __init__(self, config):
+        super().__init__()
+        self.save_hyperparameters(config)
+        self.hparams_seen = config.lr, config.pause
+
+    def on_train_start(self):
+        assert Path(self.trainer.log_dir).name == "files"
+        self.logger.experiment.add_text("a note", "for a logger that may be there")
+
+
+def test_a_module_that_saves_its_whole_config_with_a_secret_in_it(tmp_path):
+    def build():
+        config = {"lr": 0.01, "pause": 0, "schedule": "step", "hub": {"credentials": {"key": "hunter2222"}}}
+        return WholeConfig(OmegaConf.create(config)), {"datamodule": tiny.Data()}
+
+    run = after_stops(tmp_path, build, ["batch:10"], callbacks=lambda: [ModelCheckpoint()])
+    assert WholeConfig.load_from_checkpoint(run.latest_checkpoint.path, weights_only=True).hparams_seen == (0.01, 0)
+    assert list(Path(run.path).glob("files/checkpoints/*.ckpt"))
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"hunter2222" in path.read_bytes()]
+
+
+def test_a_callback_that_runs_fits_of_its_own_is_refused(tmp_path):
+    with pytest.raises(expmgr.ExpmgrError, match="Use Lightning's Tuner first"):
+        attempt(tmp_path, plain(), callbacks=lambda: [lightning.pytorch.callbacks.LearningRateFinder()])
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_resumed_run_does_not_hold_its_checkpoint_file(tmp_path):
     mapped = []
 

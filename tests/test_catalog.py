@@ -4,14 +4,16 @@ import math
 import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from unittest import mock
 
+import xxhash
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from expmgr.config.schema import KeepConfig
 from expmgr.errors import ExpmgrError, TakenOverError
-from expmgr.runs import cadence, ownership, start
+from expmgr.runs import cadence, digests, ownership, start
 from expmgr.runs.attempt import ActiveAttempt
 from expmgr.runs.digests import digest_file
 from expmgr.runs.history import Attempt
@@ -173,6 +175,18 @@ def test_pruning_after_each_save_keeps_what_pruning_once_would(saves, keep):
     assert sum(not manifest.milestone for manifest in kept) <= keep.last + keep.best + 1
     finite = sorted(m.metrics["m"] for m in everything if m.scored and math.isfinite(m.metrics["m"]))
     assert set(finite[: keep.best]) <= {manifest.metrics.get("m") for manifest in kept}
+
+
+@given(st.lists(st.binary(max_size=40)))
+def test_a_digest_is_the_same_written_in_any_pieces_and_read_in_parallel(pieces):
+    with tempfile.NamedTemporaryFile(buffering=0) as file, mock.patch.object(digests, "BLOCK_BYTES", 16):
+        sink = digests.HashingSink(file, lambda _: None)
+        for piece in pieces:
+            sink.write(piece)
+        assert sink.digest() == digest_file(Path(file.name))
+    whole = b"".join(pieces)
+    blocks = b"".join(xxhash.xxh3_128_digest(whole[start : start + 16]) for start in range(0, len(whole), 16))
+    assert sink.digest().digest == xxhash.xxh3_128_hexdigest(blocks)
 
 
 def test_the_interval_follows_the_cost_of_a_save_and_the_rate_of_losses():

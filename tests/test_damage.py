@@ -83,6 +83,18 @@ def test_with_none_good_it_refuses_and_removes_nothing(tmp_path, stopped, refere
     assert_same_run(attempt(tmp_path, plain()), reference)
 
 
+def test_a_pruned_checkpoint_that_comes_back_from_a_backup_counts(tmp_path, stopped, reference):
+    shutil.copytree(stopped / "checkpoints/step-000000005-a0001", tmp_path / "backup")
+    for batch in (12, 14):
+        with pytest.raises(expmgr.Preempted):
+            attempt(tmp_path, plain(), f"batch:{batch}=SIGTERM")
+    shutil.rmtree(stopped / "checkpoints")
+    shutil.copytree(tmp_path / "backup", stopped / "checkpoints/step-000000005-a0001")
+    run = attempt(tmp_path, plain())
+    assert run.attempts[-1].first_step == 5
+    assert_same_run(run, reference)
+
+
 def test_a_damaged_final_checkpoint_is_made_again(tmp_path, reference):
     flip(Path(after_stops(tmp_path, plain(), ["batch:19"]).latest_checkpoint.path))
     run = attempt(tmp_path, plain())

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 import expmgr
 from tests import tiny
-from tests.harness import assert_same_run, final_state
+from tests.harness import assert_same_run, curves, final_state
 from tests.in_process import after_stops, attempt, plain
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -138,6 +138,29 @@ class Finetuned(tiny.Model):
         return torch.optim.Adam([p for p in self.parameters() if p.requires_grad])
 
 
+class Collecting(tiny.Model):
+    """The way that Lightning's manual shows to work on a whole epoch's outputs."""
+
+    def __init__(self):
+        super().__init__()
+        self.outputs = []
+
+    def training_step(self, batch):
+        self.outputs.append(super().training_step(batch))
+        return self.outputs[-1]
+
+    def on_train_epoch_end(self):
+        self.log("mean", torch.stack(self.outputs).mean())
+        self.outputs.clear()
+        super().on_train_epoch_end()
+
+
+class Lazy(tiny.Model):
+    def __init__(self):
+        super().__init__()
+        self.layers[1] = torch.nn.LazyBatchNorm1d()
+
+
 def _with_data(model):
     return lambda: (model(), {"datamodule": tiny.Data()})
 
@@ -148,6 +171,8 @@ def _one(callback):
 
 SETUPS = {
     "manual optimization": (_with_data(TwoOptimizers), {}),
+    "outputs collected in a list": (_with_data(Collecting), {}),
+    "lazy modules": (_with_data(Lazy), {"num_sanity_val_steps": 0}),
     "LBFGS": (_with_data(WithLbfgs), {}),
     "bf16": (plain(), {"precision": "bf16-mixed", "gradient_clip_val": 0.5}),
     "averaged weights": (plain(), _one(lambda: callbacks.WeightAveraging(avg_fn=get_ema_avg_fn(0.5)))),
@@ -196,6 +221,26 @@ def test_the_best_checkpoint_holds_the_weights_that_were_scored(tmp_path):
     best = attempt(tmp_path, plain(), settings=settings, **options | _one(Keep)).best_checkpoint
     assert best.metrics["val_loss"] == min(scored)
     assert torch.equal(torch.load(best.path)["state_dict"]["layers.0.weight"], scored[min(scored)])
+
+
+@pytest.mark.parametrize("name", ["CosineAnnealingLR", "OneCycleLR"])
+def test_an_extended_run_follows_the_longer_schedule(tmp_path, name):
+    class Scheduled(tiny.Model):
+        def on_train_batch_start(self, *_):
+            self.log("lr", self.trainer.optimizers[0].param_groups[0]["lr"])
+
+        def configure_optimizers(self):
+            optimizer, length = torch.optim.Adam(self.parameters(), 0.01), self.trainer.max_steps
+            arguments = (0.01, length) if name == "OneCycleLR" else (length,)
+            scheduler = getattr(torch.optim.lr_scheduler, name)(optimizer, *arguments)
+            return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+    build, given = _with_data(Scheduled), {"settings": {"id": "given"}}
+    attempt(tmp_path / "a", build, max_steps=8, **given)
+    extended = after_stops(tmp_path / "a", build, ["step:12"], max_steps=20, **given)
+    whole = attempt(tmp_path / "b", build, max_steps=20)
+    assert curves(extended)["lr"][8:] == curves(whole)["lr"][8:]
+    assert len(curves(extended)["lr"]) == 20
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

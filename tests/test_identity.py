@@ -66,6 +66,10 @@ def test_what_does_is(change):
     assert spec(change).id != spec().id
 
 
+def test_all_batches_and_one_batch_are_different_runs():
+    assert spec("trainer.overfit_batches=1").id != spec("trainer.overfit_batches=1.0").id
+
+
 def test_a_fork_is_named_by_its_checkpoint_wherever_that_lies():
     paths = ["runs/a/b/checkpoints/step-000000001-a0001", "s3://bucket/a/b/checkpoints/step-000000001-a0001/state.ckpt"]
     assert len({spec(f"resume.checkpoint={path}").id for path in paths}) == 1
@@ -107,7 +111,10 @@ def test_only_a_higher_limit_and_what_interpolates_it_extend(changes, extends):
 def test_secrets_neither_change_an_id_nor_survive_in_the_config():
     def with_secret(value):
         return spec(
-            *(f"data.{key}={value}" for key in ("password", "api_key", "hf_token", "login", "store.client_secret")),
+            *(
+                f"data.{key}={value}"
+                for key in ("password", "api_key", "hf_token", "login", "store.client_secret", "credentials.key")
+            ),
             f"data.uri=postgres://me:{value}@db/x",
             f"data.url=https://127.0.0.1/x?v=1&sig={value}",
             "data.header=Bearer ${data.hf_token}",

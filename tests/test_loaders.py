@@ -100,6 +100,20 @@ class OwnLoader:
         return (default_collate([samples[int(i)] for i in batch]) for batch in torch.randperm(24).split(4))
 
 
+class NewGeneratorEachEpoch(OwnGenerator):
+    """Its generator also lies behind many rows of plain data."""
+
+    def __init__(self):
+        super().__init__()
+        self.tokens = [[[n] * 32] * 32 for n in range(200)]
+        self.sampler = DistributedSampler(range(24), 1, 0)
+        self.sampler.set_epoch = lambda epoch: setattr(self, "noise", np.random.default_rng(epoch))
+
+
+def with_its_sampler(dataset):
+    return batched(dataset, sampler=dataset.sampler)
+
+
 def batched(dataset, kind=DataLoader, **options):
     return kind(dataset, batch_size=4, **options)
 
@@ -116,6 +130,7 @@ LOADERS = {
     ),
     "sampler's generator": lambda: batched(tiny.Samples(24), shuffle=True, generator=torch.Generator().manual_seed(1)),
     "dataset's generator": lambda: batched(OwnGenerator()),
+    "a new one each epoch": lambda: with_its_sampler(NewGeneratorEachEpoch()),
     "batch sampler with a memory": lambda: DataLoader(tiny.Samples(24), batch_sampler=ShufflesInPlace()),
     "the same, with workers": lambda: DataLoader(tiny.Samples(24), batch_sampler=ShufflesInPlace(), num_workers=2),
     "cycled pair": uneven_pair,
@@ -148,6 +163,54 @@ def test_resumes_exactly(tmp_path, kind):
     assert undisturbed.step == 24
     assert_same_run(run, undisturbed)
     assert [a.inexact for a in run.attempts] == [[]] * 9
+
+
+def test_a_sampler_whose_length_varies_ends_each_epoch_as_in_plain_lightning(tmp_path):
+    class Buckets(torch.utils.data.Sampler):
+        sampler, epoch = property(lambda self: self), 0
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __len__(self):
+            return 6 - self.epoch % 2
+
+        def __iter__(self):
+            return iter(torch.randperm(24).view(6, 4).tolist()[: len(self)])
+
+    build = fitting(lambda: DataLoader(tiny.Samples(24), batch_sampler=Buckets()))
+    run = after_stops(tmp_path / "a", build, ["batch:7", "batch:9"], accumulate_grad_batches=2)
+    assert run.step == 9
+    assert_same_run(run, attempt(tmp_path / "b", build, accumulate_grad_batches=2))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stream_that_seeds_itself_gets_the_numbers_that_it_asked_for(tmp_path, workers):
+    class Split(IterableDataset):
+        def __iter__(self):
+            random.seed(0)
+            return (tiny.Samples(40)[n] for n in range(40) if random.random() < 0.7)
+
+    expected = [sample["id"] for sample in Split()]
+    run = after_stops(
+        tmp_path,
+        fitting(lambda: DataLoader(Split(), 8, num_workers=workers, drop_last=True)),
+        ["batch:0"],
+        max_epochs=1,
+    )
+    assert final_state(run)["callbacks"]["Witness"]["ids"] == expected[: len(expected) // 8 * 8]
+
+
+def test_a_streams_workers_keep_the_seeds_that_the_user_gives_them(tmp_path):
+    """That is how ranks are told apart."""
+
+    class Drawing(IterableDataset):
+        def __iter__(self):
+            return (tiny.Samples(99)[n] for n in np.random.randint(99, size=8).tolist())
+
+    loader = batched(Drawing(), num_workers=1, worker_init_fn=lambda _: np.random.seed(5))
+    ids = final_state(attempt(tmp_path, fitting(lambda: loader), max_epochs=1))["callbacks"]["Witness"]["ids"]
+    assert ids == np.random.RandomState(5).randint(99, size=8).tolist()
 
 
 def test_an_endless_iterator_goes_on_across_epochs(tmp_path):

@@ -14,10 +14,10 @@ MASK = "***"
 _SECRET_NAME = re.compile(
     r"(^|[_-])(password|passwd|passphrase|secret|credentials?|authorization"
     r"|(api|access|secret|private|account|wandb)[_-]?key"
-    r"|(hf|hub|huggingface|auth|access|api|bearer|session|refresh|sas|github|gitlab|slack|wandb|tracking)[_-]?token)$"
-    r"|^token$",
+    r"|(hf|hub|huggingface|auth|access|api|bearer|session|refresh|sas|github|gitlab|slack|wandb|tracking)[_-]?token)$",
     re.IGNORECASE,
 )
+_SECRET_SECTION = re.compile(r"(^|[_-])(credentials?|secrets|passwords|api_keys)$", re.IGNORECASE)
 # Before the @, or in the query.
 _URI_PASSWORD = re.compile(
     r"(://[^\s/:@]*:)([^\s/]+)(?=@)|([?&](?:[\w-]*(?:password|secret|token|signature|api_?key)|pwd|sig)=)([^\s&#'\"]+)",
@@ -87,7 +87,10 @@ class Secrets:
     def _hides(self, key: str, value: Any) -> bool:
         if value is None or isinstance(value, bool) or (isinstance(value, str | dict) and not value):
             return False
-        return is_under(key, self.named) or bool(_SECRET_NAME.search(key.rpartition(".")[2]))
+        *sections, name = key.split(".")
+        # A bare `token` is a secret to Hugging Face, but as a number it is one from a vocabulary.
+        by_name = _SECRET_NAME.search(name) or (name.lower() == "token" and isinstance(value, str))
+        return is_under(key, self.named) or bool(by_name) or any(map(_SECRET_SECTION.search, sections))
 
 
 def _mask_uris(value: Any) -> Any:

@@ -24,8 +24,11 @@ class Catalog:
     debris: list[str] = field(default_factory=list)  # never committed, half removed, or rejected by a later attempt
 
 
-def read_catalog(run: Storage, run_uid: str, committed: Collection[str] = ()) -> Catalog:
-    """``committed`` names what the journal saw committed and not pruned: without a manifest, that is damage."""
+def read_catalog(run: Storage, run_uid: str, committed: Collection[str] = (), pruned: Collection[str] = ()) -> Catalog:
+    """``committed`` names what the journal saw committed and not pruned: without a manifest, that is damage.
+
+    What was ``pruned`` counts again if it is back whole, as from a backup.
+    """
     fence, accepts = _latest_acceptance(run)
     catalog = Catalog()
     names = set(run.folders(CHECKPOINTS))
@@ -43,7 +46,7 @@ def read_catalog(run: Storage, run_uid: str, committed: Collection[str] = ()) ->
                 catalog.debris.append(name)
             continue
         if manifest.run_uid == run_uid and manifest.name == name:
-            if in_lineage:
+            if in_lineage or name in pruned:
                 catalog.accepted.append(manifest)
             else:
                 catalog.debris.append(name)

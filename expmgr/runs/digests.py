@@ -1,7 +1,7 @@
 """Checkpoint files are hashed on their way out, and checked on their way back in."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -13,38 +13,58 @@ from expmgr.errors import DamagedCheckpointError
 from expmgr.runs.manifest import FileDigest, Manifest
 from expmgr.storage import Sink, Storage
 
+# A file's digest is that of its blocks' digests, so that every core can check a part. This size is part of the format.
+BLOCK_BYTES = 32 << 20
 # Small enough to be still in the processor's cache when it is hashed.
 _CHUNK_BYTES = 1 << 20
+_MOST_THREADS = 16
 
 
 class HashingSink:
     def __init__(self, sink: Sink, advance: Advance) -> None:
         self._sink, self._advance = sink, advance
-        self._hash = xxhash.xxh3_128()
+        self._blocks: list[xxhash.xxh3_128] = []
         self.size = 0
 
     def write(self, data: bytes | memoryview, /) -> None:
         view = memoryview(data).cast("B")
-        for start in range(0, len(view), _CHUNK_BYTES):
-            chunk = view[start : start + _CHUNK_BYTES]
+        while view:
+            if self.size % BLOCK_BYTES == 0:
+                self._blocks.append(xxhash.xxh3_128())
+            chunk = view[: min(_CHUNK_BYTES, BLOCK_BYTES - self.size % BLOCK_BYTES)]
             self._sink.write(chunk)
-            self._hash.update(chunk)
-            self.size += len(chunk)
+            self._blocks[-1].update(chunk)
+            self.size, view = self.size + len(chunk), view[len(chunk) :]
             self._advance(len(chunk))
 
     def digest(self) -> FileDigest:
-        return FileDigest(self.size, self._hash.hexdigest())
+        return _of_blocks(self.size, (block.digest() for block in self._blocks))
 
 
 def digest_file(path: Path, advance: Advance = lambda _: None) -> FileDigest:
     """Reads, and does not map: a failing disk must raise an error, not SIGBUS."""
-    hashed, total, buffer = xxhash.xxh3_128(), 0, memoryview(bytearray(_CHUNK_BYTES))
-    with path.open("rb", buffering=0) as file:
-        while size := file.readinto(buffer):
-            hashed.update(buffer[:size])
-            total += size
-            advance(size)
-    return FileDigest(total, hashed.hexdigest())
+
+    def digest_block(start: int) -> bytes:
+        hashed, buffer = xxhash.xxh3_128(), memoryview(bytearray(_CHUNK_BYTES))
+        with path.open("rb", buffering=0) as file:
+            file.seek(start)
+            while length := file.readinto(buffer[: start + BLOCK_BYTES - file.tell()]):
+                hashed.update(buffer[:length])
+        return hashed.digest()
+
+    size, digests = path.stat().st_size, list[bytes]()
+    pool = ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1))
+    try:
+        for digest in pool.map(digest_block, range(0, size, BLOCK_BYTES)):
+            advance(min(BLOCK_BYTES, size - len(digests) * BLOCK_BYTES))
+            digests.append(digest)
+    finally:
+        pool.shutdown(cancel_futures=True)  # a notice may cut the check short
+    return _of_blocks(size, digests)
+
+
+def _of_blocks(size: int, digests: Iterable[bytes]) -> FileDigest:
+    return FileDigest(size, xxhash.xxh3_128_hexdigest(b"".join(digests)))
 
 
 def check_sizes(checkpoint: Storage, manifest: Manifest) -> None:
@@ -65,12 +85,7 @@ def verified_copy(checkpoint: Storage, manifest: Manifest) -> Iterator[Path]:
         with byte_progress(f"Fetching {manifest.name}", manifest.size) as advance:
             folder = stack.enter_context(checkpoint.local_copy("", sizes, advance))
         with byte_progress(f"Checking {manifest.name}", manifest.size) as advance:
-            if len(sizes) == 1:  # in this thread, where a notice can cut it short
-                found = [digest_file(folder / name, advance) for name in sizes]
-            else:
-                with ThreadPoolExecutor(os.cpu_count()) as pool:
-                    found = list(pool.map(lambda name: digest_file(folder / name, advance), sizes))
-        for (name, expected), digest in zip(manifest.files.items(), found, strict=True):
-            if digest != expected:
-                raise DamagedCheckpointError(f"{name} does not match its digest")
+            for name, expected in manifest.files.items():
+                if digest_file(folder / name, advance) != expected:
+                    raise DamagedCheckpointError(f"{name} does not match its digest")
         yield folder

@@ -38,7 +38,7 @@ def open_origin(location: str, load: str, copies: ExitStack) -> tuple[Origin, Pa
     except DamagedCheckpointError as error:
         raise ConfigError(_KEY, f"{folder} is damaged: {error}. Choose another checkpoint.") from None
     run = read_run_record(open_storage(folder.rpartition(f"/{CHECKPOINTS}/")[0] or folder))
-    digest = xxhash.xxh3_128_hexdigest(repr(sorted(file.xxh3_128 for file in manifest.files.values())).encode())
+    digest = xxhash.xxh3_128_hexdigest(repr(sorted(file.digest for file in manifest.files.values())).encode())
     name, run_id = (run.name, run.id) if run else (None, None)
     return Origin(folder, load, digest, name, run_id, manifest.run_uid, manifest.name, manifest.step), state
 
@@ -54,4 +54,4 @@ def _open_plain_file(url: str, load: str, copies: ExitStack) -> tuple[Origin, Pa
         raise ConfigError(_KEY, f"there is no file {url}. Give the path of a .ckpt file or of a checkpoint folder.")
     with byte_progress(f"Fetching {name}", size) as advance:
         path = copies.enter_context(parent.local_copy("", {name: size}, advance)) / name
-    return Origin(url, load, digest_file(path).xxh3_128), path
+    return Origin(url, load, digest_file(path).digest), path

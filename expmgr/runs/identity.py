@@ -43,6 +43,8 @@ def identity_of(config: Mapping[str, Any], ignore: Iterable[str] = ()) -> Identi
     sections = {name: value for name, value in config.items() if name not in ("trainer", "callbacks") and value != {}}
     flat = flatten(sections) | flatten(trainer, "trainer.") | flatten(callbacks, "callbacks.")
     identity = without(flat, [*_UNHASHED, *_UNHASHED_TRAINER])
+    if repr(trainer.get("overfit_batches")) == "1.0":  # as above, but here all batches are not the default
+        identity["trainer.overfit_batches"] = "100%"
     if flat.get("run.tag") is not None:
         identity["run.tag"] = str(flat["run.tag"])
     if flat.get("resume.checkpoint") is not None:

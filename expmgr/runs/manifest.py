@@ -45,7 +45,7 @@ def parse_name(name: str) -> tuple[Position, int] | None:
 @dataclass(frozen=True)
 class FileDigest:
     size: int
-    xxh3_128: str
+    digest: str
 
 
 @dataclass(frozen=True)

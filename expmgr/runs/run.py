@@ -136,6 +136,9 @@ class Run:
         while catalog.damaged and (pruned := committed & self._pruned_by_command()):
             committed -= pruned
             catalog = read_catalog(self._storage, self._record.uid, committed)
+        if catalog.debris:
+            removed = history.pruned(self._files) | self._pruned_by_command()
+            catalog = read_catalog(self._storage, self._record.uid, committed, removed)
         return catalog
 
     def _pruned_by_command(self) -> set[str]:

@@ -25,7 +25,7 @@ from expmgr.training.rollback import CannotRollBackError, Rollback
 from expmgr.training.saver import Saver
 from expmgr.training.schedule import Schedule
 from expmgr.training.state import TrainingState
-from expmgr.training.tensor_io import check_loadable
+from expmgr.training.tensor_io import check_loadable, collector_paused
 from expmgr.training.trees import portable
 
 log = logging.getLogger(__name__)
@@ -85,13 +85,13 @@ class Checkpointer:
 
     def save_and_go_on(self, position: Position, reason: str, taken: Taken | None = None) -> None:
         """A failure is the saver's to report and the schedule's to retry."""
-        with self.pace.paused():
+        with self.pace.paused(), collector_paused():
             if self._is_needed(position):
                 self._save(position, reason, taken, background=self._settings.checkpoint.background)
 
     def save_for_certain(self, position: Position, reason: str, taken: Taken | None = None) -> None:
         """Return once the position has a durable checkpoint, or raise on every rank."""
-        with self.pace.paused():
+        with self.pace.paused(), collector_paused():
             while self._is_needed(position):
                 self._save(position, reason, taken, background=False)
                 self.raise_if_fatal()

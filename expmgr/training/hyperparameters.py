@@ -13,7 +13,9 @@ import torch
 from omegaconf import ListConfig
 
 from expmgr.config.secrets import MASK, Secrets
+from expmgr.training.trees import first_difference
 
+TYPE_KEYS = ("hparams_type", "datamodule_hparams_type")
 KEYS = ("hyper_parameters", "datamodule_hyper_parameters")
 
 
@@ -32,12 +34,21 @@ def plain_hyperparameters(given: Mapping[str, Any], secrets: Secrets, dropped: C
     return secrets.mask_config(plain, {})
 
 
-def _plain(value: Any, secrets: Secrets) -> Any:
+def without_secrets(given: Any, secrets: Secrets) -> Any:
+    """For the user's own loggers and checkpoints: only the values that hold a secret are replaced."""
+    masked = plain_hyperparameters(given, secrets, lambda _: None).items()
+    changed = {name: value for name, value in masked if first_difference(value, _plain(given[name], None))}
+    return dict(given) | changed if changed else given
+
+
+def _plain(value: Any, secrets: Secrets | None) -> Any:
     if isinstance(value, enum.Enum):
         value = value.value
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, str | os.PathLike):
+        if secrets is None:
+            return str(value)
         return MASK if str(value) in secrets.values else secrets.scrub(str(value))
     if value is None or isinstance(value, bool | int | float | bytes | torch.Tensor | torch.dtype | torch.device):
         return value

@@ -2,29 +2,23 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
 
-from lightning.pytorch.loggers import Logger
+from lightning.pytorch.loggers.logger import DummyLogger
 
 from expmgr.runs.journal import Journal
 
 
-class JournalLogger(Logger):
-    def __init__(self) -> None:
+class JournalLogger(DummyLogger):
+    """Where it is the only logger, a module's ``self.logger.experiment.add_image(...)`` does nothing."""
+
+    def __init__(self, folder: str) -> None:
         super().__init__()
+        self._folder = folder
         self.journal: Journal | None = None  # set on rank 0 while it trains
 
-    # Empty, so that what a callback files under the first logger's name and version lands in the trainer's root.
     @property
-    def name(self) -> str:
-        return ""
-
-    @property
-    def version(self) -> str:
-        return ""
-
-    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        """The attempt's folder has the whole config."""
+    def save_dir(self) -> str:
+        return self._folder
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         if self.journal is None:

@@ -1,6 +1,5 @@
 """From a file on disk to a trainer that stands exactly where the saved one stood."""
 
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +11,12 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from expmgr.config.schema import ResumeConfig
 from expmgr.errors import ConfigError, ExpmgrError
 from expmgr.runs.manifest import Stage
-from expmgr.training import shards
+from expmgr.training import learning_rates, shards
 from expmgr.training.internals import connectors, loops, progress
 from expmgr.training.internals.connectors import callbacks_of
 from expmgr.training.state import KEY, TrainingState
 from expmgr.training.tensor_io import read_state
 from expmgr.training.trees import copied
-
-log = logging.getLogger(__name__)
 
 _START_HOOKS = ("on_fit_start", "on_train_start", "on_train_epoch_start")
 _COPIED_BY_LIGHTNING = ("state_dict", "optimizer_states", "callbacks")
@@ -30,36 +27,32 @@ class Restorer:
         self._trainer, self._path, self._config, self._name, self._forks = trainer, path, config, name, forks
         self._saved: dict[str, Any] = {}
         self._fit_loop: dict[str, Any] = {}
-        self._configured_rates: list[Any] = []
+        self._configured: learning_rates.Configured | None = None
         self.stage: Stage | None = None  # stays None for a file that expmgr did not write, and for weights alone
-        self.is_foreign = False
 
     def load(self) -> dict[str, Any]:
         """The checkpoint for Lightning to restore from."""
         if self._forks and self._config.load == "weights":
             self._load_weights()
             return {}
+        self.note_configuration()  # a sharded model's optimizers are already there, and about to be loaded
         checkpoint = self._read(optimizers=True)
         if "lr_schedulers" not in checkpoint:
             raise ConfigError("resume.checkpoint", f"{self._name} holds only weights. Add resume.load=weights.")
-        self.is_foreign = KEY not in checkpoint
-        if not self.is_foreign:
+        if KEY in checkpoint:
             self._saved = checkpoint[KEY] | {"forked": self._forks}
             self._fit_loop = copied(checkpoint["loops"]["fit_loop"])
             self.stage = Stage[self._saved["stage"].upper()]
         return checkpoint
 
-    def note_configured_rates(self) -> None:
-        self._configured_rates = self._rates()
+    def note_configuration(self) -> None:
+        if self._trainer.optimizers:
+            self._configured = learning_rates.Configured(self._trainer)
 
     def prepare(self, state: TrainingState) -> None:
         """Once Lightning has restored its part, and before the start hooks run again."""
-        if self._forks and self._configured_rates and self._rates() != self._configured_rates:
-            log.warning(
-                "The checkpoint's optimizer settings replace the config's: learning rate %s instead of %s. "
-                "With resume.load=weights the config's apply.",
-                *(", ".join(map(str, rates)) for rates in (self._rates(), self._configured_rates)),
-            )
+        if self._forks and self._configured:
+            self._configured.warn_if_replaced()
         if self.stage is not None:
             loops.switch_off_restart(self._trainer.fit_loop)
             state.adopt_seeds(self._saved)
@@ -72,6 +65,8 @@ class Restorer:
         """Undo what the start hooks did to saved state, and put back the rest. Tell whether the loaders are placed."""
         if self._has_start_hooks():
             connectors.restore_again(self._trainer, self._read(optimizers=True))
+        if self._configured and not self._forks and tuple(self._saved["limits"]) != state.limits:
+            self._configured.follow_new_schedules()
         progress.restore_loop(self._trainer, self._fit_loop)
         return state.restore(self._saved)
 
@@ -108,10 +103,6 @@ class Restorer:
             raise ConfigError(
                 "resume.checkpoint", f"the weights of {self._name} do not fit this model. {error}"
             ) from None
-
-    def _rates(self) -> list[Any]:
-        groups = (group for optimizer in self._trainer.optimizers for group in optimizer.param_groups)
-        return [group.get("initial_lr", group.get("lr")) for group in groups]
 
     def _has_start_hooks(self) -> bool:
         """Loading twice costs time, so it is skipped where no hook could have changed anything."""

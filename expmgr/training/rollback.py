@@ -12,11 +12,13 @@ from typing import Any
 import torch
 from lightning import Callback, LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.nn.parameter import is_lazy
 
 from expmgr.runs.manifest import Position, Stage
 from expmgr.training import hyperparameters
 from expmgr.training.internals import progress
 from expmgr.training.internals.connectors import callbacks_of, datamodule_of
+from expmgr.training.learning_rates import group_settings
 from expmgr.training.state import TrainingState
 from expmgr.training.trees import copy_leaf, first_difference, local_part, map_leaves
 
@@ -24,7 +26,7 @@ from expmgr.training.trees import copy_leaf, first_difference, local_part, map_l
 _COPIED_BYTES = 1 << 18
 _LIGHTNINGS_KEYS = {
     *("epoch", "global_step", "pytorch-lightning_version", "state_dict", "loops", "callbacks", "optimizer_states"),
-    *("lr_schedulers", "hparams_name", "datamodule_hparams_name", *hyperparameters.KEYS),
+    *("lr_schedulers", "hparams_name", "datamodule_hparams_name", *hyperparameters.KEYS, *hyperparameters.TYPE_KEYS),
 }
 
 
@@ -54,7 +56,7 @@ class Rollback:
         self._buffer_versions: dict[tuple[int, str], int] = {}
         self._moving_buffers: set[tuple[int, str]] = set()
         self._hook_state: dict[str, Any] = {}
-        self._hook_state_is_marked = self.batch_began = False
+        self._hook_state_is_marked = self.batch_began = self._materialised = False
 
     @property
     def position(self) -> Position | None:
@@ -64,6 +66,11 @@ class Rollback:
         self._mark, self._why_not = None, why
 
     def mark(self, position: Position) -> None:
+        if not self._materialised:
+            self._materialised = not any(is_lazy(buffer) for buffer in self._trainer.lightning_module.buffers())
+            self._materialised &= not any(map(is_lazy, self._state.parameters.values()))
+            if not self._materialised:
+                return
         trainer, watched = self._trainer, list[torch.Tensor](self._state.parameters.values())
 
         def hold(leaf: Any) -> Any:
@@ -88,7 +95,7 @@ class Rollback:
             moving=self._state.moving_parts(),
             lightnings=map_leaves(lightnings, hold),
             fit_loop=progress.capture_loop(trainer.fit_loop),
-            groups=[[map_leaves(_settings(group), hold) for group in o.param_groups] for o in trainer.optimizers],
+            groups=[[map_leaves(group_settings(group), hold) for group in o.param_groups] for o in trainer.optimizers],
             buffers=list(self._hold_buffers(watched)),
             extra_states=[(m, map_leaves(m.get_extra_state(), hold)) for m in self._with_extra_state()],
             watched=watched,
@@ -167,10 +174,6 @@ def _install(buffers: list[tuple[torch.nn.Module, str, Any]], extra_states: list
         module._buffers[name] = tensor
     for module, extra_state in extra_states:
         module.set_extra_state(map_leaves(extra_state, copy_leaf))
-
-
-def _settings(group: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in group.items() if name not in ("params", "param_names")}
 
 
 def _sample(tensor: torch.Tensor) -> torch.Tensor:

@@ -3,14 +3,15 @@
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning import Callback, LightningDataModule, LightningModule, Trainer
-from lightning.pytorch.callbacks import Timer
+from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder, Timer
 
-from expmgr.errors import DamagedCheckpointError, ExpmgrError, explained_io_errors
+from expmgr.errors import ConfigError, DamagedCheckpointError, ExpmgrError, explained_io_errors
 from expmgr.platforms.lookout import Lookout
 from expmgr.platforms.notices import Notice, NoticeReceived
 from expmgr.runs.catalog import CHECKPOINTS
@@ -21,6 +22,7 @@ from expmgr.runs.spec import RunSpec
 from expmgr.runs.start import open_checkpoint
 from expmgr.training.boundaries import Boundaries, agree_on_notice
 from expmgr.training.checkpointer import Checkpointer, Leader
+from expmgr.training.hyperparameters import without_secrets
 from expmgr.training.internals import connectors, loops, progress
 from expmgr.training.internals.connectors import callbacks_of
 from expmgr.training.journal_logger import JournalLogger
@@ -49,18 +51,19 @@ class Session:
         self._peers: PeerWatch | None = None
         self._leader: Leader | None = None
         self._copies = ExitStack()
-        self._logger = JournalLogger()
+        self._logger = JournalLogger(trainer.default_root_dir)
         self._plan: Plan
         self._state: TrainingState
 
     def fit(self, model: LightningModule, datamodule: LightningDataModule | None, train: Any, validation: Any) -> None:
         trainer, hooks = self._trainer, _Hooks(self)
+        mask = partial(without_secrets, secrets=self._spec.secrets)
         with ExitStack() as stack:
             stack.enter_context(self._copies)
-            stack.enter_context(connectors.connected(trainer, self._load, self._last_word))
+            stack.enter_context(connectors.connected(trainer, self._load, mask, self._last_word))
             stack.enter_context(loops.driven(trainer, self))
             for owner in (model, datamodule):
-                stack.enter_context(connectors.logged_hyperparameters(owner, self._mask))
+                stack.enter_context(connectors.logged_hyperparameters(owner, mask))
             for logger in trainer.loggers if trainer.is_global_zero else ():
                 connectors.continue_logger(logger, self._spec.id)
             # First among the callbacks, to hear of an update before any other acts. Last among the loggers, so that
@@ -147,6 +150,12 @@ class Session:
     def _load(self) -> dict[str, Any]:
         """The ranks have met and the model is whole: open the run, and give Lightning what it is to restore."""
         trainer, spec = self._trainer, self._spec
+        for callback in callbacks_of(trainer):
+            if isinstance(callback, LearningRateFinder | BatchSizeFinder):
+                problem = f"{type(callback).__name__} runs fits of its own, which would be taken for this run's."
+                raise ConfigError(
+                    "callbacks", f"{problem} Use Lightning's Tuner first, and put its result in the config."
+                )
         self.ranks = ranks = Ranks(distributed=trainer.world_size > 1)
         if ranks.size > 1:
             self._peers = PeerWatch(self._last_word)
@@ -241,11 +250,6 @@ class Session:
             if holds:
                 self.inexact(reason)
 
-    def _mask(self, hyperparameters: Any) -> Any:
-        secrets = self._spec.secrets
-        masked = secrets.mask_config(dict(hyperparameters), {})
-        return {name: secrets.scrub(value) if isinstance(value, str) else value for name, value in masked.items()}
-
     def _release(self, hooks: Callback) -> None:
         if self._leader:
             self._leader.saver.wait()
@@ -268,7 +272,7 @@ class _Hooks(Callback):
 
     def on_fit_start(self, *_: Any) -> None:
         if self._session.restorer:
-            self._session.restorer.note_configured_rates()
+            self._session.restorer.note_configuration()
 
     def on_train_batch_start(self, *_: Any) -> None:
         if self._session.boundaries:

@@ -16,7 +16,7 @@ from expmgr.training.internals.connectors import callbacks_of, datamodule_of
 from expmgr.training.loaders.feed import Loaders
 from expmgr.training.randomness import capture_rng, restore_rng
 from expmgr.training.ranks import Ranks
-from expmgr.training.trees import copied, portable, tensors_in, to_device
+from expmgr.training.trees import LazyCopier, copied, is_plain, portable, tensors_in, to_device
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +36,13 @@ class TrainingState:
         self._metrics: dict[str, Metric] = {}
         self._epoch_rng: dict[str, Any] = {}
         self._dropped: set[str] = set()
+        self._copier = LazyCopier()
+        # Lightning's manual has a module collect its steps' outputs in a list, for the end of the epoch.
+        self._collections = [name for name, value in vars(trainer.lightning_module).items() if _is_empty_list(value)]
+
+    @property
+    def limits(self) -> tuple[int, int | None]:
+        return self.trainer.max_steps, self.trainer.max_epochs
 
     def survey(self) -> None:
         """Walking a large model costs too much for every step, so it is done once an epoch."""
@@ -52,10 +59,14 @@ class TrainingState:
 
     def moving_parts(self) -> dict[str, Any]:
         """Copies of all that expmgr adds which a batch or a validation can change."""
+        model = self.trainer.lightning_module
         return {
             "rng": capture_rng(self._device),
             "loaders": self._loaders.state() if self._loaders else None,
-            "logging": progress.capture_logging(self.trainer, self._metrics),
+            "logging": progress.capture_logging(self.trainer, self._metrics, self._copier),
+            "collections": {
+                name: list(items) for name in self._collections if type(items := getattr(model, name)) is list
+            },
             "should_stop": self.trainer.should_stop,
             "eval_mode": [name for name, module in self.modules.items() if not module.training],
             "loader_epochs": progress.loader_epochs(self.trainer),
@@ -67,12 +78,14 @@ class TrainingState:
         for key in hyperparameters.KEYS:
             if key in checkpoint:
                 checkpoint[key] = hyperparameters.plain_hyperparameters(checkpoint[key], self._secrets, self._drop)
-                checkpoint.pop(f"{key}_type", None)
+        # In place of OmegaConf's class. Given any string, Lightning loads them as a dict with attribute access.
+        checkpoint |= {key: "AttributeDict" for key in hyperparameters.TYPE_KEYS if key in checkpoint}
         return checkpoint
 
     def complete(self, checkpoint: dict[str, Any], stage: Stage, moving: dict[str, Any]) -> dict[str, Any]:
         """Add expmgr's part. Every rank calls this, and rank 0's result is the checkpoint."""
         own = moving | {"epoch_rng": self._epoch_rng, "buffers": self._own_buffers(checkpoint)}
+        own["collections"] = {name: items for name, items in own["collections"].items() if is_plain(items)}
         if not self.trainer.lightning_module.automatic_optimization:  # the user decides when gradients are cleared
             own["gradients"] = {name: p.grad for name, p in self.parameters.items() if type(p.grad) is torch.Tensor}
         if not self._ranks.is_leader:
@@ -81,6 +94,7 @@ class TrainingState:
             KEY: {
                 "stage": stage.name.lower(),
                 "seed": self._seed,
+                "limits": self.limits,
                 "frozen": [name for name, parameter in self.parameters.items() if not parameter.requires_grad],
                 "validation_metrics": sorted(self.validation_metrics),
                 "ranks": self._ranks.gather(to_device(portable(own), "cpu")),
@@ -144,6 +158,8 @@ class TrainingState:
                 parameter.requires_grad_(name not in frozen)
             if name in own.get("gradients", {}):
                 parameter.grad = own["gradients"][name].to(parameter.device, copy=True)
+        for name in own["collections"].keys() & self._collections:
+            setattr(self.trainer.lightning_module, name, to_device(own["collections"][name], self._device))
         for name, value in own.get("buffers", {}).items():
             self.trainer.lightning_module.get_buffer(name).copy_(value)
 
@@ -170,6 +186,10 @@ class TrainingState:
             log.info(
                 "Hyperparameter %r is an object, so checkpoints leave it out. Pass it to load_from_checkpoint.", name
             )
+
+
+def _is_empty_list(value: Any) -> bool:
+    return type(value) is list and not value
 
 
 def _is_small(state: Any) -> bool:

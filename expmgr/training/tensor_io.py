@@ -1,11 +1,13 @@
 """A checkpoint to and from one ordinary ``torch.save`` file."""
 
+import gc
 import io
 import pickle
 import zipfile
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +20,7 @@ from expmgr.runs.manifest import FileDigest
 from expmgr.storage import Storage
 from expmgr.training.trees import map_leaves, portable, tensors_in
 
+_GATHERED_BYTES = 1 << 18
 # Arrays are data and run no code, and users' own states (a NumPy generator's, say) are full of them.
 _NUMPY: list[Any] = [
     np.ndarray,
@@ -36,16 +39,18 @@ def write_state(storage: Storage, key: str, checkpoint: dict[str, Any], size: in
     """Streams, so it needs no second copy of the state. ``advance`` may raise to abandon the file."""
     with storage.stream(key, size) as sink:
         file = StreamFile(HashingSink(sink, advance))
+        buffered = io.BufferedWriter(file, _GATHERED_BYTES)  # the zip format has three writes for each tensor
         # The digest covers the whole file, and the zip format's CRC would cost as much as the write.
         with serialization.patch({"save.compute_crc32": False}):  # type: ignore[attr-defined]
-            torch.save(checkpoint, cast(IO[bytes], file))
+            torch.save(checkpoint, buffered)
+        buffered.flush()
         return file.finish()
 
 
 def read_state(path: Path, *, trust_pickle: bool, name: str) -> dict[str, Any]:
     """Maps the file, so tensors are read as they are copied into place."""
     try:
-        with _safe_load():
+        with _safe_load(), collector_paused():
             state = torch.load(path, map_location="cpu", weights_only=not trust_pickle, mmap=True)
     except pickle.UnpicklingError as error:
         if trust_pickle:
@@ -111,6 +116,18 @@ class StreamFile(io.RawIOBase):
         if self._error:
             raise self._error
         return self._sink.digest()
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Making thousands of containers at once sets off full collections, each of which walks all that torch imported."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _safe_load() -> AbstractContextManager[None]:

@@ -10,6 +10,7 @@ import torch
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
+_LARGE = 1 << 14
 
 
 def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
@@ -36,6 +37,27 @@ def copy_leaf(leaf: Any) -> Any:
 
 def copied(tree: Any) -> Any:
     return map_leaves(tree, copy_leaf)
+
+
+class LazyCopier:
+    """Copies a large tensor again only once it has changed."""
+
+    def __init__(self) -> None:
+        self._last: dict[Any, tuple[torch.Tensor, int, torch.Tensor]] = {}
+
+    def copy(self, key: Any, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor) or value.is_inference() or value.numel() < _LARGE:
+            return copied(value)
+        last = self._last.get(key)
+        if last is None or last[0] is not value or last[1] != value._version:
+            last = self._last[key] = value, value._version, copy_leaf(value)
+        return last[2]
+
+
+def is_plain(tree: Any) -> bool:
+    leaves: list[Any] = []
+    map_leaves(tree, leaves.append)
+    return all(type(leaf) is torch.Tensor for leaf in leaves)
 
 
 def to_device(tree: Any, device: torch.device | str) -> Any:

@@ -79,6 +79,6 @@ def run(results: Results, scratch: Path, size: str, rounds: int) -> None:
             "expmgr, fetched and verified": lambda: timed(fetch_and_verify),
         }
         resumes = {
-            f"whole resume: {name}": row for name, row in resume_rows(size, f"{url}/runs", f"{url}/stock.ckpt").items()
+            f"resume: {name}": row for name, row in resume_rows(size, f"{url}/runs", f"{url}/stock.ckpt").items()
         }
         results.interleave(f"Load from MinIO, {size}", "s", rounds, rows | resumes)

@@ -10,6 +10,7 @@ import shutil
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import lightning
@@ -119,10 +120,13 @@ def saves(results: Results, scratch: Path, size: str, rounds: int) -> None:
 
 
 class Stopwatch(lightning.Callback):
-    """From just before the checkpoint is opened until the first batch: weights and optimizer are then in place."""
+    """From just before the checkpoint is opened until the weights are in the model, and until the first batch."""
 
     def setup(self, *_, **__) -> None:
         self.began = time.perf_counter()
+
+    def weights_loaded(self, *_) -> None:
+        self.to_weights = time.perf_counter() - self.began
 
     def on_train_batch_start(self, *_) -> None:
         self.seconds = time.perf_counter() - self.began
@@ -132,8 +136,9 @@ class Stopwatch(lightning.Callback):
 def resume_rows(size: str, root, stock_file: str, before: Callable[[str], None] = lambda _: None) -> dict:
     """After ``at_a_boundary`` has left a run in ``root``, and Lightning a file."""
 
-    def resume(ours: bool) -> float:
+    def resume(ours: bool, whole: bool) -> float:
         model, watch = Subject(size), Stopwatch()
+        model.register_load_state_dict_post_hook(watch.weights_loaded)
         gc.collect()
         with suppress(Done):
             if ours:
@@ -144,9 +149,13 @@ def resume_rows(size: str, root, stock_file: str, before: Callable[[str], None] 
             else:
                 before(stock_file)
                 stock_trainer(max_steps=100, callbacks=[watch]).fit(model, batches(), ckpt_path=stock_file)
-        return watch.seconds
+        return watch.seconds if whole else watch.to_weights
 
-    return {"Lightning, unverified": lambda: resume(False), "expmgr, verified": lambda: resume(True)}
+    return {
+        f"{tool}, to {'the first batch' if whole else 'the weights'}": partial(resume, tool.startswith("expmgr"), whole)
+        for whole in (False, True)
+        for tool in ("Lightning, unverified", "expmgr, verified")
+    }
 
 
 def loads(results: Results, scratch: Path, size: str, rounds: int) -> None:

@@ -20,7 +20,7 @@ from lightning.pytorch.utilities.migration.utils import _pl_migrate_checkpoint
 from torch.nn.parallel import DistributedDataParallel
 
 from expmgr.platforms.signals import shielded
-from expmgr.training import children
+from expmgr.training import children, hyperparameters
 from expmgr.training.internals.loops import recast
 from expmgr.training.trees import map_leaves, tensors_in
 
@@ -28,10 +28,12 @@ Checkpoint = dict[str, Any]
 
 
 @contextmanager
-def connected(trainer: Trainer, load: Callable[[], Checkpoint], last_word: Callable[[str], None]) -> Iterator[None]:
+def connected(
+    trainer: Trainer, load: Callable[[], Checkpoint], mask: Callable[[Any], Any], last_word: Callable[[str], None]
+) -> Iterator[None]:
     """``load`` is called once the ranks can talk and the model is whole. It returns {} where nothing is restored."""
     with ExitStack() as stack:
-        stack.enter_context(recast(trainer._checkpoint_connector, _Loader, load=load))
+        stack.enter_context(recast(trainer._checkpoint_connector, _Checkpoints, load=load, mask=mask))
         stack.enter_context(recast(trainer._signal_connector, _NoSignals))
         if type(trainer.strategy.launcher) is _SubprocessScriptLauncher:
             stack.enter_context(recast(trainer.strategy.launcher, _Launcher, last_word=last_word))
@@ -131,8 +133,14 @@ class _ContinuedCsv(ExperimentWriter):
                 self.metrics_keys = next(csv.reader(file), [])
 
 
-class _Loader(_CheckpointConnector):
+class _Checkpoints(_CheckpointConnector):
     load: Callable[[], Checkpoint]
+    mask: Callable[[Any], Any]
+
+    def dump_checkpoint(self, weights_only: bool | None = None) -> Checkpoint:
+        """The user's own checkpoints land in the run folder too."""
+        checkpoint = super().dump_checkpoint(weights_only)
+        return checkpoint | {key: self.mask(checkpoint[key]) for key in hyperparameters.KEYS if key in checkpoint}
 
     def _select_ckpt_path(self, *_: Any, **__: Any) -> None:
         """Never a stray ``hpc_ckpt_*``: the run decides where it goes on from."""

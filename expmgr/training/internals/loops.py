@@ -160,6 +160,7 @@ class _DrivenEpochLoop(_TrainingEpochLoop):
             data_fetcher.fetched = self.batch_progress.current.ready
             if not placed:
                 data_fetcher.feed.begin(self.trainer.current_epoch)
+            data_fetcher.length = data_fetcher.feed.length
             data_fetcher._start_profiler, data_fetcher._stop_profiler = self._on_before_fetch, self._on_after_fetch
         else:
             # A loader that has just loaded its own state must not be started a second time.
@@ -218,8 +219,7 @@ class _FeedFetcher(_DataFetcher):
         combined_loader._iterator = _SUPPORTED_MODES[mode]["iterator"](
             combined_loader.flattened, combined_loader.limits
         )
-        self.length = sized_len(combined_loader)
-        self.feed = self._loaders.for_training(combined_loader.flattened, mode, self.length)
+        self.feed = self._loaders.for_training(combined_loader.flattened, mode, lambda: sized_len(combined_loader))
 
     def __iter__(self) -> "_FeedFetcher":
         return self

@@ -11,7 +11,7 @@ from lightning.pytorch.trainer.connectors.logger_connector.result import _Metada
 from torchmetrics import Metric
 
 from expmgr.training.internals.loops import switch_off_restart
-from expmgr.training.trees import copied, to_device
+from expmgr.training.trees import LazyCopier, copied, to_device
 
 _SUMS = ("value", "cumulated_batch_size")
 _BOOKKEEPING = ("_forward_cache", "_computed", "_update_count", "has_reset")
@@ -70,12 +70,12 @@ def latest_metrics(trainer: Trainer) -> dict[str, float]:
     return {name: float(value) for name, value in metrics if torch.as_tensor(value).numel() == 1}
 
 
-def capture_logging(trainer: Trainer, metrics: dict[str, Metric]) -> dict[str, Any]:
+def capture_logging(trainer: Trainer, metrics: dict[str, Metric], copier: LazyCopier) -> dict[str, Any]:
     epoch_loop = trainer.fit_loop.epoch_loop
     return {
         "connector": {name: copied(getattr(trainer._logger_connector, name)) for name in _CONNECTOR},
         "results": {key: _capture_result(result) for key, result in epoch_loop._results.items()},
-        "metrics": {name: _capture_metric(metric) for name, metric in metrics.items()},
+        "metrics": {name: _capture_metric(metric, copier) for name, metric in metrics.items()},
         "validation_batches": dict(epoch_loop.val_loop._seen_batches_per_dataloader),
     }
 
@@ -124,7 +124,10 @@ def _capture_result(result: _ResultMetric) -> dict[str, Any]:
     }
 
 
-def _capture_metric(metric: Metric) -> dict[str, Any]:
+def _capture_metric(metric: Metric, copier: LazyCopier) -> dict[str, Any]:
     # A list of predictions only grows, so its tensors need no copies.
-    state = {name: list(v) if isinstance(v, list) else copied(v) for name, v in metric.metric_state.items()}
+    state = {
+        name: list(v) if isinstance(v, list) else copier.copy((id(metric), name), v)
+        for name, v in metric.metric_state.items()
+    }
     return state | {"_update_count": metric._update_count, "_computed": None}

@@ -18,8 +18,9 @@ def source_for(loader: Any, setting: Setting) -> Source:
 class Feed:
     """Combines loaders as Lightning's ``CombinedLoader`` does in the given mode."""
 
-    def __init__(self, sources: Sequence[Source], mode: str, length: int | None) -> None:
-        self._sources, self._mode, self._length = sources, mode, length
+    def __init__(self, sources: Sequence[Source], mode: str, measure: Callable[[], int | None]) -> None:
+        self._sources, self._mode, self._measure = sources, mode, measure
+        self.length: int | None = None  # of this epoch: with a bucketing sampler it varies
         self._epoch = self.done = 0
         # Without a length, the last batch is known only by looking ahead. A saved state must not count that look.
         self._ahead: Any = None
@@ -27,19 +28,20 @@ class Feed:
 
     @property
     def exhausted(self) -> bool:
-        return self._ahead is END if self._length is None else self.done >= self._length
+        return self._ahead is END if self.length is None else self.done >= self.length
 
     def begin(self, epoch: int) -> None:
         self._epoch, self.done, self._ahead, self._state_before_ahead = epoch, 0, None, None
         for source in self._sources:
             source.begin(epoch)
+        self.length = self._measure()
 
     def next(self) -> Any:
         """One batch from each loader, or END."""
         batches = END if self.exhausted else self._ahead or self._pull()
         if batches is not END:
             self.done += 1
-            if self._length is None:
+            if self.length is None:
                 self._state_before_ahead = [source.state() for source in self._sources]
                 self._ahead = self._pull()
         return batches
@@ -48,11 +50,18 @@ class Feed:
         # A look ahead that found the end has used nothing up.
         looked = self._state_before_ahead if self._ahead is not END else None
         sources = looked or [source.state() for source in self._sources]
-        return {"epoch": self._epoch, "done": self.done, "ended": self._ahead is END, "sources": sources}
+        return {
+            "epoch": self._epoch,
+            "done": self.done,
+            "length": self.length,
+            "ended": self._ahead is END,
+            "sources": sources,
+        }
 
     def load(self, state: dict[str, Any], old_world_size: int) -> None:
         self._epoch, self.done, self._ahead = state["epoch"], state["done"], END if state["ended"] else None
         setting = self._sources[0].setting
+        self.length = state["length"] if old_world_size == setting.world_size else self._measure()
         if len(state["sources"]) != len(self._sources):
             setting.inexact(f"there are {len(self._sources)} training loaders instead of {len(state['sources'])}")
             for source in self._sources:
@@ -111,12 +120,12 @@ class Loaders:
         self._salts: dict[str, dict[str, int]] = {}
         self._validation: list[ValidationLoader] = []
 
-    def for_training(self, loaders: Sequence[Any], mode: str, length: int | None) -> Feed:
+    def for_training(self, loaders: Sequence[Any], mode: str, measure: Callable[[], int | None]) -> Feed:
         if self.feed:
             self.feed.close()
         setting = Setting(self.seed, self._rank, self._world_size, self._inexact)
         sources = [source_for(loader, self._numbered(setting, "train", i)) for i, loader in enumerate(loaders)]
-        self.feed = Feed(sources, mode, length)
+        self.feed = Feed(sources, mode, measure)
         return self.feed
 
     def for_validation(self, loaders: Sequence[Any], point: Callable[[], int]) -> list[Any]:

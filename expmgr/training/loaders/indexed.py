@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, RandomSampler, SequentialSampler
 
 from expmgr.platforms.signals import shielded
-from expmgr.training.loaders.inspection import digest_arrays, digest_memory, owned_generators
+from expmgr.training.loaders.inspection import digest_arrays, digest_memory, is_stateful, owned_generators
 from expmgr.training.loaders.source import END, Pass, Setting, Source
 from expmgr.training.randomness import RandomStream, derive_seed, digest_generators, seeded
 
@@ -27,10 +27,13 @@ class IndexedSource(Source):
         fetch_generators = owned_generators(loader.dataset, loader.collate_fn, loader.generator)
         setting.salts.setdefault("order", digest_generators(self._sampler_generators))
         setting.salts.setdefault("fetch", digest_generators(fetch_generators))
+        if setting.resumable and is_stateful(loader) and is_stateful(loader.dataset):
+            setting.inexact(f"the state_dict of the map-style dataset in {setting.name} is not saved")
         self._tasks = _Tasks()
         # Its own generator, so that starting workers draws nothing from the global one.
+        self._fetch = _Fetch(loader)
         self._inner = DataLoader(
-            _Fetch(loader), sampler=self._tasks, generator=torch.Generator(), **self._worker_options()
+            self._fetch, sampler=self._tasks, generator=torch.Generator(), **self._worker_options()
         )
         # After a resize: the old order, how many of its samples were used, and at which batch the new ranks took over.
         self._carried: dict[str, Any] | None = None
@@ -70,6 +73,7 @@ class IndexedSource(Source):
         seed = derive_seed(self.setting.seed, self.setting.salts["fetch"], place.epoch, place.cycle, self.setting.rank)
         numbered = enumerate(self._indices(place), place.done)
         self._tasks.pending = ((derive_seed(seed, number), indices) for number, indices in numbered)
+        self._fetch.searched_by = 0  # a hook may have given the dataset new generators for this epoch
         with shielded():
             return iter(self._inner)
 
@@ -144,12 +148,12 @@ class _Fetch(Dataset[Any]):
         self._collate: Callable[[Any], Any] = loader.collate_fn
         self._batched = loader.batch_sampler is not None
         self._generators: list[Any] = []
-        self._searched_by = 0
+        self.searched_by = 0
 
     def __getitem__(self, task: Task) -> Any:
         seed, indices = task
-        if self._searched_by != os.getpid():  # a worker_init_fn may have made new ones
-            self._searched_by, self._generators = os.getpid(), owned_generators(self._dataset, self._collate)
+        if self.searched_by != os.getpid():  # a worker_init_fn may have made new ones
+            self.searched_by, self._generators = os.getpid(), owned_generators(self._dataset, self._collate)
         with seeded(seed, self._generators):
             if not self._batched:
                 return self._collate(self._dataset[indices])

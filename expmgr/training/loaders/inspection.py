@@ -20,9 +20,14 @@ _MOST_ITEMS = 200
 # Larger arrays, which may be mapped files, are sampled at this many places.
 _HASHED_WHOLE_BYTES = 64 << 20
 _SAMPLED_VALUES = 256
-_OPAQUE = (type, ModuleType, FunctionType, lightning.Trainer, lightning.LightningModule, lightning.LightningDataModule)
+_CONTAINERS = (list, tuple, deque, dict)
+_OPAQUE = (str, bytes, float, type, ModuleType, FunctionType, lightning.Trainer)
 # Lightning's wrapper for custom samplers keeps the last epoch's order here, and draws it anew each time.
 _CACHES = {"_sampler_list"}
+
+
+def is_stateful(item: Any) -> bool:
+    return callable(getattr(item, "state_dict", None)) and callable(getattr(item, "load_state_dict", None))
 
 
 def owned_generators(*roots: Any, skip: Any = None) -> list[Any]:
@@ -55,23 +60,26 @@ def digest_arrays(dataset: Any) -> int:
 
 
 def _reachable(roots: Any, skip: Any) -> Iterator[Any]:
-    """Breadth first and bounded, in an order that is the same in every process."""
-    pending, seen = deque(roots), {id(skip)}
-    for _ in range(_MOST_OBJECTS):
-        if not pending:
-            return
-        item = pending.popleft()
+    """Bounded, in an order that is the same in every process. Objects come before the rows of data in containers."""
+    objects, containers, seen = deque(roots), deque[Any](), {id(skip)}
+    while (objects or containers) and len(seen) < _MOST_OBJECTS:
+        item = (objects or containers).popleft()
         if isinstance(item, int):
             yield item
         elif id(item) not in seen and not isinstance(item, _OPAQUE):
             seen.add(id(item))
             yield item
-            pending.extend(_children(item))
+            for child in _children(item):
+                (containers if isinstance(item, _CONTAINERS) and isinstance(child, _CONTAINERS) else objects).append(
+                    child
+                )
 
 
 def _children(item: Any) -> Iterator[Any]:
-    if isinstance(item, list | tuple | deque | dict):
+    if isinstance(item, _CONTAINERS):
         yield from islice(item.values() if isinstance(item, dict) else item, _MOST_ITEMS)
+    elif isinstance(item, lightning.LightningModule):  # reached through a collate_fn; its weights are not data
+        yield from (value for value in vars(item).values() if isinstance(value, GENERATOR_TYPES))
     elif isinstance(item, MethodType):
         yield item.__self__
     elif isinstance(item, partial):

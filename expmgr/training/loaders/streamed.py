@@ -3,9 +3,8 @@
 import logging
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from itertools import islice
-from multiprocessing.sharedctypes import RawValue
 from typing import Any
 
 import torch
@@ -13,16 +12,14 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from expmgr.console import count
 from expmgr.platforms.signals import shielded
-from expmgr.training.loaders.inspection import digest_arrays, digest_memory
+from expmgr.training.loaders.inspection import digest_arrays, digest_memory, is_stateful
 from expmgr.training.loaders.source import END, Pass, Setting, Source, unchanged
-from expmgr.training.randomness import derive_seed, seeded
+from expmgr.training.randomness import RandomStream, capture_rng, derive_seed, restore_rng
 from expmgr.training.trees import copied
 
 log = logging.getLogger(__name__)
 
-
-def is_stateful(item: Any) -> bool:
-    return callable(getattr(item, "state_dict", None)) and callable(getattr(item, "load_state_dict", None))
+_CPU = torch.device("cpu")
 
 
 def is_plain_loader(loader: Any) -> bool:
@@ -92,7 +89,7 @@ class StreamedSource(Source):
     def _start(self, place: Pass, state: Any = None) -> Iterator[Any]:
         # No rank in the seed: as in plain Lightning, ranks that shard one shuffled order must draw the same one.
         seed = derive_seed(self.setting.seed, place.epoch, place.cycle)
-        self._stream.seed.value = seed
+        self._stream.seed = seed
         self._generator.manual_seed(self.setting.seed if self._persistent else seed)
         if state is not None:
             self._inner.load_state_dict(copied(state))
@@ -147,7 +144,11 @@ class StreamedSource(Source):
 
 
 class _Stream(IterableDataset[Any]):
-    """Makes each batch under a seed of its own, in whichever process it runs, and knows how far it has come."""
+    """Makes the batches, in whichever process it runs, and knows how far it has come.
+
+    A stream may shard or split by the random numbers that it draws, so they are not reseeded within a pass. A worker's
+    are left as torch and the user's ``worker_init_fn`` set them; in the main process they are a stream of their own.
+    """
 
     def __init__(
         self,
@@ -157,36 +158,41 @@ class _Stream(IterableDataset[Any]):
         drop_last: bool = False,
     ) -> None:
         self._items, self._collate, self._batch_size, self._drop_last = items, collate, batch_size, drop_last
-        self.seed = RawValue("q", 0)  # reaches workers that are already running
+        self.seed = 0
+        self._randomness: AbstractContextManager[None] = nullcontext()
         self._iterator: Any = None
         self._done = 0
         self._pending: dict[str, Any] = {}
 
     def state_dict(self) -> dict[str, Any]:
         holders = {"items": self._items, "iterator": None if self._iterator is self._items else self._iterator}
-        return {"done": self._done} | {k: copied(v.state_dict()) for k, v in holders.items() if is_stateful(v)}
+        own = {name: copied(holder.state_dict()) for name, holder in holders.items() if is_stateful(holder)}
+        if own:
+            with self._randomness:
+                own["rng"] = capture_rng(_CPU)
+        return own | {"done": self._done}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._pending = state
 
     def __iter__(self) -> Iterator[Any]:
-        worker = get_worker_info()
-        seed = derive_seed(self.seed.value, worker.id if worker else 0)
         state, self._pending = self._pending, {}
-        own_state = "items" in state or "iterator" in state
-        with seeded(seed):
+        self._randomness = nullcontext() if get_worker_info() else RandomStream(self.seed)
+        with self._randomness:
             if "items" in state:
                 self._items.load_state_dict(state["items"])
             self._iterator = iter(self._items)
             if "iterator" in state:
                 self._iterator.load_state_dict(state["iterator"])
+            if "rng" in state:
+                restore_rng(state["rng"], _CPU)
         self._done = state.get("done", 0)
-        return self._batches(seed, self._done if own_state else 0)
+        return self._batches(self._done if "rng" in state else 0)
 
-    def _batches(self, seed: int, number: int) -> Iterator[Any]:
-        size, iterator = self._batch_size or 1, self._iterator
+    def _batches(self, number: int) -> Iterator[Any]:
+        size, iterator, randomness = self._batch_size or 1, self._iterator, self._randomness
         while True:
-            with seeded(derive_seed(seed, number)):
+            with randomness:
                 samples = list(islice(iterator, size))
                 if not samples or (self._drop_last and len(samples) < size):
                     return
