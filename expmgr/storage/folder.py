@@ -1,6 +1,5 @@
 """Storage in a folder, local or on a network file system."""
 
-import ctypes
 import errno
 import os
 import re
@@ -8,15 +7,14 @@ import secrets
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from expmgr.console import Advance
+from expmgr.storage.base import Sink
+from expmgr.storage.direct_file import BUFFER_BYTES, DirectFile
 
 _PARTIAL = re.compile(r"\..+\.[0-9a-f]{8}\.expmgr-partial")
-_WRITE_BACK_BYTES = 8 << 20
-_SYNC_FILE_RANGE_WRITE = 2
-_sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)
 
 
 class Folder:
@@ -72,8 +70,8 @@ class Folder:
         with self._publishing(key, _link) as file:
             file.write(data)
 
-    def stream(self, key: str, size_hint: int = 0) -> AbstractContextManager["_File"]:
-        return self._publishing(key, os.replace)
+    def stream(self, key: str, size_hint: int = 0) -> AbstractContextManager[Sink]:
+        return self._publishing(key, os.replace, large=size_hint > BUFFER_BYTES)
 
     def open_log(self, folder: str, suffix: str) -> "_AppendedFile":
         return _AppendedFile(self.local_path / folder / f"000001{suffix}")
@@ -102,40 +100,22 @@ class Folder:
             return []
 
     @contextmanager
-    def _publishing(self, key: str, publish: Callable[[Path, Path], None]) -> Iterator["_File"]:
+    def _publishing(self, key: str, publish: Callable[[Path, Path], None], large: bool = False) -> Iterator[Sink]:
         path = self.local_path / key
         partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.expmgr-partial")
         _make_folder(path.parent)
         try:
-            descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-            try:
-                yield _File(descriptor)
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+            with (
+                partial.open("xb") as plain,
+                closing(DirectFile(plain.fileno())) if large else nullcontext(plain) as file,
+            ):
+                yield file
+                file.flush()
+                os.fsync(plain.fileno())
             publish(partial, path)
         finally:
             self.delete(str(partial.relative_to(self.local_path)))
         _sync_folder(path.parent)
-
-
-class _File:
-    """Starts write-back as it goes, so that the disk works while the rest is copied and fsync has little left."""
-
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-        self._written = self._handed_over = 0
-
-    def write(self, data: bytes | memoryview, /) -> None:
-        view = memoryview(data)
-        while view:
-            size = os.write(self._descriptor, view[:_WRITE_BACK_BYTES])
-            view = view[size:]
-            self._written += size
-            if _sync_file_range and self._written - self._handed_over >= _WRITE_BACK_BYTES:
-                span = ctypes.c_int64(self._handed_over), ctypes.c_int64(self._written - self._handed_over)
-                _sync_file_range(self._descriptor, *span, _SYNC_FILE_RANGE_WRITE)
-                self._handed_over = self._written
 
 
 class _AppendedFile:

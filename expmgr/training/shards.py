@@ -17,7 +17,7 @@ from expmgr.runs.digests import HashingSink
 from expmgr.runs.manifest import STATE_FILE, FileDigest
 from expmgr.storage import Storage
 from expmgr.training.ranks import Ranks
-from expmgr.training.tensor_io import StreamFile, write_state
+from expmgr.training.tensor_io import StreamFile, size_of, write_state
 
 REST_FILE = "meta.pt"
 
@@ -36,7 +36,7 @@ def write_shards(folder: Storage, checkpoint: dict[str, Any], ranks: Ranks) -> d
     """Every rank calls this, and all raise if one fails. Rank 0 gets the digests of all files."""
     sharded, rest = split(checkpoint)
     writer = dcp.FileSystemWriter(STATE_FILE, sync_files=False)  # type: ignore[attr-defined]
-    writer.fs = files = _StorageFiles(folder)
+    writer.fs = files = _StorageFiles(folder, size_of(sharded) // ranks.size)
     try:
         dcp.save(sharded, storage_writer=writer, process_group=ranks.group)  # type: ignore[attr-defined]
     except dcp.CheckpointException as error:  # type: ignore[attr-defined]
@@ -76,14 +76,14 @@ class _IndexUnpickler(pickle.Unpickler):
 class _StorageFiles(FileSystem):
     """The manifest is the commit here, so torch's own write-then-rename of its index is left out."""
 
-    def __init__(self, folder: Storage) -> None:
-        self._folder = folder
+    def __init__(self, folder: Storage, size_hint: int) -> None:
+        self._folder, self._size_hint = folder, size_hint
         self.digests: dict[str, FileDigest] = {}
 
     @contextmanager
     def create_stream(self, path: str | os.PathLike[str], mode: str) -> Generator[io.IOBase, None, None]:
         key = os.fspath(path).removesuffix(".tmp")
-        with self._folder.stream(key) as sink:
+        with self._folder.stream(key, self._size_hint) as sink:
             file = StreamFile(HashingSink(sink, lambda _: None))
             yield file
             self.digests[key] = file.finish()
