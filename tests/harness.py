@@ -19,7 +19,7 @@ TINY = ("--config-dir", str(REPOSITORY / "tests/conf"), "+exp=tiny")
 PATIENCE = 120
 
 _warm = multiprocessing.get_context("forkserver")
-_warm.set_forkserver_preload(["lightning", "torch._dynamo", "hydra", "expmgr.training.session", "tests.harness"])
+_warm.set_forkserver_preload(["tests.warm"])
 
 
 class Launch:

@@ -1,14 +1,18 @@
 """Several ranks, as real gloo processes."""
 
 import collections
+import pickle
 import signal
 
 import psutil
 import pytest
 import torch
 
+from expmgr import ExpmgrError
+from expmgr.training import shards
 from tests.harness import TINY, assert_same_run, final_state
 from tests.servers import free_port
+from tests.test_resolution import Payload
 
 DDP = ("trainer.devices=2", "trainer.strategy=ddp", "data.size=64")
 SHARDED = ("model._target_=tests.tiny.ShardedModel", "data.size=64")
@@ -19,13 +23,10 @@ def sharded(ranks):
     return (*SHARDED, f"trainer.devices={ranks}", f"trainer.strategy={{{strategy},data_parallel_size:{ranks}}}")
 
 
-def external(lab, ranks, *overrides, trouble="", options=()):
+def external(lab, ranks, *overrides, trouble=""):
     """One launch for each rank, as srun or torchrun starts them, so that each one's status can be seen."""
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks), "NODE_RANK": "0"}
-    return [
-        lab.start(*overrides, *options, trouble=trouble, env=shared | {"LOCAL_RANK": str(rank)})
-        for rank in range(ranks)
-    ]
+    return [lab.start(*overrides, trouble=trouble, env=shared | {"LOCAL_RANK": str(rank)}) for rank in range(ranks)]
 
 
 def together(lab, ranks, *overrides, expect, **options):
@@ -104,6 +105,12 @@ def test_when_a_rank_dies_or_fails_the_others_leave(lab, undisturbed_pair):
     assert_same_run(lab.run(), undisturbed_pair)
 
 
+def test_ranks_that_name_different_runs_are_refused(lab):
+    leader, _ = together(lab, 2, *DDP, "run.tag=${oc.env:LOCAL_RANK}", expect=1)
+    assert "The ranks name different runs" in leader.output
+    assert not lab.runs()
+
+
 def test_a_killed_rank_0_leaves_no_orphan(lab):
     launch = lab.start(*DDP, trouble="step:3@1=hold").wait_for("holding")
     ranks = [child for child in psutil.Process(launch.pid).children() if "expmgr.train" in child.cmdline()]
@@ -127,6 +134,15 @@ def test_a_sweep_under_lightnings_launcher(lab):
     assert sorted(run.state for run in lab.runs()) == ["finished", "preempted"]
     lab.train(*sweep, expect=0)
     assert sorted((run.state, len(run.attempts)) for run in lab.runs()) == [("finished", 1)] * 2 + [("finished", 2)]
+
+
+def test_a_sweep_whose_ranks_are_started_from_outside(lab):
+    sweep = ("-m", *DDP, "model.lr=0.01,0.02", "trainer.max_epochs=1")
+    together(lab, 2, *sweep, trouble="fit_end@1=SIGTERM", expect=75)
+    assert lab.run().state == "finished"
+    together(lab, 2, *sweep, trouble="step:1@0=SIGTERM", expect=75)
+    together(lab, 2, *sweep, expect=0)
+    assert sorted((run.state, len(run.attempts)) for run in lab.runs()) == [("finished", 1), ("finished", 2)]
 
 
 @pytest.mark.parametrize("sizes", [(2, 1), (1, 2), (2, 3, 1)])
@@ -171,6 +187,12 @@ def test_shards_are_dealt_out_anew_at_another_size(lab):
     assert "is sharded" in lab.train(*SHARDED, "resume.allow_resize=true", expect=1).output
     lab.train(*sharded(1), "resume.allow_resize=true", expect=0)
     assert (lab.run().state, lab.run().attempts[-1].first_step) == ("finished", 3)
+
+
+def test_the_index_of_shards_runs_no_code(tmp_path):
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(Payload()))
+    with pytest.raises(ExpmgrError, match=r"resume\.trust_pickle=true"):
+        shards.check_index(tmp_path)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

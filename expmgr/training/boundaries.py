@@ -10,10 +10,11 @@ from lightning import Trainer
 from expmgr.config.schema import Settings
 from expmgr.errors import TakenOverError
 from expmgr.platforms.lookout import Lookout
-from expmgr.platforms.notices import Notice, NoticeReceived
+from expmgr.platforms.notices import NoticeReceived
 from expmgr.runs.manifest import Position, Stage
 from expmgr.training.checkpointer import Checkpointer, Leader, Taken
 from expmgr.training.internals import progress
+from expmgr.training.joining import agree_on_notice
 from expmgr.training.ranks import Ranks
 from expmgr.training.rollback import CannotRollBackError
 from expmgr.training.state import TrainingState
@@ -33,15 +34,6 @@ class _Verdict(IntEnum):
     LEAVE = 3  # at the next boundary
     LEAVE_NOW = 4  # from the last boundary
     FAIL = 5
-
-
-def agree_on_notice(ranks: Ranks, lookout: Lookout) -> Notice:
-    """Once some rank is known to have a notice, give every rank the earliest."""
-    notices = filter(None, ranks.gather(lookout.inbox.notice))
-    notice = ranks.share(min(notices, key=lambda notice: notice.received, default=None))
-    assert notice
-    lookout.inbox.notice = notice
-    return notice
 
 
 class Boundaries:

@@ -11,14 +11,13 @@ from lightning import Callback, Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.callbacks import Checkpoint, ModelSummary, ProgressBar
 from lightning.pytorch.loggers import Logger
-from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
 from omegaconf import DictConfig, OmegaConf
 
 from expmgr.config.schema import TRAINER_DEFAULTS
 from expmgr.config.targets import check_targets
 from expmgr.console import count
 from expmgr.errors import ConfigError
-from expmgr.training.internals import connectors
+from expmgr.training.support import refuse_unsupported
 
 
 def build(key: str, config: Any, kind: type, **defaults: Any) -> Any:
@@ -61,11 +60,7 @@ def build_trainer(config: DictConfig, arguments: Mapping[str, Any], files: str |
         trainer = Trainer(**options)
     except (MisconfigurationException, ValueError, TypeError) as error:
         raise ConfigError("trainer", str(error)) from None
-    if connectors.spawns_ranks(trainer):
-        raise ConfigError("trainer.strategy", "ranks that are spawned or forked cannot be resumed. Use ddp.")
-    if isinstance(trainer.strategy, FSDPStrategy | DeepSpeedStrategy):
-        name = type(trainer.strategy).__name__
-        raise ConfigError("trainer.strategy", f"{name} is not supported. Use ModelParallelStrategy (FSDP2) or ddp.")
+    refuse_unsupported(trainer)
     return trainer
 
 

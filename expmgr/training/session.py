@@ -4,27 +4,24 @@ import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from lightning import Callback, LightningDataModule, LightningModule, Trainer
-from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder, Timer
 
-from expmgr.errors import ConfigError, DamagedCheckpointError, ExpmgrError, explained_io_errors
+from expmgr.errors import ExpmgrError
 from expmgr.platforms.lookout import Lookout
 from expmgr.platforms.notices import Notice, NoticeReceived
-from expmgr.runs.catalog import CHECKPOINTS
-from expmgr.runs.forks import open_origin
-from expmgr.runs.manifest import STATE_FILE, Position, Stage
+from expmgr.runs.manifest import Position, Stage
 from expmgr.runs.opening import Opening, Plan
 from expmgr.runs.spec import RunSpec
-from expmgr.runs.start import open_checkpoint
-from expmgr.training.boundaries import Boundaries, agree_on_notice
+from expmgr.training import support
+from expmgr.training.boundaries import Boundaries
 from expmgr.training.checkpointer import Checkpointer, Leader
 from expmgr.training.hyperparameters import without_secrets
-from expmgr.training.internals import connectors, loops, progress
+from expmgr.training.internals import connectors, loops
 from expmgr.training.internals.connectors import callbacks_of
+from expmgr.training.joining import open_together
 from expmgr.training.journal_logger import JournalLogger
 from expmgr.training.loaders.feed import Loaders
 from expmgr.training.ranks import PeerWatch, Ranks
@@ -93,7 +90,12 @@ class Session:
             assert self.restorer
             self.restorer.restore_metrics(self._state)
             return
-        self._warn_of_inexact_settings()
+        if not self.loaders:
+            self.inexact("resume.exact is false, so the loaders do not keep their place")
+        for key in support.settings_by_the_clock(self._trainer):
+            self.inexact(f"{key} goes by the clock")
+        if not connectors.settle_gradient_buckets(self._trainer):
+            self.inexact("DDP with static_graph sums the first step of three or more ranks in another order")
         if self.restorer:
             self.restorer.prepare(self._state)
         try:
@@ -150,16 +152,11 @@ class Session:
     def _load(self) -> dict[str, Any]:
         """The ranks have met and the model is whole: open the run, and give Lightning what it is to restore."""
         trainer, spec = self._trainer, self._spec
-        for callback in callbacks_of(trainer):
-            if isinstance(callback, LearningRateFinder | BatchSizeFinder):
-                problem = f"{type(callback).__name__} runs fits of its own, which would be taken for this run's."
-                raise ConfigError(
-                    "callbacks", f"{problem} Use Lightning's Tuner first, and put its result in the config."
-                )
+        support.refuse_unsupported(trainer)
         self.ranks = ranks = Ranks(distributed=trainer.world_size > 1)
         if ranks.size > 1:
             self._peers = PeerWatch(self._last_word)
-        self._plan, path = self._open()
+        self._plan, path = open_together(spec, ranks, self._lookout, self._opening, self._copies)
         if spec.settings.resume.exact:
             self.loaders = Loaders(torch.initial_seed(), ranks.rank, ranks.size, self.inexact)
         self._state = TrainingState(trainer, ranks, self.loaders, spec.config["seed"], spec.secrets)
@@ -172,46 +169,6 @@ class Session:
         if checkpoint:
             trainer.num_sanity_val_steps = 0
         return checkpoint
-
-    def _open(self) -> tuple[Plan, Path | None]:
-        ranks, spec, path = self.ranks, self._spec, None
-        self._leave_together_if_noticed()
-        decision: Plan | BaseException | None = None
-        if ranks.is_leader:
-            try:
-                self._lookout.learn_deadline()
-                with explained_io_errors(spec.storage.url):
-                    decision, path = self._opening.open(self._copies)
-            except (ExpmgrError, NoticeReceived) as error:
-                decision = error
-        decision = ranks.share(decision)
-        if isinstance(decision, Exception):
-            raise decision
-        self._leave_together_if_noticed()
-        assert isinstance(decision, Plan)
-        if not ranks.is_leader and decision.checkpoint:
-            path = self._fetch(decision)
-        elif not ranks.is_leader and decision.forks:
-            path = open_origin(str(spec.settings.resume.checkpoint), spec.settings.resume.load, self._copies)[1]
-        return decision, path
-
-    def _fetch(self, plan: Plan) -> Path:
-        """Rank 0 has checked the checkpoint where it lies. Only a download is checked again."""
-        assert plan.checkpoint
-        folder = self._spec.storage.local_path
-        try:
-            if folder is None:
-                return open_checkpoint(self._spec, plan.checkpoint, self._copies).state
-            if (path := folder / CHECKPOINTS / plan.checkpoint.name / STATE_FILE).exists():
-                return path
-        except DamagedCheckpointError as error:
-            raise ExpmgrError(f"Rank {self.ranks.rank} fetched {plan.checkpoint.name}, and {error}.") from None
-        raise ExpmgrError(f"Rank {self.ranks.rank} cannot see {path}. Choose a run.root that all machines share.")
-
-    def _leave_together_if_noticed(self) -> None:
-        if self.ranks.highest([self._lookout.inbox.notice is not None])[0]:
-            agree_on_notice(self.ranks, self._lookout)
-            raise NoticeReceived
 
     def _begin_training(self) -> Boundaries:
         """From here on there is work to lose."""
@@ -232,23 +189,6 @@ class Session:
         checkpointer = Checkpointer(self._state, self.ranks, self._plan, self._spec.storage, settings, self._leader)
         self.boundaries = Boundaries(self._state, checkpointer, self.ranks, self._lookout, settings, self._leader)
         return self.boundaries
-
-    def _warn_of_inexact_settings(self) -> None:
-        trainer = self._trainer
-        causes = {
-            "resume.exact is false, so the loaders do not keep their place": not self.loaders,
-            "trainer.val_check_interval goes by the clock": progress.validates_by_the_clock(trainer),
-            "trainer.max_time goes by the clock": any(
-                isinstance(callback, Timer) and callback.time_remaining() is not None
-                for callback in callbacks_of(trainer)
-            ),
-            "DDP with static_graph sums the first step of three or more ranks in another order": (
-                not connectors.settle_gradient_buckets(trainer)
-            ),
-        }
-        for reason, holds in causes.items():
-            if holds:
-                self.inexact(reason)
 
     def _release(self, hooks: Callback) -> None:
         if self._leader:

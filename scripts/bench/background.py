@@ -102,7 +102,7 @@ def run(results: Results, scratch: Path, size: str, rounds: int) -> None:
     }
     clocks: dict[str, list[Clock]] = {name: [] for name in tools}
     peaks: dict[str, list[float]] = {name: [] for name in tools}
-    for _ in range(rounds):
+    for _ in range(max(1, rounds // 2)):
         for name, tool in tools.items():
             peaks[name].append(extra_memory(lambda name=name, tool=tool: clocks[name].append(tool())))
             shutil.rmtree(scratch)

@@ -114,7 +114,7 @@ def saves(results: Results, scratch: Path, size: str, rounds: int) -> None:
         title = f"{size} ({nbytes / 1e6:.0f} MB in {len(tensors_in(state))} tensors)"
         results.interleave(f"Durable save, {title}", "s", rounds, {n: lambda n=n: alone(timed, n) for n in rows})
         memory = {n: lambda n=n: alone(extra_memory, n) for n in ("Lightning save_checkpoint", "expmgr, on notice")}
-        results.interleave(f"Extra memory for a save, {title}", "MB", 2, memory)
+        results.interleave(f"Extra memory for a save, {title}", "MB", 1, memory)
 
     at_a_boundary(size, scratch / "runs", measure)
 

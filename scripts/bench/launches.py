@@ -67,7 +67,7 @@ def cost_per_step(results: Results, scratch: Path, rounds: int) -> None:
                 jobs[tool] = start(tool, scratch / f"ranks{ranks}", 100_000, "--ranks", ranks)
                 _steps(jobs[tool], warm_up)
                 os.killpg(jobs[tool].pid, signal.SIGSTOP)
-            for _ in range(40 * rounds):
+            for _ in range(15 * rounds):
                 for tool, job in jobs.items():
                     os.killpg(job.pid, signal.SIGCONT)
                     times = _steps(job, turn + 2)[1:]  # the first was frozen in the middle
@@ -84,7 +84,7 @@ def _steps(job: subprocess.Popen, count: int) -> list[float]:
     return [float(job.stdout.readline().split()[2]) for _ in range(count)]
 
 
-def start_up(results: Results, scratch: Path, rounds: int, done: tuple[int, ...] = (100, 10_000)) -> None:
+def start_up(results: Results, scratch: Path, rounds: int, done: tuple[int, ...] = (100, 5_000)) -> None:
     def resume(tool: str, steps: int) -> float:
         seen = launch(tool, scratch / f"done{steps}", 10**6, "--small", "--every", 100, blow=(signal.SIGKILL, 1))
         return next(iter(seen.steps.values())) - seen.began

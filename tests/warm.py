@@ -1,0 +1,15 @@
+"""Imported by the process that launches are forked from: all that each would otherwise import for itself."""
+
+import gc
+
+import torch._dynamo  # noqa: F401
+from hydra.core.plugins import Plugins
+
+import expmgr.launch.app
+import expmgr.training.building
+import expmgr.training.settlement  # noqa: F401
+import tests.harness
+import tests.tiny  # noqa: F401
+
+Plugins.instance()
+gc.freeze()  # or each launch's first full collection copies most of the inherited memory
