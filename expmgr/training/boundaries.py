@@ -51,9 +51,10 @@ class Boundaries:
         self._trainer: Trainer = state.trainer
         self._rollback, self._pace = checkpointer.rollback, checkpointer.pace
         self._window_left = 0  # batches until the next optimizer step
+        self._polls_in_windows = True
         self._validation_polls = 0.0
         self._stuck_at: Position | None = None
-        self._first = True
+        self._first, self._first_step = True, self._trainer.global_step
         self._told_notice = self._told_slow = self._told_no_monitor = False
 
     def before_batch(self, window_starts: bool) -> None:
@@ -64,7 +65,9 @@ class Boundaries:
         self._first = False
         self._window_left = self._trainer.accumulate_grad_batches if window_starts else max(1, self._window_left - 1)
         if not window_starts:
-            return self._between_boundaries(self._window_left * self._pace.batch_seconds)
+            if self._polls_in_windows:
+                self._between_boundaries(self._window_left * self._pace.batch_seconds)
+            return
         position = Position(step)
         verdict = self._agree(self._save_due(position))
         if verdict >= _Verdict.LEAVE:
@@ -77,7 +80,6 @@ class Boundaries:
             self._rollback.forget("with manual optimization or LBFGS the weights can move at any time")
         elif self._settings.checkpoint.enabled and (self._settings.checkpoint.on_crash or self._window_left > 1):
             self._rollback.mark(position)
-        return None
 
     def batch_begins(self) -> None:
         self._rollback.batch_began = True
@@ -178,7 +180,8 @@ class Boundaries:
                 leader.attempt.check_still_owner()
             except TakenOverError as error:
                 leader.saver.fatal = error
-        verdict = _Verdict(self._ranks.highest([own])[0])
+        agreed, polls = self._ranks.highest([own, self._window_may_be_too_long()])
+        verdict, self._polls_in_windows = _Verdict(agreed), bool(polls)
         if verdict is _Verdict.FAIL:
             self._checkpointer.raise_if_fatal()
         if verdict >= _Verdict.LEAVE and not self._told_notice:
@@ -188,6 +191,13 @@ class Boundaries:
                 leader.attempt.note_notice(notice.source, notice.received)
                 leader.attempt.storage.give_up_at(lookout.kill_time(notice))
         return verdict
+
+    def _window_may_be_too_long(self) -> bool:
+        """If not, ranks need not wait for each other inside it, which accumulation is meant to spare them."""
+        if self._ranks.size == 1 or self._trainer.global_step == self._first_step or self._lookout.inbox.notice:
+            return True
+        window = self._trainer.accumulate_grad_batches * self._pace.batch_seconds
+        return window + self._save_seconds() >= self._lookout.grace_seconds / (2 * _CAUTION)
 
     def _leave(self, position: Position, taken: Taken | None = None) -> None:
         if self._leader:

@@ -31,6 +31,7 @@ class Model(GPT):
 
 
 def main() -> None:
+    print("imported", time.time(), flush=True)
     parser = argparse.ArgumentParser()
     parser.add_argument("tool", choices=["expmgr", "lightning"])
     parser.add_argument("folder", type=Path)

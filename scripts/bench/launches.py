@@ -10,8 +10,10 @@ import sys
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
+
+import psutil
 
 import expmgr
 from scripts.bench.table import Results
@@ -23,6 +25,7 @@ REPOSITORY = Path(__file__).parents[2]
 @dataclass
 class Launch:
     began: float
+    imported: float = 0.0  # torch and Lightning, which both tools need
     ended: float = 0.0
     signalled: float = 0.0
     steps: dict[int, float] = field(default_factory=dict)
@@ -42,17 +45,20 @@ def start(tool: str, folder: Path, *arguments: object) -> subprocess.Popen:
 
 def launch(tool: str, folder: Path, *arguments: object, blow: tuple[int, int] | None = None) -> Launch:
     """``blow`` is a signal, and the number of steps that this launch gets before it."""
-    seen = Launch(time.time())
+    seen, helpers = Launch(time.time()), []
     with start(tool, folder, *arguments) as process:
         for words in map(str.split, process.stdout):
             if words[0] == "weights":
                 seen.weights = words[1]
+            elif words[0] == "imported":
+                seen.imported = float(words[1])
             elif words[0] == "step":
                 seen.steps[int(words[1])] = float(words[2])
                 if blow and len(seen.steps) == blow[1]:
-                    seen.signalled = time.time()
+                    seen.signalled, helpers = time.time(), psutil.Process(process.pid).children()
                     process.send_signal(blow[0])
     seen.ended = time.time()
+    psutil.wait_procs(helpers, timeout=15)  # a killed launch's publisher would compete with the next one
     assert seen.steps, f"{tool} trained nothing, and ended with status {process.returncode}"
     return seen
 
@@ -81,19 +87,20 @@ def cost_per_step(results: Results, scratch: Path, rounds: int) -> None:
 
 
 def _steps(job: subprocess.Popen, count: int) -> list[float]:
-    return [float(job.stdout.readline().split()[2]) for _ in range(count)]
+    lines = (line.split() for line in job.stdout if line.startswith("step"))
+    return [float(words[2]) for words in islice(lines, count)]
 
 
-def start_up(results: Results, scratch: Path, rounds: int, done: tuple[int, ...] = (100, 5_000)) -> None:
+def start_up(results: Results, scratch: Path, rounds: int, done: tuple[int, ...] = (100, 3_000)) -> None:
     def resume(tool: str, steps: int) -> float:
         seen = launch(tool, scratch / f"done{steps}", 10**6, "--small", "--every", 100, blow=(signal.SIGKILL, 1))
-        return next(iter(seen.steps.values())) - seen.began
+        return next(iter(seen.steps.values())) - seen.imported
 
     for steps in done:
         for tool in TOOLS:
             launch(tool, scratch / f"done{steps}", 10**6, "--small", "--every", 100, blow=(signal.SIGTERM, steps))
     rows = {f"{tool}, {n} steps done": lambda tool=tool, n=n: resume(tool, n) for n in done for tool in TOOLS}
-    results.interleave("Launch to first resumed step", "s", rounds, rows)
+    results.interleave("Launch to first resumed step, less the import of torch and Lightning", "s", rounds, rows)
 
 
 def interruptions(results: Results, scratch: Path, rounds: int, steps: int = 600) -> None:
