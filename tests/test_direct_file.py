@@ -7,7 +7,7 @@ import pytest
 from expmgr.storage.direct_file import BUFFER_BYTES
 from expmgr.storage.folder import Folder
 
-CONTENT = random.Random(0).randbytes(2 * BUFFER_BYTES + 5000)
+CONTENT = random.Random(0).randbytes(6 * BUFFER_BYTES + 5000)
 
 
 def write_in_pieces(folder, content):

@@ -1,6 +1,5 @@
 """Checkpoint files are hashed on their way out, and checked on their way back in."""
 
-import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -17,7 +16,8 @@ from expmgr.storage import Sink, Storage
 BLOCK_BYTES = 32 << 20
 # Small enough to be still in the processor's cache when it is hashed.
 _CHUNK_BYTES = 1 << 20
-_MOST_THREADS = 16
+# Whatever the number of cores: a disk or a file server is fastest with many reads under way.
+_READERS = 16
 
 
 class HashingSink:
@@ -53,7 +53,7 @@ def digest_file(path: Path, advance: Advance = lambda _: None) -> FileDigest:
         return hashed.digest()
 
     size, digests = path.stat().st_size, list[bytes]()
-    pool = ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1))
+    pool = ThreadPoolExecutor(_READERS)
     try:
         for digest in pool.map(digest_block, range(0, size, BLOCK_BYTES)):
             advance(min(BLOCK_BYTES, size - len(digests) * BLOCK_BYTES))

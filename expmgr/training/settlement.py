@@ -1,5 +1,7 @@
 """How an attempt is put on record once its fit is over, and in which order everything is let go."""
 
+import atexit
+import gc
 import logging
 from dataclasses import dataclass
 
@@ -48,6 +50,8 @@ class Settlement:
         self.session.part(failed=False)
         self.spec.storage.give_up_at(None)
         children.dismiss(patience=30)
+        # The interpreter's last collections walk all that torch has imported, which takes over a second of the grace.
+        atexit.register(gc.freeze)
         leave = Preempted if outcome == "preempted" else Interrupted
         return leave(0) if children.is_child() else leave()  # the launch's status is rank 0's
 
