@@ -13,7 +13,7 @@ from expmgr import console
 from expmgr.config import hydra_job, plain
 from expmgr.errors import ConfigError, ExpmgrError, explained_io_errors
 from expmgr.platforms import detect_platform
-from expmgr.platforms.lookout import Lookout
+from expmgr.platforms.lookout import Lookout, remember_peers
 from expmgr.platforms.notices import Notice, NoticeReceived
 from expmgr.runs import provenance, resolution, start
 from expmgr.runs.opening import Opening, Surroundings, announce_finished
@@ -99,7 +99,8 @@ class ExperimentManager:
         opening = self._opening(trainer, lookout, publisher, parts)
         session = Session(trainer, self._spec, lookout, opening)
         settlement = Settlement(self._spec, self._platform, lookout.inbox, opening, session, publisher)
-        alone = trainer.world_size == 1
+        if not (alone := trainer.world_size == 1):
+            remember_peers()
         with lookout.watching(first_on_machine=trainer.local_rank == 0):
             try:
                 # While nothing could be lost a lone process leaves at once. Ranks must first agree.

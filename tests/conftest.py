@@ -1,6 +1,9 @@
 import os
 import re
+import signal
 
+# A shell starts a background job with Ctrl-C ignored, and every launch would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", MLFLOW_DISABLE_TELEMETRY="true", OMP_NUM_THREADS="1")
 # The suite may itself be running inside a job.
 for name in list(os.environ):

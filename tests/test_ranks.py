@@ -138,6 +138,8 @@ def test_a_sweep_under_lightnings_launcher(lab):
 
 def test_a_sweep_whose_ranks_are_started_from_outside(lab):
     sweep = ("-m", *DDP, "model.lr=0.01,0.02", "trainer.max_epochs=1")
+    for failed in together(lab, 2, *sweep, trouble="setup=raise", expect=1):
+        assert "#1 :" not in failed.output
     together(lab, 2, *sweep, trouble="fit_end@1=SIGTERM", expect=75)
     assert lab.run().state == "finished"
     together(lab, 2, *sweep, trouble="step:1@0=SIGTERM", expect=75)

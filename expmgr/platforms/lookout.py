@@ -14,10 +14,19 @@ from expmgr.platforms.signals import SignalListener
 # For the journal, the requeue and the exit, and for a limit's own imprecision.
 _MOST_SPARE_SECONDS = 10.0
 
+_has_had_peers = False
+
+
+def remember_peers() -> None:
+    """Ranks stay together from one fit to the next, though Lightning clears WORLD_SIZE at the end of each."""
+    global _has_had_peers
+    _has_had_peers = True
+
 
 def has_peers() -> bool:
     """Whether other ranks may be waiting for this process, so that it must not leave by itself."""
-    return any(os.environ.get(name, "1") not in ("", "1") for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS"))
+    sizes = (os.environ.get(name, "1") for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS"))
+    return _has_had_peers or any(size not in ("", "1") for size in sizes)
 
 
 def listener_for(config: PreemptionConfig, platform: Platform, inbox: Inbox) -> SignalListener:
