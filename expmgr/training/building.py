@@ -17,6 +17,7 @@ from expmgr.config.schema import TRAINER_DEFAULTS
 from expmgr.config.targets import check_targets
 from expmgr.console import count
 from expmgr.errors import ConfigError
+from expmgr.training.progress_bar import DefaultBar
 from expmgr.training.support import refuse_unsupported
 
 
@@ -56,6 +57,8 @@ def build_trainer(config: DictConfig, arguments: Mapping[str, Any], files: str |
         for name, kind in wanted.items():
             shown = name != "enable_checkpointing" and sys.stdout.isatty()
             options.setdefault(name, shown or any(isinstance(callback, kind) for callback in callbacks))
+        if options["enable_progress_bar"] and not any(isinstance(callback, ProgressBar) for callback in callbacks):
+            callbacks.append(DefaultBar())
     try:
         trainer = Trainer(**options)
     except (MisconfigurationException, ValueError, TypeError) as error:
