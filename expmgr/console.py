@@ -1,5 +1,6 @@
 """What people see while they wait: the log, and progress bars on a terminal."""
 
+import io
 import logging
 import sys
 import time
@@ -31,6 +32,12 @@ def show_log() -> None:
         handler.setFormatter(logging.Formatter("expmgr: %(message)s"))
         logger.addHandler(handler)
         logger.propagate = False
+
+
+def print_in_any_locale() -> None:
+    """For expmgr's own programs. A character that the locale lacks is printed as "?", and is no error."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
 
 
 def count(number: int, noun: str) -> str:

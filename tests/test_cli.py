@@ -73,6 +73,12 @@ def test_ls_lists_the_runs_of_a_root(any_root):
     assert first.split()[:7] == ["demo", night.id, "finished", "50", "3", "7", "68%"]
 
 
+def test_a_locale_without_unicode_gets_the_same_tables(night, monkeypatch):
+    in_unicode = expmgr("show", night.id).stdout
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    assert expmgr("show", night.id).stdout == in_unicode.encode("ascii", "replace").decode() != in_unicode
+
+
 def test_ls_of_an_empty_root_says_where_it_looked(tmp_path):
     done = expmgr("ls", "--json", cwd=tmp_path)
     assert json.loads(done.stdout) == [] and f"No runs in {tmp_path}/runs" in done.stderr

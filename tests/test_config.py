@@ -84,6 +84,8 @@ def test_an_experiment_as_people_save_it_names_one_run(lab):
         MINIMAL,
         f"\ufeff# @package _global_\n{MINIMAL}".replace("\n", "\r\n"),
         MINIMAL.replace("2", "${steps}") + "steps: 2\n",
+        MINIMAL + "checkpoint:\n#  every_steps: 5\ncallbacks:\n",
+        MINIMAL + "seed: ${oc.env:UNSET,0}\ncheckpoint: {every_seconds: '60'}\npreemption: {requeue: 'False'}\n",
     ):
         assert "already finished, at step 2" in write_experiment(lab, "llm", content).wait(expect=0).output
 
@@ -93,6 +95,7 @@ def test_an_experiment_as_people_save_it_names_one_run(lab):
     [
         (MINIMAL + "checkpoint:\n  every_step: 1\n", "Did you mean checkpoint.every_steps?"),
         (MINIMAL.replace("trainer", "trainner"), "trainner: no such key. Did you mean trainer?"),
+        (MINIMAL + "checkpoint:\n  keep:\n", "checkpoint.keep: is empty. Give it a value, or remove it"),
         (MINIMAL.replace("  max", "\tmax"), "a config file is not valid YAML"),
     ],
 )

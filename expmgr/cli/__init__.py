@@ -2,6 +2,7 @@
 
 import sys
 
+from expmgr.console import print_in_any_locale
 from expmgr.errors import EXIT_FAILED, ExpmgrError
 
 
@@ -9,6 +10,7 @@ def main() -> None:
     from expmgr.cli.commands import app
     from expmgr.cli.output import complain
 
+    print_in_any_locale()
     try:
         app(prog_name="expmgr")
     except (ExpmgrError, OSError) as error:

@@ -173,8 +173,8 @@ def prune(
         )
         return
     verb = "would remove" if dry_run else "removed"
-    rows = [(m.name, verb, wording.size(m.size), m.reason) for m in plan.remove]
-    rows += [(m.name, "kept", wording.size(m.size), m.reason) for m in plan.keep]
+    rows = [(m.name, verb, wording.size(m.size), f"saved as {m.reason}") for m in plan.remove]
+    rows += [(m.name, "kept", wording.size(m.size), f"saved as {m.reason}") for m in plan.keep]
     rows += [(folder, verb, "", "left by an unfinished save") for folder in plan.debris]
     rows += [(folder, "damaged", "", problem) for folder, problem in plan.damaged.items()]
     if rows:

@@ -1,9 +1,11 @@
 """From what the user wrote to settings that can be trusted, or to one short message."""
 
 import difflib
+import json
 import re
 import signal
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any, cast
 
@@ -27,9 +29,11 @@ def parse_settings(config: Mapping[str, Any]) -> Settings:
         settings = cast(Settings, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Settings), given)))
     except OmegaConfBaseException as error:
         raise explain(error) from None
+    settings.checkpoint.every_seconds = spelled_out(settings.checkpoint.every_seconds)
+    settings.preemption.requeue = spelled_out(settings.preemption.requeue)
     _check_settings(settings)
     settings.preemption.signals = [number.name for number in parse_signals(settings.preemption.signals)]
-    seed = config.get("seed", 0)
+    seed = spelled_out(config.get("seed", 0))
     _require(_is_number(seed) and 0 <= seed < 2**32 and seed == int(seed), "seed", seed, "an integer from 0 to 2**32-1")
     for section in ("trainer", "callbacks", "loggers"):
         _require(isinstance(config.get(section) or {}, Mapping), section, config.get(section), "a mapping of names")
@@ -37,6 +41,15 @@ def parse_settings(config: Mapping[str, Any]) -> Settings:
         if name not in TRAINER_DEFAULTS and name != "_target_":
             raise unknown_key(f"trainer.{name}")
     return settings
+
+
+def spelled_out(value: Any) -> Any:
+    """The number or boolean that a string spells, since ``${oc.env:...}`` gives nothing but strings."""
+    if isinstance(value, str):
+        with suppress(ValueError):
+            if isinstance(decoded := json.loads(value.lower()), int | float):
+                return decoded
+    return value
 
 
 def parse_signals(given: Any) -> list[signal.Signals]:
@@ -90,6 +103,8 @@ def explain(error: OmegaConfBaseException) -> ConfigError:
         return unknown_key(key)
     if problem.startswith("Missing mandatory value"):
         return ConfigError(key, f"has no value. Add {key}=... to the command.")
+    if problem.endswith("is not Optional"):
+        return ConfigError(key, "is empty. Give it a value, or remove it to get the default.")
     if "is not a subclass of" in problem or "Cannot merge" in problem or "Invalid value assigned" in problem:
         return ConfigError(key, f"{problem}. Write a list as [a,b], and set a section's keys one by one.")
     return ConfigError(key, f"{problem.rstrip('.')}. Correct the value.")

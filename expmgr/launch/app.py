@@ -16,6 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 import expmgr
 from expmgr.config.checks import did_you_mean, explain, unknown_key
 from expmgr.config.schema import default_config
+from expmgr.console import print_in_any_locale
 from expmgr.errors import EXIT_FAILED, ConfigError, ExpmgrError
 from expmgr.launch import prelude
 from expmgr.launch.job import run_job
@@ -33,6 +34,7 @@ def run_app(held: set[int]) -> None:
         sys.argv[:] = command  # what is recorded, and what Lightning starts the other ranks with
         return run_job(config)
 
+    print_in_any_locale()
     ConfigStore.instance().store(name="expmgr_schema", node=default_config())
     os.environ.setdefault("HYDRA_FULL_ERROR", "1")  # so that exceptions reach this function, and debuggers
     try:

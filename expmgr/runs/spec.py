@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from expmgr.config.checks import check_name, did_you_mean, parse_settings
+from expmgr.config.checks import check_name, did_you_mean, parse_settings, spelled_out
 from expmgr.config.schema import SETTINGS_SECTIONS, Settings
 from expmgr.config.secrets import Secrets
 from expmgr.config.tree import flatten, is_under
@@ -37,7 +37,7 @@ class RunSpec:
         """``variables`` are top-level keys that act only through the keys that interpolate them."""
         settings = parse_settings(resolved)
         _check_keys_exist("run.secrets", settings.run.secrets, resolved)
-        complete = dict(resolved) | asdict(settings)
+        complete = dict(resolved) | asdict(settings) | {"seed": spelled_out(resolved.get("seed", 0))}
         secrets = Secrets.find(complete, settings.run.secrets)
         config = secrets.mask_config(complete, unresolved)
         identity = identity_of(config, [*settings.run.ignore, *variables])
