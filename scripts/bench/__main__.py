@@ -5,13 +5,18 @@ import tempfile
 import warnings
 from pathlib import Path
 
-from scripts.bench import background, bucket, disk, launches
+from scripts.bench import background, bucket, disk, launches, reading
 from scripts.bench.subject import SIZES
 from scripts.bench.table import Results
 
 AT_EVERY_SIZE = {"save": disk.saves, "load": disk.loads}
 AT_ONE_SIZE = {"background": background.run, "s3": bucket.run}
-WITH_PROCESSES = {"step": launches.cost_per_step, "start": launches.start_up, "night": launches.interruptions}
+WITH_PROCESSES = {
+    "step": launches.cost_per_step,
+    "start": launches.start_up,
+    "night": launches.interruptions,
+    "cli": reading.run,
+}
 
 
 def main() -> None:
@@ -19,7 +24,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m scripts.bench")
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=["1GB", "100MB", "4GB", "small-tensors"])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--folder", default=".", help="on the disk to measure; needs 15 GB")
     given = parser.parse_args()
     os.environ.update(AWS_EC2_METADATA_DISABLED="true", MLFLOW_DISABLE_TELEMETRY="true")
