@@ -136,7 +136,7 @@ class Stopwatch(lightning.Callback):
 def resume_rows(size: str, root, stock_file: str, before: Callable[[str], None] = lambda _: None) -> dict:
     """After ``at_a_boundary`` has left a run in ``root``, and Lightning a file."""
 
-    def resume(ours: bool, whole: bool) -> float:
+    def resume(ours: bool) -> dict[str, float]:
         model, watch = Subject(size), Stopwatch()
         model.register_load_state_dict_post_hook(watch.weights_loaded)
         gc.collect()
@@ -149,13 +149,9 @@ def resume_rows(size: str, root, stock_file: str, before: Callable[[str], None] 
             else:
                 before(stock_file)
                 stock_trainer(max_steps=100, callbacks=[watch]).fit(model, batches(), ckpt_path=stock_file)
-        return watch.seconds if whole else watch.to_weights
+        return {", to the weights": watch.to_weights, ", to the first batch": watch.seconds}
 
-    return {
-        f"{tool}, to {'the first batch' if whole else 'the weights'}": partial(resume, tool.startswith("expmgr"), whole)
-        for whole in (False, True)
-        for tool in ("Lightning, unverified", "expmgr, verified")
-    }
+    return {"Lightning, unverified": partial(resume, False), "expmgr, verified": partial(resume, True)}
 
 
 def loads(results: Results, scratch: Path, size: str, rounds: int) -> None:

@@ -3,6 +3,7 @@
 import json
 import os
 import statistics
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
@@ -15,13 +16,18 @@ class Results:
     def __init__(self) -> None:
         self.sections: dict[str, dict] = {}
 
-    def interleave(self, title: str, unit: str, rounds: int, rows: dict[str, Callable[[], float]]) -> None:
-        """Each round runs every row once, from another start, so that drift in the machine hits all alike."""
-        samples: dict[str, list[float]] = {name: [] for name in rows}
+    def interleave(self, title: str, unit: str, rounds: int, rows: dict[str, Callable[[], float | dict]]) -> None:
+        """Each round runs every row once, from another start, so that drift in the machine hits all alike.
+
+        A row that measures several things at once returns them by the ending of their names.
+        """
+        samples: dict[str, list[float]] = defaultdict(list)
         names = list(rows)
         for index in range(rounds):
             for name in names[index % len(names) :] + names[: index % len(names)]:
-                samples[name].append(rows[name]())
+                measured = rows[name]()
+                for ending, value in (measured if isinstance(measured, dict) else {"": measured}).items():
+                    samples[name + ending].append(value)
         self.add(title, unit, samples)
 
     def add(self, title: str, unit: str, samples: dict[str, list[float]]) -> None:
