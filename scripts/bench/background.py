@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import statistics
 import time
 from pathlib import Path
 
@@ -40,9 +39,8 @@ class Clock(lightning.Callback):
     def on_train_batch_end(self, trainer, *_) -> None:
         self.marks[trainer.global_step] = time.perf_counter(), self.own_pause + self.paused(trainer)
 
-    def pause_for_a_save(self) -> float:
-        due = range(2 * EVERY, STEPS, EVERY)
-        return statistics.median(self.marks[step + 1][1] - self.marks[step][1] for step in due)
+    def pauses(self) -> list[float]:
+        return [self.marks[step + 1][1] - self.marks[step][1] for step in range(2 * EVERY, STEPS, EVERY)]
 
     def total(self) -> float:
         return self.marks[STEPS][0] - self.marks[FIRST][0]
@@ -102,13 +100,13 @@ def run(results: Results, scratch: Path, size: str, rounds: int) -> None:
     }
     clocks: dict[str, list[Clock]] = {name: [] for name in tools}
     peaks: dict[str, list[float]] = {name: [] for name in tools}
-    for _ in range(max(1, rounds // 2)):
+    for _ in range((rounds + 1) // 2):
         for name, tool in tools.items():
             peaks[name].append(extra_memory(lambda name=name, tool=tool: clocks[name].append(tool())))
             shutil.rmtree(scratch)
             scratch.mkdir()
             os.sync()
-    pauses = {name: [clock.pause_for_a_save() for clock in each] for name, each in clocks.items() if name != "no saves"}
+    pauses = {name: [p for clock in each for p in clock.pauses()] for name, each in clocks.items() if name != "no saves"}
     results.add(f"Pause for a background save, {size}", "s", pauses)
     totals = {name: [clock.total() for clock in each] for name, each in clocks.items()}
     results.add(f"Training time for {STEPS - FIRST} steps with {SAVES} saves, {size}", "s", totals)

@@ -3,7 +3,10 @@
 import itertools
 import os
 import shutil
+import tempfile
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import botocore.config
@@ -49,11 +52,15 @@ def run(results: Results, scratch: Path, size: str, rounds: int) -> None:
             parts = list(pool.map(send, range(1, -(-len(data) // _PART) + 1)))
             client.complete_multipart_upload(**upload, MultipartUpload={"Parts": parts})
 
-        def download() -> None:
-            def fetch(start: int) -> bytes:
-                return client.get_object(**raw, Range=f"bytes={start}-{start + _PART - 1}")["Body"].read()
+        def download(keep: Callable[[bytes, int], object]) -> None:
+            def fetch(start: int) -> object:
+                return keep(client.get_object(**raw, Range=f"bytes={start}-{start + _PART - 1}")["Body"].read(), start)
 
             list(pool.map(fetch, range(0, client.head_object(**raw)["ContentLength"], _PART)))
+
+        def download_to_file() -> None:
+            with tempfile.TemporaryFile() as file:
+                download(partial(os.pwrite, file.fileno()))
 
         def measure(trainer, checkpointer) -> None:
             data, steps = payload(checkpointer._leader.attempt.kept[-1].size), itertools.count(2)
@@ -75,7 +82,8 @@ def run(results: Results, scratch: Path, size: str, rounds: int) -> None:
                 pass
 
         rows = {
-            "raw, 8 parallel ranges": lambda: timed(download),
+            "raw, 8 parallel ranges, into memory": lambda: timed(lambda: download(lambda data, _: data)),
+            "raw, 8 parallel ranges, into a file": lambda: timed(download_to_file),
             "expmgr, fetched and verified": lambda: timed(fetch_and_verify),
         }
         resumes = {
