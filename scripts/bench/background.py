@@ -3,6 +3,8 @@
 import os
 import shutil
 import time
+from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 import lightning
@@ -98,16 +100,21 @@ def run(results: Results, scratch: Path, size: str, rounds: int) -> None:
             lambda t: (t.save_checkpoint(target, weights_only=False), fsync(target))
         ),
     }
-    clocks: dict[str, list[Clock]] = {name: [] for name in tools}
-    peaks: dict[str, list[float]] = {name: [] for name in tools}
+    pauses, totals, peaks = (defaultdict(list) for _ in range(3))
+
+    def train(name: str) -> None:
+        """The clock is not kept, since it holds its whole trainer."""
+        clock = tools[name]()
+        totals[name].append(clock.total())
+        if name != "no saves":
+            pauses[name] += clock.pauses()
+
     for _ in range((rounds + 1) // 2):
-        for name, tool in tools.items():
-            peaks[name].append(extra_memory(lambda name=name, tool=tool: clocks[name].append(tool())))
+        for name in tools:
+            peaks[name].append(extra_memory(partial(train, name)))
             shutil.rmtree(scratch)
             scratch.mkdir()
             os.sync()
-    pauses = {name: [p for clock in each for p in clock.pauses()] for name, each in clocks.items() if name != "no saves"}
     results.add(f"Pause for a background save, {size}", "s", pauses)
-    totals = {name: [clock.total() for clock in each] for name, each in clocks.items()}
     results.add(f"Training time for {STEPS - FIRST} steps with {SAVES} saves, {size}", "s", totals)
     results.add(f"Peak memory of that training, {size}", "MB", peaks)
