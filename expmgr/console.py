@@ -5,7 +5,7 @@ import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 Advance = Callable[[int], None]
 
@@ -37,7 +37,8 @@ def show_log() -> None:
 def print_in_any_locale() -> None:
     """For expmgr's own programs. A character that the locale lacks is printed as "?", and is no error."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
+        with suppress(OSError):  # it seeks, which fails where a file's descriptor has since been pointed at a pipe
+            sys.stdout.reconfigure(errors="replace")
 
 
 def count(number: int, noun: str) -> str:
