@@ -9,13 +9,29 @@ from typing import TYPE_CHECKING
 from expmgr.errors import ExpmgrError, Interrupted, Preempted
 
 if TYPE_CHECKING:
+    from expmgr.frontends.lightning.callbacks import CheckpointCallback, PreemptionCallback
     from expmgr.manager import ExperimentManager
     from expmgr.runs.run import Run, open_run
 
-__all__ = ["ExperimentManager", "ExpmgrError", "Interrupted", "Preempted", "Run", "open_run"]
+__all__ = [
+    "CheckpointCallback",
+    "ExperimentManager",
+    "ExpmgrError",
+    "Interrupted",
+    "Preempted",
+    "PreemptionCallback",
+    "Run",
+    "open_run",
+]
 
 # Imported on first use: `python -m expmgr.train` cannot hold back a signal until this file has run.
-_LAZY = {"ExperimentManager": "expmgr.manager", "Run": "expmgr.runs.run", "open_run": "expmgr.runs.run"}
+_LAZY = {
+    "CheckpointCallback": "expmgr.frontends.lightning.callbacks",
+    "PreemptionCallback": "expmgr.frontends.lightning.callbacks",
+    "ExperimentManager": "expmgr.manager",
+    "Run": "expmgr.runs.run",
+    "open_run": "expmgr.runs.run",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -22,6 +22,16 @@ class ConfigError(ExpmgrError):
         return ": ".join(self.args)
 
 
+class ConfigErrors(ConfigError):
+    """Several settings are wrong."""
+
+    def __init__(self, *errors: ConfigError) -> None:
+        self.args = errors
+
+    def __str__(self) -> str:
+        return f"the config has {len(self.args)} mistakes:" + "".join(f"\n  {error}" for error in self.args)
+
+
 class DamagedCheckpointError(ExpmgrError):
     """A checkpoint was read without any I/O error, and is not what its manifest describes."""
 

@@ -12,12 +12,12 @@ for name in list(os.environ):
 
 import pytest  # noqa: E402
 
-pytest.register_assert_rewrite("tests.harness")
+pytest.register_assert_rewrite("tests.helpers")
 
 from hypothesis import settings  # noqa: E402
 
-from tests.harness import Lab  # noqa: E402
-from tests.servers import any_root, bucket_url, s3_server  # noqa: E402, F401
+from tests.helpers.harness import Lab  # noqa: E402
+from tests.helpers.servers import any_root, bucket_url, s3_server  # noqa: E402, F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

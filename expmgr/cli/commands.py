@@ -12,11 +12,11 @@ from expmgr.config.secrets import MASK
 from expmgr.console import count
 from expmgr.errors import EXIT_FAILED, ExpmgrError
 from expmgr.platforms import detect_platform
+from expmgr.reports import report, wording
 from expmgr.runs import ownership
+from expmgr.runs.folder import RunFolder
 from expmgr.runs.records import STOP_FILE, attempt_folder, encode
-from expmgr.runs.run import Run
 from expmgr.storage import Storage
-from expmgr.tracking import report, wording
 
 app = typer.Typer(
     help="Look at and look after runs. Train with `python -m expmgr.train`.",
@@ -98,12 +98,12 @@ def stop(
     if run.state != "running":
         raise ExpmgrError(f"{run.name}/{run.id} is not running, so there is nothing to stop. Its state is {run.state}.")
     index, attempt = len(run.attempts) - 1, run.attempts[-1]
-    run._storage.write(f"{attempt_folder(attempt.number)}/{STOP_FILE}", encode({"time": time.time()}))
+    run.storage.write(f"{attempt_folder(attempt.number)}/{STOP_FILE}", encode({"time": time.time()}))
     if not as_json:
         say(f"Asked attempt {attempt.number} of {run.name}/{run.id}, on {wording.place(attempt)}, to save and leave.")
     while wait and attempt.outcome == "running":
-        time.sleep(ownership.heartbeat_seconds(run._storage) / 4)
-        run = run._reopened()
+        time.sleep(ownership.heartbeat_seconds(run.storage) / 4)
+        run = run.reopened()
         attempt = run.attempts[index]
     if as_json:
         print_json({"id": run.id, "attempt": attempt.number, "outcome": attempt.outcome, "step": run.step})
@@ -197,7 +197,7 @@ def drill(
     raise typer.Exit(command(overrides or [], as_json=as_json, steps=steps, root=root))
 
 
-def _readable_runs(root: Storage) -> tuple[list[Run], bool]:
+def _readable_runs(root: Storage) -> tuple[list[RunFolder], bool]:
     """Also tells whether those are all."""
     found = list(finding.all_runs(root))
     errors = [error for error in found if isinstance(error, ExpmgrError)]
@@ -205,11 +205,11 @@ def _readable_runs(root: Storage) -> tuple[list[Run], bool]:
         complain(str(error))
     if not found:
         complain(f"No runs in {root.url}. --root names another root.")
-    return [run for run in found if isinstance(run, Run)], not errors
+    return [run for run in found if isinstance(run, RunFolder)], not errors
 
 
-def _stored_uri(run: Run) -> str | None:
-    uri: str | None = run._owner.settings.get("mlflow.tracking_uri") if run._owner else None
+def _stored_uri(run: RunFolder) -> str | None:
+    uri: str | None = run.owner.settings.get("mlflow.tracking_uri") if run.owner else None
     if uri is None or MASK not in uri:
         return uri
     if not os.environ.get("MLFLOW_TRACKING_URI"):

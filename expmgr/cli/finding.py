@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from expmgr.errors import ExpmgrError
 from expmgr.platforms import detect_platform
+from expmgr.runs.folder import RunFolder, find_folder, open_folder, run_folders
 from expmgr.runs.records import RUN_FILE
-from expmgr.runs.run import Run, find_run, open_run, run_folders
 from expmgr.storage import Storage, open_storage
 
 _BUCKET_READERS = 16
@@ -17,11 +17,11 @@ def open_root(root: str | None) -> Storage:
     return open_storage(root or detect_platform().default_root)
 
 
-def find(wanted: str, root: Storage) -> Run:
+def find(wanted: str, root: Storage) -> RunFolder:
     """``wanted`` is a run's folder, or an id or the start of one, with ``<name>/`` before it or not."""
     if "://" in wanted:
-        return open_run(wanted)
-    if run := find_run(open_storage(wanted)):
+        return open_folder(wanted)
+    if run := find_folder(open_storage(wanted)):
         return run
     name, _, prefix = wanted.rstrip("/").rpartition("/")
     matches = [
@@ -39,15 +39,15 @@ def find(wanted: str, root: Storage) -> Run:
     if len(matches) > 1:
         listed = ", ".join(matches[:_MOST_LISTED]) + (", ..." if len(matches) > _MOST_LISTED else "")
         raise ExpmgrError(f"{wanted!r} matches {len(matches)} runs. Name one of them: {listed}")
-    return open_run(root.child(matches[0]).url)
+    return open_folder(root.child(matches[0]).url)
 
 
-def all_runs(root: Storage) -> Iterator[Run | ExpmgrError]:
+def all_runs(root: Storage) -> Iterator[RunFolder | ExpmgrError]:
     """With their attempts already read. One run that cannot be read does not hide the others."""
 
-    def read(folder: str) -> Run | ExpmgrError | None:
+    def read(folder: str) -> RunFolder | ExpmgrError | None:
         try:
-            if run := find_run(root.child(folder)):
+            if run := find_folder(root.child(folder)):
                 _ = run.attempts
         except ExpmgrError as error:
             return error

@@ -8,32 +8,32 @@ from expmgr.cli.checking import problem_with, without_pruned
 from expmgr.errors import ExpmgrError
 from expmgr.runs import history, ownership
 from expmgr.runs.catalog import CHECKPOINTS, remove_checkpoint
+from expmgr.runs.folder import PRUNES, RunFolder
 from expmgr.runs.manifest import MANIFEST_FILE, STATE_FILE, Manifest, parse_name
 from expmgr.runs.records import ACCEPTS_FILE, attempt_folder, encode
 from expmgr.runs.retention import KeepMilestones, KeepUploaded, Rule, rules_for, superseded
-from expmgr.runs.run import PRUNES, Run
 
 
 @dataclass(frozen=True)
-class Plan:
+class PrunePlan:
     remove: list[Manifest]
     keep: list[Manifest]
     damaged: dict[str, str]  # left for the next attempt, which reports them
     debris: list[str]
 
 
-def plan(run: Run, *, last: int | None, best: int | None, milestones: bool, uploads: float) -> Plan:
+def plan(run: RunFolder, *, last: int | None, best: int | None, milestones: bool, uploads: float) -> PrunePlan:
     """``last`` and ``best`` replace the run's own settings. ``uploads`` is the platform's ``upload_seconds``."""
     if run.state == "running":
         _refuse_while_starting(run)
-    keep = replace(run._keep, last=last or run._keep.last, best=run._keep.best if best is None else best)
+    keep = replace(run.keep, last=last or run.keep.last, best=run.keep.best if best is None else best)
     checked_rules = [rule for rule in rules_for(keep) if not isinstance(rule, KeepMilestones)]
     rules: list[Rule] = [*checked_rules, KeepMilestones()] if milestones else [*checked_rules]
     if uploads:
         rules.append(KeepUploaded(time.time() - uploads))
 
     # A checkpoint may push out an older one only once it has been found good.
-    candidates, problems = list(run._catalog.accepted), dict[str, str | None]()
+    candidates, problems = list(run.catalog.accepted), dict[str, str | None]()
     while remove := superseded(candidates, rules):
         relied_on = {manifest.name: manifest for rule in checked_rules for manifest in rule.keep(candidates)}
         problems |= {name: problem_with(run, manifest) for name, manifest in relied_on.items() if name not in problems}
@@ -41,39 +41,41 @@ def plan(run: Run, *, last: int | None, best: int | None, milestones: bool, uplo
             break
         candidates = [manifest for manifest in candidates if not problems.get(manifest.name)]
     damaged = {
-        name: problem for name, problem in without_pruned(run, run._catalog.damaged | problems).items() if problem
+        name: problem for name, problem in without_pruned(run, run.catalog.damaged | problems).items() if problem
     }
-    return Plan(remove, [manifest for manifest in candidates if manifest not in remove], damaged, _dead_debris(run))
+    return PrunePlan(
+        remove, [manifest for manifest in candidates if manifest not in remove], damaged, _dead_debris(run)
+    )
 
 
-def carry_out(run: Run, plan: Plan) -> None:
+def carry_out(run: RunFolder, plan: PrunePlan) -> None:
     names = [manifest.name for manifest in plan.remove]
     if names:  # first, so that a kill leaves nothing that looks like damage
-        run._storage.write(f"{PRUNES}/{uuid.uuid4().hex}.json", encode({"time": time.time(), "names": names}))
+        run.storage.write(f"{PRUNES}/{uuid.uuid4().hex}.json", encode({"time": time.time(), "names": names}))
     for name in plan.debris:
-        run._storage.clear_partial(f"{CHECKPOINTS}/{name}")
+        run.storage.clear_partial(f"{CHECKPOINTS}/{name}")
     for name in [*names, *plan.debris]:
-        remove_checkpoint(run._storage, name)
+        remove_checkpoint(run.storage, name)
 
 
-def _refuse_while_starting(run: Run) -> None:
+def _refuse_while_starting(run: RunFolder) -> None:
     number = run.attempts[-1].number
-    if run._storage.size(f"{attempt_folder(number)}/{ACCEPTS_FILE}") is None:
+    if run.storage.size(f"{attempt_folder(number)}/{ACCEPTS_FILE}") is None:
         raise ExpmgrError(f"Attempt {number} is choosing the checkpoint to resume from. Try again in a moment.")
 
 
-def _dead_debris(run: Run) -> list[str]:
+def _dead_debris(run: RunFolder) -> list[str]:
     """An attempt that is only silent may yet commit what it is writing."""
     over = {
         files.number
-        for files in run._files
+        for files in run.files
         if history.last_event(files, "ended") or ownership.is_known_dead(files.owner)
     }
-    debris = run._reopened()._catalog.debris  # listed after that, or it could hold a last commit
+    debris = run.reopened().catalog.debris  # listed after that, or it could hold a last commit
     return [name for name in debris if (parsed := parse_name(name)) and parsed[1] in over and _has_data(run, name)]
 
 
-def _has_data(run: Run, name: str) -> bool:
+def _has_data(run: RunFolder, name: str) -> bool:
     """A folder that stays only for someone's notes is not worth reporting again and again."""
-    files = run._storage.files(f"{CHECKPOINTS}/{name}")  # which leaves out a partial one
+    files = run.storage.files(f"{CHECKPOINTS}/{name}")  # which leaves out a partial one
     return not files or any(key.partition("/")[0] in (STATE_FILE, MANIFEST_FILE) for key in files)

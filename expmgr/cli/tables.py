@@ -4,13 +4,13 @@ import time
 from collections.abc import Sequence
 
 from expmgr.cli.output import print_table, say
-from expmgr.runs.run import Run
-from expmgr.tracking import report, wording
+from expmgr.reports import report, wording
+from expmgr.runs.folder import RunFolder
 
 _MOST_PRUNED = 8
 
 
-def print_runs(runs: Sequence[Run]) -> None:
+def print_runs(runs: Sequence[RunFolder]) -> None:
     columns = ("NAME", "ID", "STATE", "STEP", "ATTEMPTS", "STEPS LOST", "GOODPUT", "UPDATED")
     rows = [
         (
@@ -28,7 +28,7 @@ def print_runs(runs: Sequence[Run]) -> None:
     print_table(columns, rows, right=columns[3:], spare=("STEPS LOST", "ATTEMPTS", "GOODPUT"))
 
 
-def print_run(run: Run) -> None:
+def print_run(run: RunFolder) -> None:
     say(f"{run.name}/{run.id}", "bold")
     say(wording.headline(run))
     if run.origin:
@@ -40,15 +40,15 @@ def print_run(run: Run) -> None:
         say()
         _print_lineage(run)
     say()
-    for name, problem in run._catalog.damaged.items():
+    for name, problem in run.catalog.damaged.items():
         say(f"Damaged: {name}: {problem}", "red")
     say(f"Folder: {run.path}")
-    latest, best, monitor = run.latest_checkpoint, run.best_checkpoint, run._keep.monitor
+    latest, best, monitor = run.latest_checkpoint, run.best_checkpoint, run.keep.monitor
     say(f"Latest: {latest.path if latest else 'no checkpoint'}")
     say(f"Best:   {best.path if best else 'none has a score' if monitor else 'checkpoint.keep.monitor is not set'}")
 
 
-def _print_attempts(run: Run) -> None:
+def _print_attempts(run: RunFolder) -> None:
     columns = ("#", "OUTCOME", "STEPS", "LOST", "RESUMED FROM", "NOTICE", "TIME", "STARTED (UTC)", "HOST")
     rows = [
         (
@@ -70,7 +70,7 @@ def _print_attempts(run: Run) -> None:
         say("\n".join(["", *remarks]))
 
 
-def _print_lineage(run: Run) -> None:
+def _print_lineage(run: RunFolder) -> None:
     rows = [
         (
             checkpoint.name,
@@ -78,7 +78,7 @@ def _print_lineage(run: Run) -> None:
             checkpoint.parent or "",
             fate,
             wording.size(checkpoint.size),
-            wording.scores(checkpoint.metrics, run._keep.monitor, most=2),
+            wording.scores(checkpoint.metrics, run.keep.monitor, most=2),
         )
         for checkpoint, fate in wording.lineage_rows(run, _MOST_PRUNED)
     ]

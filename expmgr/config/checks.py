@@ -1,12 +1,11 @@
 """From what the user wrote to settings that can be trusted, or to one short message."""
 
 import difflib
-import json
 import re
 import signal
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
+from functools import reduce
 from typing import Any, cast
 
 from omegaconf import OmegaConf
@@ -14,7 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from expmgr.config.schema import SETTINGS_SECTIONS, TRAINER_DEFAULTS, Settings
 from expmgr.config.tree import flatten
-from expmgr.errors import ConfigError
+from expmgr.errors import ConfigError, ConfigErrors
 
 MAX_NAME_BYTES = 200
 
@@ -23,33 +22,32 @@ _UNCATCHABLE = {signal.SIGKILL, signal.SIGSTOP}
 _NOT_NOTICES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGCHLD}
 
 
-def parse_settings(config: Mapping[str, Any]) -> Settings:
-    given = {name: config[name] for name in SETTINGS_SECTIONS if config.get(name) is not None}
+def parse_settings(config: Mapping[str, Any], found: Iterable[ConfigError] = ()) -> Settings:
+    """Raises one error for all that is wrong, with the mistakes that the caller has ``found``."""
+    typed, mistakes = OmegaConf.structured(Settings), list(found)
+    for key, value in _assignments({name: config.get(name) for name in SETTINGS_SECTIONS}, asdict(Settings())):
+        try:
+            typed = OmegaConf.merge(typed, reduce(lambda inner, name: {name: inner}, reversed(key), value))
+        except OmegaConfBaseException as error:
+            mistakes.append(explain(error))
+    settings = cast(Settings, OmegaConf.to_object(typed))
     try:
-        settings = cast(Settings, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Settings), given)))
-    except OmegaConfBaseException as error:
-        raise explain(error) from None
-    settings.checkpoint.every_seconds = spelled_out(settings.checkpoint.every_seconds)
-    settings.preemption.requeue = spelled_out(settings.preemption.requeue)
-    _check_settings(settings)
-    settings.preemption.signals = [number.name for number in parse_signals(settings.preemption.signals)]
-    seed = spelled_out(config.get("seed", 0))
-    _require(_is_number(seed) and 0 <= seed < 2**32 and seed == int(seed), "seed", seed, "an integer from 0 to 2**32-1")
-    for section in ("trainer", "callbacks", "loggers"):
-        _require(isinstance(config.get(section) or {}, Mapping), section, config.get(section), "a mapping of names")
-    for name in config.get("trainer") or {}:
-        if name not in TRAINER_DEFAULTS and name != "_target_":
-            raise unknown_key(f"trainer.{name}")
+        settings.preemption.signals = [number.name for number in parse_signals(settings.preemption.signals)]
+    except ConfigError as error:
+        mistakes.append(error)
+    mistakes += filter(None, (*_check_settings(settings), *_check_experiment(config)))
+    if mistakes:
+        raise mistakes[0] if len(mistakes) == 1 else ConfigErrors(*mistakes)
     return settings
 
 
-def spelled_out(value: Any) -> Any:
-    """The number or boolean that a string spells, since ``${oc.env:...}`` gives nothing but strings."""
-    if isinstance(value, str):
-        with suppress(ValueError):
-            if isinstance(decoded := json.loads(value.lower()), int | float):
-                return decoded
-    return value
+def _assignments(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """One for each key, so that one mistake does not hide the next. An empty section keeps its defaults."""
+    for name, value in given.items():
+        if not isinstance(defaults.get(name), dict) or not isinstance(value, Mapping | None):
+            yield (name,), value
+        else:
+            yield from (((name, *key), inner) for key, inner in _assignments(value or {}, defaults[name]))
 
 
 def parse_signals(given: Any) -> list[signal.Signals]:
@@ -73,12 +71,13 @@ def parse_signals(given: Any) -> list[signal.Signals]:
     return list(dict.fromkeys(numbers))
 
 
-def check_name(key: str, name: str) -> None:
+def check_name(key: str, name: str) -> ConfigError | None:
     """Names and ids are single folder names, so none can lead out of the root."""
     if not name.strip() or name.startswith(".") or re.search(r"[/\\\x00-\x1f]", name):
-        raise ConfigError(key, f"{name!r} is not a plain folder name. Use one with no slash and no leading dot.")
+        return ConfigError(key, f"{name!r} is not a plain folder name. Use one with no slash and no leading dot.")
     if len(name.encode()) > MAX_NAME_BYTES:
-        raise ConfigError(key, f"is longer than {MAX_NAME_BYTES} bytes. Use a shorter one.")
+        return ConfigError(key, f"is longer than {MAX_NAME_BYTES} bytes. Use a shorter one.")
+    return None
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
@@ -110,12 +109,23 @@ def explain(error: OmegaConfBaseException) -> ConfigError:
     return ConfigError(key, f"{problem.rstrip('.')}. Correct the value.")
 
 
-def _check_settings(settings: Settings) -> None:
+def _check_experiment(config: Mapping[str, Any]) -> Iterator[ConfigError | None]:
+    seed = config.get("seed")
+    valid = seed is None or (_is_number(seed) and 0 <= seed < 2**32 and seed == int(seed))
+    yield _require(valid, "seed", seed, "an integer from 0 to 2**32-1")
+    for name in ("trainer", "callbacks", "loggers"):
+        yield _require(isinstance(config.get(name) or {}, Mapping), name, config.get(name), "a mapping of names")
+    for name in config["trainer"] if isinstance(config.get("trainer"), Mapping) else ():
+        if name not in TRAINER_DEFAULTS and name != "_target_":
+            yield unknown_key(f"trainer.{name}")
+
+
+def _check_settings(settings: Settings) -> Iterator[ConfigError | None]:
     preemption, checkpoint, keep = settings.preemption, settings.checkpoint, settings.checkpoint.keep
     for key, name in (("run.name", settings.run.name), ("run.id", settings.run.id)):
         if name is not None:
-            check_name(key, name)
-    _require(settings.run.root != "", "run.root", "", "a folder or s3://bucket/prefix")
+            yield check_name(key, name)
+    yield _require(settings.run.root != "", "run.root", "", "a folder or s3://bucket/prefix")
     choices: list[tuple[str, Any, tuple[Any, ...]]] = [
         ("resume.mode", settings.resume.mode, ("auto", "require", "never")),
         ("resume.load", settings.resume.load, ("all", "weights")),
@@ -125,27 +135,28 @@ def _check_settings(settings: Settings) -> None:
     ]
     for key, value, allowed in choices:
         spelled = ", ".join("null" if choice is None else str(choice).lower() for choice in allowed)
-        _require(value in allowed, key, value, f"one of {spelled}")
+        yield _require(value in allowed, key, value, f"one of {spelled}")
     for key, amount in (
         ("preemption.grace_seconds", preemption.grace_seconds),
         ("preemption.max_seconds", preemption.max_seconds),
         ("checkpoint.every_steps", checkpoint.every_steps),
         ("checkpoint.keep.every_steps", keep.every_steps),
     ):
-        _require(amount is None or amount > 0, key, amount, "a number above 0, or null")
+        yield _require(amount is None or amount > 0, key, amount, "a number above 0, or null")
     seconds = checkpoint.every_seconds
     valid = seconds in ("auto", None) or (_is_number(seconds) and seconds > 0)
-    _require(valid, "checkpoint.every_seconds", seconds, "a number above 0, auto or null")
-    _require(keep.last >= 1, "checkpoint.keep.last", keep.last, "1 or more: the newest checkpoint is the resume point")
-    _require(keep.best >= 0, "checkpoint.keep.best", keep.best, "0 or more")
+    yield _require(valid, "checkpoint.every_seconds", seconds, "a number above 0, auto or null")
+    yield _require(
+        keep.last >= 1, "checkpoint.keep.last", keep.last, "1 or more: the newest checkpoint is the resume point"
+    )
+    yield _require(keep.best >= 0, "checkpoint.keep.best", keep.best, "0 or more")
     if settings.resume.load == "weights" and settings.resume.checkpoint is None:
-        raise ConfigError("resume.load", "'weights' needs a checkpoint to take them from. Set resume.checkpoint.")
+        yield ConfigError("resume.load", "'weights' needs a checkpoint to take them from. Set resume.checkpoint.")
 
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
-def _require(holds: bool, key: str, value: Any, wanted: str) -> None:
-    if not holds:
-        raise ConfigError(key, f"{value!r} is not allowed. Use {wanted}.")
+def _require(holds: bool, key: str, value: Any, wanted: str) -> ConfigError | None:
+    return None if holds else ConfigError(key, f"{value!r} is not allowed. Use {wanted}.")

@@ -1,12 +1,17 @@
 """What the Hydra job that this process may be running tells, and has already written."""
 
+import os
 from pathlib import Path
 from typing import Any
 
 import yaml
 from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
 
 from expmgr.config.secrets import Secrets
+
+# Reaches jobs that a launcher runs in other processes.
+SWEEP_DIGEST = "EXPMGR_SWEEP"
 
 
 def experiment_choice() -> str | None:
@@ -14,6 +19,17 @@ def experiment_choice() -> str | None:
     choices = HydraConfig.get().runtime.choices if HydraConfig.initialized() else {}
     choice = choices.get("exp") or choices.get("exp@_global_")
     return str(choice).removesuffix(".yaml").replace("/", "-") if choice else None
+
+
+def sweep_label() -> str | None:
+    """For a job of one of expmgr's sweeps. The same for the same command, with its keys and values in any order."""
+    if (
+        not HydraConfig.initialized()
+        or HydraConfig.get().mode is not RunMode.MULTIRUN
+        or SWEEP_DIGEST not in os.environ
+    ):
+        return None
+    return f"{experiment_choice() or 'sweep'}-{os.environ[SWEEP_DIGEST]}"
 
 
 def mask_dumps(secrets: Secrets, masked_config: dict[str, Any]) -> None:

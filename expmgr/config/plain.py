@@ -13,7 +13,8 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from expmgr.config.checks import explain, unknown_key
-from expmgr.config.schema import TRAINER_DEFAULTS
+from expmgr.config.schema import KEYS_THAT_ARE_NOT_TEXT, TRAINER_DEFAULTS
+from expmgr.config.tree import change_leaves
 from expmgr.errors import ConfigError
 
 
@@ -23,6 +24,21 @@ def resolved_and_not(config: DictConfig) -> tuple[dict[str, Any], dict[str, Any]
     except OmegaConfBaseException as error:
         raise explain(error) from None
     return values(resolved), cast(dict[str, Any], OmegaConf.to_container(config))
+
+
+def decoded(config: Mapping[str, Any]) -> dict[str, Any]:
+    """``${oc.env:...}`` gives nothing but text. Where one of expmgr's keys takes something else, read it as that."""
+
+    def decode(key: str, value: Any) -> Any:
+        if not isinstance(value, str) or key not in KEYS_THAT_ARE_NOT_TEXT:
+            return value
+        with suppress(OmegaConfBaseException):
+            read = OmegaConf.to_container(OmegaConf.create(["${oc.decode:${1}}", value]), resolve=True)
+            if isinstance(read, list) and not isinstance(read[0], str):
+                return read[0]
+        return value
+
+    return change_leaves(config, decode)
 
 
 def values(given: Any, key: str = "") -> Any:

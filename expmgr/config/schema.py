@@ -1,6 +1,7 @@
 """Every key and its default. docs/configuration.md explains them, and a test holds it to this file."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 # Lightning's defaults as of 2.6. Ids hash what differs from this table, so an entry must never change.
@@ -122,6 +123,21 @@ class Settings:
 
 
 SETTINGS_SECTIONS = tuple(vars(Settings()))
+
+
+def _keys_that_are_not_text(section: Any, prefix: str = "") -> Iterator[str]:
+    for each in fields(section):
+        if is_dataclass(each.type):
+            yield from _keys_that_are_not_text(each.type, f"{prefix}{each.name}.")
+        elif each.type not in (str, str | None):
+            yield prefix + each.name
+
+
+KEYS_THAT_ARE_NOT_TEXT = {
+    "seed",
+    *_keys_that_are_not_text(Settings),
+    *(f"trainer.{name}" for name in TRAINER_DEFAULTS if name not in ("default_root_dir", "model_registry")),
+}
 
 
 def default_config() -> dict[str, Any]:

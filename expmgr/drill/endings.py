@@ -3,22 +3,22 @@
 from pathlib import Path
 from typing import Any
 
+from expmgr.checkpoints.files import read_state
+from expmgr.checkpoints.shards import REST_FILE
 from expmgr.drill.trace import Difference
-from expmgr.runs.run import Run
-from expmgr.training.shards import REST_FILE
-from expmgr.training.tensor_io import read_state
-from expmgr.training.trees import first_difference
+from expmgr.runs.folder import RunFolder
+from expmgr.state.trees import first_unequal_path
 
 # Callbacks and logged values are left out: a path or a time in them differs with no fault of the resume.
 _COMPARED = ("global_step", "state_dict", "optimizer_states", "lr_schedulers")
 
 
-def difference_at_the_end(expected: Run, found: Run) -> Difference | None:
-    path = first_difference(_final_state(expected), _final_state(found))
+def difference_at_the_end(expected: RunFolder, found: RunFolder) -> Difference | None:
+    path = first_unequal_path(_final_state(expected), _final_state(found))
     return Difference(None, "state", f"{path} in the final checkpoint") if path else None
 
 
-def _final_state(run: Run) -> dict[str, Any]:
+def _final_state(run: RunFolder) -> dict[str, Any]:
     assert run.latest_checkpoint and run.latest_checkpoint.path
     path = Path(run.latest_checkpoint.path)
     # The drill wrote it a moment ago.

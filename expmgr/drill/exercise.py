@@ -9,11 +9,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from expmgr.config.checks import parse_signals
-from expmgr.drill.trace import STRIKE, TRACE_FOLDER, Difference, first_difference, read_trace
+from expmgr.drill.trace import STRIKE, TRACE_FOLDER, Difference, first_divergence, read_trace
 from expmgr.errors import EXIT_PREEMPTED, ExpmgrError
 from expmgr.platforms import detect_platform
 from expmgr.runs import history
-from expmgr.runs.run import Run, open_run
+from expmgr.runs.folder import RunFolder, open_folder
 
 DEFAULT_STEPS, FEWEST_STEPS = 12, 6
 
@@ -92,8 +92,8 @@ class Drill:
 
     def _strikes(self) -> list[Strike]:
         run = self._open("first")
-        assert run._owner
-        notices = [number.name for number in parse_signals(run._owner.settings["preemption.signals"])] or ["SIGKILL"]
+        assert run.owner
+        notices = [number.name for number in parse_signals(run.owner.settings["preemption.signals"])] or ["SIGKILL"]
         third, last = max(run.step // 3, 1), run.step - 1
         return [
             Strike(notices[0], "batch", min(1, last), last),
@@ -135,16 +135,16 @@ class Drill:
             "preemption.cloud": "null",
             "checkpoint.enabled": "true",
             "checkpoint.every_steps": third,
-            "+callbacks.expmgr_drill._target_": "expmgr.drill.probe.Probe",
+            "+callbacks.expmgr_drill._target_": "expmgr.frontends.lightning.probe.Probe",
         }
         chosen = {key: value for key, value in shortened.items() if key not in given} | fixed
         return [f"{key}={value}" for key, value in chosen.items()]
 
-    def _open(self, name: str) -> Run:
-        return open_run(self._scratch / name / "drill" / "run")
+    def _open(self, name: str) -> RunFolder:
+        return open_folder(self._scratch / name / "drill" / "run")
 
     def _difference(self, expected: str, found: str) -> Difference | None:
-        traced = first_difference(read_trace(self._scratch / expected), read_trace(self._scratch / found))
+        traced = first_divergence(read_trace(self._scratch / expected), read_trace(self._scratch / found))
         if traced:
             return traced
         from expmgr.drill.endings import difference_at_the_end
@@ -153,15 +153,15 @@ class Drill:
 
     def _findings(self, verdict: str, difference: Difference | None, interruptions: list[str], name: str) -> Findings:
         run = self._open(name)
-        assert run._owner
+        assert run.owner
         steps: dict[int, float] = {}
         for line in read_trace(self._scratch / "first"):
             steps[line["step"]] = steps.get(line["step"], 0.0) + line["seconds"] * (line["rank"] == 0)
         # The first step also pays for warming up.
         step = max(list(steps.values())[1:] or steps.values(), default=0.0)
         save = max(
-            (line["seconds"] for files in run._files for line in history.events(files, "checkpoint")), default=0.0
+            (line["seconds"] for files in run.files for line in history.events(files, "checkpoint")), default=0.0
         )
-        grace = run._owner.settings["preemption.grace_seconds"] or detect_platform().grace_seconds
+        grace = run.owner.settings["preemption.grace_seconds"] or detect_platform().grace_seconds
         inexact = sorted({reason for attempt in run.attempts for reason in attempt.inexact})
         return Findings(verdict, run.step, difference, interruptions, inexact, step, save, grace, step + save <= grace)

@@ -28,7 +28,7 @@ def read_trace(folder: Path) -> Trace:
     return sorted(lines, key=_key)
 
 
-def first_difference(expected: Trace, found: Trace) -> Difference | None:
+def first_divergence(expected: Trace, found: Trace) -> Difference | None:
     by_place = {_key(line): line for line in expected}
     for line in found:
         if difference := _compare(by_place.get(_key(line)), line):

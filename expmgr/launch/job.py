@@ -10,16 +10,17 @@ from typing import Any
 
 from omegaconf import DictConfig
 
+from expmgr import ExperimentManager
 from expmgr.config import hydra_job, plain
 from expmgr.config.checks import parse_settings, unknown_key
 from expmgr.config.schema import default_config
 from expmgr.config.secrets import Secrets
 from expmgr.config.tree import flatten, is_under, sources
 from expmgr.errors import EXIT_FAILED, ConfigError, ExpmgrError
-from expmgr.launch import prelude, sweeps
+from expmgr.launch import startup_signals, sweeps
 from expmgr.launch.logs import report, scrubbed_logs
-from expmgr.manager import ExperimentManager
-from expmgr.platforms.lookout import has_peers
+from expmgr.platforms.monitor import has_peers
+from expmgr.runs.folder import open_folder
 from expmgr.runs.resolution import final_metrics
 
 
@@ -31,51 +32,45 @@ def run_job(config: DictConfig) -> float | None:
 
 def _run(config: DictConfig) -> float | None:
     resolved, unresolved = plain.resolved_and_not(config)
-    settings = parse_settings(resolved)
-    with scrubbed_logs(Secrets.find(resolved, settings.run.secrets)):
-        with prelude.leaving_at_once(settings):
-            variables = _variables(unresolved)
+    variables = [name for name in unresolved if name not in default_config()]
+    settings = parse_settings(plain.decoded(resolved), _unused(variables, unresolved))
+    secrets = Secrets.find(resolved, settings.run.secrets)
+    with scrubbed_logs(secrets):
+        with startup_signals.leaving_at_once(settings):
             if not resolved["model"]:
                 raise ConfigError("model._target_", "is not set. Choose an experiment, such as +exp=llm.")
-            manager = ExperimentManager._unseeded(config, variables, sweeps.label())
-            hydra_job.mask_dumps(manager._spec.secrets, manager._spec.config)
-            sweeps.refuse_shared_id(manager._spec)
-            manager._seed()
+            manager = ExperimentManager.from_config(config, ignore=variables)
+            sweeps.refuse_shared_id(manager.path, secrets)
             _quieten_lightning()
             trainer = manager.trainer()
-            parts = None if manager._is_done(trainer) else _build(config)
+            parts = None if manager.is_finished(trainer) else _build(config)
         if parts:
             with _in_users_code():
                 manager.fit(trainer, parts[0], datamodule=parts[1])
     monitor = settings.checkpoint.keep.monitor
-    return final_metrics(manager.run).get(monitor) if monitor else None
+    return final_metrics(open_folder(manager.path)).get(monitor) if monitor else None
 
 
-def _variables(unresolved: dict[str, Any]) -> tuple[str, ...]:
+def _unused(variables: list[str], unresolved: dict[str, Any]) -> list[ConfigError]:
     """An experiment may add top-level keys for others to interpolate. One that nothing uses is a misspelling."""
-    templates, known = flatten(unresolved), default_config()
+    templates = flatten(unresolved)
     used = {source for key in templates for source in sources(templates, key)}
-    variables = tuple(name for name in unresolved if name not in known)
-    for name in variables:
-        if not any(is_under(source, [name]) for source in used):
-            raise unknown_key(name, known)
-    return variables
+    return [unknown_key(name, default_config()) for name in variables if not any(is_under(s, [name]) for s in used)]
 
 
 def _build(config: DictConfig) -> tuple[Any, Any]:
-    from lightning import LightningDataModule, LightningModule
-
-    from expmgr.training.building import build
+    from expmgr.frontends.lightning.building import build
 
     with _in_users_code():
-        model = build("model", config.model, LightningModule)
-        return model, build("data", config.data, LightningDataModule) if config.data else None
+        model = build("model", config.model, "LightningModule")
+        return model, build("data", config.data, "LightningDataModule") if config.data else None
 
 
 def _quieten_lightning() -> None:
     """Its advertisements, and its notes on what expmgr has arranged on purpose."""
-    for name in ("lightning.pytorch.utilities.rank_zero", "lightning.fabric.utilities.distributed"):
-        logging.getLogger(name).setLevel(logging.WARNING)
+    for trainer, fabric in (("lightning.pytorch", "lightning.fabric"), ("pytorch_lightning", "lightning_fabric")):
+        for name in (f"{trainer}.utilities.rank_zero", f"{fabric}.utilities.distributed"):
+            logging.getLogger(name).setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", ".*does not have many workers.*")
     warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\).*")
     warnings.filterwarnings("ignore", "The `srun` command is available.*")
@@ -101,7 +96,7 @@ def _reported() -> Iterator[None]:
     except ExpmgrError as error:
         if os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0" or str(error).startswith("Rank"):
             report(str(error))
-        if sweeps.label() and not has_peers():
+        if hydra_job.sweep_label() and not has_peers():
             raise ExpmgrError("a job of the sweep has failed; see above.") from error
         raise SystemExit(EXIT_FAILED) from error
     except Exception as error:

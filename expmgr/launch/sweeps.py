@@ -21,13 +21,9 @@ from expmgr.config.schema import SETTINGS_SECTIONS
 from expmgr.config.secrets import Secrets
 from expmgr.config.tree import is_under
 from expmgr.errors import ConfigError
-from expmgr.launch import prelude
+from expmgr.launch import startup_signals
 from expmgr.launch.logs import scrubbed_logs
-from expmgr.runs.spec import RunSpec
 from expmgr.storage import open_storage
-
-# Reaches jobs that a launcher runs in other processes.
-_DIGEST = "EXPMGR_SWEEP"
 
 
 class SweepCallback(Callback):
@@ -41,7 +37,7 @@ class SweepCallback(Callback):
 
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
         if not str(config.hydra.launcher._target_).endswith(".BasicLauncher"):
-            prelude.release()  # this process only waits for the jobs, and a signal may end it
+            startup_signals.release()  # this process only waits for the jobs, and a signal may end it
         swept = _swept_values(config)
         written: Any = OmegaConf.to_container(config)
         secrets = Secrets.find({k: v for k, v in written.items() if k != "hydra"}, config.run.secrets)
@@ -49,8 +45,8 @@ class SweepCallback(Callback):
         operating = [*SETTINGS_SECTIONS, "loggers"]
         masked = secrets.mask_config(swept, {}).items()
         deciding = {key: values for key, values in masked if key == "run.tag" or not is_under(key, operating)}
-        os.environ[_DIGEST] = xxhash.xxh32_hexdigest(json.dumps(deciding, sort_keys=True).encode())
-        self._stack.callback(os.environ.pop, _DIGEST, None)
+        os.environ[hydra_job.SWEEP_DIGEST] = xxhash.xxh32_hexdigest(json.dumps(deciding, sort_keys=True).encode())
+        self._stack.callback(os.environ.pop, hydra_job.SWEEP_DIGEST, None)
         if secrets.values:
             self._stack.enter_context(scrubbed_logs(secrets))
             # Every sweeper dumps the whole config here, and none can be told not to.
@@ -68,34 +64,25 @@ class SweepCallback(Callback):
         self._stack.close()
 
 
-def label() -> str | None:
-    """The same for the same command, with its keys and values in any order."""
-    if HydraConfig.get().mode is not RunMode.MULTIRUN:
-        return None
-    return f"{hydra_job.experiment_choice() or 'sweep'}-{os.environ.get(_DIGEST, '')}"
-
-
-def refuse_shared_id(spec: RunSpec) -> None:
+def refuse_shared_id(run_path: str, secrets: Secrets) -> None:
     """Otherwise the second job would find the first one's run finished, and report its result as its own."""
     hydra = HydraConfig.get()
     if hydra.mode is not RunMode.MULTIRUN:
         return
-    mine = dict(
-        override.lstrip("+").partition("=")[::2] for override in spec.secrets.mask_command(hydra.overrides.task)
-    )
-    command = xxhash.xxh32_hexdigest(json.dumps(spec.secrets.mask_command(sys.argv)).encode())
+    mine = dict(override.lstrip("+").partition("=")[::2] for override in secrets.mask_command(hydra.overrides.task))
+    command = xxhash.xxh32_hexdigest(json.dumps(secrets.mask_command(sys.argv)).encode())
     claims, key = (
         open_storage(Path(hydra.sweep.dir)),
-        f"runs/{command}-{xxhash.xxh32_hexdigest(spec.storage.url.encode())}.json",
+        f"runs/{command}-{xxhash.xxh32_hexdigest(run_path.encode())}.json",
     )
     with suppress(FileExistsError):
         claims.create(key, json.dumps(mine).encode())
     first = json.loads(claims.read(key))
     if differing := sorted(name for name in first.keys() | mine.keys() if first.get(name) != mine.get(name)):
-        name = differing[0].replace("@_global_", "")
+        name, label = differing[0].replace("@_global_", ""), "/".join(run_path.split("/")[-2:])
         raise ConfigError(
             name,
-            f"the jobs with {first.get(differing[0])} and {mine.get(differing[0])} would share run {spec.label}, "
+            f"the jobs with {first.get(differing[0])} and {mine.get(differing[0])} would share run {label}, "
             f"since this key does not change the id. To run both, add 'run.tag=${{{name}}}' and leave run.id unset.",
         )
 

@@ -102,7 +102,7 @@ def ignore(signals: Iterable[signal.Signals]) -> None:
 
 
 @contextmanager
-def shielded() -> Iterator[None]:
+def signals_blocked() -> Iterator[None]:
     """A process started in this block inherits the notices blocked, and survives one sent to the whole group."""
     earlier = signal.pthread_sigmask(signal.SIG_BLOCK, listened_for())
     try:
@@ -112,7 +112,7 @@ def shielded() -> Iterator[None]:
 
 
 def obey_only_when(dismissed: Callable[[], bool], signals: frozenset[signal.Signals]) -> None:
-    """For a loader worker that was started shielded: torch ends a stuck one with SIGTERM, which must still work."""
+    """For a loader worker that has them blocked: torch ends a stuck one with SIGTERM, which must still work."""
 
     def listen() -> None:
         while signal.sigwait(signals) and not dismissed():

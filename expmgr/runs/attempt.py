@@ -30,6 +30,7 @@ class ActiveAttempt:
         self.journal = Journal(self.storage, number)
         self.kept: list[Manifest] = []
         self.taken_over = self._noticed = False
+        self.trained_to_the_end = False  # and the final checkpoint, if there is to be one, is committed
         self.inexact_reasons: list[str] = []
         self._spec, self._upload_seconds = spec, upload_seconds
         self._folder = attempt_folder(number)
@@ -164,7 +165,9 @@ class _LogFile(logging.Handler):
         self.file, self._secrets = file, secrets
         self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
         cut_off = [
-            logger for name in ("expmgr", "lightning.pytorch") if not (logger := logging.getLogger(name)).propagate
+            logger
+            for name in ("expmgr", "lightning.pytorch", "pytorch_lightning")
+            if not (logger := logging.getLogger(name)).propagate
         ]
         # A handler on a root that has none would silence Python's last-resort output of warnings.
         self._loggers = [*cut_off, logging.root] if logging.root.handlers else cut_off or [logging.getLogger("expmgr")]

@@ -10,9 +10,9 @@ from expmgr.console import byte_progress
 from expmgr.errors import ConfigError, DamagedCheckpointError, ExpmgrError
 from expmgr.runs.catalog import CHECKPOINTS, read_manifest
 from expmgr.runs.digests import digest_file, verified_copy
+from expmgr.runs.folder import find_folder
 from expmgr.runs.manifest import MANIFEST_FILE, STATE_FILE, parse_name
 from expmgr.runs.records import Origin, read_run_record
-from expmgr.runs.run import find_run
 from expmgr.storage import open_storage
 
 _KEY = "resume.checkpoint"
@@ -44,7 +44,7 @@ def open_origin(location: str, load: str, copies: ExitStack) -> tuple[Origin, Pa
 
 
 def _open_plain_file(url: str, load: str, copies: ExitStack) -> tuple[Origin, Path]:
-    if run := find_run(open_storage(url)):
+    if run := find_folder(open_storage(url)):
         latest = run.latest_checkpoint
         example = f", such as {latest.path}" if latest else ""
         raise ConfigError(_KEY, f"{url} is a run, whose newest checkpoint changes. Name one checkpoint{example}.")

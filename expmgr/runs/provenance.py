@@ -59,17 +59,21 @@ def _versions() -> dict[str, str]:
 
 
 def seed_in_effect() -> int:
-    """The seed that the script has given torch, or 0. Unseeded, torch draws one far above the range of seeds."""
-    torch = sys.modules.get("torch")
-    return seed if torch and (seed := int(torch.initial_seed())) < 2**32 else 0
+    """The seed that the script has given torch, or 0."""
+    return int(sys.modules["torch"].initial_seed()) if is_seeded() else 0
+
+
+def is_seeded() -> bool:
+    """Unseeded, torch draws a seed far above the range of those that people give."""
+    return "torch" in sys.modules and sys.modules["torch"].initial_seed() < 2**32
 
 
 def code_digests(objects: Iterable[object]) -> dict[str, str]:
     """By module name, the files that define these objects' classes and their bases."""
     modules = {base.__module__ for item in objects for base in type(item).__mro__}
-    libraries = {*_FRAMEWORKS, *sys.stdlib_module_names}
+    libraries = {*_FRAMEWORKS, "pytorch_lightning", "lightning_fabric", *sys.stdlib_module_names}
     theirs = (name for name in modules if name.partition(".")[0] not in libraries)
-    return module_digests(name for name in theirs if not name.startswith("expmgr.training."))
+    return module_digests(name for name in theirs if not name.startswith("expmgr.frontends."))
 
 
 def module_digests(names: Iterable[str]) -> dict[str, str]:

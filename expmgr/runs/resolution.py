@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from expmgr.errors import ConfigError, ExpmgrError
+from expmgr.runs.folder import RunFolder, find_folder, run_folders
 from expmgr.runs.history import AttemptFiles, last_event
 from expmgr.runs.identity import Change, differences, is_extension, without
-from expmgr.runs.run import Run, find_run, run_folders
 from expmgr.runs.spec import RunSpec
 
 _FEW_KEYS = 3
 
 
-def check_launch(spec: RunSpec, run: Run | None, world_size: int) -> None:
+def check_launch(spec: RunSpec, run: RunFolder | None, world_size: int) -> None:
     """Refuse a launch that would start over, overwrite, or go on as something else."""
     resume = spec.settings.resume
     if resume.mode == "require" and (run is None or not (run.lineage or is_finished(spec, run))):
@@ -53,25 +53,25 @@ def refuse_stray_requeue(spec: RunSpec, job_id: str) -> None:
             )
 
 
-def changes_from(spec: RunSpec, run: Run) -> list[Change]:
+def changes_from(spec: RunSpec, run: RunFolder) -> list[Change]:
     """Against the config that the run was last trained with, leaving out what either side ignores."""
     trained = last_trained(run)
     owner = trained.owner if trained and trained.owner.pid else None
     ignored = [*spec.settings.run.ignore, *(owner.settings.get("run.ignore", []) if owner else [])]
-    stored = owner.identity if owner else run._record.identity
+    stored = owner.identity if owner else run.record.identity
     return differences(without(stored, ignored), without(spec.identity, ignored))
 
 
-def last_trained(run: Run) -> AttemptFiles | None:
-    return next((files for files in reversed(run._files) if last_event(files, "training")), None)
+def last_trained(run: RunFolder) -> AttemptFiles | None:
+    return next((files for files in reversed(run.files) if last_event(files, "training")), None)
 
 
-def is_finished(spec: RunSpec, run: Run) -> bool:
+def is_finished(spec: RunSpec, run: RunFolder) -> bool:
     outcome = next((a.outcome for a in reversed(run.attempts) if a.training_started is not None), None)
     return outcome == "finished" and not changes_from(spec, run)
 
 
-def final_metrics(run: Run) -> dict[str, float]:
+def final_metrics(run: RunFolder) -> dict[str, float]:
     trained = last_trained(run)
     return dict(last_event(trained, "result").get("metrics", {})) if trained else {}
 
@@ -81,10 +81,10 @@ def neighbour_hint(spec: RunSpec) -> str | None:
     near = []
     for other in spec.root.folders(spec.name):
         with suppress(ExpmgrError):
-            run = find_run(spec.root.child(f"{spec.name}/{other}")) if other != spec.id else None
-            changes = differences(run._record.identity, spec.identity) if run else []
+            run = find_folder(spec.root.child(f"{spec.name}/{other}")) if other != spec.id else None
+            changes = differences(run.record.identity, spec.identity) if run else []
             if run and 0 < len(changes) <= _FEW_KEYS and all(change.key != "run.tag" for change in changes):
-                near.append((len(changes), -run._record.created, other, run))
+                near.append((len(changes), -run.record.created, other, run))
     if not near:
         return None
     run = min(near)[-1]
@@ -109,10 +109,10 @@ def _override(key: str, text: str) -> str:
     return shlex.quote(f'{key}="{text}"')
 
 
-def _readable_runs(spec: RunSpec, folders: Iterator[str]) -> Iterator[Run]:
+def _readable_runs(spec: RunSpec, folders: Iterator[str]) -> Iterator[RunFolder]:
     for folder in folders:
         with suppress(ExpmgrError):  # another run's trouble is not this one's
-            if run := find_run(spec.root.child(folder)):
+            if run := find_folder(spec.root.child(folder)):
                 yield run
 
 

@@ -1,201 +1,77 @@
-"""A run folder, opened for reading."""
+"""The public view of a run."""
 
-import time
-from collections.abc import Iterator
-from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
-from expmgr.config.schema import KeepConfig
-from expmgr.errors import ExpmgrError
-from expmgr.runs import history, ownership
-from expmgr.runs.catalog import CHECKPOINTS, Catalog, read_catalog
-from expmgr.runs.curves import FirstValues
-from expmgr.runs.history import Attempt, AttemptFiles, Checkpoint
-from expmgr.runs.journal import EVENTS, METRICS, JournalReader
-from expmgr.runs.manifest import STATE_FILE, Manifest
-from expmgr.runs.records import (
-    RUN_FILE,
-    Origin,
-    Owner,
-    RunRecord,
-    attempt_numbers,
-    read_json,
-    read_owner,
-    read_run_record,
-)
-from expmgr.runs.retention import KeepBest
-from expmgr.storage import Storage, open_storage
-
-# What `expmgr prune` has removed, one file a time: only an attempt may write to a journal.
-PRUNES = "prunes"
-
-
-class Point(NamedTuple):
-    step: int
-    value: float
-    time: float
-    attempt: int
+from expmgr.runs.folder import Point, RunFolder, open_folder
+from expmgr.runs.history import Attempt, Checkpoint
+from expmgr.runs.records import Origin
 
 
 class Run:
     """A run as it stood when first asked. Open it again to see what has happened since."""
 
-    def __init__(self, storage: Storage, record: RunRecord) -> None:
-        self._storage, self._record = storage, record
-        self._settled: dict[int, AttemptFiles] = {}
-        self.path: str = storage.url
-        self.name: str = record.name
-        self.id: str = record.id
-        self.origin: Origin | None = record.origin
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self.path: str = folder.path
+        self.name: str = folder.name
+        self.id: str = folder.id
+        self.origin: Origin | None = folder.origin
 
     def __repr__(self) -> str:
         return f"<Run {self.name}/{self.id}, {self.state} at step {self.step}>"
 
-    @cached_property
+    @property
     def attempts(self) -> list[Attempt]:
-        return history.attempts_of(self._files)
+        return self._folder.attempts
 
     @property
     def state(self) -> str:
         """The last attempt's outcome, or ``new`` before the first."""
-        return self.attempts[-1].outcome if self.attempts else "new"
+        return self._folder.state
 
     @property
     def step(self) -> int:
         """The step that training has reached; for a run that has stopped, the one it would go on from."""
-        reached = (a.last_step - a.steps_lost for a in reversed(self.attempts) if a.last_step is not None)
-        return next(reached, 0)
+        return self._folder.step
 
     @property
     def preemptions(self) -> int:
         """Attempts that ended on a notice. Those killed without one have the outcome ``lost``."""
-        return history.outcomes(self.attempts, "preempted")
+        return self._folder.preemptions
 
     @property
     def steps_lost(self) -> int:
-        return sum(attempt.steps_lost for attempt in self.attempts)
+        return self._folder.steps_lost
 
     @property
     def goodput(self) -> float:
         """The share of the attempts' time that went into steps that were kept."""
-        return history.goodput(self.attempts)
+        return self._folder.goodput
 
     @property
     def checkpoints(self) -> list[Checkpoint]:
         """The checkpoints that are kept, oldest first."""
-        return [self._describe(manifest) for manifest in self._catalog.accepted]
+        return self._folder.checkpoints
 
-    @cached_property
+    @property
     def lineage(self) -> list[Checkpoint]:
         """Every checkpoint ever committed, pruned ones too, oldest first."""
-        known = {
-            line["name"]: Checkpoint(
-                path=None,
-                attempt=files.number,
-                created=line["time"],
-                **{key: line[key] for key in ("name", "step", "reason", "parent", "epoch", "metrics", "exact", "size")},
-            )
-            for files in self._files
-            for line in history.events(files, "checkpoint")
-        }
-        known |= {checkpoint.name: checkpoint for checkpoint in self.checkpoints}
-        return sorted(known.values(), key=lambda checkpoint: (checkpoint.attempt, checkpoint.step, checkpoint.created))
+        return self._folder.lineage
 
     @property
     def latest_checkpoint(self) -> Checkpoint | None:
-        return self._describe(self._catalog.accepted[-1]) if self._catalog.accepted else None
+        return self._folder.latest_checkpoint
 
     @property
     def best_checkpoint(self) -> Checkpoint | None:
         """By ``checkpoint.keep.monitor``."""
-        best = KeepBest(1, self._keep.monitor, self._keep.mode).keep(self._catalog.accepted)
-        return self._describe(best[0]) if best else None
+        return self._folder.best_checkpoint
 
     def metrics(self) -> dict[str, list[Point]]:
         """One curve for each metric. Of a step that was trained twice, the first value stands."""
-        curves: dict[str, list[Point]] = {}
-        first = FirstValues()
-        for files in self._files:
-            for line in JournalReader(self._storage, files.number, METRICS).read():
-                for name, value in first.admit(files.number, line).items():
-                    curves.setdefault(name, []).append(Point(line["x"], value, line["time"], files.number))
-        return curves
-
-    @cached_property
-    def _files(self) -> list[AttemptFiles]:
-        numbers = attempt_numbers(self._storage)
-        found = (self._settled.get(number) or self._read_attempt(number, number == numbers[-1]) for number in numbers)
-        return [files for files in found if files]
-
-    @cached_property
-    def _catalog(self) -> Catalog:
-        committed = history.unpruned(self._files)
-        catalog = read_catalog(self._storage, self._record.uid, committed)
-        # A prune is recorded before it removes anything, so by now its record is there.
-        while catalog.damaged and (pruned := committed & self._pruned_by_command()):
-            committed -= pruned
-            catalog = read_catalog(self._storage, self._record.uid, committed)
-        if catalog.debris:
-            removed = history.pruned(self._files) | self._pruned_by_command()
-            catalog = read_catalog(self._storage, self._record.uid, committed, removed)
-        return catalog
-
-    def _pruned_by_command(self) -> set[str]:
-        records = (read_json(self._storage, f"{PRUNES}/{key}") or {} for key in self._storage.files(PRUNES))
-        return {name for record in records for name in record.get("names", [])}
-
-    def _reopened(self) -> "Run":
-        """The run as it stands now, without reading old attempts again. The last but one may be a stale owner's."""
-        run = Run(self._storage, self._record)
-        run._settled = {files.number: files for files in vars(self).get("_files", [])[:-2]}
-        return run
-
-    @property
-    def _owner(self) -> Owner | None:
-        """The last launch whose record can be read."""
-        return next((files.owner for files in reversed(self._files) if files.owner.pid), None)
-
-    @property
-    def _keep(self) -> KeepConfig:
-        settings = self._owner.settings if self._owner else {}
-        defaults = vars(KeepConfig())
-        return KeepConfig(**{name: settings.get(f"checkpoint.keep.{name}", defaults[name]) for name in defaults})
-
-    def _read_attempt(self, number: int, is_last: bool) -> AttemptFiles | None:
-        owner = read_owner(self._storage, number)
-        # Liveness first: an owner that ends between the two reads must not look lost.
-        dead = not is_last or owner is None or ownership.is_known_dead(owner)
-        events = list(JournalReader(self._storage, number, EVENTS).read())
-        if owner is None and not events:
-            return None
-        owner = owner or Owner(started=events[0]["time"], host="unknown", pid=0)
-        if any(line.get("event") == "ended" for line in events):
-            return AttemptFiles(number, owner, events)
-        beat = ownership.last_heartbeat(self._storage, number, owner)
-        alive = not dead and time.time() - beat < ownership.LEASE_SECONDS
-        return AttemptFiles(number, owner, events, JournalReader(self._storage, number, METRICS).last(), beat, alive)
-
-    def _describe(self, manifest: Manifest) -> Checkpoint:
-        shared = ("name", "step", "attempt", "reason", "parent", "epoch", "metrics", "exact", "size", "created")
-        path = f"{self.path}/{CHECKPOINTS}/{manifest.name}/{STATE_FILE}"
-        return Checkpoint(path=path, **{key: getattr(manifest, key) for key in shared})
+        return self._folder.metrics()
 
 
 def open_run(path: str | Path) -> Run:
     """Open ``<root>/<name>/<id>``, a folder or an ``s3://`` location."""
-    storage = open_storage(path)
-    if (run := find_run(storage)) is None:
-        raise ExpmgrError(f"{storage.url} is not a run: it has no {RUN_FILE}. `expmgr ls` lists the runs of a root.")
-    return run
-
-
-def find_run(storage: Storage) -> Run | None:
-    record = read_run_record(storage)
-    return Run(storage, record) if record else None
-
-
-def run_folders(root: Storage) -> Iterator[str]:
-    """Every ``<name>/<id>`` under a root that may be a run."""
-    for name in root.folders(""):
-        yield from (f"{name}/{run_id}" for run_id in root.folders(name))
+    return Run(open_folder(path))

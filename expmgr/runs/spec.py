@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from expmgr.config.checks import check_name, did_you_mean, parse_settings, spelled_out
+from expmgr.config.checks import check_name, did_you_mean, parse_settings
 from expmgr.config.schema import SETTINGS_SECTIONS, Settings
 from expmgr.config.secrets import Secrets
 from expmgr.config.tree import flatten, is_under
@@ -34,17 +34,18 @@ class RunSpec:
         default_name: str,
         variables: Iterable[str] = (),
     ) -> "RunSpec":
-        """``variables`` are top-level keys that act only through the keys that interpolate them."""
+        """``variables`` are further keys that do not name the run, beside those in ``run.ignore``."""
         settings = parse_settings(resolved)
         _check_keys_exist("run.secrets", settings.run.secrets, resolved)
-        complete = dict(resolved) | asdict(settings) | {"seed": spelled_out(resolved.get("seed", 0))}
+        complete = dict(resolved) | asdict(settings) | {"seed": resolved.get("seed", 0)}
         secrets = Secrets.find(complete, settings.run.secrets)
         config = secrets.mask_config(complete, unresolved)
         identity = identity_of(config, [*settings.run.ignore, *variables])
         templates = flatten(unresolved)
         refuse_volatile(identity, templates)
         name = settings.run.name or default_name
-        check_name("run.name", name)
+        if mistake := check_name("run.name", name):
+            raise mistake
         try:
             root = open_storage(settings.run.root or default_root)
         except ExpmgrError as error:

@@ -1,1 +1,1 @@
-"""The run folder, projected into MLflow. Only ``store`` and ``projection`` import it."""
+"""A run folder, projected into MLflow."""

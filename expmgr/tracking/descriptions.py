@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Mapping
 
 from expmgr.console import count
+from expmgr.reports import wording
+from expmgr.runs.folder import RunFolder
 from expmgr.runs.history import Attempt
-from expmgr.runs.run import Run
-from expmgr.tracking import wording
 from expmgr.tracking.limits import TAG_LENGTH, fit_value
 
 HISTORY_PAGE = "history.html"
@@ -17,7 +17,7 @@ _MARKUP = re.compile(r"[\\`*_\[\]<>&|~#!:@$]|(?<=www)\.", re.IGNORECASE)
 _LONGEST_TEXT = 300
 
 
-def describe_run(run: Run, page: str, attempt_pages: Mapping[int, str]) -> str:
+def describe_run(run: RunFolder, page: str, attempt_pages: Mapping[int, str]) -> str:
     """``page`` is the run's address in the UI. Where a tag cannot hold every attempt, the oldest are left out."""
     head = [f"**{wording.headline(run)}** [Open the timeline]({page}/artifacts/{HISTORY_PAGE})"]
     if run.origin:

@@ -13,13 +13,14 @@ from tenacity import retry, retry_if_not_exception_type, stop_after_attempt, sto
 
 from expmgr.config.secrets import Secrets, mask_uri
 from expmgr.errors import ExpmgrError
+from expmgr.reports import report
+from expmgr.reports.page import history_page
+from expmgr.runs.folder import RunFolder, open_folder
 from expmgr.runs.records import CONFIG_FILE, attempt_folder
-from expmgr.runs.run import Run, open_run
-from expmgr.tracking import limits, report, store
+from expmgr.tracking import limits, store
 from expmgr.tracking.descriptions import HISTORY_PAGE
-from expmgr.tracking.feed import Feed
 from expmgr.tracking.limits import OWN_METRICS, batches
-from expmgr.tracking.page import history_page
+from expmgr.tracking.unsent import UnsentMetrics
 from expmgr.tracking.views import ATTEMPT_TAG, UID_TAG, Sample, View, attempt_view, milliseconds, run_view
 
 if TYPE_CHECKING:
@@ -60,7 +61,7 @@ class Projection:
     )
     def _publish(self) -> str:
         session, self._session = self._session, None  # after a failure nothing is known of what arrived
-        session = session or _Session(store.connect(self._tracking_uri), open_run(self._run_url))
+        session = session or _Session(store.connect(self._tracking_uri), open_folder(self._run_url))
         run_id = session.publish()
         self._session = session
         return run_id
@@ -86,21 +87,21 @@ class _Remote:
 class _Session:
     """Passes that have all succeeded, each of which builds on what the last one learnt."""
 
-    def __init__(self, client: "MlflowClient", run: Run) -> None:
+    def __init__(self, client: "MlflowClient", run: RunFolder) -> None:
         self._client, self._run = client, run
-        self._uid = re.sub(r"\W", "_", run._record.uid)  # the only text that goes into a search filter
+        self._uid = re.sub(r"\W", "_", run.record.uid)  # the only text that goes into a search filter
         self._experiment = self._find_experiment()
         self._remotes: dict[int, _Remote] = {}
-        self._feed = Feed(run._storage)
+        self._unsent = UnsentMetrics(run.storage)
         self._uploaded: object = None
 
     def publish(self) -> str:
-        run = self._run = self._run._reopened()
+        run = self._run = self._run.reopened()
         numbers = [attempt.number for attempt in run.attempts]
         if not self._remotes.keys() >= {_PARENT, *numbers}:
             self._find_or_create_runs()
         parent = self._remotes[_PARENT] = self._fetch(self._remotes[_PARENT].id)
-        for attempt, files in zip(run.attempts, run._files, strict=True):
+        for attempt, files in zip(run.attempts, run.files, strict=True):
             self._update(self._remotes[attempt.number], attempt_view(attempt, files.owner, parent.id))
 
         delivered = {key: sample.step for key, sample in parent.latest.items()}
@@ -109,7 +110,7 @@ class _Session:
         # A final status comes last, so that it vouches for the rest.
         if view.end_time is None:
             self._update(parent, view)
-        self._send(parent.id, self._feed.read(numbers, delivered))
+        self._send(parent.id, self._unsent.read(numbers, delivered))
         self._upload(parent.id)
         if view.end_time is not None:
             self._update(parent, view)
@@ -130,14 +131,14 @@ class _Session:
     def _find_or_create_runs(self) -> None:
         """MLflow has no create-only write, so look again afterwards, and of twins keep the one that all would keep."""
         starts = {attempt.number: attempt.started for attempt in self._run.attempts}
-        starts = {_PARENT: min([self._run._record.created, *starts.values()])} | starts  # run.json can be made anew
+        starts = {_PARENT: min([self._run.record.created, *starts.values()])} | starts  # run.json can be made anew
         found = self._search()
         if missing := [number for number in starts if number not in found]:
             for number in missing:
                 found[number] = self._create(number, starts[number], found.get(_PARENT))
             found |= self._search()
         if _PARENT in self._remotes and self._remotes[_PARENT].id != found[_PARENT].id:
-            self._feed, self._uploaded = Feed(self._run._storage), None
+            self._unsent, self._uploaded = UnsentMetrics(self._run.storage), None
         self._remotes = found
 
     def _create(self, number: int, started: float, parent: _Remote | None) -> _Remote:
@@ -194,7 +195,7 @@ class _Session:
 
     def _upload(self, run_id: str) -> None:
         run = self._run
-        version = (run.state, [len(files.events) for files in run._files], [kept.name for kept in run.checkpoints])
+        version = (run.state, [len(files.events) for files in run.files], [kept.name for kept in run.checkpoints])
         if version == self._uploaded:
             return
         with tempfile.TemporaryDirectory(prefix="expmgr-") as folder:
@@ -202,7 +203,7 @@ class _Session:
             Path(folder, LINEAGE_FILE).write_text(report.to_json(report.full_report(run)))
             for attempt in reversed(run.attempts):
                 with suppress(FileNotFoundError):  # killed before it wrote one
-                    config = run._storage.read(f"{attempt_folder(attempt.number)}/{CONFIG_FILE}")
+                    config = run.storage.read(f"{attempt_folder(attempt.number)}/{CONFIG_FILE}")
                     Path(folder, CONFIG_FILE).write_bytes(config)
                     break
             self._client.log_artifacts(run_id, folder)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import IO
 
-from expmgr.platforms.signals import shielded
+from expmgr.platforms.signals import signals_blocked
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class Publisher:
         environment |= {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
         arguments = [self._run_url, str(os.getpid()), str(POLL_SECONDS)]
         try:
-            with shielded():
+            with signals_blocked():
                 self._child = subprocess.Popen(
                     [sys.executable, "-P", "-m", "expmgr.tracking.follower", *arguments],
                     stdin=subprocess.PIPE,

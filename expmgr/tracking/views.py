@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from expmgr.runs import history
+from expmgr.runs.folder import RunFolder
 from expmgr.runs.history import Attempt
 from expmgr.runs.records import Owner
-from expmgr.runs.run import Run
 from expmgr.tracking.descriptions import describe_attempt, describe_run
 from expmgr.tracking.limits import OWN_METRICS, PARAM_LENGTH, TAG_LENGTH, fit_key, fit_value
 
@@ -40,13 +40,13 @@ def milliseconds(seconds: float) -> int:
     return round(seconds * 1000)
 
 
-def run_view(run: Run, page: str, attempt_pages: Mapping[int, str], *, totals_from: int) -> View:
+def run_view(run: RunFolder, page: str, attempt_pages: Mapping[int, str], *, totals_from: int) -> View:
     """Totals have one sample for each attempt that has ended, from attempt ``totals_from`` on."""
     latest, best, origin = run.latest_checkpoint, run.best_checkpoint, run.origin
-    owners = [files.owner for files in reversed(run._files)]
+    owners = [files.owner for files in reversed(run.files)]
     tags = {
         "mlflow.note.content": describe_run(run, page, attempt_pages),
-        **(_source(run._owner) if run._owner else {}),
+        **(_source(run.owner) if run.owner else {}),
         "expmgr.id": run.id,
         "expmgr.state": run.state,
         "expmgr.path": run.path,
@@ -58,12 +58,12 @@ def run_view(run: Run, page: str, attempt_pages: Mapping[int, str], *, totals_fr
     }
     samples = [
         Sample(OWN_METRICS + name, float(value), milliseconds(attempt.ended), attempt.number)
-        for attempt, totals in history.running_totals(run._files, totals_from)
+        for attempt, totals in history.running_totals(run.files, totals_from)
         for name, value in totals.items()
     ]
     ended = run.attempts[-1].ended if run.attempts else None
     # The identity that the run began with, because a param can never change.
-    return _view(run.state, ended, run._record.identity, tags, samples)
+    return _view(run.state, ended, run.record.identity, tags, samples)
 
 
 def attempt_view(attempt: Attempt, owner: Owner, parent_id: str) -> View:

@@ -12,7 +12,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 
-from expmgr.training.trees import tensors_in
+from expmgr.state.trees import tensors_in
 from scripts.bench.disk import extra_memory, fsync, timed
 from scripts.bench.subject import QUIET, Subject, batches, manager_in, stock_trainer
 from scripts.bench.table import Results
@@ -85,7 +85,7 @@ def run(results: Results, scratch: Path, size: str, rounds: int) -> None:
         return stock(save, lambda: pending.pop().result())
 
     def ours() -> Clock:
-        clock = Clock(paused=lambda trainer: trainer.fit_loop.driver.boundaries._pace._paused)
+        clock = Clock(paused=lambda trainer: trainer.fit_loop.driver.engine.timer.paused_seconds)
         manager = manager_in(scratch / "runs", checkpoint={"every_steps": EVERY, "keep": {"last": 1}})
         manager.fit(manager.trainer(max_steps=STEPS, callbacks=[clock], **QUIET), Subject(size), batches(2, 65))
         return clock

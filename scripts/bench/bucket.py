@@ -13,12 +13,14 @@ import botocore.config
 import botocore.session
 
 import expmgr
+from expmgr.engine.checkpointer import SaveRequest
 from expmgr.runs.digests import verified_copy
+from expmgr.runs.folder import open_folder
 from expmgr.runs.manifest import Position
 from scripts.bench.disk import payload, resume_rows, timed
 from scripts.bench.subject import at_a_boundary
 from scripts.bench.table import Results
-from tests.servers import running_s3
+from tests.helpers.servers import running_s3
 
 _PART, _STREAMS = 16 << 20, 8
 
@@ -63,10 +65,12 @@ def run(results: Results, scratch: Path, size: str, rounds: int) -> None:
                 download(partial(os.pwrite, file.fileno()))
 
         def measure(trainer, checkpointer) -> None:
-            data, steps = payload(checkpointer._leader.attempt.kept[-1].size), itertools.count(2)
+            data, steps = payload(checkpointer._role._attempt.kept[-1].size), itertools.count(2)
             rows = {
                 "raw, 8 parallel parts": lambda: upload(data),
-                "expmgr, on notice": lambda: checkpointer.save_for_certain(Position(next(steps)), "notice"),
+                "expmgr, on notice": lambda: checkpointer.save_for_certain(
+                    SaveRequest(Position(next(steps)), "notice")
+                ),
                 "Lightning save_checkpoint": lambda: trainer.save_checkpoint(f"{url}/stock.ckpt", weights_only=False),
             }
             results.interleave(
@@ -75,10 +79,10 @@ def run(results: Results, scratch: Path, size: str, rounds: int) -> None:
 
         at_a_boundary(size, f"{url}/runs", measure)
         run = expmgr.open_run(f"{url}/runs/bench/run")
-        newest = run._catalog.accepted[-1]
+        newest = open_folder(run.path).catalog.accepted[-1]
 
         def fetch_and_verify() -> None:
-            with verified_copy(run._storage.child(f"checkpoints/{newest.name}"), newest):
+            with verified_copy(open_folder(run.path).storage.child(f"checkpoints/{newest.name}"), newest):
                 pass
 
         rows = {

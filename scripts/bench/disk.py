@@ -19,8 +19,9 @@ import torch.distributed.checkpoint as dcp
 from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 
 import expmgr
+from expmgr.engine.checkpointer import SaveRequest
 from expmgr.runs.manifest import Position
-from expmgr.training.trees import tensors_in
+from expmgr.state.trees import tensors_in
 from scripts.bench.subject import QUIET, Done, Subject, at_a_boundary, batches, manager_in, stock_trainer
 from scripts.bench.table import Results
 
@@ -75,8 +76,8 @@ def extra_memory(work: Callable[[], object]) -> float:
 def saves(results: Results, scratch: Path, size: str, rounds: int) -> None:
     def measure(trainer, checkpointer) -> None:
         state = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
-        saver, steps, target = checkpointer._leader.saver, itertools.count(2), scratch / "peer"
-        nbytes = checkpointer._leader.attempt.kept[-1].size
+        saver, steps, target = checkpointer._role._writer, itertools.count(2), scratch / "peer"
+        nbytes = checkpointer._role._attempt.kept[-1].size
         data = payload(nbytes)
         sharded = {"model": state["state_dict"], "optimizer": state["optimizer_states"][0]["state"]}
         sharded["optimizer"] = {str(index): value for index, value in sharded["optimizer"].items()}
@@ -91,7 +92,7 @@ def saves(results: Results, scratch: Path, size: str, rounds: int) -> None:
             "raw write, early write-back": lambda: write_raw(target, data, "early write-back"),
             "raw write, direct": lambda: write_raw(target, data, "direct"),
             "raw write, buffered": lambda: write_raw(target, data, "buffered"),
-            "expmgr, on notice": lambda: checkpointer.save_for_certain(Position(next(steps)), "notice"),
+            "expmgr, on notice": lambda: checkpointer.save_for_certain(SaveRequest(Position(next(steps)), "notice")),
             "torch.save": lambda: (torch.save(state, target), fsync(target)),
             "Lightning save_checkpoint": lambda: (trainer.save_checkpoint(target, weights_only=False), fsync(target)),
             "Lightning AsyncCheckpointIO": lightning_async,
@@ -101,7 +102,7 @@ def saves(results: Results, scratch: Path, size: str, rounds: int) -> None:
 
         def alone(meter: Callable, name: str) -> float:
             """No row pays for removing an earlier file, so expmgr's row ends at its durable commit."""
-            attempt = checkpointer._leader.attempt
+            attempt = checkpointer._role._attempt
             attempt._prune = lambda: None
             measured = meter(rows[name])
             del attempt._prune

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from scripts.bench.disk import timed
 from scripts.bench.table import Results
-from tests.scripted_runs import ScriptedRun, expmgr, rough_night
+from tests.helpers.scripted_runs import ScriptedRun, expmgr, rough_night
 
 
 def run(results: Results, scratch: Path, rounds: int) -> None:

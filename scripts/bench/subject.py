@@ -46,7 +46,8 @@ def at_a_boundary(size: str, root, work: Callable) -> None:
     class Pause(lightning.Callback):
         def on_train_batch_start(self, trainer, *_):
             if trainer.global_step == 1:
-                work(trainer, trainer.fit_loop.driver.boundaries._checkpointer)
+                driver = trainer.fit_loop.driver
+                work(trainer, driver.engine.checkpointer(driver.adapter))
                 raise Done
 
     manager = manager_in(root, checkpoint={"keep": {"last": 1}})

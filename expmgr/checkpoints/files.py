@@ -1,0 +1,139 @@
+"""A checkpoint to and from one ordinary ``torch.save`` file."""
+
+import gc
+import io
+import pickle
+import zipfile
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.serialization import config as serialization
+
+from expmgr.console import Advance
+from expmgr.errors import ExpmgrError
+from expmgr.runs.digests import HashingSink
+from expmgr.runs.manifest import FileDigest
+from expmgr.state.trees import map_leaves, portable
+from expmgr.storage import Storage
+
+_GATHERED_BYTES = 1 << 18
+# Arrays are data and run no code, and users' own states (a NumPy generator's, say) are full of them.
+_NUMPY: list[Any] = [
+    np.ndarray,
+    np.dtype,
+    np.empty(0).__reduce__()[0],
+    np.float32(0).__reduce__()[0],
+    *(type(np.dtype(code)) for code in "?bhilBHILefdFDSU"),
+]
+
+
+def write_state(storage: Storage, key: str, checkpoint: dict[str, Any], size: int, advance: Advance) -> FileDigest:
+    """Streams, so it needs no second copy of the state. ``advance`` may raise to abandon the file."""
+    with storage.stream(key, size) as sink:
+        file = StreamFile(HashingSink(sink, advance))
+        buffered = io.BufferedWriter(file, _GATHERED_BYTES)  # the zip format has three writes for each tensor
+        # The digest covers the whole file, and the zip format's CRC would cost as much as the write.
+        with serialization.patch({"save.compute_crc32": False}):  # type: ignore[attr-defined]
+            torch.save(checkpoint, buffered)
+        buffered.flush()
+        return file.finish()
+
+
+def read_state(path: Path, *, trust_pickle: bool, name: str) -> dict[str, Any]:
+    """Maps the file, so tensors are read as they are copied into place."""
+    try:
+        with _safe_load(), collector_paused():
+            state = torch.load(path, map_location="cpu", weights_only=not trust_pickle, mmap=True)
+    except pickle.UnpicklingError as error:
+        if trust_pickle:
+            raise
+        raise ExpmgrError(
+            f"{name} holds {_unsafe_objects(path)}, and loading that could run code. "
+            "If you trust the file, set resume.trust_pickle=true."
+        ) from error
+    except RuntimeError as error:
+        if zipfile.is_zipfile(path):
+            raise
+        raise ExpmgrError(f"{name} is not a checkpoint, or is cut short. Name a whole .ckpt file.") from error
+    if not isinstance(state, dict):
+        raise ExpmgrError(f"{name} is not a Lightning checkpoint. Name a .ckpt file that Lightning or expmgr wrote.")
+    return state
+
+
+def check_loadable(checkpoint: dict[str, Any], *, trust_pickle: bool) -> None:
+    """Try a save and a load of all but the tensors' contents, so that no run finds out only when it must resume."""
+    empty, file = torch.empty(0), io.BytesIO()
+    hollow = map_leaves(portable(checkpoint), lambda leaf: empty if type(leaf) is torch.Tensor else leaf)
+    try:
+        torch.save(hollow, file)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise ExpmgrError(
+            f"The training state cannot be saved: {error}. Have each state_dict return tensors and plain values."
+        ) from error
+    if trust_pickle:
+        return
+    try:
+        with _safe_load():
+            torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise ExpmgrError(
+            f"The training state holds {_unsafe_objects(io.BytesIO(file.getvalue()))}, which a safe load refuses, so "
+            "the run could not be resumed. Have each state_dict return tensors and plain values, "
+            "or set resume.trust_pickle=true."
+        ) from error
+
+
+class StreamFile(io.RawIOBase):
+    """Keeps an error from torch's zip writer, which would garble it or abort the process, until ``finish``."""
+
+    def __init__(self, sink: HashingSink) -> None:
+        self._sink = sink
+        self._error: BaseException | None = None
+
+    def write(self, data: Any, /) -> int:
+        if self._error is None:
+            try:
+                self._sink.write(data)
+            except BaseException as error:
+                self._error = error
+        return memoryview(data).nbytes
+
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._sink.size
+
+    def finish(self) -> FileDigest:
+        if self._error:
+            raise self._error
+        return self._sink.digest()
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Making thousands of containers at once sets off full collections, each of which walks all that torch imported."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def _safe_load() -> AbstractContextManager[None]:
+    # Leaving the block withdraws these, so those that the user allowed are not named again.
+    allowed = torch.serialization.get_safe_globals()
+    return torch.serialization.safe_globals([item for item in _NUMPY if item not in allowed])
+
+
+def _unsafe_objects(file: Path | io.BytesIO) -> str:
+    with suppress(Exception), _safe_load():
+        if names := torch.serialization.get_unsafe_globals_in_checkpoint(file):
+            return ", ".join(sorted(names))
+    return "objects other than tensors and plain values"

@@ -1,0 +1,100 @@
+"""A sharded state, written by torch.distributed.checkpoint through expmgr's storage."""
+
+import io
+import os
+import pickle
+from collections.abc import Generator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.filesystem import FileSystem
+
+from expmgr.checkpoints.files import StreamFile, write_state
+from expmgr.distributed.group import process_group
+from expmgr.errors import ExpmgrError
+from expmgr.lifecycle.group import Group
+from expmgr.runs.digests import HashingSink
+from expmgr.runs.manifest import STATE_FILE, FileDigest
+from expmgr.state.trees import size_of
+from expmgr.storage import Storage
+
+REST_FILE = "meta.pt"
+
+_INDEX_FILE = ".metadata"
+_INDEX_CLASSES = ("torch.distributed.checkpoint.metadata", "torch.distributed.checkpoint.filesystem")
+
+
+def write_shards(
+    folder: Storage, sharded: dict[str, Any], rest: dict[str, Any], *, group: Group
+) -> dict[str, FileDigest]:
+    """Every rank calls this, and all raise if one fails. Rank 0 writes the ``rest``, and gets all files' digests."""
+    writer = dcp.FileSystemWriter(STATE_FILE, sync_files=False)  # type: ignore[attr-defined]
+    writer.fs = files = _StorageFiles(folder, size_of(sharded) // group.size)
+    try:
+        dcp.save(sharded, storage_writer=writer, process_group=process_group(group))  # type: ignore[attr-defined]
+    except dcp.CheckpointException as error:  # type: ignore[attr-defined]
+        rank, (cause, _) = next(iter(error.failures.items()))
+        raise OSError(f"rank {rank}: {cause}") from None
+    digests = {name: digest for part in group.gather(files.digests) for name, digest in part.items()}
+    if group.is_leader:
+        key = f"{STATE_FILE}/{REST_FILE}"
+        digests[key] = write_state(folder, key, rest, 0, lambda _: None)
+    return digests
+
+
+def read_shards(folder: Path, tensors: dict[str, torch.Tensor], group: Group) -> None:
+    """Fill the tensors with this rank's parts, however the saved ones were dealt out."""
+    reader = dcp.FileSystemReader(folder)  # type: ignore[attr-defined]
+    dcp.load(tensors, storage_reader=reader, process_group=process_group(group))  # type: ignore[attr-defined]
+
+
+def check_index(folder: Path) -> None:
+    """torch unpickles the index of the shards without restriction, so read it first with one."""
+    with (folder / _INDEX_FILE).open("rb") as file:
+        _IndexUnpickler(file).load()
+
+
+class _IndexUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        plain = module == "torch" and isinstance(getattr(torch, name, None), torch.dtype)
+        plain |= (module, name) in (("torch", "Size"), ("torch.serialization", "_get_layout"))
+        if plain:
+            return super().find_class(module, name)
+        if module in _INDEX_CLASSES and "." not in name:
+            found = super().find_class(module, name)
+            if hasattr(found, "__dataclass_fields__") or hasattr(found, "__members__"):
+                return found
+        if module.startswith("pathlib") and name in ("Path", "PosixPath"):
+            return Path
+        raise ExpmgrError(
+            f"The checkpoint's index holds {module}.{name}, and loading that could run code. "
+            "If you trust it, set resume.trust_pickle=true."
+        )
+
+
+class _StorageFiles(FileSystem):
+    """The manifest is the commit here, so torch's own write-then-rename of its index is left out."""
+
+    def __init__(self, folder: Storage, size_hint: int) -> None:
+        self._folder, self._size_hint = folder, size_hint
+        self.digests: dict[str, FileDigest] = {}
+
+    @contextmanager
+    def create_stream(self, path: str | os.PathLike[str], mode: str) -> Generator[io.IOBase, None, None]:
+        key = os.fspath(path).removesuffix(".tmp")
+        with self._folder.stream(key, self._size_hint) as sink:
+            file = StreamFile(HashingSink(sink, lambda _: None))
+            yield file
+            self.digests[key] = file.finish()
+
+    def rename(self, path: str | os.PathLike[str], new_path: str | os.PathLike[str]) -> None:
+        pass
+
+    def mkdir(self, path: str | os.PathLike[str]) -> None:
+        pass
+
+    def exists(self, path: str | os.PathLike[str]) -> bool:
+        return False

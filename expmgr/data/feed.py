@@ -1,0 +1,159 @@
+"""Training batches from one loader or several, and the validation loaders beside them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from expmgr.data.indexed import IndexedSource
+from expmgr.data.source import END, LoaderContext, Source
+from expmgr.data.streamed import StreamedSource, is_plain_loader
+
+
+def source_for(loader: Any, context: LoaderContext) -> Source:
+    indexed = is_plain_loader(loader) and not isinstance(loader.dataset, IterableDataset)
+    return IndexedSource(loader, context) if indexed else StreamedSource(loader, context)
+
+
+class BatchFeed:
+    """Combines loaders as Lightning's ``CombinedLoader`` does in the given mode."""
+
+    def __init__(self, sources: Sequence[Source], mode: str, measure: Callable[[], int | None]) -> None:
+        self._sources, self._mode, self._measure = sources, mode, measure
+        self.length: int | None = None  # of this epoch: with a bucketing sampler it varies
+        self._epoch = self.done = 0
+        # Without a length, the last batch is known only by looking ahead. A saved state must not count that look.
+        self._ahead: Any = None
+        self._state_before_ahead: list[dict[str, Any]] | None = None
+
+    @property
+    def exhausted(self) -> bool:
+        return self._ahead is END if self.length is None else self.done >= self.length
+
+    def begin(self, epoch: int) -> None:
+        self._epoch, self.done, self._ahead, self._state_before_ahead = epoch, 0, None, None
+        for source in self._sources:
+            source.begin(epoch)
+        self.length = self._measure()
+
+    def next(self) -> Any:
+        """One batch from each loader, or END."""
+        batches = END if self.exhausted else self._ahead or self._pull()
+        if batches is not END:
+            self.done += 1
+            if self.length is None:
+                self._state_before_ahead = [source.state() for source in self._sources]
+                self._ahead = self._pull()
+        return batches
+
+    def state(self) -> dict[str, Any]:
+        # A look ahead that found the end has used nothing up.
+        looked = self._state_before_ahead if self._ahead is not END else None
+        sources = looked or [source.state() for source in self._sources]
+        return {
+            "epoch": self._epoch,
+            "done": self.done,
+            "length": self.length,
+            "ended": self._ahead is END,
+            "sources": sources,
+        }
+
+    def load(self, state: dict[str, Any], old_world_size: int) -> None:
+        self._epoch, self.done, self._ahead = state["epoch"], state["done"], END if state["ended"] else None
+        context = self._sources[0].context
+        self.length = state["length"] if old_world_size == context.world_size else self._measure()
+        if len(state["sources"]) != len(self._sources):
+            context.inexact(f"there are {len(self._sources)} training loaders instead of {len(state['sources'])}")
+            for source in self._sources:
+                source.begin(self._epoch)
+            return
+        for source, saved in zip(self._sources, state["sources"], strict=True):
+            source.load(saved)
+            if old_world_size != context.world_size:
+                source.resize(saved, old_world_size)
+        if old_world_size != context.world_size:
+            self.done = max(source.place.done for source in self._sources)
+
+    def close(self) -> None:
+        for source in self._sources:
+            source.close()
+
+    def _pull(self) -> Any:
+        batches = [source.next() for source in self._sources]
+        ended = [source for source, batch in zip(self._sources, batches, strict=True) if batch is END]
+        if not ended:
+            return batches
+        if self._mode == "min_size" or all(source in ended or source.place.cycle for source in self._sources):
+            return END
+        if self._mode == "max_size":
+            return [None if batch is END else batch for batch in batches]
+        for source in ended:
+            source.begin(self._epoch, source.place.cycle + 1)
+        batches = [s.next() if s in ended else batch for s, batch in zip(self._sources, batches, strict=True)]
+        return END if any(batch is END for batch in batches) else batches
+
+
+class ValidationLoader:
+    """Gives the same batches at the same point of training, and leaves the global generators alone."""
+
+    def __init__(self, loader: Any, context: LoaderContext, point: Callable[[], int]) -> None:
+        self.source, self._point = source_for(loader, context), point
+        # Lightning calls set_epoch on these.
+        self.sampler, self.batch_sampler = loader.sampler, loader.batch_sampler
+
+    def __len__(self) -> int:
+        return len(self.source.loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        self.source.begin(self._point())
+        while (batch := self.source.next()) is not END:
+            yield batch
+
+
+class Loaders:
+    """Stands in for a fit's loaders, each time that Lightning asks the user for them."""
+
+    def __init__(self, seed: int, rank: int, world_size: int, inexact: Callable[[str], None]) -> None:
+        self.seed = seed
+        self.feed: BatchFeed | None = None
+        self._rank, self._world_size, self._inexact = rank, world_size, inexact
+        self._salts: dict[str, dict[str, int]] = {}
+        self._validation: list[ValidationLoader] = []
+
+    def for_training(self, loaders: Sequence[Any], mode: str, measure: Callable[[], int | None]) -> BatchFeed:
+        if self.feed:
+            self.feed.close()
+        context = LoaderContext(self.seed, self._rank, self._world_size, self._inexact)
+        sources = [source_for(loader, self._numbered(context, "train", i)) for i, loader in enumerate(loaders)]
+        self.feed = BatchFeed(sources, mode, measure)
+        return self.feed
+
+    def for_validation(self, loaders: Sequence[Any], point: Callable[[], int]) -> list[Any]:
+        self._close_validation()
+        context = LoaderContext(
+            self.seed + 1, self._rank, self._world_size, self._inexact, "a validation loader", False
+        )
+        wrapped = [
+            ValidationLoader(loader, self._numbered(context, "val", i), point) if is_plain_loader(loader) else loader
+            for i, loader in enumerate(loaders)
+        ]
+        self._validation = [loader for loader in wrapped if isinstance(loader, ValidationLoader)]
+        return wrapped
+
+    def state(self) -> dict[str, Any]:
+        return {"seed": self.seed, "salts": self._salts, "feed": self.feed.state() if self.feed else None}
+
+    def adopt_seeds(self, state: dict[str, Any]) -> None:
+        self.seed, self._salts = state["seed"], {name: dict(salts) for name, salts in state["salts"].items()}
+
+    def close(self) -> None:
+        self._close_validation()
+        if self.feed:
+            self.feed.close()
+
+    def _numbered(self, context: LoaderContext, role: str, index: int) -> LoaderContext:
+        return context.numbered(index, self._salts.setdefault(f"{role} {index}", {}))
+
+    def _close_validation(self) -> None:
+        for loader in self._validation:
+            loader.source.close()

@@ -1,0 +1,1 @@
+"""How the ranks talk to each other."""

@@ -1,0 +1,47 @@
+"""Agreement among ranks, over a CPU group of its own: it costs the accelerator no synchronisation."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from expmgr.lifecycle.group import Group
+
+T = TypeVar("T")
+
+# Rank 0 may be checking or saving a large state. A dead rank is noticed by its closed connection, not by this.
+_PATIENCE = timedelta(hours=6)
+
+
+class RankGroup(Group):
+    """All ranks of the default process group. Making one is itself a collective."""
+
+    def __init__(self) -> None:
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.process_group: Any = dist.new_group(backend="gloo", timeout=_PATIENCE)
+
+    def all_reduce_max(self, values: Sequence[int]) -> list[int]:
+        agreed = torch.tensor(values, dtype=torch.int64, device="cpu")
+        dist.all_reduce(agreed, dist.ReduceOp.MAX, self.process_group)
+        return agreed.tolist()
+
+    def broadcast(self, value: T) -> T:
+        box = [value]
+        dist.broadcast_object_list(box, 0, self.process_group)
+        return box[0]
+
+    def gather(self, value: T) -> list[T]:
+        values = [value] * self.size
+        dist.gather_object(value, values if self.is_leader else None, 0, self.process_group)
+        return values if self.is_leader else [value]
+
+    def close(self) -> None:
+        if dist.is_initialized():
+            dist.destroy_process_group(self.process_group)
+
+
+def process_group(group: Group) -> Any:
+    """For torch's own collectives. None, their default, where the process is alone."""
+    return group.process_group if isinstance(group, RankGroup) else None

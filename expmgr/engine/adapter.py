@@ -1,0 +1,56 @@
+"""All that the engine asks of a front end."""
+
+from typing import Any, NamedTuple, Protocol
+
+from expmgr.runs.manifest import Position
+from expmgr.state.rank_state import RankState
+
+# Under this key a checkpoint holds what expmgr adds.
+KEY = "expmgr"
+
+Tree = dict[str, Any]
+
+
+class CapturedState(NamedTuple):
+    """The whole state at a boundary. Its large tensors are the live ones, so it is written or copied at once."""
+
+    shared: Tree  # the same on every rank: weights, optimizers, schedules
+    header: Tree  # likewise, and stored under KEY
+    own: RankState
+
+
+class TrainerAdapter(Protocol):
+    """A training in progress. Calls that capture state may be collectives, and the engine makes them on all ranks."""
+
+    @property
+    def step(self) -> int:
+        """Optimizer steps done."""
+
+    @property
+    def epoch(self) -> int: ...
+
+    def metrics(self, *, scored: bool = True) -> dict[str, float]:
+        """The latest logged values. Unless ``scored``, without those that were measured on earlier weights."""
+
+    def capture(self) -> CapturedState: ...
+
+    def keys_at_rest(self) -> list[str]:
+        """Keys of the shared state that stay as they are until ``before_update``, and so can be copied late."""
+
+    def split_shards(self, checkpoint: Tree) -> tuple[Tree, Tree] | None:
+        """The parts that each rank writes for itself, and the rest. None where nothing is sharded."""
+
+    @property
+    def marked(self) -> Position | None:
+        """The boundary that ``capture_marked`` would return."""
+
+    def mark(self, position: Position) -> None:
+        """Keep this boundary within reach, if that can be done."""
+
+    def unmark(self, why: str) -> None:
+        """``why`` completes the sentence "Nothing is saved, because..."."""
+
+    def capture_marked(self) -> CapturedState:
+        """The state as at the mark. Raises ``CannotRollBackError`` if that can no longer be had."""
+
+    def weights_are_finite(self) -> bool: ...

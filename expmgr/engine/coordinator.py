@@ -1,0 +1,267 @@
+"""What happens at each point of a loop where the ranks can agree: go on, save, or save and leave."""
+
+import logging
+import math
+from enum import IntEnum
+from typing import NoReturn
+
+from expmgr.config.schema import Settings
+from expmgr.engine.adapter import CapturedState, TrainerAdapter
+from expmgr.engine.checkpointer import Checkpointer, SaveRequest
+from expmgr.engine.roles import Role
+from expmgr.engine.step_timer import StepTimer
+from expmgr.lifecycle.agreement import agree_on_notice
+from expmgr.lifecycle.group import Group
+from expmgr.platforms.monitor import PreemptionMonitor
+from expmgr.platforms.notices import NoticeReceived
+from expmgr.runs import cadence
+from expmgr.runs.manifest import Position, Stage
+from expmgr.state.rollback import CannotRollBackError
+
+log = logging.getLogger(__name__)
+
+# Estimates are multiplied by this wherever being late would lose the save.
+_CAUTION = 1.5
+
+
+class Verdict(IntEnum):
+    """The highest of the ranks' own is what all do."""
+
+    GO_ON = 0
+    SAVE = 1
+    SAVE_BEST = 2
+    LEAVE = 3  # at the next boundary
+    LEAVE_NOW = 4  # the next boundary would come too late
+    FAIL = 5
+
+
+class StepCoordinator:
+    """Owns the decision to save or leave. A front end tells it where training stands, alike on every rank."""
+
+    def __init__(
+        self,
+        adapter: TrainerAdapter,
+        checkpointer: Checkpointer,
+        group: Group,
+        role: Role,
+        monitor: PreemptionMonitor,
+        timer: StepTimer,
+        settings: Settings,
+    ) -> None:
+        self._adapter, self._checkpointer, self._group, self._role = adapter, checkpointer, group, role
+        self._monitor, self._timer, self._settings = monitor, timer, settings
+        self._first_step = self._previous_step = 0  # where this attempt began, and at the last boundary
+        self._seen_boundary = False
+        self._scored_step: int | None = None  # the step whose weights the monitored metric was last measured on
+        self._window = self._window_left = 0  # batches in an optimizer step, and until the next one
+        self._polls_in_windows = True
+        self._validation_polls = 0.0
+        self._stuck_at: Position | None = None
+        self._told_notice = self._told_slow = self._told_no_monitor = False
+
+    @property
+    def has_stepped(self) -> bool:
+        """Whether an optimizer has stepped since the last boundary. An attempt starts as if one had."""
+        return not self._seen_boundary or self._adapter.step > self._previous_step
+
+    def training_begins(self) -> None:
+        self._first_step = self._previous_step = self._adapter.step
+        self._timer.restart()
+        self._role.training_begins(self._first_step)
+
+    def at_boundary(self, window: int = 1) -> None:
+        """Before the first of the ``window`` batches of an optimizer step."""
+        position, config = Position(self._adapter.step), self._settings.checkpoint
+        self._note_progress()
+        self._seen_boundary, self._window, self._window_left = True, window, window
+        verdict = self._agree(self._save_due(position))
+        if verdict >= Verdict.LEAVE:
+            self._leave(position)
+        if verdict:
+            self._checkpointer.save_and_go_on(self._request(position, "best" if verdict > Verdict.SAVE else "periodic"))
+            self._warn_if_slow()
+        self._previous_step = position.step
+        if config.enabled and (config.on_crash or window > 1):
+            self._adapter.mark(position)
+
+    def inside_window(self) -> None:
+        """Before each of an optimizer step's other batches."""
+        self._note_progress()
+        self._window_left = max(1, self._window_left - 1)
+        if self._polls_in_windows:
+            self._between_boundaries(self._window_left * self._timer.batch_seconds)
+
+    def before_update(self, why: str = "the optimizer had begun to change the weights") -> None:
+        """Something is about to change the state in a way that cannot be undone."""
+        self._adapter.unmark(why)
+        self._wait_for_snapshot()
+
+    def count_step(self) -> None:
+        self._role.record_progress(self._adapter.step, self._timer.trained)
+
+    def before_validation(self, batches: float, *, at_boundary: bool) -> None:
+        """``batches`` is how often ``before_validation_batch`` will follow on this rank, or infinity if not known."""
+        self._wait_for_snapshot()
+        self._note_progress()
+        if self._group.size > 1:  # ranks can agree only as often as all of them are sure to have a batch
+            batches = -self._group.all_reduce_max([-int(batches) if math.isfinite(batches) else 0])[0]
+        self._validation_polls = batches
+        if at_boundary:
+            position = Position(self._adapter.step, Stage.PREVAL)
+            if self._agree() >= Verdict.LEAVE:
+                self._leave(position)
+            if self._settings.checkpoint.enabled:
+                self._adapter.mark(position)
+
+    def before_validation_batch(self) -> None:
+        if self._validation_polls > 0:
+            self._validation_polls -= 1
+            self._timer.batch_starts()
+            self._between_boundaries(math.inf)
+
+    def after_validation(self, *, at_boundary: bool) -> None:
+        self._validation_polls = 0
+        self.scored()
+        self._warn_if_no_monitor()
+        if at_boundary:
+            self._adapter.unmark("the hooks that follow a validation had begun")
+        elif self._settings.checkpoint.keep.monitor:
+            # By the next boundary these weights will have moved on, so the window's start is saved with their score.
+            position = Position(self._adapter.step, Stage.SCORED)
+            if self._group.broadcast(self._is_among_best(position)) and (marked := self._checkpointer.capture_marked()):
+                self._checkpointer.save_and_go_on(self._request(position, "best"), marked)
+
+    def before_unwatched_code(self, seconds: float | None) -> None:
+        """At a boundary ahead of code that cannot be interrupted, and that took ``seconds`` when it last ran.
+
+        After a notice that code still runs if it is known to fit. If that is not known, the state is saved first.
+        """
+        position = Position(self._adapter.step, Stage.PREVAL)
+        self._note_progress()
+        verdict = self._agree(urgent=seconds is not None and self._is_too_long(seconds), ahead=seconds or 0.0)
+        if verdict is Verdict.LEAVE_NOW:
+            self._leave(position)
+        if verdict is Verdict.LEAVE and self._group.broadcast(seconds is None):
+            self._save_on_notice(position)
+
+    def save_if_best(self) -> None:
+        """Between boundaries, where the state can be had as it is, and the weights will have moved by the next."""
+        position = Position(self._adapter.step, Stage.SCORED)
+        if self._settings.checkpoint.keep.monitor and self._group.broadcast(self._is_among_best(position)):
+            self._checkpointer.save_and_go_on(self._request(position, "best"))
+
+    def scored(self) -> None:
+        """The monitored metric has just been measured on the weights as they are."""
+        self._scored_step = self._adapter.step
+
+    def training_ended(self) -> None:
+        self._note_progress()
+        self._warn_if_no_monitor()
+        self._role.record_result(self._adapter.metrics())
+        self._checkpointer.save_for_certain(self._request(Position(self._adapter.step, Stage.FINAL), "final"))
+        self._role.training_ended()
+
+    def crashed(self) -> None:
+        """Save the last boundary if that is safe, or say why not. Whatever happens, the user's exception goes on."""
+        if not (self._settings.checkpoint.enabled and self._settings.checkpoint.on_crash):
+            return
+        self._note_progress()
+        try:
+            if self._group.size > 1:
+                raise CannotRollBackError("the other ranks cannot be brought to the same point")
+            position = self._adapter.marked or Position(self._adapter.step)
+            self._checkpointer.save_after_crash(self._request(position, "crash"))
+        except Exception as problem:
+            self._role.warn(f"Nothing is saved on this crash, because {problem}.")
+
+    def _between_boundaries(self, seconds_to_next: float) -> None:
+        """Wait for the next boundary if it comes in time, and else go back to the last."""
+        position = self._adapter.marked
+        if self._agree(urgent=self._is_too_long(seconds_to_next)) is Verdict.LEAVE_NOW:
+            if not self._settings.checkpoint.enabled:
+                self._leave(Position(self._adapter.step))
+            if position and position != self._stuck_at:
+                if marked := self._checkpointer.capture_marked():
+                    self._leave(position, marked)
+                self._stuck_at = position
+
+    def _agree(self, due: Verdict = Verdict.GO_ON, *, urgent: bool = False, ahead: float = 0.0) -> Verdict:
+        """The one collective of an ordinary step. ``ahead`` is work that comes before the next, beside batches."""
+        monitor, own = self._monitor, due
+        ahead += (self._window_left + 1) * self._timer.batch_seconds
+        monitor.check_deadline(_CAUTION * (ahead + self._role.save_seconds))
+        if monitor.inbox.notice:
+            own = Verdict.LEAVE_NOW if urgent else Verdict.LEAVE
+        if self._role.failure():
+            own = Verdict.FAIL
+        agreed, polls = self._group.all_reduce_max([own, self._window_may_be_too_long()])
+        verdict, self._polls_in_windows = Verdict(agreed), bool(polls)
+        if verdict is Verdict.FAIL:
+            self._checkpointer.raise_if_failed()
+        if verdict >= Verdict.LEAVE and not self._told_notice:
+            self._told_notice = True
+            notice = agree_on_notice(self._group, monitor)
+            self._role.record_notice(notice, monitor.kill_time(notice))
+        return verdict
+
+    def _is_too_long(self, seconds: float) -> bool:
+        return seconds + self._role.save_seconds >= self._monitor.seconds_left() / _CAUTION
+
+    def _window_may_be_too_long(self) -> bool:
+        """If not, ranks need not wait for each other inside it, which accumulation is meant to spare them."""
+        if self._group.size == 1 or self._adapter.step == self._first_step or self._monitor.inbox.notice:
+            return True
+        window = self._window * self._timer.batch_seconds
+        return window + self._role.save_seconds >= self._monitor.grace_seconds / (2 * _CAUTION)
+
+    def _leave(self, position: Position, captured: CapturedState | None = None) -> NoReturn:
+        self._save_on_notice(position, captured)
+        raise NoticeReceived
+
+    def _save_on_notice(self, position: Position, captured: CapturedState | None = None) -> None:
+        self._role.make_way(position, self._monitor.seconds_left())
+        self._checkpointer.save_for_certain(self._request(position, "notice"), captured)
+
+    def _request(self, position: Position, reason: str) -> SaveRequest:
+        milestone = cadence.crosses(self._settings.checkpoint.keep.every_steps, self._previous_step, position.step)
+        return SaveRequest(position, reason, self._scored_step == position.step, milestone)
+
+    def _save_due(self, position: Position) -> Verdict:
+        inbox = self._monitor.inbox
+        requested, inbox.save_requested = inbox.save_requested, False
+        if not self._settings.checkpoint.enabled:
+            return Verdict.GO_ON
+        if self._scored_step == position.step and self._is_among_best(position):
+            return Verdict.SAVE_BEST
+        return (
+            Verdict.SAVE if self._role.is_save_due(self._previous_step, position.step) or requested else Verdict.GO_ON
+        )
+
+    def _is_among_best(self, position: Position) -> bool:
+        return self._role.is_among_best(lambda: self._checkpointer.draft(self._request(position, "best")))
+
+    def _note_progress(self) -> None:
+        self._timer.batch_starts()
+        self.count_step()
+
+    def _wait_for_snapshot(self) -> None:
+        with self._timer.paused():
+            self._role.wait_until_copied()
+
+    def _warn_if_slow(self) -> None:
+        batch, save, grace = self._timer.batch_seconds, self._role.save_seconds, self._monitor.grace_seconds
+        if self._settings.preemption.enabled and not self._told_slow and batch + save > grace:
+            self._told_slow = True
+            self._role.warn(
+                f"A batch ({batch:.1f} s) and a save ({save:.1f} s) do not fit the grace period of {grace:g} s, so a "
+                "notice would lose the steps since the last periodic save. Ask for an earlier signal and set "
+                "preemption.grace_seconds to match, or use faster storage."
+            )
+
+    def _warn_if_no_monitor(self) -> None:
+        monitor = self._settings.checkpoint.keep.monitor
+        if self._group.is_leader and monitor and not self._told_no_monitor:
+            self._told_no_monitor = True
+            if monitor not in (logged := self._adapter.metrics()):
+                names = ", ".join(sorted(logged)) or "none"
+                log.warning("checkpoint.keep.monitor: %r has not been logged so far. These have: %s.", monitor, names)

@@ -1,0 +1,195 @@
+"""What only rank 0 does. The engine makes the same calls on every rank, and on the others they come to nothing."""
+
+import logging
+import time
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from typing import Any
+
+from expmgr.checkpoints.files import check_loadable
+from expmgr.checkpoints.writer import CheckpointWriter, Write
+from expmgr.config.schema import Settings
+from expmgr.engine import save_policy
+from expmgr.errors import ExpmgrError, TakenOverError
+from expmgr.lifecycle.acquire import StartPlan
+from expmgr.platforms.notices import Notice
+from expmgr.runs import cadence
+from expmgr.runs.attempt import ActiveAttempt
+from expmgr.runs.manifest import Manifest, Position
+
+log = logging.getLogger(__name__)
+
+
+class Role:
+    """A rank that has no attempt: it records nothing, decides nothing, and writes only its own shards."""
+
+    @property
+    def save_seconds(self) -> float:
+        """What the last save took."""
+        return 0.0
+
+    @property
+    def is_exact(self) -> bool:
+        return True
+
+    def failure(self) -> ExpmgrError | None:
+        """The error that must end the attempt on all ranks."""
+
+    def warn(self, message: str) -> None: ...
+
+    def inexact(self, reason: str) -> None: ...
+
+    def training_begins(self, step: int) -> None: ...
+
+    def record_progress(self, step: int, trained: float) -> None: ...
+
+    def record_metrics(self, values: Mapping[str, float], step: int | None) -> None: ...
+
+    def record_notice(self, notice: Notice, kill_time: float | None) -> None: ...
+
+    def record_result(self, metrics: Mapping[str, float]) -> None: ...
+
+    def training_ended(self) -> None: ...
+
+    def is_save_due(self, previous_step: int, step: int) -> bool:
+        return False
+
+    def is_among_best(self, candidate: Callable[[], Manifest]) -> bool:
+        return False
+
+    def needs(self, position: Position) -> bool:
+        """Whether the position has no checkpoint yet. Waits for a save that is under way."""
+        return False
+
+    def make_way(self, position: Position, seconds_left: float) -> None: ...
+
+    def write(self, draft: Manifest, checkpoint: dict[str, Any], trained: float, late: Collection[str] | None) -> None:
+        """In the background unless ``late`` is None. That names the keys which may be copied after this returns."""
+
+    def write_shards(self, draft: Manifest, rest: dict[str, Any], trained: float, write: Write) -> None:
+        with suppress(OSError):  # rank 0 is told of it too
+            write()
+
+    def wait_until_copied(self) -> None: ...
+
+    def wait_until_written(self) -> None: ...
+
+
+class Leader(Role):
+    """Rank 0, which owns the attempt's journal and its checkpoint writer."""
+
+    def __init__(self, attempt: ActiveAttempt, plan: StartPlan, settings: Settings) -> None:
+        self._attempt, self._plan, self._settings = attempt, plan, settings
+        self._writer = CheckpointWriter(attempt, plan.checkpoint, plan.last_save_seconds)
+        self._began = time.monotonic()
+        self._first_position = Position(0)
+        self._unloadable: ExpmgrError | None = None
+        self._interval_chosen_for: float | None = None
+        self._interval = self._announced_interval = 0.0
+
+    @property
+    def save_seconds(self) -> float:
+        return self._writer.seconds
+
+    @property
+    def is_exact(self) -> bool:
+        return not self._attempt.inexact_reasons
+
+    def failure(self) -> ExpmgrError | None:
+        if self._attempt.taken_over:
+            try:
+                self._attempt.check_still_owner()
+            except TakenOverError as error:
+                return error
+        return self._unloadable or self._writer.fatal
+
+    def warn(self, message: str) -> None:
+        self._attempt.warn(message)
+
+    def inexact(self, reason: str) -> None:
+        self._attempt.inexact(reason)
+
+    def training_begins(self, step: int) -> None:
+        self._began, self._first_position = time.monotonic(), Position(step)
+        self._attempt.journal.event("training", step=step)
+        self._attempt.journal.progress(step, 0.0)
+
+    def record_progress(self, step: int, trained: float) -> None:
+        self._attempt.journal.progress(step, trained)
+
+    def record_metrics(self, values: Mapping[str, float], step: int | None) -> None:
+        journal = self._attempt.journal
+        if journal.step is not None and values:  # what a start hook logs as it runs again on a resume is not new
+            journal.metrics(values, journal.step if step is None else step)
+
+    def record_notice(self, notice: Notice, kill_time: float | None) -> None:
+        self._attempt.note_notice(notice.source, notice.received)
+        self._attempt.storage.give_up_at(kill_time)
+
+    def record_result(self, metrics: Mapping[str, float]) -> None:
+        self._attempt.journal.event("result", metrics=metrics)
+
+    def training_ended(self) -> None:
+        self._attempt.trained_to_the_end = True
+
+    def is_save_due(self, previous_step: int, step: int) -> bool:
+        writer = self._writer
+        has_checkpoint, saving = bool(self._attempt.kept), writer.in_flight is not None
+        waited = time.monotonic() - max(writer.last_try, self._began)
+        interval = self._seconds_between_saves() if has_checkpoint and not saving else None
+        context = save_policy.SaveContext(
+            previous_step, step, has_checkpoint, saving, writer.failures, waited, interval
+        )
+        return save_policy.is_due(self._settings.checkpoint, context)
+
+    def is_among_best(self, candidate: Callable[[], Manifest]) -> bool:
+        in_flight = self._writer.in_flight  # read first: it moves to `kept` as it is committed
+        rivals = filter(None, (*self._attempt.kept, in_flight))
+        return save_policy.is_among_best(self._settings.checkpoint.keep, rivals, candidate())
+
+    def needs(self, position: Position) -> bool:
+        self._writer.wait()
+        return position > (self._writer.newest.position if self._writer.newest else self._first_position)
+
+    def make_way(self, position: Position, seconds_left: float) -> None:
+        self._writer.make_way(position, seconds_left)
+
+    def write(self, draft: Manifest, checkpoint: dict[str, Any], trained: float, late: Collection[str] | None) -> None:
+        first = self._is_first(draft)
+        self._writer.write(draft, checkpoint, trained, None if first else late)
+        if first:
+            self._check_loadable(checkpoint)
+
+    def write_shards(self, draft: Manifest, rest: dict[str, Any], trained: float, write: Write) -> None:
+        first = self._is_first(draft)
+        self._writer.commit(draft, trained, write)
+        if first:
+            self._check_loadable(rest)
+
+    def wait_until_copied(self) -> None:
+        self._writer.wait_until_copied()
+
+    def wait_until_written(self) -> None:
+        self._writer.wait()
+
+    def _is_first(self, draft: Manifest) -> bool:
+        return not self._attempt.kept and draft.reason == "periodic"
+
+    def _check_loadable(self, checkpoint: dict[str, Any]) -> None:
+        try:
+            check_loadable(checkpoint, trust_pickle=self._settings.resume.trust_pickle)
+        except ExpmgrError as error:
+            self._unloadable = error
+
+    def _seconds_between_saves(self) -> float | None:
+        if (configured := self._settings.checkpoint.every_seconds) != "auto":
+            return None if configured is None else float(configured)
+        if self._interval_chosen_for != self._writer.seconds:
+            self._interval_chosen_for = cost = self._writer.seconds
+            between_losses = cadence.seconds_between_losses(self._plan.earlier, time.monotonic() - self._began)
+            self._interval = cadence.young_daly_interval(cost, between_losses)
+            if abs(self._interval - self._announced_interval) > self._announced_interval / 2:
+                self._announced_interval = self._interval
+                message = "Saving every %.0f s, for saves of %.2f s and an attempt lost every %.0f min."
+                log.info(message, self._interval, cost, between_losses / 60)
+        return self._interval

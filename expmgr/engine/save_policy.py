@@ -1,0 +1,38 @@
+"""Whether a save is due. Pure, and asked only on rank 0, so no two clocks can disagree."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from expmgr.config.schema import CheckpointConfig, KeepConfig
+from expmgr.runs.cadence import crosses
+from expmgr.runs.manifest import Manifest
+from expmgr.runs.retention import best_rule
+
+# After the first and the second failure in a row: long enough for a passing fault to pass.
+RETRY_SECONDS = (5.0, 30.0)
+
+
+class SaveContext(NamedTuple):
+    previous_step: int  # at the boundary before this one
+    step: int
+    has_checkpoint: bool
+    saving: bool  # a save is under way in the background
+    failures: int  # saves in a row
+    waited: float  # seconds since the last try
+    interval: float | None  # seconds between saves
+
+
+def is_due(config: CheckpointConfig, context: SaveContext) -> bool:
+    if any(crosses(n, context.previous_step, context.step) for n in (config.every_steps, config.keep.every_steps)):
+        return True
+    if context.saving:
+        return False
+    if context.failures:
+        return context.waited >= RETRY_SECONDS[min(context.failures, len(RETRY_SECONDS)) - 1]
+    # A run's first save comes at once, so that a state that cannot be saved shows in the first minute.
+    return not context.has_checkpoint or (context.interval is not None and context.waited >= context.interval)
+
+
+def is_among_best(keep: KeepConfig, rivals: Iterable[Manifest], candidate: Manifest) -> bool:
+    distinct = {rival.name: rival for rival in rivals}
+    return any(best is candidate for best in best_rule(keep).keep([*distinct.values(), candidate]))

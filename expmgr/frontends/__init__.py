@@ -1,0 +1,1 @@
+"""The ways in: each tells the engine where a training stands, and puts a saved state back."""

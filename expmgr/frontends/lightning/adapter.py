@@ -1,0 +1,210 @@
+"""A Trainer as the engine sees it. Its state is Lightning's checkpoint, and beside that what Lightning leaves out."""
+
+import logging
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from expmgr.data.feed import Loaders
+from expmgr.engine.adapter import CapturedState, Tree
+from expmgr.frontends.lightning import hyperparameters, progress
+from expmgr.frontends.lightning.compat import Trainer, callbacks_of, datamodule_of, is_a, overrides
+from expmgr.lifecycle.group import Group
+from expmgr.runs.manifest import Position, Stage
+from expmgr.runs.spec import RunSpec
+from expmgr.state.modules import ModuleIndex
+from expmgr.state.randomness import capture_rng
+from expmgr.state.rank_state import MOST_BYTES_PER_RANK, RankState
+from expmgr.state.rollback import CannotRollBackError, Rollback, sample
+from expmgr.state.trees import copy_leaf, first_unequal_path, is_plain, map_leaves, size_of
+
+log = logging.getLogger(__name__)
+
+_LIGHTNINGS_KEYS = {
+    *("epoch", "global_step", "pytorch-lightning_version", "state_dict", "loops", "callbacks", "optimizer_states"),
+    *("lr_schedulers", "hparams_name", "datamodule_hparams_name", *hyperparameters.KEYS, *hyperparameters.TYPE_KEYS),
+}
+
+
+@dataclass(kw_only=True)
+class LightningRankState(RankState):
+    loaders: Tree | None
+    loader_epochs: tuple[float, float]  # when the training and the validation loaders were last asked for
+    logging: Tree
+    collections: dict[str, list[Any]]
+    should_stop: bool
+    # Lightning gives every rank what rank 0 saved, so the others keep their own here.
+    callbacks: Tree = field(default_factory=dict)
+    datamodule: Tree | None = None
+
+
+class LightningAdapter:
+    """Implements ``TrainerAdapter``. Owns the index of the model, and the way back to the last boundary."""
+
+    def __init__(self, trainer: Trainer, group: Group, loaders: Loaders | None, spec: RunSpec) -> None:
+        self.trainer, self.group, self.loaders = trainer, group, loaders
+        self.seed, self._secrets = spec.config["seed"], spec.secrets
+        self.index = ModuleIndex({"": trainer.lightning_module})
+        self.validation_metrics: set[str] = set()
+        # Lightning's manual has a module collect its steps' outputs in a list, for the end of the epoch.
+        self.collections = [name for name, value in vars(trainer.lightning_module).items() if _is_empty_list(value)]
+        self._rollback = Rollback[tuple[LightningRankState, Tree]](self.index)
+        self._epoch_rng: Tree = {}
+        self._dropped: set[str] = set()
+        self._hook_state: Tree = {}  # a sample of what the save hooks added at the last ordinary save
+        self._hook_state_may_have_moved = self._hook_state_is_marked = False
+
+    @property
+    def step(self) -> int:
+        return self.trainer.global_step
+
+    @property
+    def epoch(self) -> int:
+        return self.trainer.current_epoch
+
+    @property
+    def device(self) -> torch.device:
+        return self.trainer.strategy.root_device
+
+    @property
+    def limits(self) -> tuple[int, int | None]:
+        return self.trainer.max_steps, self.trainer.max_epochs
+
+    @property
+    def marked(self) -> Position | None:
+        return self._rollback.position
+
+    def metrics(self, *, scored: bool = True) -> dict[str, float]:
+        latest = progress.latest_metrics(self.trainer).items()
+        return {name: value for name, value in latest if scored or name not in self.validation_metrics}
+
+    def weights_are_finite(self) -> bool:
+        return self.index.weights_are_finite()
+
+    def epoch_starts(self) -> None:
+        self._epoch_rng = capture_rng(self.device)
+        self.index.refresh()
+
+    def batch_begins(self) -> None:
+        self._hook_state_may_have_moved = not self._hook_state_is_marked
+
+    def capture(self) -> CapturedState:
+        checkpoint = self._dump()
+        self._hook_state = self._sample_hook_state(checkpoint)
+        return self._complete(checkpoint, self._rank_state())
+
+    def keys_at_rest(self) -> list[str]:
+        """Torch's own optimizers wait for the gradients. Another might touch its state before it calls the closure."""
+        known = all(type(optimizer).__module__.startswith("torch.optim.") for optimizer in self.trainer.optimizers)
+        return ["optimizer_states"] if known and self._steps_predictably() else []
+
+    def split_shards(self, checkpoint: Tree) -> tuple[Tree, Tree] | None:
+        """In Lightning's own layout for shards."""
+        if not is_a(self.trainer.strategy, "ModelParallelStrategy"):
+            return None
+        if not self.group.broadcast(any(hasattr(value, "to_local") for value in checkpoint["state_dict"].values())):
+            return None
+        rest = dict(checkpoint)
+        optimizers = {f"optimizer_{index}": state for index, state in enumerate(rest.pop("optimizer_states"))}
+        return {"state_dict": rest.pop("state_dict")} | optimizers, rest
+
+    def mark(self, position: Position) -> None:
+        trainer, validating = self.trainer, position.stage is Stage.PREVAL
+        if not (validating or self._steps_predictably()):
+            return self.unmark("with manual optimization or LBFGS the weights can move at any time")
+        if not self._rollback.is_possible():
+            return None
+        states: Tree = {"callbacks": {c.state_key: state for c in callbacks_of(trainer) if (state := c.state_dict())}}
+        if (datamodule := datamodule_of(trainer)) and (data_state := datamodule.state_dict()):
+            states[type(datamodule).__qualname__] = data_state
+        # Save hooks can be slow and have effects of their own, so they are not called at every step.
+        self._hook_state_is_marked = validating and self._has_save_hooks()
+        self._hook_state_may_have_moved = False
+        if self._hook_state_is_marked:
+            states |= self._added_by_hooks(self._dump())
+        own = self._rank_state(), progress.capture_loop(trainer.fit_loop)
+        return self._rollback.mark(position, own, states, trainer.optimizers)
+
+    def unmark(self, why: str) -> None:
+        self._rollback.forget(why)
+
+    def capture_marked(self) -> CapturedState:
+        with self._rollback.rolled_back() as mark:
+            checkpoint = self._dump()
+        if self._hook_state_may_have_moved and (
+            key := first_unequal_path(self._hook_state, self._sample_hook_state(checkpoint))
+        ):
+            raise CannotRollBackError(f"{key!r}, which on_save_checkpoint adds, may have changed since the boundary")
+        own, checkpoint["loops"]["fit_loop"] = mark.own
+        mark.put_back_settings(checkpoint["optimizer_states"])
+        return self._complete(checkpoint | mark.states, own)
+
+    def _steps_predictably(self) -> bool:
+        """Whether weights and optimizer are known to rest from a boundary until ``on_before_optimizer_step``."""
+        automatic = self.trainer.lightning_module.automatic_optimization
+        return automatic and not any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in self.trainer.optimizers)
+
+    def _dump(self) -> Tree:
+        """Lightning's own part."""
+        checkpoint = self.trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+        for key in hyperparameters.KEYS:
+            if key in checkpoint:
+                checkpoint[key] = hyperparameters.plain_hyperparameters(checkpoint[key], self._secrets, self._drop)
+        # In place of OmegaConf's class. Given any string, Lightning loads them as a dict with attribute access.
+        return checkpoint | {key: "AttributeDict" for key in hyperparameters.TYPE_KEYS if key in checkpoint}
+
+    def _rank_state(self) -> LightningRankState:
+        """Copies of all that a batch or a validation can change."""
+        model = self.trainer.lightning_module
+        return LightningRankState(
+            rng=capture_rng(self.device),
+            epoch_rng=self._epoch_rng,
+            eval_mode=self.index.eval_mode(),
+            loaders=self.loaders.state() if self.loaders else None,
+            loader_epochs=progress.loader_epochs(self.trainer),
+            logging=progress.capture_logging(self.trainer) | {"metrics": self.index.capture_metrics()},
+            collections={name: list(items) for name in self.collections if type(items := getattr(model, name)) is list},
+            should_stop=self.trainer.should_stop,
+        )
+
+    def _complete(self, checkpoint: Tree, own: LightningRankState) -> CapturedState:
+        own = replace(own, buffers=self._own_buffers(checkpoint))
+        own.collections = {name: items for name, items in own.collections.items() if is_plain(items)}
+        if not self.trainer.lightning_module.automatic_optimization:  # the user decides when gradients are cleared
+            own.gradients = {name: p.grad for name, p in self.index.parameters.items() if type(p.grad) is torch.Tensor}
+        if not self.group.is_leader:
+            callbacks = checkpoint["callbacks"].items()
+            own.callbacks = {key: state for key, state in callbacks if size_of(state) <= MOST_BYTES_PER_RANK}
+            own.datamodule = checkpoint.get(type(datamodule_of(self.trainer)).__qualname__)
+        header = {"seed": self.seed, "limits": self.limits, "frozen": self.index.frozen()}
+        return CapturedState(checkpoint, header | {"validation_metrics": sorted(self.validation_metrics)}, own)
+
+    def _own_buffers(self, checkpoint: Tree) -> dict[str, torch.Tensor]:
+        """Unless DDP keeps them equal, each rank has its own running statistics, and a checkpoint only one rank's."""
+        if self.group.size == 1 or getattr(self.trainer.strategy.model, "broadcast_buffers", False):
+            return {}
+        saved = ((name, checkpoint["state_dict"].get(name)) for name in self.index.buffers())
+        return {name: b for name, b in saved if type(b) is torch.Tensor and size_of(b) <= MOST_BYTES_PER_RANK}
+
+    def _has_save_hooks(self) -> bool:
+        owners = (self.trainer.lightning_module, *callbacks_of(self.trainer))
+        return any(overrides(owner, "on_save_checkpoint") for owner in owners)
+
+    def _added_by_hooks(self, checkpoint: Tree) -> Tree:
+        others = {type(datamodule_of(self.trainer)).__qualname__, type(self.trainer.precision_plugin).__qualname__}
+        return {key: value for key, value in checkpoint.items() if key not in _LIGHTNINGS_KEYS | others}
+
+    def _sample_hook_state(self, checkpoint: Tree) -> Tree:
+        added = self._added_by_hooks(checkpoint)
+        return dict(map_leaves(added, lambda leaf: sample(leaf) if torch.is_tensor(leaf) else copy_leaf(leaf)))
+
+    def _drop(self, name: str) -> None:
+        if name not in self._dropped and self.group.is_leader:
+            self._dropped.add(name)
+            message = "Hyperparameter %r is an object, so checkpoints leave it out. Pass it to load_from_checkpoint."
+            log.info(message, name)
+
+
+def _is_empty_list(value: Any) -> bool:
+    return type(value) is list and not value

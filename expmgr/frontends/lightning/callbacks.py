@@ -1,0 +1,184 @@
+"""expmgr on a Trainer that someone else has built.
+
+No hook of a callback runs early enough: by ``setup`` Lightning has started the other ranks, prepared the data and
+opened the loggers, and it never shows a callback ``ckpt_path``. So importing this module wraps ``Trainer.fit``. The
+wrapper hands a trainer that has these callbacks to ``managed_fit``, and leaves any other alone.
+"""
+
+import functools
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import lightning.pytorch
+import pytorch_lightning
+
+from expmgr.config import plain
+from expmgr.config.checks import parse_settings
+from expmgr.errors import ConfigError
+from expmgr.frontends.lightning import naming, support
+from expmgr.frontends.lightning.compat import callbacks_of
+from expmgr.frontends.lightning.fit import FitArguments, is_managed, managed_fit
+from expmgr.lifecycle.experiment import Experiment
+from expmgr.runs import provenance
+from expmgr.runs.run import Run
+from expmgr.state.randomness import seed_everything
+
+if TYPE_CHECKING:
+    _EitherCallback = lightning.pytorch.Callback
+else:
+
+    class _EitherCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):
+        """Each package's LightningCLI takes only its own callbacks."""
+
+
+class _ExpmgrCallback(_EitherCallback):
+    """Only holds settings. The work is done around ``fit``."""
+
+    belongs_to_expmgr = True
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage == "fit" and not is_managed(trainer) and not support.is_tuning(trainer):
+            problem = f"{type(self).__name__} was added after fit had begun, as configure_callbacks does."
+            raise ConfigError("callbacks", f"{problem} Pass it to the Trainer, as in Trainer(callbacks=[...]).")
+
+
+class CheckpointCallback(_ExpmgrCallback):
+    """Names the run, saves it, and resumes it where it stopped.
+
+    Args:
+        name: Groups runs, and names the MLflow experiment.
+        identity: The values that decide the result, beside the trainer's settings and the seed. With neither this nor
+            ``id``, they are the classes and hyperparameters of the model and the data.
+        id: The run's name, in place of a hash.
+        tag: Change it to run the same thing again.
+        root: A folder or ``s3://bucket/prefix``.
+        seed: Seeds Python, NumPy and torch at once. By default they are left as the script has seeded them, or get 0.
+        ignore: Keys that do not decide the result, such as ``data.cache_dir``.
+        resume: The config's section of that name.
+        mlflow: The config's section of that name.
+        enabled: False saves nothing.
+        on_crash: After an exception, save the last boundary where that is safe.
+        background: Write periodic checkpoints while training goes on.
+        every_steps: Optimizer steps between saves.
+        every_seconds: Seconds between saves, or ``auto`` to choose them from what a save costs.
+        keep: Which checkpoints stay: ``last``, ``best``, ``monitor``, ``mode`` and ``every_steps``.
+    """
+
+    def __init__(
+        self,
+        name: str = "default",
+        *,
+        identity: Mapping[str, Any] | None = None,
+        id: str | int | None = None,
+        tag: str | int | None = None,
+        root: str | Path | None = None,
+        seed: int | None = None,
+        ignore: Sequence[str] = (),
+        resume: Mapping[str, Any] | None = None,
+        mlflow: Mapping[str, Any] | None = None,
+        enabled: bool = True,
+        on_crash: bool = True,
+        background: bool = True,
+        every_steps: int | None = None,
+        every_seconds: float | Literal["auto"] | None = "auto",
+        keep: Mapping[str, Any] | None = None,
+    ) -> None:
+        checkpoint: dict[str, Any] = {"enabled": enabled, "on_crash": on_crash, "background": background, "keep": keep}
+        checkpoint |= {"every_steps": every_steps, "every_seconds": every_seconds}
+        run = {"name": name, "id": id, "tag": tag, "root": root, "ignore": ignore}
+        config = {"seed": seed, "identity": identity or {}, "run": run, "resume": resume, "mlflow": mlflow}
+        self._experiment = Experiment(plain.values(config | {"checkpoint": checkpoint}), {})
+        self._names_itself, self._follows_seed = identity is None and id is None, seed is None
+        if seed is not None or not provenance.is_seeded():
+            seed_everything(self._experiment.seed)
+
+    @property
+    def run(self) -> Run:
+        """The history and checkpoints of the run that was last fitted, as they stand now."""
+        return self._experiment.open_run()
+
+    @property
+    def best_checkpoint(self) -> str:
+        """The path of the best checkpoint, for ``trainer.test(ckpt_path=...)`` or ``load_from_checkpoint``."""
+        return self._experiment.best_checkpoint()
+
+
+class PreemptionCallback(_ExpmgrCallback):
+    """Turns a signal, a time limit or a cloud's warning into a save, a requeue and exit status 75.
+
+    Args:
+        enabled: False installs no signal handler, and turns off time limits and cloud notices.
+        signals: The signals that announce a preemption.
+        grace_seconds: The time from a notice to the kill. By default the platform's, else 30.
+        max_seconds: The time limit of one attempt. The save is done before it.
+        requeue: False leaves requeueing to a wrapper.
+        cloud: The cloud whose metadata service is polled for a notice.
+    """
+
+    def __init__(
+        self,
+        *,
+        enabled: bool = True,
+        signals: list[str | int] | str | int | None = None,
+        grace_seconds: float | None = None,
+        max_seconds: float | None = None,
+        requeue: bool | Literal["auto"] = "auto",
+        cloud: Literal["aws", "gcp", "azure"] | None = None,
+    ) -> None:
+        section: dict[str, Any] = {"enabled": enabled, "requeue": requeue, "cloud": cloud}
+        section |= {"grace_seconds": grace_seconds, "max_seconds": max_seconds}
+        section |= {} if signals is None else {"signals": signals}
+        self._section = asdict(parse_settings(plain.decoded(plain.values({"preemption": section}))).preemption)
+
+
+def callbacks_for(experiment: Experiment) -> list[Any]:
+    """The two callbacks of a manager, which has seeded the generators and has its own rule for naming the run."""
+    checkpoint = CheckpointCallback.__new__(CheckpointCallback)
+    checkpoint._experiment, checkpoint._names_itself, checkpoint._follows_seed = experiment, False, False
+    return [checkpoint, PreemptionCallback(**asdict(experiment.spec.settings.preemption))]
+
+
+def _only(trainer: Any, kind: type) -> Any:
+    found = [callback for callback in callbacks_of(trainer) if isinstance(callback, kind)]
+    if len(found) > 1:
+        raise ConfigError("callbacks", f"the Trainer has {len(found)} of expmgr.{kind.__name__}. Keep one.")
+    return found[0] if found else None
+
+
+def _name_run(trainer: Any, arguments: FitArguments) -> Experiment:
+    checkpoint, preemption = _only(trainer, CheckpointCallback), _only(trainer, PreemptionCallback)
+    if checkpoint is None:
+        problem = "PreemptionCallback alone would leave on a notice with nothing saved."
+        raise ConfigError("callbacks", f"{problem} Add expmgr.CheckpointCallback(name=...) beside it.")
+    experiment: Experiment = checkpoint._experiment
+    sections = {"preemption": preemption._section if preemption else {"enabled": False}}
+    sections |= naming.fork_from(trainer, arguments.ckpt_path, experiment)
+    if checkpoint._names_itself:
+        sections |= naming.describe_parts(trainer, arguments.model, arguments.data)
+    if checkpoint._follows_seed and (seed := provenance.seed_in_effect()) != experiment.seed:
+        sections["seeded_later"] = {"seed": seed}  # between making the callback and fit
+    experiment.name_run(naming.trainer_settings(trainer), **sections)
+    return experiment
+
+
+def _wrap_fit(trainer_class: Any) -> None:
+    plain_fit = trainer_class.fit
+
+    @functools.wraps(plain_fit)
+    def fit(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        ours = any(isinstance(callback, _ExpmgrCallback) for callback in callbacks_of(trainer))
+        if not ours or is_managed(trainer) or support.is_tuning(trainer):
+            return plain_fit(trainer, *args, **kwargs)
+        given = inspect.signature(plain_fit).bind(trainer, *args, **kwargs).arguments
+        arguments = FitArguments(**{name: given[name] for name in FitArguments._fields if name in given})
+        with managed_fit(_name_run(trainer, arguments), trainer, arguments):
+            return plain_fit(trainer, *args, **kwargs)
+
+    trainer_class.fit = fit
+
+
+_wrap_fit(lightning.pytorch.Trainer)
+_wrap_fit(pytorch_lightning.Trainer)

@@ -1,0 +1,104 @@
+"""The parts of a Trainer that would otherwise act behind expmgr's back: loading, signals and the launcher."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from expmgr.engine.adapter import Tree
+from expmgr.frontends.lightning import children, hyperparameters
+from expmgr.frontends.lightning.compat import (
+    CheckpointConnector,
+    ScriptLauncher,
+    SignalConnector,
+    Trainer,
+    fabric_of,
+    package_of,
+    recast,
+)
+from expmgr.platforms.signals import signals_blocked
+from expmgr.state.modules import release_mapped_file
+
+
+@contextmanager
+def connected(
+    trainer: Trainer, load: Callable[[], Tree], mask: Callable[[Any], Any], on_fatal: Callable[[str], None]
+) -> Iterator[None]:
+    """``load`` is called once the ranks can talk and the model is whole. It returns {} where nothing is restored."""
+    with ExitStack() as stack:
+        stack.enter_context(recast(trainer._checkpoint_connector, RunCheckpoints, load=load, mask=mask))
+        stack.enter_context(recast(trainer._signal_connector, _NoSignals))
+        if type(trainer.strategy.launcher) is package_of(trainer).strategies.launchers._SubprocessScriptLauncher:
+            stack.enter_context(recast(trainer.strategy.launcher, _Launcher, on_fatal=on_fatal))
+        yield
+
+
+def migrated(trainer: Trainer, checkpoint: Tree, path: Path) -> Tree:
+    return dict(package_of(trainer).utilities.migration.utils._pl_migrate_checkpoint(checkpoint, path))
+
+
+def restore_again(trainer: Trainer, checkpoint: Tree) -> None:
+    connector = trainer._checkpoint_connector
+    connector._loaded_checkpoint = checkpoint
+    connector.restore_model()
+    connector.restore_datamodule()
+    connector.restore_callbacks()
+    # A start hook that adds a parameter group has now done so twice.
+    for optimizer, saved in zip(trainer.optimizers, checkpoint.get("optimizer_states", []), strict=False):
+        del optimizer.param_groups[len(saved["param_groups"]) :]
+    connector.restore_optimizers_and_schedulers()
+    connector._loaded_checkpoint = {}
+
+
+def load_into_shards(trainer: Trainer, path: Path, *, optimizers: bool) -> None:
+    """As ``ModelParallelStrategy`` loads, but from a path that each rank has for itself. It unpickles freely."""
+    targets: dict[str, Any] = {"state_dict": trainer.strategy.model}
+    if optimizers:
+        targets |= {f"optimizer_{index}": optimizer for index, optimizer in enumerate(trainer.optimizers)}
+    load = fabric_of(trainer).strategies.model_parallel._load_checkpoint
+    load(path, targets, trainer.lightning_module.strict_loading, optimizer_states_from_list=True, weights_only=False)
+
+
+class RunCheckpoints(CheckpointConnector):
+    """Restores from the run, and from nothing else."""
+
+    load: Callable[[], Tree]
+    mask: Callable[[Any], Any]
+
+    def dump_checkpoint(self, weights_only: bool | None = None) -> Tree:
+        """The user's own checkpoints land in the run folder too."""
+        checkpoint = super().dump_checkpoint(weights_only)
+        return checkpoint | {key: self.mask(checkpoint[key]) for key in hyperparameters.KEYS if key in checkpoint}
+
+    def _select_ckpt_path(self, *_: Any, **__: Any) -> None:
+        """Never a stray ``hpc_ckpt_*``: the run decides where it goes on from."""
+
+    def resume_start(self, checkpoint_path: Any = None, weights_only: bool | None = None) -> None:
+        self._ckpt_path, self._loaded_checkpoint = None, self.load()
+
+    def restore_optimizers(self) -> None:
+        super().restore_optimizers()
+        release_mapped_file(self.trainer.optimizers, self._loaded_checkpoint.get("optimizer_states"))
+
+
+class _NoSignals(SignalConnector):
+    """Lightning's handlers save in mid-step, requeue, and hang a job when only one rank is signalled."""
+
+    def register_signal_handlers(self) -> None:
+        pass
+
+
+class _Launcher(ScriptLauncher):
+    on_fatal: Callable[[str], None]
+
+    def launch(self, function: Callable[..., Any], *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
+        self.cluster_environment.validate_settings(num_devices=self.num_processes, num_nodes=self.num_nodes)
+        if not self.cluster_environment.creates_processes_externally:
+            os.environ[children.LAUNCHER_PID] = str(os.getpid())
+            with signals_blocked():  # a notice waits until the child has its handlers
+                self._call_children_scripts()
+            children.adopt(self.procs, self.on_fatal)
+        children.follow_launcher()
+        fabric_of(self).utilities.distributed._set_num_threads_if_needed(num_processes=self.num_processes)
+        return function(*args, **kwargs)

@@ -1,0 +1,78 @@
+"""One ``trainer.fit`` under expmgr. ``manager.fit`` and the callbacks both come through here."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+from expmgr.engine.core import Engine
+from expmgr.frontends.lightning import children, connectors, loggers, loops, support
+from expmgr.frontends.lightning.compat import Callback, Trainer, callbacks_of, extended, is_a, package_of
+from expmgr.frontends.lightning.driver import Driver
+from expmgr.frontends.lightning.hyperparameters import without_secrets
+from expmgr.frontends.lightning.saved_config import KeepSavedConfig
+from expmgr.lifecycle.experiment import Experiment
+from expmgr.lifecycle.scope import attempt_scope
+
+
+class FitArguments(NamedTuple):
+    model: Any
+    train_dataloaders: Any = None
+    val_dataloaders: Any = None
+    datamodule: Any = None
+    ckpt_path: Any = None
+
+    @property
+    def data(self) -> Any:
+        return self.train_dataloaders if self.datamodule is None else self.datamodule
+
+
+def is_managed(trainer: Trainer) -> bool:
+    """Whether it is inside ``managed_fit``."""
+    return isinstance(trainer._checkpoint_connector, connectors.RunCheckpoints)
+
+
+@contextmanager
+def managed_fit(experiment: Experiment, trainer: Trainer, arguments: FitArguments) -> Iterator[None]:
+    """Make the ``trainer.fit`` inside the block an attempt of the run that ``experiment`` has last named."""
+    support.refuse_unsupported(trainer)
+    spec, pl, data = experiment.spec, package_of(trainer), arguments.data
+    mask = partial(without_secrets, secrets=spec.secrets)
+    with attempt_scope(experiment, world_size=trainer.world_size, local_rank=trainer.local_rank) as scope:
+        scope.hold(children.supervised())
+        with ExitStack() as stack:
+
+            def start() -> dict[str, Any]:
+                """The ranks have met and the model is whole: claim the run, and give Lightning its checkpoint."""
+                support.refuse_unsupported(trainer)  # the model has added its own callbacks by now
+                parts = [arguments.model, data, getattr(data, "dataset", None), *callbacks_of(trainer)]
+                engine = Engine(scope, world_size=trainer.world_size, device=trainer.strategy.root_device, parts=parts)
+                driver = stack.enter_context(extended(pl.Callback, Driver)(trainer, engine))
+                stack.enter_context(loops.driven(trainer, driver))
+                stack.enter_context(_first_callback(trainer, driver))
+                journal.record = engine.role.record_metrics
+                return dict(driver.load())
+
+            stack.enter_context(connectors.connected(trainer, start, mask, scope.on_fatal))
+            stack.enter_context(_first_callback(trainer, extended(pl.Callback, KeepSavedConfig)(spec)))
+            journal = stack.enter_context(loggers.journaled(trainer, version=spec.id))
+            for owner in (arguments.model, data if is_a(data, "LightningDataModule") else None):
+                stack.enter_context(loggers.logged_hyperparameters(owner, mask))
+            stack.callback(setattr, trainer, "num_sanity_val_steps", trainer.num_sanity_val_steps)
+            try:
+                yield
+            except SystemExit as error:
+                # With preemption off Ctrl-C reaches Lightning, which turns it into status 1.
+                if isinstance(error.__context__, KeyboardInterrupt):
+                    raise error.__context__ from None
+                raise
+
+
+@contextmanager
+def _first_callback(trainer: Trainer, callback: Callback) -> Iterator[None]:
+    """First, so that it hears of an update before any other acts."""
+    callbacks_of(trainer).insert(0, callback)
+    try:
+        yield
+    finally:
+        callbacks_of(trainer)[:] = [other for other in callbacks_of(trainer) if other is not callback]

@@ -1,0 +1,214 @@
+"""Lightning's fit loops, with a call at each point where the state is whole, and an exact way back to it.
+
+Lightning's own restart logic guesses from its counters where a checkpoint was taken. Ours say where, so that logic
+is switched off: the start hooks run again as on a first pass, and the saved state is then laid over whatever they did.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+from torch.utils._pytree import tree_unflatten
+
+from expmgr.data.feed import BatchFeed, Loaders
+from expmgr.data.source import END
+from expmgr.frontends.lightning.compat import (
+    DataFetcher,
+    EpochLoop,
+    EvaluationLoop,
+    FitLoop,
+    Trainer,
+    extended,
+    fabric_of,
+    is_a,
+    package_of,
+    recast,
+)
+from expmgr.platforms.signals import signals_blocked
+from expmgr.runs.manifest import Stage
+from expmgr.state.randomness import derive_seed, seeded
+
+if TYPE_CHECKING:
+    from expmgr.frontends.lightning.driver import Driver
+
+
+@contextmanager
+def driven(trainer: Trainer, driver: Driver) -> Iterator[None]:
+    epoch_loop = trainer.fit_loop.epoch_loop
+    with (
+        recast(trainer.fit_loop, _DrivenFitLoop, driver=driver),
+        recast(epoch_loop, _DrivenEpochLoop, driver=driver),
+        recast(epoch_loop.val_loop, _DrivenValidationLoop, driver=driver),
+    ):
+        yield
+
+
+def switch_off_restart(loop: Any) -> None:
+    loop._restarting = loop._loaded_from_state_dict = loop._resuming_from_checkpoint = False
+    for inner in vars(loop).values():
+        if is_a(inner, "_Loop"):
+            switch_off_restart(inner)
+
+
+def ask_for_loaders_as_before(trainer: Trainer, train_epoch: float, val_epoch: float) -> None:
+    """A ``train_dataloader`` may look at the epoch, so it is shown the one in which it was last called."""
+    loop, val_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop
+    progress, epoch = loop.epoch_progress.current, trainer.current_epoch
+    if math.isfinite(train_epoch):
+        progress.completed = int(train_epoch)
+        loop.setup_data()
+    if math.isfinite(val_epoch):
+        progress.completed, trainer.validating = int(val_epoch), True
+        val_loop.setup_data()
+        trainer.training = True
+    progress.completed = epoch
+
+
+def _own_randomness(driver: Driver, *key: int | str) -> AbstractContextManager[None]:
+    return seeded(derive_seed(driver.loaders.seed, *key)) if driver.loaders else nullcontext()
+
+
+class _DrivenFitLoop(FitLoop):
+    driver: Driver
+
+    def run(self) -> None:
+        self.driver.run(super().run)
+
+    @property
+    def done(self) -> bool:
+        # The last step's validation is still owed, and so are the hooks that follow it.
+        return self.driver.resuming is not Stage.PREVAL and super().done
+
+    @property
+    def _data_fetcher(self) -> DataFetcher | None:
+        fetcher: DataFetcher | None = vars(self)["_data_fetcher"]
+        return fetcher
+
+    @_data_fetcher.setter
+    def _data_fetcher(self, fetcher: DataFetcher | None) -> None:
+        """``setup_data`` makes its fetcher and starts it in one go, so this is the only place to step in."""
+        if self.driver.loaders and is_a(fetcher, "_PrefetchDataFetcher"):
+            fetcher = extended(package_of(self).loops.fetchers._DataFetcher, _FeedFetcher)(self.driver.loaders)
+        elif self.driver.loaders and fetcher is not None:
+            self.driver.inexact("training_step takes dataloader_iter, so it is not known which batches were used")
+        vars(self)["_data_fetcher"] = fetcher
+
+    def setup_data(self) -> None:
+        with _own_randomness(self.driver, "train_dataloader", self.trainer.current_epoch), signals_blocked():
+            super().setup_data()
+
+    def _load_combined_loader_states(self) -> None:
+        states, self._combined_loader_states_to_load = self._combined_loader_states_to_load, []
+        mid_epoch = self.driver.resuming is not Stage.FINAL and self.epoch_loop.batch_progress.current.ready
+        if self._combined_loader is not None and mid_epoch and not self.driver.loaders:
+            self._combined_loader._load_state_dicts(states)
+
+    def on_save_checkpoint(self) -> dict[str, Any]:
+        # Asking a stateful loader that is not in use would start its workers.
+        return {} if self.driver.loaders else super().on_save_checkpoint()
+
+    def on_advance_start(self) -> None:
+        if self.driver.resuming is Stage.FINAL:
+            self.driver.resume()
+        self.driver.epoch_starts()
+        super().on_advance_start()
+
+    def on_advance_end(self) -> None:
+        self.driver.epoch_ends()
+        super().on_advance_end()
+        self.driver.epoch_ended()
+
+
+class _DrivenEpochLoop(EpochLoop):
+    driver: Driver
+
+    def reset(self) -> None:
+        if self.driver.resuming is None:
+            super().reset()
+
+    def on_run_start(self, data_fetcher: DataFetcher) -> None:
+        stage = self.driver.resuming
+        placed = stage is not None and self.driver.resume()
+        if isinstance(data_fetcher, _FeedFetcher):
+            data_fetcher.fetched = self.batch_progress.current.ready
+            if not placed:
+                data_fetcher.feed.begin(self.trainer.current_epoch)
+            data_fetcher.length = data_fetcher.feed.length
+            data_fetcher._start_profiler, data_fetcher._stop_profiler = self._on_before_fetch, self._on_after_fetch
+        else:
+            # A loader that has just loaded its own state must not be started a second time.
+            self.trainer.fit_loop._resuming_from_checkpoint |= bool(stage is not None and self.batch_idx >= 0)
+            with signals_blocked():
+                super().on_run_start(data_fetcher)
+        if stage is Stage.PREVAL:
+            self.on_advance_end(data_fetcher)
+
+    def advance(self, data_fetcher: DataFetcher) -> None:
+        if not self.restarting:  # only ever set by a checkpoint that expmgr did not write
+            self.driver.before_batch(self._accumulated_batches_reached())
+        super().advance(data_fetcher)
+
+    def on_advance_end(self, data_fetcher: DataFetcher) -> None:
+        if self.restarting or not self._should_check_val_fx(data_fetcher):
+            return super().on_advance_end(data_fetcher)
+        window_ended = not self._should_accumulate()
+        self.driver.before_validation(window_ended)
+        super().on_advance_end(data_fetcher)
+        return self.driver.after_validation(window_ended)
+
+    def _broadcast_sigterm_tensor(self) -> None:
+        """expmgr's own agreement takes the place of this one."""
+
+
+class _DrivenValidationLoop(EvaluationLoop):
+    driver: Driver
+
+    def setup_data(self) -> None:
+        before = self._combined_loader
+        with _own_randomness(self.driver, "val_dataloader", self.trainer.current_epoch):
+            super().setup_data()
+        if self.driver.loaders and self._combined_loader is not None and self._combined_loader is not before:
+            # `trainer.val_dataloaders` reads another attribute, and so still shows the user's own.
+            batches = self.trainer.fit_loop.epoch_loop.batch_progress.total
+            self._combined_loader = copy.copy(self._combined_loader)
+            flattened = self.driver.loaders.for_validation(self._combined_loader.flattened, lambda: batches.ready)
+            self._combined_loader._flattened = flattened
+
+    def reset(self) -> None:
+        with signals_blocked():
+            super().reset()
+
+
+class _FeedFetcher(DataFetcher):
+    def __init__(self, loaders: Loaders) -> None:
+        super().__init__()
+        self._loaders = loaders
+        self.feed: BatchFeed
+
+    def setup(self, combined_loader: Any) -> None:
+        super().setup(combined_loader)
+        # Never started: it is there because the combined loader has no length without it.
+        mode, loaders = combined_loader._mode, combined_loader.flattened
+        modes = package_of(self).utilities.combined_loader._SUPPORTED_MODES
+        combined_loader._iterator = modes[mode]["iterator"](loaders, combined_loader.limits)
+        sized_len = fabric_of(self).utilities.data.sized_len
+        self.feed = self._loaders.for_training(loaders, mode, lambda: sized_len(combined_loader))
+
+    def __iter__(self) -> _FeedFetcher:
+        return self
+
+    def __next__(self) -> tuple[Any, int, int]:
+        self._start_profiler()
+        try:
+            batches = END if self.length is not None and self.fetched >= self.length else self.feed.next()
+        finally:
+            self._stop_profiler()
+        self.fetched += batches is not END
+        self.done = batches is END or self.feed.exhausted or self.fetched == self.length
+        if batches is END:
+            raise StopIteration
+        return tree_unflatten(batches, self.combined_loader._spec), self.fetched - 1, 0

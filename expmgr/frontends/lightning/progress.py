@@ -1,0 +1,120 @@
+"""The state that Lightning keeps and does not save: metrics summed so far, and a few counters."""
+
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
+from functools import cache
+from typing import Any
+
+import torch
+
+from expmgr.frontends.lightning.compat import ResultMetadata, Trainer, extended, package_of
+from expmgr.frontends.lightning.loops import switch_off_restart
+from expmgr.state.trees import copied
+
+_SUMS = ("value", "cumulated_batch_size")
+_BOOKKEEPING = ("_forward_cache", "_computed", "_update_count", "has_reset")
+_CONNECTOR = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics", "_first_loop_iter", "_current_fx")
+
+
+def capture_loop(loop: Any, prefix: str = "") -> dict[str, Any]:
+    """What ``loop.state_dict()`` gives, at a tenth of its cost: this runs at every step."""
+    state = {f"{prefix}state_dict": loop.on_save_checkpoint()}
+    loops = package_of(loop).loops
+    for name, value in vars(loop).items():
+        if isinstance(value, loops.progress._BaseProgress):
+            state[prefix + name] = _counters(value)
+        elif isinstance(value, loops._Loop):
+            state |= capture_loop(value, f"{prefix}{name}.")
+    return state
+
+
+def restore_loop(trainer: Trainer, state: dict[str, Any]) -> None:
+    trainer.fit_loop.load_state_dict(state)
+    switch_off_restart(trainer.fit_loop)
+
+
+def move_to_batch(trainer: Trainer, batches_done: int) -> None:
+    """After a resize, the same share of the epoch is another number of batches."""
+    current = trainer.fit_loop.epoch_loop.batch_progress.current
+    current.increment_by(batches_done - current.completed)
+
+
+def loader_epochs(trainer: Trainer) -> tuple[float, float]:
+    """The epochs in which the training and the validation loaders were last asked for."""
+    loop = trainer.fit_loop
+    return loop._last_train_dl_reload_epoch, loop.epoch_loop.val_loop._last_val_dl_reload_epoch
+
+
+def validation_metric_names(trainer: Trainer) -> set[str]:
+    results = trainer.fit_loop.epoch_loop.val_loop._results
+    return {name for result in results.values() for name in results._forked_name(result, on_step=False)}
+
+
+def validation_batch_counts(trainer: Trainer) -> list[float]:
+    """Of the validation that is about to run, whose loaders Lightning may not have asked for yet."""
+    trainer.validating = True
+    trainer.fit_loop.epoch_loop.val_loop.setup_data()
+    trainer.training = True
+    return trainer.fit_loop.epoch_loop.val_loop.max_batches
+
+
+def latest_metrics(trainer: Trainer) -> dict[str, float]:
+    """Unlike ``trainer.callback_metrics`` this computes nothing, so one rank may ask alone."""
+    metrics = trainer._logger_connector._callback_metrics.items()
+    return {name: float(value) for name, value in metrics if torch.as_tensor(value).numel() == 1}
+
+
+def capture_logging(trainer: Trainer) -> dict[str, Any]:
+    epoch_loop = trainer.fit_loop.epoch_loop
+    return {
+        "connector": {name: copied(getattr(trainer._logger_connector, name)) for name in _CONNECTOR},
+        "results": {key: _capture_result(result) for key, result in epoch_loop._results.items()},
+        "validation_batches": dict(epoch_loop.val_loop._seen_batches_per_dataloader),
+    }
+
+
+def restore_logging(trainer: Trainer, metrics: Mapping[str, Any], state: dict[str, Any]) -> None:
+    """``metrics`` are the model's torchmetrics, by name."""
+    epoch_loop, results = trainer.fit_loop.epoch_loop, package_of(trainer).trainer.connectors.logger_connector.result
+    vars(trainer._logger_connector).update(state["connector"])
+    epoch_loop.val_loop._seen_batches_per_dataloader.update(state["validation_batches"])
+    epoch_loop._results.clear()
+    for key, entry in state["results"].items():
+        meta = extended(results._Metadata, _RestoredMetadata)(**entry["meta"], reduce_fx=entry["reduce_fx"])
+        meta.sync = results._Sync(trainer.strategy.reduce, entry["sync"], entry["rank_zero_only"])
+        result = results._ResultMetric(meta, entry["is_tensor"]).to(trainer.strategy.root_device)
+        vars(result).update(entry["values"])
+        if not result.is_tensor:
+            result.value = metrics.get(meta.metric_attribute or "")
+        if result.value is not None:
+            epoch_loop._results[key] = result
+
+
+class _RestoredMetadata(ResultMetadata):
+    """A custom ``sync_dist_fn`` or group cannot be saved. Lightning compares on the next ``log``: take them then."""
+
+    def __eq__(self, other: object) -> bool:
+        if is_dataclass(other):
+            vars(self).update(vars(other))
+        return True
+
+
+def _counters(progress: Any) -> dict[str, Any]:
+    return {name: value if isinstance(value, int) else _counters(value) for name, value in vars(progress).items()}
+
+
+def _capture_result(result: Any) -> dict[str, Any]:
+    names = (*_SUMS, *_BOOKKEEPING) if result.is_tensor else _BOOKKEEPING
+    return {
+        "meta": {name: getattr(result.meta, name) for name in _plain_fields(result.meta.__class__)},
+        "reduce_fx": result.meta.reduce_fx.__name__,
+        "sync": result.meta.sync.should,
+        "rank_zero_only": result.meta.sync.rank_zero_only,
+        "is_tensor": result.is_tensor,
+        "values": {name: copied(vars(result)[name]) for name in names if name in vars(result)},
+    }
+
+
+@cache
+def _plain_fields(metadata: type) -> list[str]:
+    return [field.name for field in fields(metadata) if field.name not in ("reduce_fx", "_sync")]

@@ -1,0 +1,16 @@
+"""The bar that a terminal gets where the user has chosen none."""
+
+from typing import Any
+
+from expmgr.frontends.lightning.compat import LightningModule, RichProgressBar, Trainer
+
+
+class DefaultBar(RichProgressBar):
+    """Lightning's own. With ``max_steps`` alone that one reads "Epoch 1/-2, 424/212": it takes steps for batches."""
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if trainer.max_epochs == -1 and self.progress is not None and self.train_progress_bar_id is not None:
+            total, window = trainer.num_training_batches, trainer.accumulate_grad_batches
+            if trainer.max_steps > 0:
+                total = min(total, (batch_idx // window + trainer.max_steps - trainer.global_step) * window)
+            self.progress.update(self.train_progress_bar_id, total=total, description=f"Epoch {trainer.current_epoch}")

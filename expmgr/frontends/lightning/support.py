@@ -1,0 +1,35 @@
+"""The trainers that expmgr refuses, and those that it cannot resume exactly."""
+
+from typing import Any
+
+from expmgr.errors import ConfigError
+from expmgr.frontends.lightning.compat import Trainer, callbacks_of, is_a
+
+
+def refuse_unsupported(trainer: Trainer) -> None:
+    if is_a(trainer.strategy.launcher, "_MultiProcessingLauncher"):
+        raise ConfigError("trainer.strategy", "ranks that are spawned or forked cannot be resumed. Use ddp.")
+    if is_a(trainer.strategy, "FSDPStrategy") or is_a(trainer.strategy, "DeepSpeedStrategy"):
+        name = type(trainer.strategy).__name__
+        raise ConfigError("trainer.strategy", f"{name} is not supported. Use ModelParallelStrategy (FSDP2) or ddp.")
+    for finder in _finders(trainer):
+        problem = f"{type(finder).__name__} runs fits of its own, which would be taken for this run's."
+        raise ConfigError("callbacks", f"{problem} Use Lightning's Tuner first, and put its result in the config.")
+
+
+def is_tuning(trainer: Trainer) -> bool:
+    """Whether this fit is the Tuner's, which ends with its search and is no part of any run."""
+    return any(finder._early_exit for finder in _finders(trainer))
+
+
+def settings_by_the_clock(trainer: Trainer) -> list[str]:
+    timers: list[Any] = [callback for callback in callbacks_of(trainer) if is_a(callback, "Timer")]
+    settings = {
+        "trainer.val_check_interval": getattr(trainer, "_val_check_time_interval", None) is not None,
+        "trainer.max_time": any(timer.time_remaining() is not None for timer in timers),
+    }
+    return [key for key, by_the_clock in settings.items() if by_the_clock]
+
+
+def _finders(trainer: Trainer) -> list[Any]:
+    return [c for c in callbacks_of(trainer) if is_a(c, "LearningRateFinder") or is_a(c, "BatchSizeFinder")]

@@ -1,0 +1,172 @@
+"""A hand-written loop as the engine sees it."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from expmgr.engine.adapter import KEY, CapturedState, Tree
+from expmgr.engine.core import Engine
+from expmgr.frontends.loop import objects
+from expmgr.frontends.loop.logbook import Logbook
+from expmgr.frontends.loop.objects import StatefulObjects
+from expmgr.frontends.loop.passes import Slots
+from expmgr.runs.manifest import Position
+from expmgr.state.modules import ModuleIndex
+from expmgr.state.randomness import capture_rng, restore_rng
+from expmgr.state.rank_state import MOST_BYTES_PER_RANK, RankState
+from expmgr.state.rollback import Rollback
+from expmgr.state.trees import copied, local_part, size_of, to_device, update_in_place
+
+
+class Cursor(NamedTuple):
+    """Where in the script a state was taken."""
+
+    phase: int = -1  # counts the calls of `epochs`, and of `batches` outside them
+    epoch: int | None = None  # as that phase counts it; None outside any
+    call: int | None = None  # of `batches` within the epoch; None at the epoch's start
+    epochs_done: int = 0  # in all phases, which is what the loaders are seeded by
+
+
+@dataclass(kw_only=True)
+class LoopRankState(RankState):
+    cursor: Cursor
+    loaders: Tree
+    metrics: Tree  # torchmetrics' sums
+    values: Tree  # `loop.state`
+    objects: Tree = field(default_factory=dict)  # the small states of a rank other than 0
+
+
+class LoopAdapter:
+    """Implements ``TrainerAdapter``. Owns all of a loop's state, and puts it back."""
+
+    def __init__(self, given: StatefulObjects, engine: Engine) -> None:
+        self._objects, self._group, self._device = given, engine.group, given.device
+        self._seed = engine.spec.config["seed"]
+        self.step, self.cursor = 0, Cursor()
+        self.values: Tree = {}
+        self.lengths: dict[int, int] = {}  # the number of epochs in each phase
+        self.logbook = Logbook(engine.role.record_metrics)
+        self.slots = Slots(torch.initial_seed(), engine.group, engine.role.inexact)
+        self._index = ModuleIndex(given.modules)
+        self._rollback = Rollback[LoopRankState](self._index)
+        self._epoch_rng: Tree = {}
+        self._updated: set[int] = set()  # the optimizers that have used up the last batch's gradients
+
+    @property
+    def epoch(self) -> int:
+        return self.cursor.epochs_done
+
+    @property
+    def marked(self) -> Position | None:
+        return self._rollback.position
+
+    def is_in_training_mode(self) -> bool:
+        return torch.is_grad_enabled() and all(module.training for module in list(self._objects.modules.values())[:1])
+
+    def metrics(self, *, scored: bool = True) -> dict[str, float]:
+        return {name: value for name, (step, value) in self.logbook.state().items() if scored or step == self.step}
+
+    def weights_are_finite(self) -> bool:
+        return self._index.weights_are_finite()
+
+    def epoch_starts(self) -> None:
+        self._epoch_rng = capture_rng(self._device)
+        self._index.refresh()
+
+    def batch_begins(self) -> None:
+        self._updated.clear()
+
+    def updated(self, optimizer: torch.optim.Optimizer) -> None:
+        self._updated.add(id(optimizer))
+
+    def capture(self) -> CapturedState:
+        self._index.refresh()
+        own = replace(self._rank_state(), values=copied(self.values), gradients=self._pending_gradients())
+        return self._complete(self._objects.states(leader=self._group.is_leader), own, self._own_buffers())
+
+    def keys_at_rest(self) -> list[str]:
+        return []  # the script may touch anything at any time
+
+    def split_shards(self, checkpoint: Tree) -> tuple[Tree, Tree] | None:
+        return objects.split_shards(checkpoint)
+
+    def mark(self, position: Position) -> None:
+        if self._group.size > 1:  # only a crash would use it, and several ranks save none
+            return
+        if self._pending_gradients():
+            self.unmark("gradients were pending at the last boundary, and have been added to since")
+        elif self._rollback.is_possible():
+            states = {name: item.state_dict() for name, item in self._objects.others.items()} | {KEY: self.values}
+            self._rollback.mark(position, self._rank_state(), states, list(self._objects.optimizers.values()))
+
+    def unmark(self, why: str) -> None:
+        self._rollback.forget(why)
+
+    def capture_marked(self) -> CapturedState:
+        with self._rollback.rolled_back() as mark:
+            states = self._objects.states(leader=self._group.is_leader) | mark.states
+        mark.put_back_settings(states[name] for name in self._objects.optimizers)
+        return self._complete(states, replace(mark.own, values=states.pop(KEY)), {})
+
+    def load(self, checkpoint: Tree, source: str) -> LoopRankState:
+        """What the script can see: the objects, the step and ``loop.state``."""
+        saved = checkpoint[KEY]
+        own = LoopRankState.of_rank(saved, self._group.rank)
+        own.cursor = Cursor(*own.cursor)
+        self._objects.load(checkpoint | own.objects, source)
+        self.step, self.lengths = saved["step"], dict(saved["lengths"]) | self.lengths
+        self.logbook.load(saved["logged"])
+        update_in_place(self.values, copied(own.values))
+        return own
+
+    def load_places(self, saved: Tree, own: LoopRankState) -> None:
+        self.slots.load(copied(own.loaders), len(saved["ranks"]), seeds=saved["seed"] == self._seed)
+
+    def rewind_to_epoch_start(self, own: LoopRankState) -> None:
+        """The code that starts an epoch is about to run again, and should draw the numbers that it drew."""
+        if own.epoch_rng:
+            restore_rng(own.epoch_rng, self._device)
+
+    def restore(self, saved: Tree, own: LoopRankState, *, forks: bool) -> None:
+        """The rest, at the very point of the script at which it was saved."""
+        self._index.refresh()
+        self._index.restore(own, None if forks else saved["frozen"])
+        self._index.restore_metrics(to_device(own.metrics, self._device))
+        if saved["seed"] == self._seed:  # a fork with a seed of its own is meant to differ
+            restore_rng(own.rng, self._device)
+
+    def _rank_state(self) -> LoopRankState:
+        return LoopRankState(
+            rng=capture_rng(self._device),
+            epoch_rng=self._epoch_rng,
+            eval_mode=self._index.eval_mode(),
+            cursor=self.cursor,
+            loaders=self.slots.state(),
+            metrics=self._index.capture_metrics(),
+            values={},
+        )
+
+    def _complete(self, states: Tree, own: LoopRankState, buffers: Tree) -> CapturedState:
+        own.buffers = buffers
+        if not self._group.is_leader:
+            others = ((name, states[name]) for name in self._objects.others)
+            own.objects = {n: s for n, s in others if size_of(s) <= MOST_BYTES_PER_RANK and not _is_sharded(s)}
+        header = {"step": self.step, "seed": self._seed, "lengths": self.lengths, "logged": self.logbook.state()}
+        return CapturedState(states, header | {"frozen": self._index.frozen()}, own)
+
+    def _own_buffers(self) -> Tree:
+        """Each rank has its own running statistics, and the shared state only rank 0's."""
+        buffers = {} if self._group.is_leader else self._index.buffers()
+        return {name: b for name, b in buffers.items() if type(b) is torch.Tensor and size_of(b) <= MOST_BYTES_PER_RANK}
+
+    def _pending_gradients(self) -> Tree:
+        """Those of an optimizer that has not stepped since the last batch began, as under accumulation."""
+        waiting = [o for o in self._objects.optimizers.values() if id(o) not in self._updated]
+        theirs = {id(p) for o in waiting for group in o.param_groups for p in group["params"] if p.grad is not None}
+        parameters: Any = self._index.parameters.items() if theirs else ()
+        return {name: local_part(p.grad) for name, p in parameters if id(p) in theirs}
+
+
+def _is_sharded(state: Any) -> bool:
+    return objects.split_shards({"state": state, KEY: {}}) is not None

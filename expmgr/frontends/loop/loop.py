@@ -1,0 +1,285 @@
+"""``manager.loop``: the iterators through which a script tells expmgr where it stands.
+
+A resume runs the script from its top. The iterators pass over what was done, the code that starts the saved epoch runs
+again, and as the script asks for its next batch the saved state is laid over whatever that code did.
+"""
+
+import gc
+import itertools
+import logging
+import os
+import time
+import weakref
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch.distributed as dist
+
+from expmgr.data.source import END
+from expmgr.distributed import ddp
+from expmgr.engine.adapter import KEY, Tree
+from expmgr.engine.core import Engine
+from expmgr.errors import ConfigError, ExpmgrError
+from expmgr.frontends.loop.adapter import Cursor, LoopAdapter, LoopRankState
+from expmgr.frontends.loop.objects import StatefulObjects
+from expmgr.frontends.loop.passes import Slot, as_the_script_expects
+from expmgr.lifecycle.experiment import Experiment
+from expmgr.lifecycle.scope import attempt_scope
+
+log = logging.getLogger(__name__)
+
+
+class Loop:
+    """Owns a script's place in its epochs and batches. ``manager.loop`` makes one.
+
+    ``state`` is a dict for the script's own values, and is saved too. ``batch_index`` is the place of the current batch
+    in its epoch, which ``enumerate`` would count from 0 again after a resume.
+    """
+
+    def __init__(self, objects: StatefulObjects, engine: Engine) -> None:
+        self._objects, self._engine = objects, engine
+        self._adapter = LoopAdapter(objects, engine)
+        self._coordinator = engine.coordinator(self._adapter)
+        self.state, self.batch_index = self._adapter.values, 0
+        self._finished = engine.plan.attempt is None
+        self._phases, self._calls = itertools.count(), itertools.count()
+        self._in_epoch = False
+        self._open_passes = self._steps_outside_passes = 0
+        self._pass_ended: float | None = None
+        self._between_passes: float | None = None  # seconds that the code between two passes has taken
+        self._saved = self._load()  # until the script has come back to where that was saved
+        self._done_phases = self._saved.cursor.phase if self._saved else -1
+        if self._saved is None or self._saved.cursor.epoch is None or self._finished:  # no iterator leads back there
+            self._done_phases += 1
+            self._resume()
+
+    @property
+    def global_step(self) -> int:
+        """How often ``step`` has been called, in all attempts."""
+        return self._adapter.step
+
+    def epochs(self, count: int) -> Iterator[int]:
+        """The epochs of ``range(count)`` that are still to be trained."""
+        if self._in_epoch or self._open_passes:
+            raise ExpmgrError("loop.epochs was called inside another of the loop's iterators. Use range there.")
+        phase, adapter = next(self._phases), self._adapter
+        if self._finished and adapter.lengths.get(phase, count) != count:
+            raise ExpmgrError(
+                f"Run {self._engine.spec.label} finished with {adapter.lengths[phase]} epochs, and the script now asks "
+                f"for {count}. Put the number in the manager's identity, so that it names another run."
+            )
+        if self._finished or phase < self._done_phases:
+            return
+        adapter.lengths[phase] = count
+        for epoch in range(self._saved.cursor.epoch or 0 if self._saved else 0, count):
+            with self._epoch(phase, epoch):
+                yield epoch
+            adapter.cursor = Cursor(phase, epoch + 1, None, adapter.cursor.epochs_done + 1)
+        self._resume()
+
+    def batches(self, loader: Any, *others: Any) -> Iterator[Any]:
+        """The batches of this epoch that are still to be trained. Several loaders give tuples, as ``zip`` does."""
+        iterator = self._batches((loader, *others), lambda: this())
+        this = weakref.ref(iterator)  # weak, since the generator must end as soon as a `break` drops it
+        return iterator
+
+    def step(self, **metrics: Any) -> None:
+        """Call it after each optimizer step. It logs the metrics, and marks a boundary.
+
+        At that boundary the run may save, or raise ``Preempted``. Inside ``batches`` or ``epochs`` that happens as the
+        script asks for the next one, so that the code which follows this call is never skipped.
+        """
+        if self._finished:
+            raise ExpmgrError(
+                "This run has finished. Train inside loop.epochs or loop.batches, which then yield nothing."
+            )
+        if self._open_passes > 1:
+            raise ExpmgrError("loop.step was called inside two loop.batches at once. Use loop.batches(first, second).")
+        self._resume(astray=True)
+        self._adapter.step += 1
+        self._adapter.unmark("the step had been taken, and the next boundary not reached")
+        self._coordinator.count_step()
+        self.log(**metrics)
+        if self._open_passes:
+            return
+        self._steps_outside_passes += 1
+        if not self._in_epoch:
+            self._adapter.cursor = self._adapter.cursor._replace(epoch=None, call=None)
+            self._boundary()
+        elif self._steps_outside_passes == 2 and self._engine.group.is_leader:
+            log.warning("Steps outside loop.batches are saved only at the end of their epoch, even after a notice.")
+
+    def log(self, **metrics: Any) -> None:
+        """Log values without taking a step, such as a validation's. It need only be called on rank 0."""
+        if metrics and not (self._finished or self._saved):
+            self._adapter.logbook.add(self.global_step, metrics)
+            if self._engine.spec.settings.checkpoint.keep.monitor in metrics:
+                self._coordinator.scored()
+
+    def _batches(self, given: Sequence[Any], this: Callable[[], object]) -> Generator[Any, None, None]:
+        saved_here = self._saved is not None and self._saved.cursor.call is not None
+        self._open_passes += 1
+        try:
+            if self._open_passes > 1:
+                source = self._adapter.slots.validation_batches(given, self.global_step)
+            else:
+                source = self._pass(given) if self._in_epoch else self._pass_as_an_epoch(given)
+            for batch in source:
+                if saved_here and self._saved is None and self.batch_index and self._engine.group.is_leader:
+                    _warn_of_enumerate(this())
+                saved_here = False
+                yield as_the_script_expects(given, batch)
+        finally:
+            self._open_passes -= 1
+
+    @contextmanager
+    def _epoch(self, phase: int, epoch: int) -> Iterator[None]:
+        adapter, saved = self._adapter, self._saved
+        adapter.cursor = Cursor(phase, epoch, None, (saved or adapter).cursor.epochs_done)
+        if saved and saved.cursor.call is not None:
+            adapter.rewind_to_epoch_start(saved)
+        else:
+            self._resume()
+            if self._steps_outside_passes:
+                self._boundary()
+        adapter.epoch_starts()
+        self._in_epoch, self._calls, self._steps_outside_passes = True, itertools.count(), 0
+        try:
+            yield
+        finally:
+            self._in_epoch = False
+        self._resume(astray=True)
+
+    def _pass_as_an_epoch(self, given: Sequence[Any]) -> Iterator[Any]:
+        phase, adapter = next(self._phases), self._adapter
+        if self._finished or phase < self._done_phases:
+            return
+        if self._saved is None:
+            slot = adapter.slots[0]
+            trained = adapter.cursor.call is not None and bool(slot.trains)  # only such a pass counts as an epoch
+            adapter.cursor = adapter.cursor._replace(epochs_done=adapter.epoch + trained)
+            slot.trains = slot.trains if slot.reads(given) else None  # training and validation may take turns here
+        with self._epoch(phase, 0):
+            yield from self._pass(given)
+
+    def _pass(self, given: Sequence[Any]) -> Iterator[Any]:
+        adapter, call = self._adapter, next(self._calls)
+        slot = adapter.slots[call]
+        target = self._saved.cursor.call if self._saved else None
+        if target is not None and call < target:  # a validation is run again, since the script may need its result
+            yield from () if slot.trains else adapter.slots.validation_batches(given, self.global_step)
+            return
+        adapter.cursor = adapter.cursor._replace(call=call)
+        trains = target is not None or (adapter.is_in_training_mode() if slot.trains is None else slot.trains)
+        yield from self._read(slot, given, resumed=target is not None, trains=trains)
+
+    def _read(self, slot: Slot, given: Sequence[Any], *, resumed: bool, trains: bool) -> Iterator[Any]:
+        adapter, coordinator = self._adapter, self._coordinator
+        self._resume()
+        feed = slot.open(given, adapter.epoch, resumed=resumed and self._engine.spec.settings.resume.exact)
+        slot.trains, first_step = trains, self.global_step
+        if trains and not coordinator.has_stepped:
+            coordinator.save_if_best()
+        while not feed.exhausted:
+            if slot.trains and coordinator.has_stepped:
+                self._boundary()
+            if (batches := feed.next()) is END:
+                break
+            self.batch_index = feed.done - 1
+            if slot.trains:
+                adapter.batch_begins()
+            yield batches
+            slot.trains = slot.trains or self.global_step > first_step
+        slot.trains = resumed or self.global_step > first_step
+        if slot.trains and coordinator.has_stepped:
+            coordinator.before_unwatched_code(self._between_passes)
+            self._pass_ended = time.monotonic()
+
+    def _boundary(self) -> None:
+        if self._pass_ended is not None:
+            self._between_passes = max(time.monotonic() - self._pass_ended, self._between_passes or 0.0)
+        self._pass_ended, self._steps_outside_passes = None, 0
+        self._coordinator.at_boundary()
+
+    def _read_checkpoint(self) -> Tree:
+        engine = self._engine
+        assert engine.plan.state
+        trust = engine.spec.settings.resume.trust_pickle
+        return self._objects.read(engine.plan.state, engine.group, source=engine.state_name, trust_pickle=trust)
+
+    def _load(self) -> LoopRankState | None:
+        plan, source = self._engine.plan, self._engine.state_name
+        if plan.state is None:
+            return None
+        checkpoint = self._read_checkpoint()
+        if plan.forks and self._engine.spec.settings.resume.load == "weights":
+            self._objects.load(checkpoint, source, only_modules=True)
+            return None
+        if "lengths" not in checkpoint.get(KEY, {}):
+            fix = "Add resume.load=weights." if plan.forks else "Set a tag, so that this loop names a run of its own."
+            raise ConfigError("resume.checkpoint" if plan.forks else "run", f"{source} is not a loop's. {fix}")
+        own = self._adapter.load(checkpoint, source)
+        self._adapter.load_places(checkpoint[KEY], own)
+        self._adapter.cursor = own.cursor
+        return own
+
+    def _resume(self, *, astray: bool = False) -> None:
+        """The script is back where it was saved, or is ``astray``: it has got past that place without coming to it."""
+        if self._saved:
+            self._saved = None
+            if astray:
+                self._engine.role.inexact("the script did not come back to the loop.batches in which it was saved")
+            self._restore()
+        if not (self._finished or self._engine.scope.training):
+            self._engine.scope.training_begins()
+            self._coordinator.training_begins()
+
+    def _restore(self) -> None:
+        checkpoint = self._read_checkpoint()
+        own = self._adapter.load(checkpoint, self._engine.state_name)
+        self._adapter.restore(checkpoint[KEY], own, forks=self._engine.plan.forks)
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        adapter, coordinator, role = self._adapter, self._coordinator, self._engine.role
+        with ExitStack() as stack:
+            stack.callback(adapter.slots.close)
+            stack.callback(role.wait_until_written)
+            for optimizer in self._objects.optimizers.values():
+                stack.enter_context(optimizer.register_step_pre_hook(lambda *_: coordinator.before_update()))
+                stack.enter_context(optimizer.register_step_post_hook(lambda used, *_: adapter.updated(used)))
+            try:
+                yield
+            except Exception as error:
+                if self._engine.scope.training and not isinstance(error, ExpmgrError):
+                    coordinator.crashed()
+                raise
+            if self._finished:
+                self._restore()  # the code inside the block has run again
+            else:
+                self._resume(astray=True)
+                coordinator.training_ended()
+
+
+def _warn_of_enumerate(batches: object) -> None:
+    if any(isinstance(user, enumerate) for user in gc.get_referrers(batches)):
+        log.warning("After a resume, enumerate counts the batches from 0 again. If that matters, use loop.batch_index.")
+
+
+@contextmanager
+def open_loop(experiment: Experiment, given: Mapping[str, Any]) -> Iterator[Loop]:
+    """Make the block an attempt of the run that ``experiment`` has last named."""
+    objects, world_size = StatefulObjects(given), dist.get_world_size() if dist.is_initialized() else 1
+    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE") or 1) > 1:
+        raise ExpmgrError("The ranks have not met. Call init_process_group, or fabric.launch, before manager.loop.")
+    with attempt_scope(experiment, world_size=world_size, local_rank=int(os.environ.get("LOCAL_RANK") or 0)) as scope:
+        engine = Engine(scope, world_size=world_size, device=objects.device, parts=objects.all.values())
+        if not experiment.spec.settings.resume.exact:
+            engine.role.inexact("resume.exact is false, so the loaders do not keep their place")
+        for wrapper in objects.ddp:
+            if not ddp.settle_gradient_buckets(wrapper, world_size):
+                engine.role.inexact(ddp.STATIC_GRAPH_IS_INEXACT)
+        loop = Loop(objects, engine)
+        with loop._running():
+            yield loop

@@ -1,0 +1,119 @@
+"""The loaders that a script reads, each under the number of its ``loop.batches`` call within an epoch."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+from expmgr.data.feed import BatchFeed, Loaders
+from expmgr.engine.adapter import Tree
+from expmgr.lifecycle.group import Group
+from expmgr.state.randomness import derive_seed
+
+
+class Slot:
+    """Owns the reading of one call's loaders from epoch to epoch: workers, seeds, and what a sampler remembers."""
+
+    def __init__(self, loaders: Loaders, saved: Tree | None, saved_world_size: int) -> None:
+        self._loaders, self._saved_world_size = loaders, saved_world_size
+        self._given: Sequence[Any] = ()
+        self.trains: bool | None = saved["trains"] if saved else None  # whether the last pass took a step
+        self._remade = bool(saved and saved["remade"])  # the script makes new loaders for each pass
+        self._unopened = saved["feed"] if saved else None
+        if saved:
+            loaders.adopt_seeds(saved)
+
+    def open(self, given: Sequence[Any], epoch: int, *, resumed: bool) -> BatchFeed:
+        """``resumed`` goes on with the saved pass, and does not begin a new one."""
+        if not self.reads(given):
+            self._remade, self._given = self._remade or bool(self._given), given
+            plain = [_inside_fabric(loader) for loader in given]
+            self._loaders.for_training(plain, "min_size", partial(_shortest, plain))
+        feed, saved, self._unopened = self._loaders.feed, self._unopened, None
+        assert feed
+        for loader in given:
+            if _is_fabrics(loader):
+                _fabric(loader)._set_sampler_epoch(loader._dataloader, epoch)
+        if saved and (resumed or not self._remade):
+            feed.load(saved, self._saved_world_size)
+        if not (saved and resumed):
+            feed.begin(epoch)
+        return feed
+
+    def reads(self, given: Sequence[Any]) -> bool:
+        return list(map(id, given)) == list(map(id, self._given))
+
+    def state(self) -> Tree:
+        state = self._loaders.state() | {"trains": self.trains, "remade": self._remade}
+        return state | {"feed": self._unopened} if self._unopened else state
+
+    def close(self) -> None:
+        self._loaders.close()
+
+
+class Slots:
+    """Owns every slot, and the saved states of those that this attempt has not come to yet."""
+
+    def __init__(self, seed: int, group: Group, inexact: Callable[[str], None]) -> None:
+        self._seed, self._group, self._inexact = seed, group, inexact
+        self._slots: dict[int, Slot] = {}
+        self._saved: dict[int, Tree] = {}
+        self._saved_world_size = group.size
+
+    def __getitem__(self, number: int) -> Slot:
+        if number not in self._slots:
+            self._slots[number] = Slot(self._loaders(number), self._saved.get(number), self._saved_world_size)
+        return self._slots[number]
+
+    def validation_batches(self, given: Sequence[Any], step: int) -> Iterator[list[Any]]:
+        """For a pass inside another. It always runs whole, so it keeps no place."""
+        with closing(self._loaders("validation")) as loaders:
+            plain = loaders.for_validation([_inside_fabric(loader) for loader in given], lambda: step)
+            yield from map(list, zip(*plain, strict=False))
+
+    def state(self) -> Tree:
+        return {"seed": self._seed, "slots": self._saved | {n: slot.state() for n, slot in self._slots.items()}}
+
+    def load(self, state: Tree, world_size: int, *, seeds: bool) -> None:
+        self._saved, self._saved_world_size = state["slots"], world_size
+        if seeds:
+            self._seed = state["seed"]
+        else:
+            self._saved = {n: saved | {"seed": derive_seed(self._seed, n)} for n, saved in self._saved.items()}
+
+    def close(self) -> None:
+        for slot in self._slots.values():
+            slot.close()
+
+    def _loaders(self, key: int | str) -> Loaders:
+        return Loaders(derive_seed(self._seed, key), self._group.rank, self._group.size, self._inexact)
+
+
+def as_the_script_expects(given: Sequence[Any], batches: Sequence[Any]) -> Any:
+    """One loader's batch, or a tuple of several's, each on the device that Fabric would have put it on."""
+    placed = tuple(
+        _fabric(loader).move_data_to_device(batch, loader.device) if _is_fabrics(loader) and loader.device else batch
+        for loader, batch in zip(given, batches, strict=True)
+    )
+    return placed if len(placed) > 1 else placed[0]
+
+
+def _shortest(loaders: Sequence[Any]) -> int | None:
+    try:
+        return min(map(len, loaders))
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def _is_fabrics(loader: Any) -> bool:
+    return type(loader).__name__ == "_FabricDataLoader"
+
+
+def _inside_fabric(loader: Any) -> Any:
+    return loader._dataloader if _is_fabrics(loader) else loader
+
+
+def _fabric(loader: Any) -> Any:
+    """The module of Fabric's wrappers, which the script has imported."""
+    return sys.modules[type(loader).__module__]

@@ -1,0 +1,81 @@
+"""Notices outside a fit: while Python imports, a model is built, or a sweep moves to its next job."""
+
+import logging
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from expmgr.config.schema import Settings
+from expmgr.errors import EXIT_INTERRUPTED, EXIT_PREEMPTED
+from expmgr.lifecycle import finalize
+from expmgr.platforms import detect_platform, signals
+from expmgr.platforms.monitor import has_peers, listener_for
+from expmgr.platforms.notices import Inbox
+
+log = logging.getLogger(__name__)
+
+
+class _Process:
+    """Signal dispositions belong to the process, and so does this."""
+
+    def __init__(self) -> None:
+        self.held: set[int] = set()
+        self.inbox = Inbox()
+        self.listener: signals.SignalListener | None = None
+        self.listed: list[str] | None = None
+        self.stack = ExitStack()
+
+
+_process = _Process()
+
+
+@contextmanager
+def holding(held: set[int]) -> Iterator[None]:
+    """Around a whole launch, whose ``held`` signals are blocked until a job says which of them are notices."""
+    global _process
+    _process = _Process()
+    _process.held = held
+    try:
+        yield
+    finally:
+        if _process.listener and _process.inbox.notice:
+            # A repeat must not turn the exit status into a kill's, so the earlier handlers are not put back.
+            signals.ignore(_process.listener.signals)
+        else:
+            _process.stack.close()
+        release()
+
+
+def release() -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _process.held)
+    _process.held = set()
+
+
+@contextmanager
+def leaving_at_once(settings: Settings) -> Iterator[None]:
+    """Nothing has been written yet, and an exception raised into an import can be swallowed or abort the process."""
+    listed = settings.preemption.signals if settings.preemption.enabled else None
+    if listed != _process.listed:
+        _process.stack.close()
+        _process.listener, _process.listed = None, listed
+        if listed is not None:
+            listener = listener_for(settings.preemption, detect_platform(), _process.inbox)
+            _process.listener = _process.stack.enter_context(listener)
+    release()
+    with ExitStack() as stack:
+        if _process.listener and not has_peers():
+            stack.enter_context(_process.listener.reacting(lambda: _leave(settings)))
+        yield
+
+
+def _leave(settings: Settings) -> None:
+    notice, platform = _process.inbox.notice, detect_platform()
+    assert notice
+    outcome = finalize.outcome_of(notice, platform)
+    try:
+        requeued = finalize.requeue(None, outcome, platform, settings)
+        follows = "The job is requeued" if requeued else "Launch it again to go on"
+        log.info("%s during start-up, with nothing new to save. %s.", notice.source, follows)
+    finally:
+        os._exit(EXIT_PREEMPTED if outcome == "preempted" else EXIT_INTERRUPTED)

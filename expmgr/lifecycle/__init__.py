@@ -1,0 +1,1 @@
+"""An attempt from claim to outcome, and whether another follows. Nothing here needs torch."""

@@ -1,0 +1,139 @@
+"""Rank 0's start-up: decide between new, resuming and finished, become the owner, and say so in one line."""
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from expmgr.console import count
+from expmgr.errors import ExpmgrError
+from expmgr.lifecycle import claim
+from expmgr.platforms.base import Platform
+from expmgr.platforms.monitor import PreemptionMonitor
+from expmgr.platforms.notices import Notice
+from expmgr.runs import history, resolution
+from expmgr.runs.attempt import ActiveAttempt
+from expmgr.runs.folder import RunFolder, find_folder
+from expmgr.runs.forks import open_origin
+from expmgr.runs.history import Attempt
+from expmgr.runs.manifest import Manifest
+from expmgr.runs.records import Origin, Owner
+from expmgr.runs.spec import RunSpec
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class StartPlan:
+    """Where this attempt starts, as rank 0 has decided for all ranks."""
+
+    run_uid: str
+    attempt: int | None  # None: the run has finished, and only its final state is loaded
+    checkpoint: Manifest | None = None  # the run's own
+    forks: bool = False  # the state is another run's
+    state: Path | None = None  # this rank's verified copy of it
+    earlier: Sequence[Attempt] = ()
+    last_save_seconds: float = 0.0
+
+
+def acquire(
+    spec: RunSpec,
+    owner: Owner,
+    platform: Platform,
+    monitor: PreemptionMonitor,
+    on_claim: Callable[[ActiveAttempt], None],
+    copies: ExitStack,
+) -> StartPlan:
+    """``on_claim`` gets the attempt at once, so that whatever goes wrong afterwards can be recorded.
+
+    The plan's local copy of the state lasts as long as ``copies``.
+    """
+    run = find_folder(spec.storage)
+    if run is None and platform.restarted and platform.job_id:
+        resolution.refuse_stray_requeue(spec, platform.job_id)
+    hint = resolution.neighbour_hint(spec) if run is None else None
+    origin, origin_state = _open_origin(spec, run, copies)
+    attempt = None
+    with monitor.reacting(None):  # a claim is never left half made
+        record = run.record if run else claim.ensure_run(spec, origin)
+        if number := claim.claim(spec, owner, patience=monitor.grace_seconds, check_notice=monitor.check):
+            attempt = ActiveAttempt(spec, record.uid, number, platform.upload_seconds if spec.storage.local_path else 0)
+            on_claim(attempt)
+            attempt.open(lambda: monitor.inbox.post(Notice("expmgr stop", deliberate=True)))
+    run = find_folder(spec.storage)
+    assert run
+    if attempt is None:
+        return _open_finished(spec, run, owner, copies)
+    earlier = [other for other in run.attempts if other.number != number]
+    saves = [line for files in run.files for line in history.events(files, "checkpoint")]
+    save_seconds = saves[-1]["seconds"] if saves else 0.0
+    point, skipped = claim.choose_resume_point(spec, run, attempt, copies)
+    step = point.manifest.step if point else (origin.step if origin and origin.load == "all" else 0)
+    attempt.journal.event("started", step=step, resumed_from=point and point.manifest.name, skipped=skipped)
+    if point:
+        _announce_resume(spec, run, owner, attempt, point.manifest)
+        return StartPlan(record.uid, number, point.manifest, False, point.state, earlier, save_seconds)
+    _announce_start(spec, origin, again=bool(earlier))
+    if hint:
+        log.warning("%s", hint)
+    return StartPlan(record.uid, number, None, origin is not None, origin_state, earlier, save_seconds)
+
+
+def announce_finished(run: RunFolder, code: dict[str, str]) -> None:
+    log.info("Run %s/%s has already finished, at step %d. Set run.tag to run it again.", run.name, run.id, run.step)
+    trained = resolution.last_trained(run)
+    if changed := history.changed_code(trained.owner.code if trained else {}, code):
+        log.warning("The code has changed since it finished: %s.", ", ".join(changed))
+
+
+def _open_origin(spec: RunSpec, run: RunFolder | None, copies: ExitStack) -> tuple[Origin | None, Path | None]:
+    resume = spec.settings.resume
+    if resume.checkpoint is None or (run and (run.lineage or resolution.is_finished(spec, run))):
+        return None, None
+    origin, state = open_origin(resume.checkpoint, resume.load, copies)
+    if run and run.origin and run.origin.digest != origin.digest:
+        raise ExpmgrError(
+            f"{origin.path} has changed since run {spec.label} was started from it. "
+            "Put the earlier file back, or set run.tag to start a new run from this one."
+        )
+    return origin, state
+
+
+def _open_finished(spec: RunSpec, run: RunFolder, owner: Owner, copies: ExitStack) -> StartPlan:
+    announce_finished(run, owner.code)
+    kept = run.catalog.accepted
+    if not kept or kept[-1].reason != "final":
+        raise ExpmgrError(
+            f"Run {spec.label} has finished, but has no final checkpoint to load its weights from. "
+            "Set run.tag to train it again."
+        )
+    point = claim.open_checkpoint(spec, kept[-1], copies)
+    return StartPlan(run.record.uid, None, point.manifest, state=point.state)
+
+
+def _announce_start(spec: RunSpec, origin: Origin | None, *, again: bool) -> None:
+    source = f", from {'the weights of ' * (origin.load == 'weights')}{origin.path}" if origin else ""
+    if again:
+        why = "it has no checkpoint yet" if spec.settings.checkpoint.enabled else "checkpoint.enabled is false"
+        log.info("Starting run %s from the beginning%s: %s.", spec.label, source, why)
+    else:
+        log.info("New run %s in %s%s.", spec.label, spec.root.url, source)
+
+
+def _announce_resume(spec: RunSpec, run: RunFolder, owner: Owner, attempt: ActiveAttempt, checkpoint: Manifest) -> None:
+    reached = next((a.last_step for a in reversed(run.attempts) if a.training_started is not None), None) or 0
+    lost = f", {count(reached - checkpoint.step, 'step')} lost" if reached > checkpoint.step else ""
+    where = f"at step {checkpoint.step} from {checkpoint.name}"
+    log.info("Resuming run %s %s (attempt %d%s).", spec.label, where, attempt.number, lost)
+    if changes := resolution.changes_from(spec, run):
+        log.info("Extending it: %s. It may differ from a run launched at this length.", "; ".join(map(str, changes)))
+    if trained := resolution.last_trained(run):
+        if changed := history.changed_code(trained.owner.code, owner.code):
+            log.warning("The code has changed since attempt %d: %s.", trained.number, ", ".join(changed))
+        if (torch := trained.owner.versions.get("torch")) not in (None, owner.versions.get("torch")):
+            attempt.inexact(f"torch has changed from {torch} to {owner.versions.get('torch')}")
+        if trained.owner.hardware not in ("", owner.hardware):
+            attempt.inexact(f"the hardware has changed from {trained.owner.hardware} to {owner.hardware}")
+    if checkpoint.world_size != owner.world_size:
+        attempt.inexact(f"the world size has changed from {checkpoint.world_size} to {owner.world_size}")

@@ -1,0 +1,114 @@
+"""From a spec to an owned attempt, and the checkpoint that it starts from."""
+
+import logging
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from expmgr.errors import DamagedCheckpointError, ExpmgrError
+from expmgr.runs import ownership, resolution
+from expmgr.runs.attempt import ActiveAttempt
+from expmgr.runs.catalog import CHECKPOINTS, GONE, read_manifest
+from expmgr.runs.digests import check_sizes, verified_copy
+from expmgr.runs.folder import RunFolder, find_folder
+from expmgr.runs.manifest import STATE_FILE, Manifest
+from expmgr.runs.records import RUN_FILE, Origin, Owner, RunRecord, encode, read_run_record
+from expmgr.runs.spec import RunSpec
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ResumePoint:
+    manifest: Manifest
+    state: Path  # a verified local copy
+
+
+def ensure_run(spec: RunSpec, origin: Origin | None) -> RunRecord:
+    """Of several launches at once, one creates the run and the others read what it wrote."""
+    # Where only run.json was lost, the checkpoints still know which run they belong to.
+    uid = _uid_of_checkpoints(spec) or uuid.uuid4().hex
+    with suppress(FileExistsError):
+        spec.storage.create(RUN_FILE, encode(RunRecord(spec.name, spec.id, uid, time.time(), spec.identity, origin)))
+    record = read_run_record(spec.storage)
+    assert record
+    return record
+
+
+def claim(spec: RunSpec, owner: Owner, *, patience: float, check_notice: Callable[[], None]) -> int | None:
+    """Become the run's owner, and return the attempt's number. None: the run has turned out to be finished."""
+    first = True
+    while True:
+        number = ownership.wait_until_free(spec.storage, patience, check_notice)
+        run = find_folder(spec.storage)
+        assert run
+        if run.attempts or not first:  # another launch may have changed the run while this one waited
+            resolution.check_launch(spec, run, owner.world_size)
+            if is_complete(spec, run, thorough=True):
+                return None
+        if ownership.try_claim(spec.storage, number, owner):
+            return number
+        first = False
+
+
+def is_complete(spec: RunSpec, run: RunFolder, *, thorough: bool) -> bool:
+    """Finished, and with nothing to train again: a damaged final checkpoint is made anew from an earlier one.
+
+    Unless ``thorough``, a checkpoint in a bucket is checked by size: a download is too dear for a job that is skipped.
+    """
+    if not resolution.is_finished(spec, run):
+        return False
+    catalog = run.catalog
+    if not catalog.accepted:  # never saved, or cleared away to free the disk
+        return all(problem == GONE for problem in catalog.damaged.values())
+    final = catalog.accepted[-1]
+    checkpoint = spec.storage.child(f"{CHECKPOINTS}/{final.name}")
+    try:
+        if checkpoint.local_path or thorough:
+            with verified_copy(checkpoint, final):
+                pass
+        else:
+            check_sizes(checkpoint, final)
+    except DamagedCheckpointError:
+        return False
+    trained = resolution.last_trained(run)
+    return final.reason == "final" or bool(trained and trained.owner.settings.get("checkpoint.enabled") is False)
+
+
+def choose_resume_point(
+    spec: RunSpec, run: RunFolder, attempt: ActiveAttempt, copies: ExitStack
+) -> tuple[ResumePoint | None, dict[str, str]]:
+    """The newest good checkpoint, and the damaged ones by what is wrong. ``run`` was opened after the claim."""
+    catalog = run.catalog
+    damaged, point = dict(catalog.damaged), None
+    for manifest in reversed(catalog.accepted):
+        try:
+            point = open_checkpoint(spec, manifest, copies)
+            break
+        except DamagedCheckpointError as error:
+            damaged[manifest.name] = str(error)
+    if point is None and (damaged or run.lineage):
+        listed = "".join(f"\n  {name}: {problem}" for name, problem in sorted(damaged.items()))
+        raise ExpmgrError(
+            f"Run {spec.label} has had checkpoints and none is good, so it cannot go on:{listed}\n"
+            f"Restore one to {spec.storage.url}/{CHECKPOINTS}, or set run.tag to start again as a new run."
+        )
+    for name, problem in sorted(damaged.items()):
+        log.warning("Skipping checkpoint %s: %s.", name, problem)
+    attempt.accept(catalog, damaged)
+    return point, damaged
+
+
+def open_checkpoint(spec: RunSpec, manifest: Manifest, copies: ExitStack) -> ResumePoint:
+    folder = copies.enter_context(verified_copy(spec.storage.child(f"{CHECKPOINTS}/{manifest.name}"), manifest))
+    return ResumePoint(manifest, folder / STATE_FILE)
+
+
+def _uid_of_checkpoints(spec: RunSpec) -> str | None:
+    for name in reversed(spec.storage.folders(CHECKPOINTS)):
+        with suppress(FileNotFoundError, DamagedCheckpointError):
+            return read_manifest(spec.storage.child(f"{CHECKPOINTS}/{name}")).run_uid
+    return None

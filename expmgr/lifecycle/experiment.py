@@ -1,0 +1,87 @@
+"""What every way in starts from: a checked config, and the run that it names."""
+
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from expmgr import console
+from expmgr.config import hydra_job, plain
+from expmgr.errors import ConfigError, explained_io_errors
+from expmgr.lifecycle import claim
+from expmgr.lifecycle.acquire import announce_finished
+from expmgr.platforms import detect_platform
+from expmgr.runs import provenance, resolution
+from expmgr.runs.folder import RunFolder, find_folder
+from expmgr.runs.records import RUN_FILE
+from expmgr.runs.run import Run, open_run
+from expmgr.runs.spec import RunSpec
+
+
+class Experiment:
+    """Owns a launch's config. ``spec`` is the run that it last named, which a trainer's settings can change."""
+
+    def __init__(self, resolved: Mapping[str, Any], unresolved: Mapping[str, Any], ignore: Iterable[str] = ()) -> None:
+        console.show_log()
+        self.started, self.platform, self.sweep = time.time(), detect_platform(), hydra_job.sweep_label()
+        seed = provenance.seed_in_effect() if resolved.get("seed", 0) is None else resolved.get("seed", 0)
+        self._written = {**resolved, "seed": seed}
+        self._unresolved, self._ignore = unresolved, tuple(ignore)
+        self._default_name = hydra_job.experiment_choice() or "default"
+        self.config = plain.decoded(self._written)  # with its secrets, so never stored
+        self.spec = self.name_run()
+        try:
+            self.spec.root.child(self.spec.name).check_writable()
+        except OSError as error:
+            raise ConfigError("run.root", f"{str(error).rstrip('.')}. Choose a root that you can write to.") from None
+
+    @property
+    def seed(self) -> int:
+        return int(self.config["seed"])
+
+    def name_run(self, trainer: Mapping[str, Any] | None = None, **sections: Any) -> RunSpec:
+        """Name the run anew, from the config with these trainer settings added and these sections replaced."""
+
+        def spec_of(config: dict[str, Any]) -> RunSpec:
+            defaults = {"default_root": self.platform.default_root, "default_name": self._default_name}
+            spec = RunSpec.of(config | sections, self._unresolved, variables=self._ignore, **defaults)
+            return spec if trainer is None else spec.with_trainer(trainer)
+
+        spec = spec_of(self.config)
+        if (as_written := self._written.get("trainer")) and as_written != self.config["trainer"]:
+            # Release 0.1 hashed a trainer setting from the environment as the text that it was.
+            earlier = spec_of(self.config | {"trainer": as_written})
+            with explained_io_errors(spec.root.url):
+                if spec.storage.size(RUN_FILE) is None and earlier.storage.size(RUN_FILE):
+                    spec = replace(spec, id=earlier.id, identity=earlier.identity)
+        self.spec = spec
+        return spec
+
+    def check_launch(self, world_size: int) -> RunFolder | None:
+        """Refuse a launch that may not go on with the run that it names. Returns that run, if it exists."""
+        with explained_io_errors(self.spec.storage.url):
+            run = find_folder(self.spec.storage)
+            resolution.check_launch(self.spec, run, world_size)
+        return run
+
+    def is_finished(self, world_size: int, *, announce: bool) -> bool:
+        run = self.check_launch(world_size)
+        with explained_io_errors(self.spec.storage.url):
+            if run is None or not claim.is_complete(self.spec, run, thorough=False):
+                return False
+        if announce:
+            trained = resolution.last_trained(run)
+            announce_finished(run, provenance.module_digests(trained.owner.code if trained else ()))
+        return True
+
+    def open_run(self) -> Run:
+        return open_run(self.spec.storage.url)
+
+    def best_checkpoint(self) -> str:
+        if (best := self.open_run().best_checkpoint) is None or best.path is None:
+            monitor = self.spec.settings.checkpoint.keep.monitor
+            problem = (
+                f"no checkpoint has a value for {monitor!r}" if monitor else "is not set, so no checkpoint is best"
+            )
+            raise ConfigError("checkpoint.keep.monitor", f"{problem}. Set it to a metric that the model logs.")
+        return best.path

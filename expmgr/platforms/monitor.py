@@ -1,0 +1,94 @@
+"""All of an attempt's sources of notices, and the time that is left once one has come."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+
+from expmgr.config.checks import parse_signals
+from expmgr.config.schema import PreemptionConfig
+from expmgr.platforms.base import Platform
+from expmgr.platforms.notices import Inbox, Notice, NoticeReceived
+from expmgr.platforms.signals import SignalListener
+
+# For the journal, the requeue and the exit, and for a limit's own imprecision.
+_MOST_SPARE_SECONDS = 10.0
+
+_has_had_peers = False
+
+
+def remember_peers() -> None:
+    """Ranks stay together from one fit to the next, though Lightning clears WORLD_SIZE at the end of each."""
+    global _has_had_peers
+    _has_had_peers = True
+
+
+def has_peers() -> bool:
+    """Whether other ranks may be waiting for this process, so that it must not leave by itself."""
+    sizes = (os.environ.get(name, "1") for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS"))
+    return _has_had_peers or any(size not in ("", "1") for size in sizes)
+
+
+def listener_for(config: PreemptionConfig, platform: Platform, inbox: Inbox) -> SignalListener:
+    return SignalListener([*parse_signals(config.signals), *platform.signals], inbox, launcher_echoes=has_peers())
+
+
+class PreemptionMonitor:
+    """Owns an attempt's signal handlers, its deadline and its cloud poller."""
+
+    def __init__(
+        self, config: PreemptionConfig, platform: Platform, started: float, clock: Callable[[], float] = time.time
+    ) -> None:
+        self._clock = clock
+        self.inbox = Inbox()
+        self.grace_seconds = config.grace_seconds or platform.grace_seconds
+        self._config, self._platform, self._started = config, platform, started
+        self._deadline: float | None = None
+        self._listener: SignalListener | None = None
+        if config.enabled:
+            self._listener = listener_for(config, platform, self.inbox)
+
+    @contextmanager
+    def watching(self, *, first_on_machine: bool) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self._listener:
+                stack.enter_context(self._listener)
+                if self._config.cloud and first_on_machine:
+                    from expmgr.platforms import cloud
+
+                    stack.enter_context(cloud.watching(self._config.cloud, self.inbox))
+            yield
+
+    def learn_deadline(self) -> None:
+        """May ask the scheduler, so only rank 0 does."""
+        if self._config.enabled:
+            own = self._config.max_seconds and self._started + self._config.max_seconds
+            self._deadline = min(filter(None, (own, self._platform.end_time())), default=None)
+
+    def check_deadline(self, needed_seconds: float) -> None:
+        """Give notice while ``needed_seconds`` of work still fit before the limit."""
+        if self._deadline is not None:
+            spare = min(_MOST_SPARE_SECONDS, (self._deadline - self._started) / 10)
+            if self._clock() + needed_seconds + spare >= self._deadline:
+                self.inbox.post(Notice("time limit", kill_time=self._deadline))
+
+    def kill_time(self, notice: Notice) -> float | None:
+        """None after Ctrl-C or a stop request, which no kill follows."""
+        return None if notice.deliberate else notice.kill_time or notice.received + self.grace_seconds
+
+    def seconds_left(self) -> float:
+        """Until the kill that a notice has announced."""
+        kill_time = self.inbox.notice and self.kill_time(self.inbox.notice)
+        return kill_time - self._clock() if kill_time else math.inf
+
+    def check(self) -> None:
+        if self.inbox.notice:
+            raise NoticeReceived
+
+    def reacting(self, reaction: Callable[[], None] | None) -> AbstractContextManager[None]:
+        return self._listener.reacting(reaction) if self._listener else nullcontext()
+
+    def stop_reacting(self) -> None:
+        if self._listener:
+            self._listener.stop_reacting()

@@ -1,0 +1,1 @@
+"""A run's history for people: words, JSON and the history page."""

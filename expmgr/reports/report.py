@@ -1,0 +1,48 @@
+"""A run as JSON, for ``lineage.json`` and the CLI's ``--json``."""
+
+import json
+import math
+from typing import Any
+
+from expmgr.runs.folder import RunFolder
+
+
+def overview(run: RunFolder) -> dict[str, Any]:
+    """What can be told without reading any checkpoint's manifest."""
+    return {
+        "name": run.name,
+        "id": run.id,
+        "path": run.path,
+        "state": run.state,
+        "step": run.step,
+        "preemptions": run.preemptions,
+        "steps_lost": run.steps_lost,
+        "goodput": run.goodput,
+        "updated": run.attempts[-1].ended if run.attempts else run.record.created,
+    }
+
+
+def full_report(run: RunFolder) -> dict[str, Any]:
+    latest, best = run.latest_checkpoint, run.best_checkpoint
+    return overview(run) | {
+        "origin": run.origin and vars(run.origin),
+        "attempts": [vars(attempt) for attempt in run.attempts],
+        "checkpoints": [vars(checkpoint) for checkpoint in run.checkpoints],
+        "lineage": [vars(checkpoint) for checkpoint in run.lineage],
+        "damaged": run.catalog.damaged,
+        "latest_checkpoint": latest and latest.path,
+        "best_checkpoint": best and best.path,
+    }
+
+
+def to_json(content: Any) -> str:
+    """JSON has no NaN or infinity, so those become null."""
+    return json.dumps(_finite(content), indent=2, allow_nan=False)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

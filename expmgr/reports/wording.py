@@ -1,0 +1,94 @@
+"""A run's history in words, the same in MLflow, on the history page and in the terminal. All of it is plain text."""
+
+from datetime import UTC, datetime
+
+from expmgr.console import count
+from expmgr.runs.folder import RunFolder
+from expmgr.runs.history import Attempt, Checkpoint
+from expmgr.runs.records import Origin
+
+
+def duration(seconds: float) -> str:
+    if seconds < 59.95:
+        return f"{max(seconds, 0):.{2 if seconds < 1 else 1}f} s"
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    return f"{days} d {hours} h" if days else f"{hours} h {minutes} min" if hours else f"{minutes} min {seconds} s"
+
+
+def moment(timestamp: float) -> str:
+    """In UTC, so that it does not depend on the machine that publishes."""
+    return f"{datetime.fromtimestamp(timestamp, UTC):%Y-%m-%d %H:%M:%S}"
+
+
+def size(number: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if number < 999.5:
+            return f"{number:.3g} {unit}"
+        number /= 1000
+    return f"{number:.3g} TB"
+
+
+def scores(metrics: dict[str, float], first: str | None = None, most: int = 3) -> str:
+    names = sorted(metrics, key=lambda name: name != first)
+    return ", ".join(f"{name} {metrics[name]:.4g}" for name in names[:most])
+
+
+def headline(run: RunFolder) -> str:
+    if not run.attempts:
+        return "Not launched yet."
+    return (
+        f"{run.state.capitalize()} at step {run.step:,}: {count(len(run.attempts), 'attempt')}, "
+        f"{count(run.preemptions, 'preemption')}, {count(run.steps_lost, 'step')} lost, goodput {run.goodput:.0%}."
+    )
+
+
+def fork(origin: Origin) -> str:
+    source = f"{origin.checkpoint} of run {origin.run_name}/{origin.run_id}" if origin.run_id else origin.path
+    return f"Forked from {'the weights of ' if origin.load == 'weights' else ''}{source}."
+
+
+def steps(attempt: Attempt) -> str:
+    return "" if attempt.first_step is None else f"{attempt.first_step:,} → {attempt.last_step:,}"
+
+
+def place(attempt: Attempt) -> str:
+    return f"{attempt.host}, job {attempt.job_id}" if attempt.job_id else attempt.host
+
+
+def notice(attempt: Attempt) -> str:
+    if attempt.notice_to_checkpoint_seconds is None:
+        return attempt.notice or ""
+    return f"{attempt.notice}, saved in {duration(attempt.notice_to_checkpoint_seconds)}"
+
+
+def remarks(attempt: Attempt) -> list[str]:
+    """All that was out of the ordinary."""
+    return [
+        *([f"Error: {attempt.error}"] if attempt.error else []),
+        *(f"Skipped {name}: {problem}" for name, problem in attempt.skipped.items()),
+        *(f"Not exact: {reason}" for reason in attempt.inexact),
+        *(f"Config changed: {change}" for change in attempt.changed_config),
+        *(f"Code changed: {module}" for module in attempt.changed_code),
+        *(f"Setting changed: {change}" for change in attempt.changed_settings),
+        *(f"Warning: {warning}" for warning in dict.fromkeys(attempt.warnings)),
+    ]
+
+
+def lineage_rows(run: RunFolder, most_pruned: int) -> list[tuple[Checkpoint, str]]:
+    """Checkpoints with their fates: all that are there or were resumed from, and the newest of the pruned."""
+    latest, best, damaged = run.latest_checkpoint, run.best_checkpoint, run.catalog.damaged
+    damaged = {name: problem for attempt in run.attempts for name, problem in attempt.skipped.items()} | damaged
+    resumed = {attempt.resumed_from for attempt in run.attempts}
+    recent = {checkpoint.name for checkpoint in run.lineage[-most_pruned:]}
+    rows = []
+    for checkpoint in run.lineage:
+        if checkpoint.name in damaged:
+            rows.append((checkpoint, "damaged"))
+        elif checkpoint.path:
+            roles = [role for role, holder in (("latest", latest), ("best", best)) if holder == checkpoint]
+            rows.append((checkpoint, ", ".join(roles) or "kept"))
+        elif checkpoint.name in resumed or checkpoint.name in recent:
+            rows.append((checkpoint, "pruned"))
+    return rows

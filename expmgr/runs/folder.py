@@ -1,0 +1,198 @@
+"""A run folder, opened for reading."""
+
+import time
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from expmgr.config.schema import KeepConfig
+from expmgr.errors import ExpmgrError
+from expmgr.runs import history, ownership
+from expmgr.runs.catalog import CHECKPOINTS, Catalog, read_catalog
+from expmgr.runs.curves import FirstValues
+from expmgr.runs.history import Attempt, AttemptFiles, Checkpoint
+from expmgr.runs.journal import EVENTS, METRICS, JournalReader
+from expmgr.runs.manifest import STATE_FILE, Manifest
+from expmgr.runs.records import (
+    RUN_FILE,
+    Origin,
+    Owner,
+    RunRecord,
+    attempt_numbers,
+    read_json,
+    read_owner,
+    read_run_record,
+)
+from expmgr.runs.retention import KeepBest
+from expmgr.storage import Storage, open_storage
+
+# What `expmgr prune` has removed, one file a time: only an attempt may write to a journal.
+PRUNES = "prunes"
+
+
+class Point(NamedTuple):
+    step: int
+    value: float
+    time: float
+    attempt: int
+
+
+class RunFolder:
+    """A run's files as they stood when first asked, and the history that they tell. ``Run`` is its public view."""
+
+    def __init__(self, storage: Storage, record: RunRecord) -> None:
+        self.storage, self.record = storage, record
+        self._settled: dict[int, AttemptFiles] = {}
+        self.path: str = storage.url
+        self.name: str = record.name
+        self.id: str = record.id
+        self.origin: Origin | None = record.origin
+
+    @cached_property
+    def attempts(self) -> list[Attempt]:
+        return history.attempts_of(self.files)
+
+    @property
+    def state(self) -> str:
+        """The last attempt's outcome, or ``new`` before the first."""
+        return self.attempts[-1].outcome if self.attempts else "new"
+
+    @property
+    def step(self) -> int:
+        """The step that training has reached; for a run that has stopped, the one it would go on from."""
+        reached = (a.last_step - a.steps_lost for a in reversed(self.attempts) if a.last_step is not None)
+        return next(reached, 0)
+
+    @property
+    def preemptions(self) -> int:
+        """Attempts that ended on a notice. Those killed without one have the outcome ``lost``."""
+        return history.outcomes(self.attempts, "preempted")
+
+    @property
+    def steps_lost(self) -> int:
+        return sum(attempt.steps_lost for attempt in self.attempts)
+
+    @property
+    def goodput(self) -> float:
+        """The share of the attempts' time that went into steps that were kept."""
+        return history.goodput(self.attempts)
+
+    @property
+    def checkpoints(self) -> list[Checkpoint]:
+        """The checkpoints that are kept, oldest first."""
+        return [self._describe(manifest) for manifest in self.catalog.accepted]
+
+    @cached_property
+    def lineage(self) -> list[Checkpoint]:
+        """Every checkpoint ever committed, pruned ones too, oldest first."""
+        known = {
+            line["name"]: Checkpoint(
+                path=None,
+                attempt=files.number,
+                created=line["time"],
+                **{key: line[key] for key in ("name", "step", "reason", "parent", "epoch", "metrics", "exact", "size")},
+            )
+            for files in self.files
+            for line in history.events(files, "checkpoint")
+        }
+        known |= {checkpoint.name: checkpoint for checkpoint in self.checkpoints}
+        return sorted(known.values(), key=lambda checkpoint: (checkpoint.attempt, checkpoint.step, checkpoint.created))
+
+    @property
+    def latest_checkpoint(self) -> Checkpoint | None:
+        return self._describe(self.catalog.accepted[-1]) if self.catalog.accepted else None
+
+    @property
+    def best_checkpoint(self) -> Checkpoint | None:
+        """By ``checkpoint.keep.monitor``."""
+        best = KeepBest(1, self.keep.monitor, self.keep.mode).keep(self.catalog.accepted)
+        return self._describe(best[0]) if best else None
+
+    def metrics(self) -> dict[str, list[Point]]:
+        """One curve for each metric. Of a step that was trained twice, the first value stands."""
+        curves: dict[str, list[Point]] = {}
+        first = FirstValues()
+        for files in self.files:
+            for line in JournalReader(self.storage, files.number, METRICS).read():
+                for name, value in first.admit(files.number, line).items():
+                    curves.setdefault(name, []).append(Point(line["x"], value, line["time"], files.number))
+        return curves
+
+    @cached_property
+    def files(self) -> list[AttemptFiles]:
+        numbers = attempt_numbers(self.storage)
+        found = (self._settled.get(number) or self._read_attempt(number, number == numbers[-1]) for number in numbers)
+        return [files for files in found if files]
+
+    @cached_property
+    def catalog(self) -> Catalog:
+        committed = history.unpruned(self.files)
+        catalog = read_catalog(self.storage, self.record.uid, committed)
+        # A prune is recorded before it removes anything, so by now its record is there.
+        while catalog.damaged and (pruned := committed & self.pruned_by_command()):
+            committed -= pruned
+            catalog = read_catalog(self.storage, self.record.uid, committed)
+        if catalog.debris:
+            removed = history.pruned(self.files) | self.pruned_by_command()
+            catalog = read_catalog(self.storage, self.record.uid, committed, removed)
+        return catalog
+
+    def pruned_by_command(self) -> set[str]:
+        records = (read_json(self.storage, f"{PRUNES}/{key}") or {} for key in self.storage.files(PRUNES))
+        return {name for record in records for name in record.get("names", [])}
+
+    def reopened(self) -> "RunFolder":
+        """The run as it stands now, without reading old attempts again. The last but one may be a stale owner's."""
+        run = RunFolder(self.storage, self.record)
+        run._settled = {files.number: files for files in vars(self).get("files", [])[:-2]}
+        return run
+
+    @property
+    def owner(self) -> Owner | None:
+        """The last launch whose record can be read."""
+        return next((files.owner for files in reversed(self.files) if files.owner.pid), None)
+
+    @property
+    def keep(self) -> KeepConfig:
+        settings = self.owner.settings if self.owner else {}
+        defaults = vars(KeepConfig())
+        return KeepConfig(**{name: settings.get(f"checkpoint.keep.{name}", defaults[name]) for name in defaults})
+
+    def _read_attempt(self, number: int, is_last: bool) -> AttemptFiles | None:
+        owner = read_owner(self.storage, number)
+        # Liveness first: an owner that ends between the two reads must not look lost.
+        dead = not is_last or owner is None or ownership.is_known_dead(owner)
+        events = list(JournalReader(self.storage, number, EVENTS).read())
+        if owner is None and not events:
+            return None
+        owner = owner or Owner(started=events[0]["time"], host="unknown", pid=0)
+        if any(line.get("event") == "ended" for line in events):
+            return AttemptFiles(number, owner, events)
+        beat = ownership.last_heartbeat(self.storage, number, owner)
+        alive = not dead and time.time() - beat < ownership.LEASE_SECONDS
+        return AttemptFiles(number, owner, events, JournalReader(self.storage, number, METRICS).last(), beat, alive)
+
+    def _describe(self, manifest: Manifest) -> Checkpoint:
+        shared = ("name", "step", "attempt", "reason", "parent", "epoch", "metrics", "exact", "size", "created")
+        path = f"{self.path}/{CHECKPOINTS}/{manifest.name}/{STATE_FILE}"
+        return Checkpoint(path=path, **{key: getattr(manifest, key) for key in shared})
+
+
+def open_folder(path: str | Path) -> RunFolder:
+    """Open ``<root>/<name>/<id>``, a folder or an ``s3://`` location."""
+    storage = open_storage(path)
+    if (run := find_folder(storage)) is None:
+        raise ExpmgrError(f"{storage.url} is not a run: it has no {RUN_FILE}. `expmgr ls` lists the runs of a root.")
+    return run
+
+
+def find_folder(storage: Storage) -> RunFolder | None:
+    record = read_run_record(storage)
+    return RunFolder(storage, record) if record else None
+
+
+def run_folders(root: Storage) -> Iterator[str]:
+    """Every ``<name>/<id>`` under a root that may be a run."""
+    for name in root.folders(""):
+        yield from (f"{name}/{run_id}" for run_id in root.folders(name))

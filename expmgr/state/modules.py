@@ -1,0 +1,96 @@
+"""What torch modules hold outside their ``state_dict``: modes, frozen parts, metrics summed so far."""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch.distributed.fsdp import FSDPModule
+from torch.nn.parameter import is_lazy
+
+from expmgr.state.rank_state import RankState
+from expmgr.state.trees import LazyCopier, local_part, map_leaves, tensors_in
+
+
+class ModuleIndex:
+    """The modules and parameters under some roots, by name. Walking a large model costs too much for every step."""
+
+    def __init__(self, roots: Mapping[str, torch.nn.Module]) -> None:
+        self._roots, self._copier = roots, LazyCopier()
+        self.refresh()
+
+    def refresh(self) -> None:
+        roots = self._roots.items()
+        self.modules = {name: m for prefix, root in roots for name, m in root.named_modules(prefix=prefix)}
+        for module in self.modules.values():
+            # A validation leaves gathered weights in place of the shards, and their memory is freed later.
+            if isinstance(module, FSDPModule):
+                module.reshard()
+        self.parameters = {name: p for prefix, root in roots for name, p in root.named_parameters(prefix=prefix)}
+        # Those of torchmetrics, which is not imported for this.
+        self.metrics: dict[str, Any] = {n: m for n, m in self.modules.items() if hasattr(type(m), "metric_state")}
+
+    def buffers(self) -> dict[str, torch.Tensor]:
+        return {name: b for prefix, root in self._roots.items() for name, b in root.named_buffers(prefix=prefix)}
+
+    def is_materialised(self) -> bool:
+        return not any(map(is_lazy, (*self.buffers().values(), *self.parameters.values())))
+
+    def weights_are_finite(self) -> bool:
+        return all(torch.isfinite(local_part(weights)).all() for weights in self.parameters.values())
+
+    def eval_mode(self) -> list[str]:
+        return [name for name, module in self.modules.items() if not module.training]
+
+    def frozen(self) -> list[str]:
+        return [name for name, parameter in self.parameters.items() if not parameter.requires_grad]
+
+    def capture_metrics(self) -> dict[str, dict[str, Any]]:
+        return {name: self._capture_metric(metric) for name, metric in self.metrics.items()}
+
+    def restore_metrics(self, saved: Mapping[str, Mapping[str, Any]]) -> None:
+        for name in saved.keys() & self.metrics.keys():
+            for attribute, value in saved[name].items():
+                setattr(self.metrics[name], attribute, value)
+
+    def restore(self, own: RankState, frozen: Collection[str] | None) -> None:
+        """Code in an earlier epoch may have frozen or thawed part of the model, and will not run again."""
+        eval_mode, buffers = set(own.eval_mode), self.buffers() if own.buffers else {}
+        frozen = frozen and set(frozen)
+        for name, module in self.modules.items():
+            module.training = name not in eval_mode
+        for name, parameter in self.parameters.items():
+            if frozen is not None:
+                parameter.requires_grad_(name not in frozen)
+            if name in own.gradients:
+                parameter.grad = _gradient_for(parameter, own.gradients[name])
+        for name, value in own.buffers.items():
+            buffers[name].copy_(value)
+
+    def _capture_metric(self, metric: Any) -> dict[str, Any]:
+        # A list of predictions only grows, so its tensors need no copies.
+        state = {
+            name: list(value) if isinstance(value, list) else self._copier.copy((id(metric), name), value)
+            for name, value in metric.metric_state.items()
+        }
+        return state | {"_update_count": metric._update_count, "_computed": None}
+
+
+def _gradient_for(parameter: torch.Tensor, saved: torch.Tensor) -> torch.Tensor:
+    if local_part(parameter) is parameter:
+        return saved.to(parameter.device, copy=True)
+    gradient = torch.empty_like(parameter)
+    local_part(gradient).copy_(saved)
+    return gradient
+
+
+def release_mapped_file(optimizers: Iterable[torch.optim.Optimizer], loaded: Any) -> None:
+    """On a CPU an optimizer adopts the ``loaded`` tensors, which would pin their mapped file on disk for good."""
+    mapped = {tensor.data_ptr() for tensor in tensors_in(loaded) if type(tensor) is torch.Tensor}
+
+    def own(leaf: Any) -> Any:
+        return leaf.clone() if type(leaf) is torch.Tensor and leaf.data_ptr() in mapped else leaf
+
+    for optimizer in optimizers:
+        for state in optimizer.state.values():
+            if isinstance(state, dict):
+                state.update(map_leaves(state, own))

@@ -1,0 +1,117 @@
+"""Random number generators: saving the global ones, and lending all of them out under a seed."""
+
+import os
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+GENERATOR_TYPES = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+
+_GLOBAL = (torch.default_generator, random, np.random)
+
+
+def seed_everything(seed: int) -> None:
+    """As Lightning's function of this name, whose variables tell its samplers and its other ranks the seed."""
+    os.environ["PL_GLOBAL_SEED"] = str(seed)
+    os.environ.setdefault("PL_SEED_WORKERS", "0")
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def derive_seed(*parts: int | str) -> int:
+    return xxhash.xxh3_64_intdigest(repr(parts).encode()) >> 1
+
+
+def capture_rng(device: torch.device) -> dict[str, Any]:
+    """In a form that ``weights_only=True`` loads."""
+    name, keys, *rest = _get_state(np.random)
+    state = {
+        "torch": torch.get_rng_state(),
+        "python": random.getstate(),
+        "numpy": (name, torch.from_numpy(keys.astype(np.int64)), *rest),
+    }
+    if device.type != "cpu":
+        state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+def restore_rng(state: dict[str, Any], device: torch.device) -> None:
+    name, keys, *rest = state["numpy"]
+    _set_state(np.random, (name, keys.numpy().astype(np.uint32), *rest))
+    torch.set_rng_state(state["torch"])
+    random.setstate(state["python"])
+    if device.type != "cpu" and device.type in state:
+        torch.get_device_module(device).set_rng_state(state[device.type], device)
+
+
+@contextmanager
+def seeded(seed: int, owned: Sequence[Any] = ()) -> Iterator[None]:
+    """Inside, the global CPU generators and the ``owned`` ones start from ``seed``. Outside, they have not moved."""
+    generators = (*_GLOBAL, *owned)
+    outer = [_get_state(generator) for generator in generators]
+    _seed_all(generators, seed)
+    try:
+        yield
+    finally:
+        _set_all(generators, outer)
+
+
+class RandomStream:
+    """As ``seeded``, but each entry goes on where the last one left off, as a lazy sampler needs."""
+
+    def __init__(self, seed: int, owned: Sequence[Any] = ()) -> None:
+        self._generators = (*_GLOBAL, *owned)
+        self._outer: list[Any] = []
+        with seeded(seed, owned):
+            self._inner = [_get_state(generator) for generator in self._generators]
+
+    def __enter__(self) -> None:
+        self._outer = [_get_state(generator) for generator in self._generators]
+        _set_all(self._generators, self._inner)
+
+    def __exit__(self, *_: object) -> None:
+        self._inner = [_get_state(generator) for generator in self._generators]
+        _set_all(self._generators, self._outer)
+
+
+def digest_generators(generators: Iterable[Any]) -> int:
+    states = (_get_state(generator) for generator in generators)
+    with np.printoptions(threshold=10_000):
+        return derive_seed(*(repr(state.tolist() if isinstance(state, torch.Tensor) else state) for state in states))
+
+
+def _get_state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.get_state() if hasattr(generator, "get_state") else generator.getstate()
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif hasattr(generator, "set_state"):
+        generator.set_state(state)
+    else:
+        generator.setstate(state)
+
+
+def _set_all(generators: Sequence[Any], states: Sequence[Any]) -> None:
+    for generator, state in zip(generators, states, strict=True):
+        _set_state(generator, state)
+
+
+def _seed_all(generators: Sequence[Any], seed: int) -> None:
+    for index, generator in enumerate(generators):
+        own = derive_seed(seed, index)  # or generators of one kind would all draw the same numbers
+        if isinstance(generator, torch.Generator):
+            generator.manual_seed(own)
+        elif isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(own).state
+        else:
+            generator.seed(own % 2**32)

@@ -1,0 +1,147 @@
+"""The last boundary, kept within reach.
+
+Weights and optimizer do not move between a boundary and the next update, so copies of the small things that do are
+enough to save that boundary later: after a crash, in mid-validation, or in a long accumulation window.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from expmgr.runs.manifest import Position, Stage
+from expmgr.state.modules import ModuleIndex
+from expmgr.state.trees import copy_leaf, first_unequal_path, local_part, map_leaves
+
+Own = TypeVar("Own")
+
+# Larger tensors are only watched, not copied, unless they are buffers that have been seen to change.
+_COPIED_BYTES = 1 << 18
+
+
+class CannotRollBackError(Exception):
+    """The message completes the sentence "Nothing is saved, because..."."""
+
+
+@dataclass
+class Mark(Generic[Own]):
+    position: Position
+    own: Own  # the front end's, which has copied it
+    states: dict[str, Any]  # of the small objects, such as callbacks and schedules
+    groups: list[list[dict[str, Any]]]
+    buffers: list[tuple[torch.nn.Module, str, torch.Tensor]]
+    extra_states: list[tuple[torch.nn.Module, Any]]
+    watched: list[torch.Tensor]
+    versions: list[int]
+    samples: list[torch.Tensor] | None
+
+    def put_back_settings(self, optimizer_states: Iterable[dict[str, Any]]) -> None:
+        for optimizer, groups in zip(optimizer_states, self.groups, strict=True):
+            for group, settings in zip(optimizer["param_groups"], groups, strict=False):
+                group.update(settings)
+
+
+class Rollback(Generic[Own]):
+    """Owns the copies that were made at the last boundary."""
+
+    def __init__(self, index: ModuleIndex) -> None:
+        self._index = index
+        self._mark: Mark[Own] | None = None
+        self._why_not = "no boundary had been reached"
+        self._buffer_versions: dict[tuple[int, str], int] = {}
+        self._moving_buffers: set[tuple[int, str]] = set()
+        self._materialised = False
+
+    @property
+    def position(self) -> Position | None:
+        return self._mark.position if self._mark else None
+
+    def forget(self, why: str) -> None:
+        self._mark, self._why_not = None, why
+
+    def is_possible(self) -> bool:
+        """Not before every lazy layer has its shape."""
+        self._materialised = self._materialised or self._index.is_materialised()
+        return self._materialised
+
+    def mark(
+        self, position: Position, own: Own, states: dict[str, Any], optimizers: Sequence[torch.optim.Optimizer]
+    ) -> None:
+        watched = list[torch.Tensor](self._index.parameters.values())
+
+        def hold(leaf: Any) -> Any:
+            if isinstance(leaf, torch.Tensor) and leaf.numel() * leaf.element_size() > _COPIED_BYTES:
+                watched.append(leaf)
+                return leaf
+            return copy_leaf(leaf)
+
+        self._mark = Mark(
+            position=position,
+            own=own,
+            states=map_leaves(states, hold),
+            groups=[[map_leaves(group_settings(group), hold) for group in o.param_groups] for o in optimizers],
+            buffers=list(self._hold_buffers(watched)),
+            extra_states=[(m, map_leaves(m.get_extra_state(), hold)) for m in self._with_extra_state()],
+            watched=watched,
+            versions=[tensor._version for tensor in watched],
+            # Averaged weights are swapped in for validation through `.data`, which no version counter sees.
+            samples=[sample(tensor) for tensor in watched] if position.stage is Stage.PREVAL else None,
+        )
+
+    @contextmanager
+    def rolled_back(self) -> Iterator[Mark[Own]]:
+        """Inside the block the modules are as at the mark. Leaving it checks that the large tensors were too."""
+        mark = self._mark
+        if mark is None:
+            raise CannotRollBackError(self._why_not)
+        live_buffers = [(module, name, module._buffers[name]) for module, name, _ in mark.buffers]
+        live_extras = [(module, map_leaves(module.get_extra_state(), copy_leaf)) for module, _ in mark.extra_states]
+        _install(mark.buffers, mark.extra_states)
+        try:
+            yield mark
+        finally:
+            _install(live_buffers, live_extras)
+        if [tensor._version for tensor in mark.watched] != mark.versions or (
+            mark.samples and first_unequal_path(mark.samples, [sample(tensor) for tensor in mark.watched])
+        ):
+            raise CannotRollBackError("weights or other large tensors have been changed in place since the boundary")
+
+    def _hold_buffers(self, watched: list[torch.Tensor]) -> Iterator[tuple[torch.nn.Module, str, torch.Tensor]]:
+        for module in self._index.modules.values():
+            for name, buffer in module._buffers.items():
+                if buffer is None or name in module._non_persistent_buffers_set:
+                    continue
+                key = id(module), name
+                if self._buffer_versions.setdefault(key, buffer._version) != buffer._version:
+                    self._moving_buffers.add(key)
+                if buffer.numel() * buffer.element_size() <= _COPIED_BYTES or key in self._moving_buffers:
+                    yield module, name, buffer.detach().clone()
+                else:
+                    watched.append(buffer)
+                    yield module, name, buffer
+
+    def _with_extra_state(self) -> Iterator[torch.nn.Module]:
+        plain = torch.nn.Module.get_extra_state
+        return (module for module in self._index.modules.values() if type(module).get_extra_state is not plain)
+
+
+def group_settings(group: dict[str, Any]) -> dict[str, Any]:
+    """An optimizer group without its parameters."""
+    return {name: value for name, value in group.items() if name not in ("params", "param_names")}
+
+
+def sample(tensor: torch.Tensor) -> torch.Tensor:
+    """A few of its values, to tell cheaply whether all were replaced."""
+    values = local_part(tensor).detach()
+    if values.layout != torch.strided or values.dim() == 0:
+        return values.clone()
+    return values[tuple(slice(None, None, max(1, size // 8)) for size in values.shape)].clone()
+
+
+def _install(buffers: list[tuple[torch.nn.Module, str, Any]], extra_states: list[tuple[torch.nn.Module, Any]]) -> None:
+    for module, name, tensor in buffers:
+        module._buffers[name] = tensor
+    for module, extra_state in extra_states:
+        module.set_extra_state(map_leaves(extra_state, copy_leaf))

@@ -1,0 +1,161 @@
+"""Walks over the nested dicts, lists and tensors that checkpoints are made of."""
+
+import copy
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from omegaconf import DictConfig, ListConfig, OmegaConf
+
+_ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
+_CONTAINERS = frozenset({dict, list, tuple, OrderedDict, Counter})
+_LARGE = 1 << 14
+
+
+def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
+    """Rebuild the containers, passing on every leaf that is not a plain number or string."""
+    kind = type(tree)
+    if kind in _ATOMS:
+        return tree
+    if kind is dict:
+        return {key: map_leaves(value, change) for key, value in tree.items()}
+    if kind is list or kind is tuple:
+        return kind([item if type(item) in _ATOMS else map_leaves(item, change) for item in tree])
+    if kind is OrderedDict or kind is Counter:
+        rebuilt: Any = kind()
+        vars(rebuilt).update(vars(tree))  # a state dict carries its modules' versions as an attribute
+        for key, value in tree.items():
+            rebuilt[key] = map_leaves(value, change)
+        return rebuilt
+    return change(tree)
+
+
+def leaves_by_path(tree: Any, path: tuple[Any, ...] = ()) -> dict[tuple[Any, ...], Any]:
+    """The leaves that ``map_leaves`` passes on, by the keys and indices that lead to them."""
+    if type(tree) in _ATOMS:
+        return {}
+    if type(tree) not in _CONTAINERS:
+        return {path: tree}
+    children = tree.items() if isinstance(tree, dict) else enumerate(tree)
+    return {found: leaf for key, child in children for found, leaf in leaves_by_path(child, (*path, key)).items()}
+
+
+def replace_leaves(tree: Any, leaves: Mapping[tuple[Any, ...], Any]) -> Any:
+    """A copy of the containers, with other values at these paths."""
+    by_first: dict[Any, dict[tuple[Any, ...], Any]] = {}
+    for path, leaf in leaves.items():
+        if not path:
+            return leaf
+        by_first.setdefault(path[0], {})[path[1:]] = leaf
+    rebuilt = list(tree) if type(tree) is tuple else copy.copy(tree)
+    for key, below in by_first.items():
+        rebuilt[key] = replace_leaves(tree[key], below)
+    return tuple(rebuilt) if type(tree) is tuple else rebuilt
+
+
+def update_in_place(live: Any, saved: Any) -> Any:
+    """Make ``live`` equal to ``saved``, keeping its dicts and lists, which other code may hold too. Returns it."""
+    if type(live) is not type(saved) or not isinstance(live, dict | list):
+        return saved
+    if isinstance(live, list):
+        live[:] = saved
+    else:
+        merged = {key: update_in_place(live.get(key), value) for key, value in saved.items()}
+        live.clear()
+        live.update(merged)
+    return live
+
+
+def copy_leaf(leaf: Any) -> Any:
+    return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else copy.deepcopy(leaf)
+
+
+def copied(tree: Any) -> Any:
+    return map_leaves(tree, copy_leaf)
+
+
+class LazyCopier:
+    """Copies a large tensor again only once it has changed."""
+
+    def __init__(self) -> None:
+        self._last: dict[Any, tuple[torch.Tensor, int, torch.Tensor]] = {}
+
+    def copy(self, key: Any, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor) or value.is_inference() or value.numel() < _LARGE:
+            return copied(value)
+        last = self._last.get(key)
+        if last is None or last[0] is not value or last[1] != value._version:
+            last = self._last[key] = value, value._version, copy_leaf(value)
+        return last[2]
+
+
+def is_plain(tree: Any) -> bool:
+    leaves: list[Any] = []
+    map_leaves(tree, leaves.append)
+    return all(type(leaf) is torch.Tensor for leaf in leaves)
+
+
+def to_device(tree: Any, device: torch.device | str) -> Any:
+    """Always copies, so that nothing keeps a mapped checkpoint file alive."""
+    return map_leaves(tree, lambda leaf: leaf.detach().to(device, copy=True) if torch.is_tensor(leaf) else leaf)
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    leaves: list[Any] = []
+    map_leaves(tree, leaves.append)
+    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+
+
+def size_of(tree: Any) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(tree))
+
+
+def portable(tree: Any) -> Any:
+    """Replace what ``weights_only=True`` refuses, wherever a plain value does the same job."""
+    return map_leaves(tree, _portable_leaf)
+
+
+def _portable_leaf(leaf: Any) -> Any:
+    if isinstance(leaf, torch.Tensor):
+        return leaf
+    if isinstance(leaf, DictConfig | ListConfig):
+        return portable(OmegaConf.to_container(leaf, resolve=True))
+    if isinstance(leaf, np.float64 | np.integer | np.bool_):  # a schedule written with NumPy yields these
+        return leaf.item()
+    if isinstance(leaf, tuple) and type(leaf).__module__.startswith("expmgr."):
+        return portable(tuple(leaf))
+    return leaf
+
+
+def first_unequal_path(left: Any, right: Any, path: str = "") -> str | None:
+    """Where two trees are not the same bit for bit, or None."""
+    if isinstance(left, dict) and isinstance(right, dict):
+        if odd := left.keys() ^ right.keys():
+            return f"{path}.{min(map(str, odd))}".lstrip(".")
+        pairs = [(key, left[key], right[key]) for key in left]
+    elif isinstance(left, list | tuple) and isinstance(right, list | tuple) and len(left) == len(right):
+        pairs = [(index, *pair) for index, pair in enumerate(zip(left, right, strict=True))]
+    else:
+        return None if _same_leaf(left, right) else path.lstrip(".") or "the value"
+    return next(filter(None, (first_unequal_path(a, b, f"{path}.{key}") for key, a, b in pairs)), None)
+
+
+def _same_leaf(left: Any, right: Any) -> bool:
+    if isinstance(left, torch.Tensor) and isinstance(right, torch.Tensor):
+        alike = (left.shape, left.dtype) == (right.shape, right.dtype)
+        return alike and torch.equal(tensor_bytes(left), tensor_bytes(right))
+    if isinstance(left, np.ndarray) and isinstance(right, np.ndarray):
+        return left.shape == right.shape and left.tobytes() == right.tobytes()
+    return type(left) is type(right) and repr(left) == repr(right)
+
+
+def tensor_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return local_part(tensor).detach().cpu().to_dense().contiguous().reshape(-1).view(torch.uint8)
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's shard of a distributed tensor, or the tensor itself."""
+    to_local: Callable[[], torch.Tensor] | None = getattr(tensor, "to_local", None)
+    return to_local() if to_local else tensor

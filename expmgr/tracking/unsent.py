@@ -1,0 +1,43 @@
+"""The journals' metrics, as the samples that MLflow does not have yet."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
+
+from expmgr.runs.curves import FirstValues
+from expmgr.runs.journal import METRICS, JournalReader
+from expmgr.storage import Storage
+from expmgr.tracking.limits import fit_key
+from expmgr.tracking.views import Sample, milliseconds
+
+_fit_key = lru_cache(maxsize=1 << 16)(fit_key)
+
+
+class UnsentMetrics:
+    """Reads each line once, and never returns to an earlier attempt. After a failed delivery, make a new one."""
+
+    def __init__(self, run: Storage) -> None:
+        self._run, self._first = run, FirstValues()
+        self._attempt = 0
+        self._reader = JournalReader(run, 0, METRICS)
+        self._highest: dict[str, int] = {}
+
+    def read(self, attempts: Iterable[int], delivered: Mapping[str, int]) -> Iterator[Sample]:
+        """``delivered`` is each key's highest step in MLflow.
+
+        That, and no position in the journal, says what is left to send: a machine that dies can take lines with it
+        that MLflow already has, and their steps must not be sent again when they are trained again.
+        """
+        for number in attempts:
+            if number > self._attempt:
+                self._attempt, self._reader = number, JournalReader(self._run, number, METRICS)
+            if number < self._attempt:
+                continue
+            for line in self._reader.read():
+                for name, value in self._first.admit(number, line).items():
+                    key, step = _fit_key(name), int(line["x"])
+                    if not -(2**63) <= step < 2**63:
+                        continue
+                    highest = self._highest[key] = max(step, self._highest.get(key, step))
+                    # The highest step says nothing about a user's own x axis where that runs backwards.
+                    if step < highest or key not in delivered or step > delivered[key]:
+                        yield Sample(key, float(value), milliseconds(line["time"]), step)

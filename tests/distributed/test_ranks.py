@@ -1,0 +1,206 @@
+"""Several ranks, as real gloo processes."""
+
+import collections
+import pickle
+import signal
+
+import psutil
+import pytest
+import torch
+
+from expmgr import ExpmgrError
+from expmgr.checkpoints import shards
+from tests.helpers.harness import TINY, assert_same_run, final_state
+from tests.helpers.servers import free_port
+from tests.lifecycle.test_resolution import Payload
+
+DDP = ("trainer.devices=2", "trainer.strategy=ddp", "data.size=64")
+SHARDED = ("model._target_=tests.helpers.tiny.ShardedModel", "data.size=64")
+
+
+def sharded(ranks):
+    strategy = "_target_:lightning.pytorch.strategies.ModelParallelStrategy,tensor_parallel_size:1"
+    return (*SHARDED, f"trainer.devices={ranks}", f"trainer.strategy={{{strategy},data_parallel_size:{ranks}}}")
+
+
+def external(lab, ranks, *overrides, trouble=""):
+    """One launch for each rank, as srun or torchrun starts them, so that each one's status can be seen."""
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks), "NODE_RANK": "0"}
+    return [lab.start(*overrides, trouble=trouble, env=shared | {"LOCAL_RANK": str(rank)}) for rank in range(ranks)]
+
+
+def together(lab, ranks, *overrides, expect, **options):
+    return [launch.wait(expect) for launch in external(lab, ranks, *overrides, **options)]
+
+
+@pytest.fixture(scope="module")
+def undisturbed_pair(undisturbed):
+    return undisturbed(*DDP)
+
+
+@pytest.mark.xdist_group("ddp")
+def test_under_lightnings_launcher(lab, undisturbed_pair):
+    first = lab.train(*DDP, trouble="step:3@1=SIGTERM", expect=75)
+    assert first.output.count("New run") == 1
+    assert [c.name for c in lab.run().lineage] == ["step-000000001-a0001", "step-000000004-a0001-preval"]
+    lab.train(*DDP, "data.num_workers=1", trouble="step:6@0=group-SIGTERM", expect=75)
+    lab.train(*DDP, expect=0)
+    assert_same_run(lab.run(), undisturbed_pair)
+    assert "already finished" in lab.train(*DDP, expect=0).output
+    refused = lab.train("data.size=64", expect=1)
+    assert "trained at world size 2 and this launch has 1" in refused.output
+
+
+@pytest.mark.xdist_group("ddp")
+def test_under_torchrun(lab, undisturbed_pair):
+    def torchrun(**options):
+        agent = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+        return lab.python("-m", "torch.distributed.run", *agent, "-m", "expmgr.train", *TINY, *DDP, **options)
+
+    launch = torchrun(trouble="step:4@0=hold").wait_for("holding").signal().wait_for("closing signal SIGTERM")
+    (lab.folder / "go").touch()
+    launch.wait()
+    assert (lab.run().state, lab.run().steps_lost) == ("preempted", 0)
+    torchrun().wait(expect=0)
+    assert_same_run(lab.run(), undisturbed_pair)
+
+
+@pytest.mark.xdist_group("ddp")
+def test_a_notice_to_any_rank_at_any_point_stops_all_at_one_step(lab, undisturbed_pair):
+    together(lab, 2, *DDP, trouble="build@1=SIGTERM", expect=75)
+    assert not lab.runs()
+    for trouble, step in [
+        ("step:2@0=SIGTERM", 3),
+        ("val:12@1=SIGUSR1", 6),
+        ("restore@1=SIGTERM", 6),
+        ("step:8=SIGTERM", 9),
+    ]:
+        together(lab, 2, *DDP, trouble=trouble, expect=75)
+        assert lab.run().step == step
+    together(lab, 2, *DDP, "checkpoint.every_seconds=0.001", expect=0)
+    assert_same_run(lab.run(), undisturbed_pair)
+    assert sum(c.reason == "notice" for c in lab.run().lineage) == 3
+
+
+@pytest.mark.xdist_group("ddp")
+def test_ranks_go_back_together_from_a_window_that_is_too_long(lab, undisturbed_pair):
+    together(lab, 2, *DDP, "preemption.grace_seconds=0.001", trouble="batch:8@1=SIGTERM,batch:9=raise", expect=75)
+    assert lab.run().latest_checkpoint.name == "step-000000004-a0001"
+    together(lab, 2, *DDP, expect=0)
+    assert_same_run(lab.run(), undisturbed_pair)
+
+
+@pytest.mark.xdist_group("ddp")
+def test_when_a_rank_dies_or_fails_the_others_leave(lab, undisturbed_pair):
+    saves = "checkpoint.every_steps=2"
+    lab.train(*DDP, saves, trouble="step:5@1=SIGKILL", expect=1)
+    assert lab.run().state == "failed"
+    # Stuck where no collective would tell it, as under NCCL.
+    stuck, killed = external(lab, 2, *DDP, saves, trouble="step:7@0=hold,step:7@1=SIGKILL")
+    killed.wait(expect=-9)
+    assert "Another rank has died" in stuck.wait(expect=1).output
+    failed, _ = together(lab, 2, *DDP, saves, trouble="step:9@0=raise", expect=1)
+    assert "Nothing is saved on this crash" in failed.output
+    together(lab, 2, *DDP, expect=0)
+    assert_same_run(lab.run(), undisturbed_pair)
+
+
+def test_ranks_that_name_different_runs_are_refused(lab):
+    leader, _ = together(lab, 2, *DDP, "run.tag=${oc.env:LOCAL_RANK}", expect=1)
+    assert "The ranks name different runs" in leader.output
+    assert not lab.runs()
+
+
+def test_a_killed_rank_0_leaves_no_orphan(lab):
+    launch = lab.start(*DDP, trouble="step:3@1=hold").wait_for("holding")
+    ranks = [child for child in psutil.Process(launch.pid).children() if "expmgr.train" in child.cmdline()]
+    launch.signal(signal.SIGKILL).wait(expect=-9)
+    assert ranks
+    assert all(not rank.is_running() or rank.status() == psutil.STATUS_ZOMBIE for rank in ranks)
+
+
+def test_three_ranks_sum_their_gradients_in_the_same_order(lab):
+    three = ("trainer.devices=3", "trainer.strategy=ddp", "data.size=96", "+model.width=64")
+    together(lab, 3, *three, "run.root=undisturbed", expect=0)
+    together(lab, 3, *three, trouble="step:4@2=SIGTERM", expect=75)
+    together(lab, 3, *three, expect=0)
+    assert_same_run(lab.run(), lab.run("undisturbed"))
+
+
+def test_a_sweep_under_lightnings_launcher(lab):
+    sweep = ("-m", *DDP, "model.lr=0.01,0.02,0.03", "trainer.max_epochs=1")
+    lab.train(*DDP, "trainer.max_epochs=1", expect=0)
+    lab.train(*sweep, trouble="step:2@1=SIGTERM", expect=75)
+    assert sorted(run.state for run in lab.runs()) == ["finished", "preempted"]
+    lab.train(*sweep, expect=0)
+    assert sorted((run.state, len(run.attempts)) for run in lab.runs()) == [("finished", 1)] * 2 + [("finished", 2)]
+
+
+def test_a_sweep_whose_ranks_are_started_from_outside(lab):
+    sweep = ("-m", *DDP, "model.lr=0.01,0.02", "trainer.max_epochs=1")
+    for failed in together(lab, 2, *sweep, trouble="setup=raise", expect=1):
+        assert "#1 :" not in failed.output
+    together(lab, 2, *sweep, trouble="fit_end@1=SIGTERM", expect=75)
+    assert lab.run().state == "finished"
+    together(lab, 2, *sweep, trouble="step:1@0=SIGTERM", expect=75)
+    together(lab, 2, *sweep, expect=0)
+    assert sorted((run.state, len(run.attempts)) for run in lab.runs()) == [("finished", 1), ("finished", 2)]
+
+
+@pytest.mark.parametrize("sizes", [(2, 1), (1, 2), (2, 3, 1)])
+def test_a_resize_neither_repeats_nor_skips_the_epochs_samples(lab, sizes):
+    job = ["data.size=100", "trainer.max_epochs=1", "trainer.accumulate_grad_batches=1", "resume.allow_resize=true"]
+    job += ["trainer.val_check_interval=1.0", "+callbacks.ids={_target_:tests.helpers.tiny.PrintIds}"]
+    seen = collections.Counter()
+    for number, ranks in enumerate(sizes, 1):
+        last = number == len(sizes)
+        hardware = [f"trainer.devices={ranks}", f"trainer.strategy={'ddp' if ranks > 1 else 'auto'}"]
+        trouble = "" if last else f"step:{2 * number}=SIGTERM"
+        for launch in together(lab, ranks, *job, *hardware, trouble=trouble, expect=0 if last else 75):
+            seen.update(
+                int(n) for line in launch.output.splitlines() if line.startswith("ids ") for n in line.split()[1:]
+            )
+    assert set(seen) == set(range(100))
+    assert seen.total() - 100 < sizes[-1]
+    assert f"the world size has changed from {sizes[-2]} to {sizes[-1]}" in lab.run().attempts[-1].inexact
+    assert not lab.run().latest_checkpoint.exact
+
+
+def test_shards_resume_exactly_and_fall_back_from_damage(lab):
+    together(lab, 2, *sharded(2), "run.root=undisturbed", expect=0)
+    together(lab, 2, *sharded(2), trouble="step:2@1=SIGTERM", expect=75)
+    together(lab, 2, *sharded(2), trouble="val:12@0=SIGTERM", expect=75)
+    newest = lab.folder / lab.run().latest_checkpoint.path
+    assert {file.name for file in newest.iterdir()} == {".metadata", "__0_0.distcp", "__1_0.distcp", "meta.pt"}
+    shard = bytearray((newest / "__1_0.distcp").read_bytes())
+    shard[-300] ^= 1
+    (newest / "__1_0.distcp").write_bytes(shard)
+    leader, _ = together(lab, 2, *sharded(2), trouble="val:16@0=SIGTERM", expect=75)
+    assert "__1_0.distcp does not match its digest" in leader.output
+    together(lab, 2, *sharded(2), expect=0)
+
+    assert_same_run(lab.run(), lab.run("undisturbed"))
+    assert final_state(lab.run())["shards"]["optimizer_0"]["state"]
+    assert len(list(newest.parent.parent.iterdir())) == 2
+
+
+def test_shards_are_dealt_out_anew_at_another_size(lab):
+    together(lab, 2, *sharded(2), trouble="step:2=SIGTERM", expect=75)
+    assert "is sharded" in lab.train(*SHARDED, "resume.allow_resize=true", expect=1).output
+    lab.train(*sharded(1), "resume.allow_resize=true", expect=0)
+    assert (lab.run().state, lab.run().attempts[-1].first_step) == ("finished", 3)
+
+
+def test_the_index_of_shards_runs_no_code(tmp_path):
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(Payload()))
+    with pytest.raises(ExpmgrError, match=r"resume\.trust_pickle=true"):
+        shards.check_index(tmp_path)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_over_nccl(lab, undisturbed):
+    gpus = (*DDP, "trainer.accelerator=cuda", "trainer.deterministic=true")
+    lab.train(*gpus, trouble="step:3@1=SIGTERM", expect=75)
+    lab.train(*gpus, "checkpoint.every_steps=2", trouble="step:7@1=SIGKILL", expect=1)
+    lab.train(*gpus, expect=0)
+    assert_same_run(lab.run(), undisturbed(*gpus))

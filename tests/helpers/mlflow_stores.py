@@ -1,0 +1,122 @@
+"""Real MLflow stores for the tests, and what one holds for a run, as plain data."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import urllib.request
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+
+from expmgr.tracking import store
+from tests.helpers.scripted_runs import OFFLINE
+from tests.helpers.servers import eventually, free_port
+
+
+def new_database(folder: Path) -> str:
+    """A copy of one empty database, because building it takes seconds."""
+    folder.mkdir(exist_ok=True)
+    (folder / "mlflow.db").write_bytes(_empty_database())
+    return f"sqlite:///{folder}/mlflow.db"
+
+
+@cache
+def _empty_database() -> bytes:
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        client_of(f"sqlite:///{folder}/mlflow.db")
+        return Path("mlflow.db").read_bytes()
+
+
+def client_of(uri: str):
+    return store.connect(store.resolve_uri(uri))
+
+
+@contextmanager
+def running_mlflow(folder: Path) -> Iterator[int]:
+    """``mlflow server`` on its default store in ``folder``. Yields its port."""
+    port, log = free_port(), folder / "server.log"
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("MLFLOW_")} | OFFLINE
+    environment |= {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_MODEL_CATALOG_URI": ""}
+    command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            command, cwd=folder, env=environment, stdout=output, stderr=output, start_new_session=True
+        )
+
+    def is_ready() -> bool:
+        assert process.poll() is None, log.read_text()
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with suppress(OSError), direct.open(f"http://127.0.0.1:{port}/health", timeout=5):
+            return True
+        return False
+
+    try:
+        eventually(is_ready, "mlflow server", every=0.2)
+        yield port
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+@dataclass
+class Shown:
+    """One MLflow run. Equal for the same history in two stores: MLflow's own ids are left out."""
+
+    name: str
+    status: str
+    times: tuple[int, int | None]
+    params: dict[str, str]
+    tags: dict[str, str]
+    samples: dict[str, list[tuple[int, str, int]]]  # step, repr of the value, timestamp
+    attempts: list["Shown"]
+    id: str = field(compare=False)
+    experiment: str = field(compare=False)
+
+    def curve(self, key: str) -> list[tuple[int, float]]:
+        return [(step, float(value)) for step, value, _ in self.samples.get(key, [])]
+
+    @property
+    def description(self) -> str:
+        return self.tags["mlflow.note.content"]
+
+
+def all_shown(uri: str, experiment_name: str) -> list[Shown]:
+    """The experiment's top-level runs."""
+    client = client_of(uri)
+    if (experiment := client.get_experiment_by_name(experiment_name)) is None:
+        return []
+    runs = client.search_runs([experiment.experiment_id], order_by=["start_time"])
+
+    def read(run) -> Shown:
+        tags = {key: value for key, value in run.data.tags.items() if key != "mlflow.parentRunId"}
+        for other in runs:
+            link = f"#/experiments/{experiment.experiment_id}/runs/{other.info.run_id}"
+            tags = {key: value.replace(link, f"<{other.info.run_name}>") for key, value in tags.items()}
+        samples = {
+            key: sorted((m.step, repr(m.value), m.timestamp) for m in client.get_metric_history(run.info.run_id, key))
+            for key in run.data.metrics
+        }
+        children = [read(other) for other in runs if other.data.tags.get("mlflow.parentRunId") == run.info.run_id]
+        info = run.info
+        times = info.start_time, None if info.status == "RUNNING" else info.end_time
+        return Shown(
+            info.run_name, info.status, times, run.data.params, tags, samples, children, info.run_id, info.experiment_id
+        )
+
+    return [read(run) for run in runs if "mlflow.parentRunId" not in run.data.tags]
+
+
+def shown(uri: str, experiment_name: str = "demo") -> Shown:
+    (only,) = all_shown(uri, experiment_name)
+    return only
+
+
+def artifacts(uri: str, run_id: str) -> dict[str, str]:
+    with tempfile.TemporaryDirectory() as folder:
+        client_of(uri).download_artifacts(run_id, "", folder)
+        return {path.name: path.read_text() for path in Path(folder).iterdir()}

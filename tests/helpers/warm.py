@@ -1,0 +1,16 @@
+"""Imported by the process that launches are forked from: all that each would otherwise import for itself."""
+
+import gc
+
+import torch._dynamo  # noqa: F401
+from hydra.core.plugins import Plugins
+
+import expmgr.frontends.lightning.building
+import expmgr.frontends.lightning.callbacks
+import expmgr.frontends.loop
+import expmgr.launch.app  # noqa: F401
+import tests.helpers.harness
+import tests.helpers.tiny  # noqa: F401
+
+Plugins.instance()
+gc.freeze()  # or each launch's first full collection copies most of the inherited memory

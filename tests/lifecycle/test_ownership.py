@@ -1,0 +1,76 @@
+"""One writer for a run."""
+
+import json
+import signal
+from pathlib import Path
+
+import psutil
+
+from expmgr.runs import ownership
+from expmgr.runs.folder import open_folder
+from tests.helpers.harness import TINY, assert_same_run
+
+SHORT_LEASE = """
+import runpy
+from expmgr.runs import ownership
+ownership.LEASE_SECONDS = 1.0
+runpy.run_module("expmgr.train", run_name="__main__", alter_sys=True)
+"""
+
+
+def with_short_lease(lab, *overrides, **options):
+    (lab.folder / "impatient.py").write_text(SHORT_LEASE)
+    return lab.python("impatient.py", *TINY, *overrides, **options)
+
+
+def test_a_second_launch_waits_then_refuses_and_names_the_owner(lab, undisturbed):
+    owner = lab.start(trouble="step:4=hold").wait_for("holding")
+    refused = lab.train("preemption.grace_seconds=1", expect=1)
+    assert f"is being trained by attempt 1 (process {owner.pid} on " in refused.output
+    assert lab.run().state == "running"
+    lab.start().wait_for("Waiting for it to leave").signal().wait(expect=75)
+
+    successor = lab.start("preemption.grace_seconds=200").wait_for("Waiting for it to leave")
+    owner.signal()
+    (lab.folder / "go").touch()
+    owner.wait(expect=75)
+    assert "at step 5" in successor.wait(expect=0).output
+    assert len(lab.run().attempts) == 2
+    assert_same_run(lab.run(), undisturbed())
+
+
+def test_of_launches_at_once_one_trains_and_the_others_find_it_finished(lab, undisturbed):
+    launches = [lab.start("preemption.grace_seconds=200", trouble="setup=hold").wait_for("holding") for _ in range(4)]
+    (lab.folder / "go").touch()
+    assert sum("already finished" in launch.wait(expect=0).output for launch in launches) == 3
+    assert len(lab.run().attempts) == 1
+    assert_same_run(lab.run(), undisturbed())
+
+
+def test_a_dead_owner_on_another_host_is_taken_over(lab, undisturbed):
+    lab.train(trouble="step:4=SIGKILL", expect=-9)
+    record = Path(lab.run().path, "attempts/0001/owner.json")
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"host": "another"}))
+    assert "has fallen silent" in with_short_lease(lab).wait(expect=0).output
+    assert [attempt.outcome for attempt in lab.run().attempts] == ["lost", "finished"]
+    assert_same_run(lab.run(), undisturbed())
+
+
+def test_a_frozen_owner_that_wakes_harms_nothing(lab, undisturbed):
+    saves = ["checkpoint.every_steps=1", "checkpoint.keep.last=1", "checkpoint.background=false"]
+    frozen = lab.start(*saves, trouble="save:4=hold").wait_for("holding").signal(signal.SIGSTOP)
+    with_short_lease(lab, trouble="step:6=SIGTERM").wait(expect=75)
+    before = lab.run().checkpoints
+    (lab.folder / "go").touch()
+    assert "Attempt 2 has taken" in frozen.signal(signal.SIGCONT).wait(expect=1).output
+    assert lab.run().checkpoints == before
+    lab.train(expect=0)
+    assert_same_run(lab.run(), undisturbed())
+    assert len(list(Path(lab.run().path, "checkpoints").iterdir())) == 2
+
+
+def test_a_reused_pid_is_not_taken_for_the_owner(lab):
+    lab.train(trouble="step:1=SIGKILL", expect=-9)
+    owner, me = open_folder(lab.run().path).owner, psutil.Process().pid
+    assert ownership.is_known_dead(type(owner)(**vars(owner) | {"pid": me}))
+    assert not ownership.is_known_dead(type(owner)(**vars(owner) | {"pid": me, "process": ownership.process_mark(me)}))

@@ -1,0 +1,27 @@
+"""A run folder that a release has written must always list, verify and resume, and its config must still find it."""
+
+import json
+import shutil
+
+import pytest
+
+from tests.helpers.harness import REPOSITORY, curves
+
+COMMAND = ["-m", "expmgr.train", "--config-dir", "conf", "+exp=pinned"]
+PINNED_ID = "3eeaadda"
+
+
+def test_format_1(lab):
+    shutil.copytree(REPOSITORY / "tests/released/format-1", lab.folder, dirs_exist_ok=True)
+    (listed,) = json.loads(lab.python("-m", "expmgr.cli", "ls", "--json").wait(expect=0).output)
+    assert (listed["id"], listed["state"], listed["step"]) == (PINNED_ID, "preempted", 4)
+    lab.python("-m", "expmgr.cli", "verify", PINNED_ID).wait(expect=0)
+    assert [attempt.outcome for attempt in lab.run().attempts] == ["lost", "preempted"]
+
+    resumed = lab.python(*COMMAND).wait(expect=0).output
+    assert f"Resuming run pinned/{PINNED_ID} at step 4 from step-000000004-a0002-preval" in resumed
+    lab.python(*COMMAND, "run.root=undisturbed").wait(expect=0)
+    # Its first half was computed on another processor, which may round differently.
+    ours, theirs = (dict(curves(run)["train_loss"]) for run in (lab.run(), lab.run("undisturbed")))
+    assert len(ours) == 8
+    assert ours == pytest.approx(theirs, rel=1e-4)

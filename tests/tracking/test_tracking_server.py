@@ -1,0 +1,261 @@
+"""The publisher and the UI, against a real ``mlflow server`` behind a proxy that can fail."""
+
+import logging
+import math
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import uuid
+from collections.abc import Iterator
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from expmgr.platforms.notices import Inbox
+from expmgr.platforms.signals import SignalListener
+from expmgr.tracking import limits, publisher
+from expmgr.tracking.projection import Projection
+from expmgr.tracking.publisher import Publisher
+from tests.helpers.faulty_proxy import FaultyProxy, faulty_proxy
+from tests.helpers.mlflow_stores import all_shown, new_database, running_mlflow, shown
+from tests.helpers.scripted_runs import HOSTILE, ScriptedRun, expmgr, hostile_run, rough_night
+from tests.helpers.servers import REPOSITORY, eventually, free_port, require
+
+pytestmark = pytest.mark.xdist_group("mlflow-server")
+
+PATIENCE = 300  # a limit that no healthy publisher reaches, however busy the machine
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mlflow")
+    new_database(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def port(folder) -> Iterator[int]:
+    with running_mlflow(folder) as port:
+        yield port
+
+
+@pytest.fixture
+def uri(port, monkeypatch) -> str:
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(publisher, "POLL_SECONDS", 0.5)
+    return f"http://127.0.0.1:{port}"
+
+
+@pytest.fixture
+def proxy(port, uri) -> Iterator[FaultyProxy]:
+    with faulty_proxy(port) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def run(tmp_path) -> ScriptedRun:
+    return ScriptedRun(tmp_path / "my runs", uuid.uuid4().hex)
+
+
+def warnings(caplog) -> list[str]:
+    return [r.getMessage() for r in caplog.records if r.name.startswith("expmgr") and r.levelno >= logging.WARNING]
+
+
+def followers(parent: psutil.Process | None = None) -> list[psutil.Process]:
+    found = []
+    for child in (parent or psutil.Process()).children():
+        with suppress(psutil.Error):
+            found += [child] if "expmgr.tracking.follower" in child.cmdline() else []
+    return found
+
+
+def wait_for_steps(uri: str, name: str, steps: int) -> None:
+    def arrived() -> bool:
+        return any(len(run.curve("loss")) >= steps for run in all_shown(uri, name))
+
+    eventually(arrived, f"{steps} steps in MLflow", PATIENCE, every=0.5)
+
+
+def test_importing_the_publisher_is_cheap():
+    code = "import sys, expmgr.tracking.publisher; assert not {'mlflow', 'torch', 'jinja2'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_publisher_follows_a_run_through_notices_and_leaves_nothing_behind(run, uri, caplog, capfd):
+    attempt = run.launch(live=True).train(3)
+    threads, following = set(threading.enumerate()), Publisher(run.url, uri)
+    with SignalListener([signal.SIGTERM, signal.SIGUSR1], Inbox()):
+        following.start()
+    (child,) = eventually(followers, "the publisher")
+    for notice in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):  # as Slurm sends them, to every descendant
+        child.send_signal(notice)
+    wait_for_steps(uri, run.name, 3)
+    assert shown(uri, run.name).status == "RUNNING"
+    assert os.getsid(child.pid) == child.pid and child.nice() >= min(19, psutil.Process().nice() + 1)
+    assert uri not in " ".join(child.cmdline())
+
+    attempt.train(6).preempt()
+    following.close(PATIENCE)
+    parent = shown(uri, run.name)
+    assert (parent.status, parent.tags["expmgr.state"], len(parent.curve("loss"))) == ("KILLED", "preempted", 6)
+    assert not child.is_running() and set(threading.enumerate()) <= threads
+    assert not warnings(caplog) and capfd.readouterr() == ("", "")
+
+
+def test_with_the_server_down_one_warning_says_how_to_catch_up(run, uri, caplog):
+    attempt = run.launch(live=True).train(3)
+    following = Publisher(run.url, f"http://me:hunter2@127.0.0.1:{free_port()}")
+    following.start()
+    eventually(lambda: warnings(caplog), "the warning", PATIENCE)
+    attempt.train(6).finish()
+    following.close(PATIENCE)
+
+    (warning,) = warnings(caplog)
+    assert "Connection refused" in warning and "hunter2" not in warning
+    expmgr(*shlex.split(warning.rpartition(": expmgr ")[2]), MLFLOW_TRACKING_URI=uri)
+    assert (shown(uri, run.name).status, len(shown(uri, run.name).curve("loss"))) == ("FINISHED", 6)
+
+
+def test_a_server_that_fails_returns_and_hangs_costs_one_warning_and_no_step(run, uri, proxy, caplog):
+    attempt = run.launch(live=True).train(3)
+    following = Publisher(run.url, proxy.endpoint)
+    following.start()
+    wait_for_steps(uri, run.name, 3)
+    proxy.inject("cut request")
+    attempt.train(6)
+    eventually(lambda: warnings(caplog), "the warning", PATIENCE)
+    proxy.heal()
+    wait_for_steps(uri, run.name, 6)
+
+    assert proxy.inject("stall").struck.wait(PATIENCE)
+    attempt.train(9).preempt()
+    limits_in_turn = iter([math.inf] * 3)  # until a notice cuts the wait short
+    following.close(lambda: next(limits_in_turn, 0))
+    assert len(warnings(caplog)) == 1 and not followers()
+    assert shown(uri, run.name).status == "RUNNING"
+
+    run.launch(live=True).train(12).finish()
+    Projection(run.url, uri).publish()
+    parent = shown(uri, run.name)
+    assert [step for step, _ in parent.curve("loss")] == list(range(1, 13))
+    assert [child.tags["expmgr.outcome"] for child in parent.attempts] == ["preempted", "finished"]
+
+
+@pytest.mark.parametrize("trouble", ["no interpreter", "killed", "out of time"])
+def test_a_publisher_that_cannot_deliver_warns_once_and_raises_nothing(trouble, run, tmp_path, monkeypatch, caplog):
+    if trouble == "no interpreter":
+        monkeypatch.setattr(sys, "executable", str(tmp_path / "missing"))
+    following = Publisher(run.url, f"http://127.0.0.1:{free_port()}")
+    following.start()
+    if trouble == "killed":
+        eventually(followers, "the publisher")[0].kill()
+        eventually(lambda: warnings(caplog), "the warning")
+    following.close(0)
+    following.close(0)
+    (warning,) = warnings(caplog)
+    assert warning.endswith(f"expmgr sync '{run.url}'") and not followers()
+
+
+PARENT_WITH_A_WORKER = """
+import os, sys
+from expmgr.tracking.publisher import Publisher
+Publisher(*sys.argv[1:]).start()
+if os.fork() == 0:  # holds every descriptor of the parent but its output, as a loader's worker might
+    os.close(1), os.close(2)
+sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize("server", ["healthy", "hanging"])
+def test_the_publisher_does_not_outlive_a_killed_parent(server, run, uri, proxy):
+    command = [sys.executable, "-c", PARENT_WITH_A_WORKER, run.url, proxy.endpoint]
+    stall = proxy.inject("stall") if server == "hanging" else None
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    environment = os.environ | {"MLFLOW_HTTP_REQUEST_TIMEOUT": "3600"}
+    with subprocess.Popen(command, cwd=REPOSITORY, env=environment, **pipes) as parent:
+        run.launch(live=True, pid=parent.pid).train(3).vanish()
+        if stall:
+            assert stall.struck.wait(PATIENCE)
+        else:
+            wait_for_steps(uri, run.name, 3)
+        (child,) = followers(psutil.Process(parent.pid))
+        parent.kill()
+        assert parent.stdout.read() == b""
+
+        def is_gone() -> bool:
+            with suppress(psutil.NoSuchProcess):
+                return child.status() == psutil.STATUS_ZOMBIE
+            return True
+
+        eventually(is_gone, "the orphan to leave")
+    if not stall:
+        assert shown(uri, run.name).tags["expmgr.state"] == "lost"
+
+
+@pytest.mark.parametrize("request_", ["experiments/create", "runs/create", "runs/log-batch", "runs/update", "PUT"])
+def test_a_request_that_arrived_without_its_reply_doubles_nothing(request_, tmp_path, uri, proxy, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run, reference = rough_night(tmp_path / "runs", uuid.uuid4().hex), new_database(tmp_path)
+    fault = proxy.inject("lose reply", request_, times=2)
+    Projection(run.url, proxy.endpoint).publish()
+    Projection(run.url, reference).publish()
+    assert fault.hits and shown(uri, run.name) == shown(reference, run.name)
+
+
+def test_more_than_a_request_holds_arrives_whole(tmp_path, uri):
+    model = {f"key{number}": "é" * 7000 for number in range(40)} | {f"small{number}": number for number in range(150)}
+    run = ScriptedRun(tmp_path, uuid.uuid4().hex, model=model)
+    odd = {"a@b": 1, "a_b": 2, "x" * 300: 3, "../up": 4, "": 5, "expmgr/goodput": 6, "nan": math.nan, "inf": math.inf}
+    run.launch().train(1, lambda _: odd).train(1201).finish()
+    Projection(run.url, uri).publish()
+
+    parent = shown(uri, run.name)
+    assert len(parent.curve("loss")) == 1200
+    assert {f"model.{key}" for key in model} <= parent.params.keys()
+    assert parent.params["model.key0"] == "é" * 5999 + "…"
+    assert [parent.curve(limits.fit_key(name))[0][1] for name in list(odd)[:6]] == [1, 2, 3, 4, 5, 6]
+    assert math.isnan(parent.curve("nan")[0][1]) and parent.curve("inf")[0][1] > 1e308
+
+
+def test_the_history_is_found_from_the_run_s_page_in_the_ui(tmp_path, uri, folder, monkeypatch):
+    require("chromium")
+    from playwright.sync_api import expect, sync_playwright
+
+    # Into the server's database and not through it, as training does before `mlflow ui` is started in its folder.
+    monkeypatch.chdir(folder)
+    night, hostile = rough_night(tmp_path, "night"), hostile_run(tmp_path)
+    for run in (night, hostile):
+        Projection(run.url, f"sqlite:///{folder}/mlflow.db").publish()
+
+    expect.set_options(timeout=120_000)
+    offline = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=offline)
+        context = browser.new_context(viewport={"width": 1600, "height": 1000})
+        context.set_default_timeout(120_000)
+        context.route(re.compile(r"/ajax-api/.*/assistant/"), lambda route: route.abort())  # it probes other ports
+        page = context.new_page()
+        page.goto(f"{uri}/#/experiments/{shown(uri, night.name).experiment}/runs?workflowType=machine_learning")
+        page.get_by_role("link", name=night.id, exact=True).click()
+        expect(page.get_by_text("Finished at step 50: 3 attempts, 1 preemption, 7 steps lost")).to_be_visible()
+        table = page.locator("table", has_text="Resumed from")
+        expect(table.locator("tbody tr")).to_contain_text(["SIGTERM", "step-000000020-a0001", "step-000000030-a0002"])
+        with context.expect_page() as opened:
+            page.get_by_role("link", name="Open the timeline").click()
+        history = opened.value.frame_locator("iframe")
+        expect(history.locator("#timeline")).to_be_visible()
+        expect(history.locator("#timeline .line-redone")).to_have_count(1)
+        expect(history.locator("#attempts .badge")).to_have_text(["preempted", "lost", "finished"])
+
+        marked_up = shown(uri, hostile.name)
+        page.goto(f"{uri}/#/experiments/{marked_up.experiment}/runs/{marked_up.id}")
+        expect(table).to_contain_text(HOSTILE)
+        expect(table.locator("td")).to_have_count(8)
+        expect(table.locator("td *")).to_have_count(1)  # the link to the attempt
+        browser.close()

@@ -1,0 +1,74 @@
+"""Real training with MLflow on."""
+
+import signal
+
+from tests.helpers.faulty_proxy import faulty_proxy
+from tests.helpers.harness import PATIENCE, assert_same_run, curves
+from tests.helpers.mlflow_stores import all_shown, new_database, shown
+from tests.helpers.scripted_runs import expmgr, expmgr_json
+from tests.helpers.servers import eventually, free_port
+
+ON = "mlflow.enabled=true"
+
+
+def test_a_preempted_and_a_killed_attempt_are_one_run_in_the_default_store(lab, undisturbed):
+    uri, settings = new_database(lab.folder), (ON, "checkpoint.every_steps=3", "checkpoint.background=false")
+    lab.train(*settings, trouble="step:3=SIGTERM", expect=75)
+    lab.train(*settings, trouble="step:8=SIGKILL", expect=-signal.SIGKILL)
+    last = lab.start(*settings, trouble="step:10=hold").wait_for("holding")
+
+    def statuses() -> list[str]:
+        return [each.status for parent in all_shown(uri, "tiny") for each in (parent, *parent.attempts)]
+
+    eventually(lambda: statuses() == ["RUNNING", "KILLED", "KILLED", "RUNNING"], "the live run", PATIENCE, every=0.5)
+    (lab.folder / "go").touch()
+    assert "MLflow" not in last.wait(0).output
+
+    run, parent = lab.run(), shown(uri, "tiny")
+    assert (parent.name, parent.status, parent.params["model.lr"]) == (run.id, "FINISHED", "0.01")
+    expected = curves(undisturbed())
+    assert expected and {name: parent.curve(name) for name in expected} == expected
+    saved = {checkpoint.step: checkpoint.name for checkpoint in run.lineage}
+    facts = ("outcome", "notice", "steps_lost", "resumed_from")
+    assert [tuple(child.tags.get(f"expmgr.{fact}") for fact in facts) for child in parent.attempts] == [
+        ("preempted", "SIGTERM", "0", None),
+        ("lost", None, "2", saved[4]),
+        ("finished", None, "0", saved[6]),
+    ]
+    assert [parent.curve(f"expmgr/{name}")[-1] for name in ("preemptions", "steps_lost")] == [(3, 1), (3, 2)]
+
+
+def test_a_server_that_hangs_or_is_down_costs_a_warning_and_nothing_else(lab, undisturbed):
+    patient = {"MLFLOW_HTTP_REQUEST_TIMEOUT": "3600", "no_proxy": "127.0.0.1"}
+    with faulty_proxy(free_port()) as proxy:
+        stall = proxy.inject("stall")
+        hung = lab.start(ON, f"mlflow.tracking_uri={proxy.endpoint}", trouble="step:2=hold,step:5=SIGTERM", env=patient)
+        assert stall.struck.wait(PATIENCE)
+        (lab.folder / "go").touch()
+        hung.wait(75)
+    assert lab.run().latest_checkpoint.step == 6
+    down = lab.train(ON, f"mlflow.tracking_uri='http://me:hunter2@127.0.0.1:{free_port()}'", env=patient, expect=0)
+
+    assert [launch.output.count("expmgr sync") for launch in (hung, down)] == [1, 1]
+    assert "hunter2" not in down.output
+    assert not [path for path in lab.folder.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
+    assert_same_run(lab.run(), undisturbed())
+    uri = new_database(lab.folder)
+    expmgr("sync", cwd=lab.folder, MLFLOW_TRACKING_URI=uri)
+    assert [child.status for child in shown(uri, "tiny").attempts] == ["KILLED", "FINISHED"]
+
+
+def test_a_run_is_pruned_and_stopped_from_outside_and_goes_on(lab):
+    endless = "trainer.max_epochs=100000", "checkpoint.every_steps=2", "checkpoint.keep.last=4", "model.pause=0.02"
+    launch = lab.start(*endless)
+    eventually(lambda: any(len(run.checkpoints) >= 4 for run in lab.runs()), "four checkpoints", PATIENCE)
+    run = lab.run()
+    assert expmgr_json("prune", run.id, "--keep-last", 1, cwd=lab.folder)["removed"]
+    stopped = expmgr_json("stop", run.id, "--wait", cwd=lab.folder)
+    launch.wait(130)
+    assert (stopped["outcome"], stopped["step"]) == ("interrupted", lab.run().latest_checkpoint.step)
+
+    lab.train(*endless, trouble=f"step:{stopped['step'] + 1}=SIGTERM", expect=75)
+    first, second = lab.run().attempts
+    assert (first.notice, first.warnings, second.first_step, second.skipped) == ("expmgr stop", [], stopped["step"], {})
+    assert expmgr_json("verify", run.id, cwd=lab.folder)["ok"]
