@@ -1,33 +1,44 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALLED := .venv/installed
+# Python compiles what it imports, which is a small part of what pip would.
+PIP_INSTALL := install --quiet --no-compile --constraint constraints.txt
+PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 
 export AWS_EC2_METADATA_DISABLED := true
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: demo test lint soak bench install
+.PHONY: demo test test-all lint soak bench install
 
-demo: $(INSTALLED)
+demo: .venv/has-expmgr
 	$(BIN)/python scripts/demo.py
 
-test: $(INSTALLED)
-	$(BIN)/pytest -n 3 --dist loadgroup $(ARGS)
+test: .venv/has-dev
+	$(PYTEST) -m 'not slow and not system' $(ARGS)
 
-lint: $(INSTALLED)
+# A third worker keeps the cores busy while the Slurm tests wait.
+test-all: .venv/has-dev
+	$(PYTEST) -n 3 $(ARGS)
+
+lint: .venv/has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-soak: $(INSTALLED)
-	EXPMGR_SOAK=200 $(BIN)/pytest -s --timeout 0 tests/test_soak.py
+soak: .venv/has-dev
+	EXPMGR_SOAK=200 $(BIN)/pytest -s --timeout 0 tests/engine/test_soak.py
 
-bench: $(INSTALLED)
+bench: .venv/has-dev
 	$(BIN)/python -m scripts.bench $(ARGS)
 
-install: $(INSTALLED)
+install: .venv/has-dev
 
-$(INSTALLED): pyproject.toml constraints.txt
+.venv/has-expmgr: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip $(PIP_INSTALL) --editable .
 	touch $@
+
+.venv/has-dev: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip $(PIP_INSTALL) --editable '.[dev]'
+	touch $@ .venv/has-expmgr

@@ -43,3 +43,11 @@ def undisturbed(tmp_path_factory):
             return runs[overrides]
 
         yield run_for
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        on_s3 = getattr(item, "callspec", None) and item.callspec.params.get("any_root") == "s3"
+        if on_s3 or "s3_server" in item.fixturenames:
+            item.add_marker(pytest.mark.system)

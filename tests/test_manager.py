@@ -19,6 +19,7 @@ from omegaconf import OmegaConf
 from torch.utils.data import DataLoader
 
 import expmgr
+from expmgr.runs.identity import run_id
 from tests.helpers import tiny
 from tests.helpers.harness import assert_same_run, final_state
 from tests.helpers.in_process import after_stops, attempt, plain
@@ -115,16 +116,16 @@ def test_with_preemption_off_no_handler_is_touched_and_any_thread_will_do(tmp_pa
 
 
 def test_the_trainers_arguments_and_the_scripts_seed_name_the_run(tmp_path):
-    def run_id(seed=None, identity=None, **arguments):
+    def id_of(seed=None, identity=None, **arguments):
         torch.seed() if seed is None else torch.manual_seed(seed)
         manager = manager_in(tmp_path, seed=None, identity=identity)
         manager.fit(manager.trainer(**{"max_steps": 1} | arguments), tiny.Model(), datamodule=tiny.Data())
         return manager.run.id
 
-    first = run_id()
-    assert first == run_id(seed=0) == run_id(log_every_n_steps=7, callbacks=[tiny.Witness()])
-    assert len({first, run_id(seed=1), run_id(max_steps=2), run_id(identity={"lr": 1})}) == 4
-    assert run_id(identity=argparse.Namespace(lr=np.float32(1))) == run_id(identity={"lr": 1})
+    first = id_of()
+    assert first == id_of(seed=0) == id_of(log_every_n_steps=7, callbacks=[tiny.Witness()])
+    assert len({first, id_of(seed=1), id_of(max_steps=2), id_of(identity={"lr": 1})}) == 4
+    assert id_of(identity=argparse.Namespace(lr=np.float32(1))) == id_of(identity={"lr": 1})
 
 
 def test_mistakes(tmp_path):
@@ -235,3 +236,37 @@ def test_a_resumed_run_does_not_hold_its_checkpoint_file(tmp_path):
 
     after_stops(tmp_path, plain(), ["batch:10"], callbacks=lambda: [Look()])
     assert mapped == [False] * 24
+
+
+class Tag(lightning.Callback):
+    def __init__(self, label="a"):
+        self.label = label
+
+
+def test_an_app_that_builds_the_configs_callbacks_and_loggers_itself_gets_each_once(tmp_path):
+    tag, checkpoint = {"_target_": f"{__name__}.Tag"}, {"_target_": "lightning.pytorch.callbacks.ModelCheckpoint"}
+    config = {"run": {"root": str(tmp_path)}, "callbacks": {"tag": tag, "checkpoint": checkpoint}}
+    config["loggers"] = {"csv": {"_target_": "lightning.pytorch.loggers.CSVLogger", "save_dir": str(tmp_path)}}
+    manager = expmgr.ExperimentManager.from_config(config)
+    own, logger = [Tag(), ModelCheckpoint(tmp_path)], CSVLogger(tmp_path)
+    trainer = manager.trainer(callbacks=list(own), logger=logger)
+    assert (trainer.callbacks, trainer.loggers) == (own, [logger])
+
+    others = manager.trainer(callbacks=[Tag("b"), ModelCheckpoint(monitor="loss")]).callbacks
+    assert [getattr(callback, "label", None) or callback.monitor for callback in others] == ["b", "a", "loss", None]
+
+
+def test_text_from_the_environment_is_read_as_its_keys_type_and_an_earlier_run_is_still_found(tmp_path, monkeypatch):
+    def manager_for(precision):
+        trainer = {"max_steps": 1, "precision": precision}
+        config = {"seed": None, "run": {"root": str(tmp_path), "tag": "${oc.env:BITS}"}, "trainer": trainer}
+        torch.manual_seed(5)
+        return expmgr.ExperimentManager.from_config(OmegaConf.create(config | {"mlflow": {"enabled": False}}))
+
+    monkeypatch.setenv("BITS", "32")
+    assert manager_for("${oc.env:BITS}").path == manager_for(32).path
+    # As release 0.1 hashed it.
+    earlier = run_id({"run.tag": "32", "seed": 5, "trainer.max_steps": 1, "trainer.precision": "32"})
+    (tmp_path / "default" / earlier).mkdir(parents=True)
+    (tmp_path / "default" / earlier / "run.json").write_text("{}")
+    assert Path(manager_for("${oc.env:BITS}").path).name == earlier

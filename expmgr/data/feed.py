@@ -74,6 +74,9 @@ class BatchFeed:
         if old_world_size != context.world_size:
             self.done = max(source.place.done for source in self._sources)
 
+    def has_the_data_of(self, state: dict[str, Any]) -> bool:
+        return [source.state()["data"] for source in self._sources] == [saved["data"] for saved in state["sources"]]
+
     def close(self) -> None:
         for source in self._sources:
             source.close()

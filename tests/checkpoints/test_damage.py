@@ -165,6 +165,7 @@ runpy.run_module("expmgr.train", run_name="__main__", alter_sys=True)
 """
 
 
+@pytest.mark.slow
 def test_a_kill_before_every_single_change_to_the_folder(lab):
     """From creating the run, through claim, commit and retention, to the end. Each kill gets a run of its own."""
     (lab.folder / "killer.py").write_text(KILLER)
@@ -195,6 +196,7 @@ def test_a_kill_costs_the_steps_since_the_last_save_and_says_so(lab, undisturbed
     assert_same_run(lab.run(), undisturbed())
 
 
+@pytest.mark.system
 def test_a_full_disk(lab, undisturbed):
     disk = lab.folder / "runs"
     disk.mkdir()

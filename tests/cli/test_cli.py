@@ -125,6 +125,7 @@ def test_users_text_is_neither_markup_nor_a_control(tmp_path):
     assert expmgr_json("show", run.url)["checkpoints"][0]["metrics"] == {"val_loss": None}
 
 
+@pytest.mark.slow
 def test_run_is_a_path_an_id_or_a_unique_prefix(tmp_path):
     for name, run_id in (("a", "12"), ("a", "1234"), ("a", "77"), ("b", "77")):
         ScriptedRun(tmp_path / "runs", name, run={"id": run_id})
@@ -290,6 +291,7 @@ def test_prune_beside_an_owner_that_keeps_saving(tmp_path):
     assert not run.open().attempts[0].warnings
 
 
+@pytest.mark.slow
 def test_sync_brings_the_same_history_back_to_a_deleted_database(night, tmp_path):
     rough_night(night.root, seed=1)
     uri = new_database(tmp_path)
@@ -303,6 +305,7 @@ def test_sync_brings_the_same_history_back_to_a_deleted_database(night, tmp_path
     assert rebuilt == all_shown(f"sqlite:///{tmp_path}/before.db", "demo") and len(rebuilt) == 2
 
 
+@pytest.mark.slow
 def test_sync_goes_where_each_run_published_and_on_past_one_that_fails(tmp_path):
     own, down = new_database(tmp_path / "own"), f"http://127.0.0.1:{free_port()}"
     for name, uri in (("down", down), ("masked", down.replace("//", "//me:hunter2@")), ("own", own)):

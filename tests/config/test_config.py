@@ -128,3 +128,19 @@ def test_needs_neither_torch_nor_mlflow(lab, arguments):
     imported = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
     assert "omegaconf" in imported
     assert not imported & {"torch", "lightning", "mlflow"}
+
+
+def test_all_mistakes_come_in_one_message(lab):
+    overrides = ["checkpoint.every_step=5", "trainer.max_step=5", "resume.mode=always", "+lr=1", "preemption.signal=1"]
+    lines = lab.train(*overrides, expect=1).output.splitlines()
+    assert lines[0] == "expmgr: error: the config has 5 mistakes:"
+    assert sorted(line.split(":")[0].strip() for line in lines[1:]) == sorted(
+        o.lstrip("+").split("=")[0] for o in overrides
+    )
+
+
+def test_a_key_of_a_section_that_the_file_left_empty_can_be_set(lab):
+    write_experiment(lab, "mine", MINIMAL.replace("  max_steps: 2\n", "checkpoint:\n  keep:\nresume:\n")).end()
+    overrides = ["checkpoint.keep.every_steps=1", "trainer.max_steps=3", "resume.mode=never", "mlflow.enabled=false"]
+    lab.python("-m", "expmgr.train", "+exp=mine", "--config-dir=my conf", "run.root=set", *overrides).wait(expect=0)
+    assert [checkpoint.step for checkpoint in lab.run("set").checkpoints] == [1, 2, 3]

@@ -10,7 +10,7 @@ import torch
 
 from expmgr import ExpmgrError
 from expmgr.checkpoints import shards
-from tests.helpers.harness import TINY, assert_same_run, final_state
+from tests.helpers.harness import TINY, Lab, assert_same_run, final_state
 from tests.helpers.servers import free_port
 from tests.lifecycle.test_resolution import Payload
 
@@ -34,11 +34,14 @@ def together(lab, ranks, *overrides, expect, **options):
 
 
 @pytest.fixture(scope="module")
-def undisturbed_pair(undisturbed):
-    return undisturbed(*DDP)
+def undisturbed_pair(tmp_path_factory):
+    with Lab(tmp_path_factory.mktemp("pair")) as lab:
+        together(lab, 2, *DDP, expect=0)
+        return lab.run()
 
 
 @pytest.mark.xdist_group("ddp")
+@pytest.mark.slow
 def test_under_lightnings_launcher(lab, undisturbed_pair):
     first = lab.train(*DDP, trouble="step:3@1=SIGTERM", expect=75)
     assert first.output.count("New run") == 1
@@ -52,6 +55,7 @@ def test_under_lightnings_launcher(lab, undisturbed_pair):
 
 
 @pytest.mark.xdist_group("ddp")
+@pytest.mark.slow
 def test_under_torchrun(lab, undisturbed_pair):
     def torchrun(**options):
         agent = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
@@ -91,6 +95,7 @@ def test_ranks_go_back_together_from_a_window_that_is_too_long(lab, undisturbed_
 
 
 @pytest.mark.xdist_group("ddp")
+@pytest.mark.slow
 def test_when_a_rank_dies_or_fails_the_others_leave(lab, undisturbed_pair):
     saves = "checkpoint.every_steps=2"
     lab.train(*DDP, saves, trouble="step:5@1=SIGKILL", expect=1)
@@ -111,6 +116,7 @@ def test_ranks_that_name_different_runs_are_refused(lab):
     assert not lab.runs()
 
 
+@pytest.mark.slow
 def test_a_killed_rank_0_leaves_no_orphan(lab):
     launch = lab.start(*DDP, trouble="step:3@1=hold").wait_for("holding")
     ranks = [child for child in psutil.Process(launch.pid).children() if "expmgr.train" in child.cmdline()]
@@ -119,6 +125,7 @@ def test_a_killed_rank_0_leaves_no_orphan(lab):
     assert all(not rank.is_running() or rank.status() == psutil.STATUS_ZOMBIE for rank in ranks)
 
 
+@pytest.mark.slow
 def test_three_ranks_sum_their_gradients_in_the_same_order(lab):
     three = ("trainer.devices=3", "trainer.strategy=ddp", "data.size=96", "+model.width=64")
     together(lab, 3, *three, "run.root=undisturbed", expect=0)
@@ -127,6 +134,7 @@ def test_three_ranks_sum_their_gradients_in_the_same_order(lab):
     assert_same_run(lab.run(), lab.run("undisturbed"))
 
 
+@pytest.mark.slow
 def test_a_sweep_under_lightnings_launcher(lab):
     sweep = ("-m", *DDP, "model.lr=0.01,0.02,0.03", "trainer.max_epochs=1")
     lab.train(*DDP, "trainer.max_epochs=1", expect=0)
@@ -136,6 +144,7 @@ def test_a_sweep_under_lightnings_launcher(lab):
     assert sorted((run.state, len(run.attempts)) for run in lab.runs()) == [("finished", 1)] * 2 + [("finished", 2)]
 
 
+@pytest.mark.slow
 def test_a_sweep_whose_ranks_are_started_from_outside(lab):
     sweep = ("-m", *DDP, "model.lr=0.01,0.02", "trainer.max_epochs=1")
     for failed in together(lab, 2, *sweep, trouble="setup=raise", expect=1):
@@ -166,6 +175,7 @@ def test_a_resize_neither_repeats_nor_skips_the_epochs_samples(lab, sizes):
     assert not lab.run().latest_checkpoint.exact
 
 
+@pytest.mark.slow
 def test_shards_resume_exactly_and_fall_back_from_damage(lab):
     together(lab, 2, *sharded(2), "run.root=undisturbed", expect=0)
     together(lab, 2, *sharded(2), trouble="step:2@1=SIGTERM", expect=75)

@@ -25,6 +25,7 @@ def run_drill(lab, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_the_command_passes_a_sound_experiment_and_leaves_nothing(lab):
     command = [Path(sys.executable).with_name("expmgr"), "drill", *TINY, "--json"]
     done = subprocess.run(command, cwd=lab.folder, env=environment(), capture_output=True, text=True)

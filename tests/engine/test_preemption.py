@@ -112,6 +112,7 @@ def test_with_preemption_off_signals_do_what_they_did(lab, name, status):
     assert [c.step for c in lab.run().lineage] == [1]
 
 
+@pytest.mark.slow
 def test_twenty_preemptions_leave_what_the_policy_allows(lab, undisturbed):
     long = ["trainer.max_epochs=6"]
     keep = ["checkpoint.keep.monitor=val_loss", "checkpoint.keep.every_steps=10"]
@@ -128,6 +129,7 @@ def test_twenty_preemptions_leave_what_the_policy_allows(lab, undisturbed):
     assert len(files) == 2 * len(run.checkpoints) <= 2 * 5
 
 
+@pytest.mark.slow
 def test_a_time_limit_stops_the_attempt_before_it(lab):
     slow = ["model.pause=0.1", "trainer.max_epochs=1000"]
     lab.train(*slow, "preemption.max_seconds=8", expect=75)

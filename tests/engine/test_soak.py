@@ -7,6 +7,8 @@ import time
 from collections import Counter
 from contextlib import suppress
 
+import pytest
+
 from tests.helpers.harness import assert_same_run
 
 BLOWS = int(os.environ.get("EXPMGR_SOAK", "12"))
@@ -15,6 +17,7 @@ SIGNALS = [signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGUSR1, signa
 STATUS = {signal.SIGKILL: -9, signal.SIGTERM: 75, signal.SIGUSR1: 75, signal.SIGINT: 130}
 
 
+@pytest.mark.slow
 def test_every_run_ends_bit_identical(lab, undisturbed):
     chance, landed, runs = random.Random(2026), Counter(), 0
     while landed.total() < BLOWS:

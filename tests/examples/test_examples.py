@@ -11,6 +11,7 @@ QUICK = ["mlflow.enabled=false", "trainer.val_check_interval=20", "trainer.limit
 TEXT = "Un café, s'il vous plaît.\nThe quick brown fox jumps over the lazy dog.\n" * 40
 
 
+@pytest.mark.slow
 def test_the_small_gpt_learns_and_resumes(lab):
     def train(*overrides):
         small = ["+exp=llm", *QUICK, "trainer.max_steps=40", "model.width=32", "model.layers=1", "model.warmup_steps=5"]
@@ -45,6 +46,7 @@ def test_a_corpus_that_cannot_be_used(tmp_path, content, message):
         tokens(tmp_path / "corpus.txt")
 
 
+@pytest.mark.system
 def test_the_pretrained_model_resumes_with_its_weights_tied(lab):
     """Downloads distilgpt2. Tied weights that had come apart would be updated differently."""
     (lab.folder / "my text.txt").write_text(TEXT)
@@ -57,3 +59,13 @@ def test_the_pretrained_model_resumes_with_its_weights_tied(lab):
     assert_same_run(lab.run(), lab.run("undisturbed"))
     weights = final_state(lab.run())["state_dict"]
     assert weights["network.lm_head.weight"].data_ptr() == weights["network.transformer.wte.weight"].data_ptr()
+
+
+@pytest.mark.slow
+def test_the_loop_ends_on_the_same_loss_after_a_notice(lab):
+    command = ("-m", "expmgr.examples.loop")
+    lab.python(*command).wait_for("Saved step-000000250").signal().wait(expect=75)
+    resumed = lab.python(*command).wait(expect=0).output.splitlines()[-1]
+    (lab.folder / "runs").rename(lab.folder / "resumed")
+    assert resumed == lab.python(*command).wait(expect=0).output.splitlines()[-1]
+    assert float(resumed.split()[1]) < 0.1

@@ -1,5 +1,7 @@
 import re
 
+import pytest
+
 from expmgr.runs.folder import open_folder
 from tests.helpers.harness import TINY, assert_same_run
 
@@ -33,6 +35,7 @@ def test_a_failed_job_does_not_stop_the_others(lab):
     assert {rate: run.state for rate, run in by_rate(lab).items()} == {0.01: "failed", 0.02: "finished"}
 
 
+@pytest.mark.slow
 def test_jobs_that_would_share_an_id_are_refused_and_a_repeat_is_not(lab):
     refused = lab.train("-m", "checkpoint.every_steps=5,6", expect=1)
     assert "checkpoint.every_steps: the jobs with 5 and 6 would share run" in refused.output
@@ -41,6 +44,7 @@ def test_jobs_that_would_share_an_id_are_refused_and_a_repeat_is_not(lab):
     assert len(lab.runs()) == 4
 
 
+@pytest.mark.slow
 def test_an_optuna_search_resumes_to_the_same_trials_and_result(lab):
     search = ["-m", "hydra/sweeper=seeded_optuna", "hydra.sweeper.n_trials=4", "model.lr=interval(0.001,0.1)", MONITOR]
     search += ["hydra.sweeper.sampler.n_startup_trials=2", "trainer.max_epochs=1"]
@@ -79,6 +83,7 @@ assert snapshot()[1] == before[1]
 """
 
 
+@pytest.mark.slow
 def test_nothing_leaks_from_job_to_job(lab):
     (lab.folder / "watched.py").write_text(WATCHED)
     sweep = ["-m", "model.lr=0.01,0.02", "data.num_workers=1", "+data.persistent=true", "mlflow.enabled=true"]

@@ -42,6 +42,7 @@ def terminate_in_training(process: subprocess.Popen, folder: Path) -> int:
     return process.wait(240)
 
 
+@pytest.mark.slow
 def test_the_kubernetes_job_runs_again_after_a_preemption_and_not_after_a_stop(lab, bucket_url):
     spec = yaml.safe_load((RECIPES / "kubernetes-job.yaml").read_text())["spec"]
     pod = spec["template"]["spec"]
@@ -63,6 +64,7 @@ def test_the_kubernetes_job_runs_again_after_a_preemption_and_not_after_a_stop(l
     assert [actions.get(status, status) for status in statuses] == ["Ignore", "FailJob", 1, 0]
 
 
+@pytest.mark.slow
 def test_the_sagemaker_entry_point_gets_the_signal_and_the_next_machine_resumes(tmp_path, undisturbed):
     entry = json.loads((RECIPES / "sagemaker.Dockerfile").read_text().rpartition("ENTRYPOINT")[2])
     root = tmp_path / "checkpoints"
@@ -93,6 +95,7 @@ def test_sagemakers_word_train_is_no_override(lab):
     assert "typo" in launch.wait(expect=1).output
 
 
+@pytest.mark.slow
 def test_the_spot_loop_leaves_at_shutdown_and_goes_on_after_a_notice(tmp_path, undisturbed):
     command = ["bash", RECIPES / "spot-vm.sh", *TINY, AWAIT, "preemption.cloud=gcp"]
     with metadata_service() as service:

@@ -17,7 +17,7 @@ from expmgr.platforms.slurm import Slurm
 from tests.helpers.servers import eventually
 from tests.helpers.slurm_cluster import Cluster, slurm_cluster
 
-pytestmark = pytest.mark.xdist_group("slurm-controller")
+pytestmark = [pytest.mark.system, pytest.mark.xdist_group("slurm-controller")]
 
 JOB = "python -m tests.helpers.slurm_job"
 

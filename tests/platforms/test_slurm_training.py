@@ -17,7 +17,7 @@ from tests.helpers.harness import REPOSITORY, TINY, Lab, assert_same_run
 from tests.helpers.servers import eventually, free_port
 from tests.helpers.slurm_cluster import Cluster, slurm_cluster
 
-pytestmark = [pytest.mark.xdist_group("slurm-training"), pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.system, pytest.mark.xdist_group("slurm-training"), pytest.mark.timeout(900)]
 
 RECIPES = REPOSITORY / "scripts/recipes"
 AWAIT = ("+callbacks.wait._target_=tests.helpers.slurm_callbacks.AwaitSignal", "preemption.grace_seconds=240")

@@ -18,6 +18,7 @@ def test_the_configuration_page_has_every_key_with_its_default():
     assert {key: yaml.safe_load(default) for key, default in rows} == flatten({"seed": 0} | asdict(Settings()))
 
 
+@pytest.mark.slow
 def test_the_quick_start_runs_as_written(lab):
     page = (REPOSITORY / "docs/your-project.md").read_text()
     for name, content in re.findall(r"^`(\S+)`:\n\n```\w+\n(.*?)```", page, re.M | re.S):

@@ -14,6 +14,8 @@ import pytest
 import expmgr
 from tests.helpers.harness import REPOSITORY
 
+pytestmark = pytest.mark.system
+
 MODULE = """
 import lightning, torch
 

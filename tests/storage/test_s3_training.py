@@ -30,6 +30,7 @@ def proxy(s3_server):
         yield proxy
 
 
+@pytest.mark.slow
 def test_a_new_machine_resumes_exactly_and_continues_the_mlflow_run(root, tmp_path, undisturbed):
     reference, uri = undisturbed(TWO_PARTS, "data.num_workers=1"), new_database(tmp_path / "mlflow")
     command = [TWO_PARTS, "data.num_workers=1", f"run.root={root}", "mlflow.enabled=true"]
@@ -46,6 +47,7 @@ def test_a_new_machine_resumes_exactly_and_continues_the_mlflow_run(root, tmp_pa
     assert published.curve("loss_step") == curves(reference)["loss_step"]
 
 
+@pytest.mark.slow
 def test_shards_resume_exactly(any_root, lab, undisturbed):
     lab.train(*SHARDED, f"run.root={any_root}", trouble="step:4@1=SIGTERM", expect=75)
     files = open_folder(lab.run(any_root).path).catalog.accepted[-1].files
@@ -54,6 +56,7 @@ def test_shards_resume_exactly(any_root, lab, undisturbed):
     assert_same_run(lab.run(any_root), undisturbed(*SHARDED))
 
 
+@pytest.mark.slow
 def test_a_notice_is_saved_through_a_failing_network(root, proxy, lab, undisturbed):
     requests = ["partNumber=1", "partNumber=2", "POST .*uploadId", "PUT .*manifest", "PUT .*owner", "PUT .*events"]
     faults = [
@@ -71,6 +74,7 @@ def test_a_notice_is_saved_through_a_failing_network(root, proxy, lab, undisturb
 
 
 @pytest.mark.parametrize("end", ["the grace runs out", "killed"])
+@pytest.mark.slow
 def test_a_stalled_save_is_never_75_and_its_upload_is_cleared(s3_server, root, proxy, lab, undisturbed, end):
     command = [TWO_PARTS, f"run.root={root}"]
     lab.train(*command, trouble="step:1=SIGTERM", expect=75)

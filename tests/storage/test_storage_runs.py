@@ -98,6 +98,7 @@ def test_stop_reaches_the_owner(any_root):
         assert stopping.result() == {"id": run.id, "attempt": 1, "outcome": "interrupted", "step": 3}
 
 
+@pytest.mark.slow
 def test_sync_from_two_machines_makes_one_mlflow_run(any_root, tmp_path):
     from mlflow import MlflowClient
 

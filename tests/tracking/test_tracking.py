@@ -322,6 +322,7 @@ def exit_codes(processes: list[multiprocessing.Process]) -> list[int | None]:
 
 
 @pytest.mark.usefixtures("uri")
+@pytest.mark.slow
 def test_eight_processes_on_a_store_whose_creation_was_killed(tmp_path):
     database = tmp_path / "new folder" / "mlflow.db"
     uri = f"sqlite:///{database}"
@@ -348,6 +349,7 @@ def test_eight_processes_on_a_store_whose_creation_was_killed(tmp_path):
     assert {(run.status, len(run.attempts), len(run.curve("loss"))) for run in found} == {("FINISHED", 3, 50)}
 
 
+@pytest.mark.slow
 def test_publishers_that_race_on_one_run_leave_one_history(tmp_path, uri):
     run, raced = rough_night(tmp_path / "runs"), new_database(tmp_path / "raced")
     publish(run, uri)

@@ -27,7 +27,7 @@ from tests.helpers.mlflow_stores import all_shown, new_database, running_mlflow,
 from tests.helpers.scripted_runs import HOSTILE, ScriptedRun, expmgr, hostile_run, rough_night
 from tests.helpers.servers import REPOSITORY, eventually, free_port, require
 
-pytestmark = pytest.mark.xdist_group("mlflow-server")
+pytestmark = [pytest.mark.system, pytest.mark.xdist_group("mlflow-server")]
 
 PATIENCE = 300  # a limit that no healthy publisher reaches, however busy the machine
 

@@ -2,6 +2,8 @@
 
 import signal
 
+import pytest
+
 from tests.helpers.faulty_proxy import faulty_proxy
 from tests.helpers.harness import PATIENCE, assert_same_run, curves
 from tests.helpers.mlflow_stores import all_shown, new_database, shown
@@ -11,6 +13,7 @@ from tests.helpers.servers import eventually, free_port
 ON = "mlflow.enabled=true"
 
 
+@pytest.mark.slow
 def test_a_preempted_and_a_killed_attempt_are_one_run_in_the_default_store(lab, undisturbed):
     uri, settings = new_database(lab.folder), (ON, "checkpoint.every_steps=3", "checkpoint.background=false")
     lab.train(*settings, trouble="step:3=SIGTERM", expect=75)
@@ -38,6 +41,7 @@ def test_a_preempted_and_a_killed_attempt_are_one_run_in_the_default_store(lab, 
     assert [parent.curve(f"expmgr/{name}")[-1] for name in ("preemptions", "steps_lost")] == [(3, 1), (3, 2)]
 
 
+@pytest.mark.slow
 def test_a_server_that_hangs_or_is_down_costs_a_warning_and_nothing_else(lab, undisturbed):
     patient = {"MLFLOW_HTTP_REQUEST_TIMEOUT": "3600", "no_proxy": "127.0.0.1"}
     with faulty_proxy(free_port()) as proxy:

@@ -4,6 +4,7 @@ So this front end imports neither for itself. It finds the package from the trai
 as a mixin that ``extended`` joins to that package's class. A type checker is shown ``lightning.pytorch``.
 """
 
+from abc import ABC
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -25,8 +26,9 @@ if TYPE_CHECKING:
     from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector as SignalConnector
 else:
     Callback = LightningDataModule = LightningModule = Trainer = RichProgressBar = ExperimentWriter = object
-    DummyLogger = EvaluationLoop = DataFetcher = FitLoop = EpochLoop = ScriptLauncher = CheckpointConnector = object
+    DummyLogger = EvaluationLoop = DataFetcher = FitLoop = EpochLoop = CheckpointConnector = object
     ResultMetadata = SignalConnector = object
+    ScriptLauncher = ABC  # `recast` needs a mixin to descend from what the class itself does
 
 __all__ = [
     "Callback", "CheckpointConnector", "DataFetcher", "DummyLogger", "EpochLoop", "EvaluationLoop", "ExperimentWriter",

@@ -35,7 +35,8 @@ class Slot:
         for loader in given:
             if _is_fabrics(loader):
                 _fabric(loader)._set_sampler_epoch(loader._dataloader, epoch)
-        if saved and (resumed or not self._remade):
+        # After a single pass it is not known whether the script makes them anew, but other data tells.
+        if saved and (resumed or (not self._remade and feed.has_the_data_of(saved))):
             feed.load(saved, self._saved_world_size)
         if not (saved and resumed):
             feed.begin(epoch)

@@ -1,0 +1,237 @@
+"""The step coordinator's decisions, with a fake adapter, group, role and clock."""
+
+from contextlib import suppress
+
+import pytest
+import torch
+
+from expmgr.config.checks import parse_settings
+from expmgr.engine.adapter import CapturedState
+from expmgr.engine.checkpointer import Checkpointer
+from expmgr.engine.coordinator import StepCoordinator, Verdict
+from expmgr.engine.roles import Role
+from expmgr.engine.step_timer import StepTimer
+from expmgr.errors import ExpmgrError
+from expmgr.lifecycle.acquire import StartPlan
+from expmgr.lifecycle.group import Group
+from expmgr.platforms.base import Platform
+from expmgr.platforms.monitor import PreemptionMonitor
+from expmgr.platforms.notices import Notice, NoticeReceived
+from expmgr.state.rank_state import RankState
+from expmgr.state.rollback import CannotRollBackError
+
+
+class FakeAdapter:
+    step = epoch = 0
+    marked, why_not = None, ""
+
+    def metrics(self, *, scored=True):
+        return {}
+
+    def capture(self, how="live"):
+        return CapturedState(
+            {"taken": how, "weights": torch.zeros(1)}, {}, RankState(rng={}, epoch_rng={}, eval_mode=[])
+        )
+
+    def capture_marked(self):
+        if not self.marked:
+            raise CannotRollBackError(self.why_not)
+        return self.capture("marked")
+
+    def mark(self, position):
+        self.marked = position
+
+    def unmark(self, why):
+        self.marked, self.why_not = None, why
+
+    def keys_at_rest(self):
+        return []
+
+    def split_shards(self, checkpoint):
+        return None
+
+    def weights_are_finite(self):
+        return True
+
+
+class FakeGroup(Group):
+    """Rank 0 of two. The other rank's part in each all-reduce is ``peer``."""
+
+    size, peer, notice, reductions = 2, (0, 0), None, 0
+
+    def all_reduce_max(self, values):
+        self.reductions += 1
+        return [max(pair) for pair in zip(values, self.peer, strict=True)] if len(values) == 2 else list(values)
+
+    def gather(self, value):
+        return [value, self.notice]
+
+
+class FakeRole(Role):
+    save_seconds, error, best = 1.0, None, False
+
+    def __init__(self):
+        self.due, self.saved, self.warnings, self.notices = set(), [], [], []
+
+    def failure(self):
+        return self.error
+
+    def is_save_due(self, previous_step, step):
+        return step in self.due
+
+    def is_among_best(self, candidate):
+        return self.best
+
+    def needs(self, position):
+        return not any(draft.position >= position for draft, *_ in self.saved)
+
+    def write(self, draft, checkpoint, trained, late):
+        self.saved.append((draft, checkpoint["taken"], "foreground" if late is None else "background"))
+
+    def warn(self, message):
+        self.warnings.append(message)
+
+    def record_notice(self, notice, kill_time):
+        self.notices.append((notice.source, kill_time))
+
+
+class Rig:
+    def __init__(self, group=None, **config):
+        self.now, self.adapter, self.role, self.group = 0.0, FakeAdapter(), FakeRole(), group or Group()
+        settings, timer = parse_settings(config), StepTimer(lambda: self.now)
+        self.monitor = PreemptionMonitor(settings.preemption, Platform(), 0.0, lambda: self.now)
+        self.monitor.learn_deadline()
+        parts = self.group, self.role
+        checkpointer = Checkpointer(self.adapter, *parts, timer, StartPlan("uid", 1), None, settings.checkpoint)
+        self.coordinator = StepCoordinator(self.adapter, checkpointer, *parts, self.monitor, timer, settings)
+        self.coordinator.training_begins()
+
+    def steps(self, count, window=1, batch_seconds=1.0, notice_in=None):
+        for _ in range(count):
+            for batch in range(window):
+                self.coordinator.inside_window() if batch else self.coordinator.at_boundary(window)
+                self.now += batch_seconds
+                if batch == notice_in:
+                    self.notice()
+            self.coordinator.before_update()
+            self.adapter.step += 1
+
+    def notice(self):
+        self.monitor.inbox.post(Notice("SIGTERM", received=self.now))
+
+    @property
+    def saves(self):
+        return [(draft.step, draft.stage, draft.reason, *how) for draft, *how in self.role.saved]
+
+
+def test_it_saves_when_that_is_due_and_goes_on():
+    rig = Rig(checkpoint={"keep": {"every_steps": 4}})
+    rig.role.due = {2, 4}
+    rig.steps(6)
+    assert rig.saves == [(step, "ready", "periodic", "live", "background") for step in (2, 4)]
+    assert [draft.milestone for draft, *_ in rig.role.saved] == [False, True]
+
+
+def test_a_notice_waits_for_a_boundary_that_comes_in_time():
+    rig = Rig()
+    with pytest.raises(NoticeReceived):
+        rig.steps(2, window=4, notice_in=0)
+    assert rig.saves == [(1, "ready", "notice", "live", "foreground")]
+    assert rig.role.notices == [("SIGTERM", 31.0)]
+
+
+def test_a_window_that_would_outlast_the_grace_is_saved_from_its_start():
+    rig = Rig()
+    rig.steps(3, window=4, batch_seconds=10)
+    with pytest.raises(NoticeReceived):
+        rig.steps(1, window=4, batch_seconds=10, notice_in=0)
+    assert (rig.saves, rig.now) == ([(3, "ready", "notice", "marked", "foreground")], 130)
+
+
+def test_a_validation_is_left_at_once_unless_the_way_back_is_gone():
+    for lost, expected in ((False, (1, "preval", "notice", "marked")), (True, (1, "ready", "notice", "live"))):
+        rig = Rig()
+        rig.steps(1)
+        rig.coordinator.before_validation(5, at_boundary=True)
+        if lost:
+            rig.adapter.unmark("weights were swapped")
+        rig.notice()
+        with pytest.raises(NoticeReceived):
+            rig.coordinator.before_validation_batch()
+            rig.coordinator.after_validation(at_boundary=True)
+            rig.steps(1)
+        assert rig.saves == [(*expected, "foreground")]
+
+
+@pytest.mark.parametrize(("seconds", "saved", "leaves"), [(1, 0, False), (None, 1, False), (60, 1, True)])
+def test_code_that_cannot_be_interrupted_runs_after_a_notice_unless_it_is_too_long(seconds, saved, leaves):
+    rig, left = Rig(), True
+    rig.steps(1, notice_in=0)
+    with suppress(NoticeReceived):
+        rig.coordinator.before_unwatched_code(seconds)
+        left = False
+    assert (len(rig.saves), left) == (saved, leaves)
+
+
+def test_a_time_limit_leaves_room_for_a_step_and_a_save():
+    rig = Rig(preemption={"max_seconds": 100})
+    with pytest.raises(NoticeReceived):
+        rig.steps(100, batch_seconds=5)
+    assert rig.role.notices == [("time limit", 100)]
+    assert rig.now == 75  # 1.5 * (two batches and a save) and 10 s to spare would not fit after the next
+
+
+def test_another_ranks_notice_is_everyones():
+    rig = Rig(FakeGroup())
+    rig.steps(2)
+    rig.group.peer, rig.group.notice = (Verdict.LEAVE, 1), Notice("SIGUSR1", received=1.5)
+    with pytest.raises(NoticeReceived):
+        rig.steps(1)
+    assert (rig.saves[0][:3], rig.role.notices) == ((2, "ready", "notice"), [("SIGUSR1", 31.5)])
+
+
+@pytest.mark.parametrize(("batch_seconds", "reductions"), [(0.1, 1), (10, 4)])
+def test_ranks_agree_inside_a_window_only_if_it_is_long(batch_seconds, reductions):
+    rig = Rig(FakeGroup())
+    rig.steps(2, window=4, batch_seconds=batch_seconds)
+    before = rig.group.reductions
+    rig.steps(1, window=4, batch_seconds=batch_seconds)
+    assert rig.group.reductions - before == reductions
+
+
+def test_a_score_among_the_best_is_saved_with_the_weights_that_earned_it():
+    rig = Rig(checkpoint={"keep": {"monitor": "val_loss"}})
+    rig.role.best = True
+    rig.steps(1)
+    rig.coordinator.at_boundary(2)
+    rig.coordinator.before_validation(1, at_boundary=False)
+    rig.coordinator.after_validation(at_boundary=False)
+    assert rig.saves == [(1, "scored", "best", "marked", "background")]
+    assert rig.role.saved[0][0].scored
+
+
+def test_the_leaders_failure_ends_the_attempt():
+    rig = Rig()
+    rig.role.error = ExpmgrError("the disk is full")
+    with pytest.raises(ExpmgrError, match="the disk is full"):
+        rig.steps(1)
+
+
+def test_a_crash_saves_the_mark_or_says_why_not():
+    rig = Rig()
+    rig.steps(2)
+    rig.coordinator.crashed()
+    assert rig.role.warnings == [
+        "Nothing is saved on this crash, because the optimizer had begun to change the weights."
+    ]
+    rig.coordinator.at_boundary()
+    rig.coordinator.crashed()
+    assert rig.saves == [(2, "ready", "crash", "marked", "foreground")]
+
+
+def test_without_checkpoints_a_notice_still_ends_the_attempt():
+    rig = Rig(checkpoint={"enabled": False})
+    rig.role.due = {0, 1}
+    with pytest.raises(NoticeReceived):
+        rig.steps(2, notice_in=0)
+    assert not rig.saves
