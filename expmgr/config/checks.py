@@ -5,7 +5,6 @@ import re
 import signal
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
-from functools import reduce
 from typing import Any, cast
 
 from omegaconf import OmegaConf
@@ -27,7 +26,7 @@ def parse_settings(config: Mapping[str, Any], found: Iterable[ConfigError] = ())
     typed, mistakes = OmegaConf.structured(Settings), list(found)
     for key, value in _assignments({name: config.get(name) for name in SETTINGS_SECTIONS}, asdict(Settings())):
         try:
-            typed = OmegaConf.merge(typed, reduce(lambda inner, name: {name: inner}, reversed(key), value))
+            OmegaConf.update(typed, key, value, merge=False)
         except OmegaConfBaseException as error:
             mistakes.append(explain(error))
     settings = cast(Settings, OmegaConf.to_object(typed))
@@ -41,13 +40,13 @@ def parse_settings(config: Mapping[str, Any], found: Iterable[ConfigError] = ())
     return settings
 
 
-def _assignments(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """One for each key, so that one mistake does not hide the next. An empty section keeps its defaults."""
+def _assignments(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """One for each dotted key, so that one mistake does not hide the next. An empty section keeps its defaults."""
     for name, value in given.items():
-        if not isinstance(defaults.get(name), dict) or not isinstance(value, Mapping | None):
-            yield (name,), value
+        if isinstance(defaults.get(name), dict) and isinstance(value, Mapping | None):
+            yield from ((f"{name}.{key}", inner) for key, inner in _assignments(value or {}, defaults[name]))
         else:
-            yield from (((name, *key), inner) for key, inner in _assignments(value or {}, defaults[name]))
+            yield name, value
 
 
 def parse_signals(given: Any) -> list[signal.Signals]:

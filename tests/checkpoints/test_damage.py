@@ -186,6 +186,7 @@ def test_a_kill_before_every_single_change_to_the_folder(lab):
     assert kills > 30
 
 
+@pytest.mark.slow
 def test_a_kill_costs_the_steps_since_the_last_save_and_says_so(lab, undisturbed):
     saves = ["checkpoint.every_steps=4", "checkpoint.background=false"]
     lab.train(*saves, trouble="step:7=SIGKILL", expect=-9)

@@ -17,10 +17,10 @@ import pytest
 from typer.testing import CliRunner
 
 from expmgr.cli import checking, commands, pruning
+from expmgr.reports import report
 from expmgr.runs import ownership
 from expmgr.runs.records import Owner
 from expmgr.storage.folder import Folder
-from expmgr.tracking import report
 from tests.helpers.mlflow_stores import all_shown, new_database, shown
 from tests.helpers.scripted_runs import ScriptedRun, expmgr, expmgr_json, hostile_run, rough_night
 from tests.helpers.servers import eventually, free_port

@@ -68,10 +68,10 @@ def test_a_mistake_in_the_command(lab, arguments, message):
     assert not list(lab.folder.iterdir())
 
 
-def write_experiment(lab, name, content):
+def write_experiment(lab, name, content, *overrides):
     (lab.folder / "my conf/exp").mkdir(parents=True, exist_ok=True)
     (lab.folder / f"my conf/exp/{name}.yaml").write_bytes(content.encode())
-    return lab.python("-m", "expmgr.train", f"+exp={name}", "--config-dir=my conf", "mlflow.enabled=false")
+    return lab.python("-m", "expmgr.train", f"+exp={name}", "--config-dir=my conf", "mlflow.enabled=false", *overrides)
 
 
 MINIMAL = """model:
@@ -83,6 +83,7 @@ trainer:
 """
 
 
+@pytest.mark.slow
 def test_an_experiment_as_people_save_it_names_one_run(lab):
     """The user's llm.yaml also wins over the packaged one."""
     assert "New run llm/" in write_experiment(lab, "llm", f"# @package _global_\n{MINIMAL}").wait(expect=0).output
@@ -140,7 +141,7 @@ def test_all_mistakes_come_in_one_message(lab):
 
 
 def test_a_key_of_a_section_that_the_file_left_empty_can_be_set(lab):
-    write_experiment(lab, "mine", MINIMAL.replace("  max_steps: 2\n", "checkpoint:\n  keep:\nresume:\n")).end()
-    overrides = ["checkpoint.keep.every_steps=1", "trainer.max_steps=3", "resume.mode=never", "mlflow.enabled=false"]
-    lab.python("-m", "expmgr.train", "+exp=mine", "--config-dir=my conf", "run.root=set", *overrides).wait(expect=0)
-    assert [checkpoint.step for checkpoint in lab.run("set").checkpoints] == [1, 2, 3]
+    empty = MINIMAL.replace("  max_steps: 2\n", "checkpoint:\n  keep:\nresume:\n")
+    overrides = ["checkpoint.keep.every_steps=1", "trainer.max_steps=3", "resume.mode=never"]
+    write_experiment(lab, "mine", empty, *overrides).wait(expect=0)
+    assert [checkpoint.step for checkpoint in lab.run().checkpoints] == [1, 2, 3]

@@ -70,6 +70,7 @@ def test_under_torchrun(lab, undisturbed_pair):
 
 
 @pytest.mark.xdist_group("ddp")
+@pytest.mark.slow
 def test_a_notice_to_any_rank_at_any_point_stops_all_at_one_step(lab, undisturbed_pair):
     together(lab, 2, *DDP, trouble="build@1=SIGTERM", expect=75)
     assert not lab.runs()
@@ -87,6 +88,7 @@ def test_a_notice_to_any_rank_at_any_point_stops_all_at_one_step(lab, undisturbe
 
 
 @pytest.mark.xdist_group("ddp")
+@pytest.mark.slow
 def test_ranks_go_back_together_from_a_window_that_is_too_long(lab, undisturbed_pair):
     together(lab, 2, *DDP, "preemption.grace_seconds=0.001", trouble="batch:8@1=SIGTERM,batch:9=raise", expect=75)
     assert lab.run().latest_checkpoint.name == "step-000000004-a0001"
@@ -157,6 +159,7 @@ def test_a_sweep_whose_ranks_are_started_from_outside(lab):
 
 
 @pytest.mark.parametrize("sizes", [(2, 1), (1, 2), (2, 3, 1)])
+@pytest.mark.slow
 def test_a_resize_neither_repeats_nor_skips_the_epochs_samples(lab, sizes):
     job = ["data.size=100", "trainer.max_epochs=1", "trainer.accumulate_grad_batches=1", "resume.allow_resize=true"]
     job += ["trainer.val_check_interval=1.0", "+callbacks.ids={_target_:tests.helpers.tiny.PrintIds}"]
@@ -194,6 +197,7 @@ def test_shards_resume_exactly_and_fall_back_from_damage(lab):
     assert len(list(newest.parent.parent.iterdir())) == 2
 
 
+@pytest.mark.slow
 def test_shards_are_dealt_out_anew_at_another_size(lab):
     together(lab, 2, *sharded(2), trouble="step:2=SIGTERM", expect=75)
     assert "is sharded" in lab.train(*SHARDED, "resume.allow_resize=true", expect=1).output

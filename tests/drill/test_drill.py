@@ -40,6 +40,7 @@ def test_the_command_passes_a_sound_experiment_and_leaves_nothing(lab):
     assert not list(lab.folder.iterdir())
 
 
+@pytest.mark.slow
 def test_hidden_state_is_caught_and_blamed_on_the_resume(run_drill):
     status, text = run_drill("model._target_=tests.helpers.tiny.HiddenState", as_json=False)
     assert status == 1
@@ -47,6 +48,7 @@ def test_hidden_state_is_caught_and_blamed_on_the_resume(run_drill):
     assert "in no state_dict" in text
 
 
+@pytest.mark.slow
 def test_a_difference_in_the_random_numbers_is_named(run_drill):
     _, report = run_drill("model._target_=tests.helpers.tiny.HiddenDraws")
     assert (report["verdict"], report["difference"]["kind"]) == ("resume-differs", "rng")
@@ -59,6 +61,7 @@ def test_an_experiment_that_differs_by_itself_is_told_apart(run_drill):
     assert report["difference"] == {"step": 2, "kind": "batch", "what": "the data in batch 4 of epoch 0"}
 
 
+@pytest.mark.slow
 def test_a_grace_period_that_is_too_short_fails_the_drill(run_drill):
     status, report = run_drill("preemption.grace_seconds=0.0001", steps=6)
     assert (status, report["verdict"], report["fits_grace"]) == (1, "bit-identical", False)

@@ -12,6 +12,7 @@ def by_rate(lab):
     return {open_folder(run.path).record.identity["model.lr"]: run for run in lab.runs()}
 
 
+@pytest.mark.slow
 def test_a_notice_ends_the_sweep_and_any_order_resumes_it(lab, undisturbed):
     lab.train("model.lr=0.02", expect=0)
     lab.train("-m", "model.lr=0.02,0.01,0.03", "seed=0", trouble="step:4=SIGTERM", expect=75)

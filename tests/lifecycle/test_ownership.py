@@ -5,6 +5,7 @@ import signal
 from pathlib import Path
 
 import psutil
+import pytest
 
 from expmgr.runs import ownership
 from expmgr.runs.folder import open_folder
@@ -23,6 +24,7 @@ def with_short_lease(lab, *overrides, **options):
     return lab.python("impatient.py", *TINY, *overrides, **options)
 
 
+@pytest.mark.slow
 def test_a_second_launch_waits_then_refuses_and_names_the_owner(lab, undisturbed):
     owner = lab.start(trouble="step:4=hold").wait_for("holding")
     refused = lab.train("preemption.grace_seconds=1", expect=1)
@@ -39,6 +41,7 @@ def test_a_second_launch_waits_then_refuses_and_names_the_owner(lab, undisturbed
     assert_same_run(lab.run(), undisturbed())
 
 
+@pytest.mark.slow
 def test_of_launches_at_once_one_trains_and_the_others_find_it_finished(lab, undisturbed):
     launches = [lab.start("preemption.grace_seconds=200", trouble="setup=hold").wait_for("holding") for _ in range(4)]
     (lab.folder / "go").touch()
@@ -56,6 +59,7 @@ def test_a_dead_owner_on_another_host_is_taken_over(lab, undisturbed):
     assert_same_run(lab.run(), undisturbed())
 
 
+@pytest.mark.slow
 def test_a_frozen_owner_that_wakes_harms_nothing(lab, undisturbed):
     saves = ["checkpoint.every_steps=1", "checkpoint.keep.last=1", "checkpoint.background=false"]
     frozen = lab.start(*saves, trouble="save:4=hold").wait_for("holding").signal(signal.SIGSTOP)

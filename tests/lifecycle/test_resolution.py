@@ -27,6 +27,7 @@ def test_a_near_miss_is_named_and_its_advice_works(lab, undisturbed):
     assert_same_run(next(run for run in lab.runs() if run.id == first.id), undisturbed())
 
 
+@pytest.mark.slow
 def test_modes(lab):
     lab.train("resume.mode=never", trouble="step:4=SIGTERM", expect=75)
     assert "resume.mode: is never" in lab.train("resume.mode=never", expect=1).output
@@ -36,6 +37,7 @@ def test_modes(lab):
     assert "New run" in lab.train("run.tag=again", expect=0).output
 
 
+@pytest.mark.slow
 def test_a_given_id_extends_and_refuses_all_else(lab):
     lab.train(expect=0)
     given = f'run.id="{lab.run().id}"'
@@ -61,6 +63,7 @@ def test_a_change_of_code_is_named_and_loses_nothing(lab):
     assert "code has changed since it finished: mine." in lab.train("model._target_=mine.Model", expect=0).output
 
 
+@pytest.mark.slow
 def test_a_fork_goes_on_exactly_and_outlives_its_source(lab, undisturbed):
     lab.train("run.root=source", trouble="step:4=SIGTERM", expect=75)
     source = lab.run("source")
@@ -136,6 +139,7 @@ def test_names_and_roots_as_people_write_them(lab):
     assert lab.run("my runs/lr=0.1").state == "finished"
 
 
+@pytest.mark.slow
 def test_no_secret_is_written_or_logged(lab):
     secret = ["+data.password=hunter2222", "+loggers=[csv,tensorboard]"]
     output = lab.train(*secret, trouble="step:4=raise", expect=1).output

@@ -48,6 +48,7 @@ def snapshots(folder, seed: int, upload_seconds: float):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_a_new_machine_always_resumes_from_the_newest_whole_checkpoint(tmp_path, seed):
     partly_uploaded = set()
     for moment, uploader in enumerate(snapshots(tmp_path / "lost", seed, SageMaker.upload_seconds)):

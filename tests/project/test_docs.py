@@ -25,10 +25,12 @@ def test_the_quick_start_runs_as_written(lab):
         (lab.folder / name).parent.mkdir(parents=True, exist_ok=True)
         (lab.folder / name).write_text(content)
     commands = [line for block in re.findall(r"```sh\n(.*?)```", page, re.S) for line in block.splitlines()]
-    for program, *arguments in map(shlex.split, commands):
-        output = lab.python(*(["-m", "expmgr.cli"] if program == "expmgr" else []), *arguments).wait(expect=0).output
-    assert output.endswith("finished 192\n")
-    assert [run.state for run in lab.runs()] == ["finished"] * 3
+    outputs = [
+        lab.python(*(["-m", "expmgr.cli"] if program == "expmgr" else []), *arguments).wait(expect=0).output
+        for program, *arguments in map(shlex.split, commands)
+    ]
+    assert outputs[-2].endswith("finished 192\n")
+    assert [run.state for run in lab.runs()] == ["finished"] * 4
     assert all(f"`{name}" in page for name in expmgr.__all__)
 
 

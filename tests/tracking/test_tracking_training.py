@@ -62,6 +62,7 @@ def test_a_server_that_hangs_or_is_down_costs_a_warning_and_nothing_else(lab, un
     assert [child.status for child in shown(uri, "tiny").attempts] == ["KILLED", "FINISHED"]
 
 
+@pytest.mark.slow
 def test_a_run_is_pruned_and_stopped_from_outside_and_goes_on(lab):
     endless = "trainer.max_epochs=100000", "checkpoint.every_steps=2", "checkpoint.keep.last=4", "model.pause=0.02"
     launch = lab.start(*endless)

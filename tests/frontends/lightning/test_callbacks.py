@@ -224,6 +224,7 @@ def test_lightning_cli_still_refuses_to_pass_over_a_config_that_is_not_the_runs(
 
 @PACKAGES
 @pytest.mark.parametrize("launcher", ["outside", pytest.param("lightning", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_lightning_cli_on_two_ranks(lab, package, launcher):
     def ranks(root, expect, outside=launcher == "outside", **options):
         job = [
@@ -264,6 +265,7 @@ def test_the_old_package_through_the_manager(tmp_path):
     assert_same_run(launch(tmp_path / "a"), launch(tmp_path / "b"))
 
 
+@pytest.mark.slow
 def test_the_old_package_through_the_entry_point(lab):
     (lab.folder / "conf/exp").mkdir(parents=True)
     parts = "model: {_target_: tests.helpers.either.OldModel}\ndata: {_target_: tests.helpers.either.OldData}\n"

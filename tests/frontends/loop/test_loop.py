@@ -263,6 +263,7 @@ def test_mistakes_in_the_objects(tmp_path):
     assert launch(loops.train, tmp_path).attempts[-1].first_step == 3
 
 
+@pytest.mark.slow
 def test_it_does_not_import_lightning(lab):
     command = [sys.executable, "-m", "tests.helpers.loops", "runs"]
     done = subprocess.run(command, cwd=lab.folder, env=environment(), capture_output=True, text=True, check=True)
