@@ -36,6 +36,13 @@ class DamagedCheckpointError(ExpmgrError):
     """A checkpoint was read without any I/O error, and is not what its manifest describes."""
 
 
+class MismatchError(ExpmgrError):
+    """A resume has failed a check, and the config asks not to train on."""
+
+    def __str__(self) -> str:
+        return f"The resume is not exact: {self.args[0]}. To train on all the same, set resume.on_mismatch=warn."
+
+
 class TakenOverError(ExpmgrError):
     """A later attempt owns the run."""
 

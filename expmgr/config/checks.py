@@ -128,6 +128,8 @@ def _check_settings(settings: Settings) -> Iterator[ConfigError | None]:
     choices: list[tuple[str, Any, tuple[Any, ...]]] = [
         ("resume.mode", settings.resume.mode, ("auto", "require", "never")),
         ("resume.load", settings.resume.load, ("all", "weights")),
+        ("resume.on_mismatch", settings.resume.on_mismatch, ("warn", "refuse")),
+        ("resume.streams", settings.resume.streams, ("auto", "state", "replay")),
         ("preemption.requeue", preemption.requeue, ("auto", True, False)),
         ("preemption.cloud", preemption.cloud, (None, "aws", "gcp", "azure")),
         ("checkpoint.keep.mode", keep.mode, ("min", "max")),

@@ -74,6 +74,9 @@ class ResumeConfig:
     allow_resize: bool = False
     trust_pickle: bool = False
     exact: bool = True
+    on_mismatch: str = "warn"
+    unchecked: list[str] = field(default_factory=list)
+    streams: str = "auto"
 
 
 @dataclass

@@ -194,7 +194,10 @@ class StepCoordinator:
             own = Verdict.LEAVE_NOW if urgent else Verdict.LEAVE
         if self._role.failure():
             own = Verdict.FAIL
-        agreed, polls = self._group.all_reduce_max([own, self._window_may_be_too_long()])
+        flags = [own, self._window_may_be_too_long(), bool(self._role.undelivered)]
+        agreed, polls, undelivered = self._group.all_reduce_max(flags)
+        if undelivered:
+            self._deliver_reasons()
         verdict, self._polls_in_windows = Verdict(agreed), bool(polls)
         if verdict is Verdict.FAIL:
             self._checkpointer.raise_if_failed()
@@ -203,6 +206,13 @@ class StepCoordinator:
             notice = agree_on_notice(self._group, monitor)
             self._role.record_notice(notice, monitor.kill_time(notice))
         return verdict
+
+    def _deliver_reasons(self) -> None:
+        """Only rank 0 has a journal, and what another rank has found must reach it too."""
+        reasons, self._role.undelivered = self._role.undelivered, []
+        for rank, theirs in enumerate(self._group.gather(reasons)):
+            for reason in theirs if self._group.is_leader else ():
+                self._role.inexact_on_rank(rank, reason)
 
     def _is_too_long(self, seconds: float) -> bool:
         return seconds + self._role.save_seconds >= self._monitor.seconds_left() / _CAUTION

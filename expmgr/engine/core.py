@@ -28,7 +28,7 @@ class Engine:
         self.scope, self.spec, self.timer = scope, scope.spec, StepTimer()
         self.group = scope.hold(_joined(scope.on_fatal)) if world_size > 1 else Group()
         self.plan = scope.acquire(self.group, parts=parts, hardware=_describe_hardware(device))
-        self.role = Leader(scope.attempt, self.plan, self.spec.settings) if scope.attempt else Role()
+        self.role = Leader(scope.attempt, self.plan, self.spec.settings) if scope.attempt else Role(self.spec.settings)
 
     @property
     def state_name(self) -> str:

@@ -10,7 +10,7 @@ from expmgr.checkpoints.files import check_loadable
 from expmgr.checkpoints.writer import CheckpointWriter, Write
 from expmgr.config.schema import Settings
 from expmgr.engine import save_policy
-from expmgr.errors import ExpmgrError, TakenOverError
+from expmgr.errors import ExpmgrError, MismatchError, TakenOverError
 from expmgr.lifecycle.acquire import StartPlan
 from expmgr.platforms.notices import Notice
 from expmgr.runs import cadence
@@ -22,6 +22,11 @@ log = logging.getLogger(__name__)
 
 class Role:
     """A rank that has no attempt: it records nothing, decides nothing, and writes only its own shards."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.undelivered: list[str] = []  # this rank's reasons for inexactness, until rank 0 has been told
+        self._told: set[str] = set()
 
     @property
     def save_seconds(self) -> float:
@@ -37,7 +42,19 @@ class Role:
 
     def warn(self, message: str) -> None: ...
 
-    def inexact(self, reason: str) -> None: ...
+    def inexact(self, reason: str) -> None:
+        """Name a cause for which this run may not end as an uninterrupted one would. Any rank may, at any time."""
+        if reason not in self._told:
+            self._told.add(reason)
+            self.undelivered.append(reason)
+
+    def inexact_on_rank(self, rank: int, reason: str) -> None: ...
+
+    def mismatch(self, reason: str) -> None:
+        """As ``inexact``, for a check of the resume that has failed. Raises under ``resume.on_mismatch=refuse``."""
+        self.inexact(reason)
+        if self._settings.resume.on_mismatch == "refuse":
+            raise MismatchError(reason)
 
     def training_begins(self, step: int) -> None: ...
 
@@ -79,7 +96,8 @@ class Leader(Role):
     """Rank 0, which owns the attempt's journal and its checkpoint writer."""
 
     def __init__(self, attempt: ActiveAttempt, plan: StartPlan, settings: Settings) -> None:
-        self._attempt, self._plan, self._settings = attempt, plan, settings
+        super().__init__(settings)
+        self._attempt, self._plan = attempt, plan
         self._writer = CheckpointWriter(attempt, plan.checkpoint, plan.last_save_seconds)
         self._began = time.monotonic()
         self._first_position = Position(0)
@@ -107,7 +125,13 @@ class Leader(Role):
         self._attempt.warn(message)
 
     def inexact(self, reason: str) -> None:
+        self._told.add(reason)
         self._attempt.inexact(reason)
+
+    def inexact_on_rank(self, rank: int, reason: str) -> None:
+        if reason not in self._told:  # what all ranks find is said once
+            self._told.add(reason)
+            self._attempt.inexact(f"on rank {rank}, {reason}")
 
     def training_begins(self, step: int) -> None:
         self._began, self._first_position = time.monotonic(), Position(step)

@@ -1,12 +1,17 @@
 """What happened to a run, worked out from its journals. No I/O."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from expmgr.config.schema import Settings
+from expmgr.config.tree import flatten
 from expmgr.runs.identity import differences
 from expmgr.runs.journal import Line
 from expmgr.runs.records import Owner
+
+# An attempt of an earlier release lacks the later keys, which is no change of settings.
+_DEFAULTS = flatten(asdict(Settings()))
 
 
 @dataclass(frozen=True)
@@ -60,6 +65,7 @@ class Attempt:
     kept_seconds: float = 0.0  # spent on the other steps
     error: str | None = None
     inexact: list[str] = field(default_factory=list)  # why this attempt may depart from an uninterrupted run
+    audit: dict[str, Any] | None = None  # of a resume: how many values were `checked`, and the paths that `differs`
     skipped: dict[str, str] = field(default_factory=dict)  # damaged checkpoints, and what was wrong
     changed_config: list[str] = field(default_factory=list)  # an extension
     changed_settings: list[str] = field(default_factory=list)
@@ -153,8 +159,8 @@ def _with_all_losses(attempts: Sequence[Attempt], files: Sequence[AttemptFiles])
 
 def _attempt(files: AttemptFiles, previous: AttemptFiles | None) -> Attempt:
     owner, before = files.owner, (previous or files).owner
-    started, training, notice, ended, saved = (
-        last_event(files, kind) for kind in ("started", "training", "notice", "ended", "checkpoint")
+    started, training, notice, ended, saved, audit = (
+        last_event(files, kind) for kind in ("started", "training", "notice", "ended", "checkpoint", "audit")
     )
     progress = ended or files.last_progress or {}
     first_step = training.get("step", started.get("step"))
@@ -180,9 +186,12 @@ def _attempt(files: AttemptFiles, previous: AttemptFiles | None) -> Attempt:
         kept_seconds=max(progress.get("trained", 0.0), saved.get("trained", 0.0)),
         error=ended.get("error"),
         inexact=[line["reason"] for line in events(files, "inexact")],
+        audit={key: value for key, value in audit.items() if key not in ("event", "time")} or None,
         skipped=started.get("skipped", {}),
         changed_config=[str(change) for change in differences(before.identity, owner.identity)],
-        changed_settings=[str(change) for change in differences(before.settings, owner.settings)],
+        changed_settings=[
+            str(change) for change in differences(_DEFAULTS | before.settings, _DEFAULTS | owner.settings)
+        ],
         changed_code=changed_code(before.code, owner.code),
         warnings=[line["message"] for line in events(files, "warning")],
     )

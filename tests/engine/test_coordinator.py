@@ -57,11 +57,11 @@ class FakeAdapter:
 class FakeGroup(Group):
     """Rank 0 of two. The other rank's part in each all-reduce is ``peer``."""
 
-    size, peer, notice, reductions = 2, (0, 0), None, 0
+    size, peer, notice, reductions = 2, (0, 0, 0), None, 0
 
     def all_reduce_max(self, values):
         self.reductions += 1
-        return [max(pair) for pair in zip(values, self.peer, strict=True)] if len(values) == 2 else list(values)
+        return [max(pair) for pair in zip(values, self.peer, strict=True)] if len(values) == 3 else list(values)
 
     def gather(self, value):
         return [value, self.notice]
@@ -71,6 +71,7 @@ class FakeRole(Role):
     save_seconds, error, best = 1.0, None, False
 
     def __init__(self):
+        super().__init__(parse_settings({}))
         self.due, self.saved, self.warnings, self.notices = set(), [], [], []
 
     def failure(self):
@@ -184,7 +185,7 @@ def test_a_time_limit_leaves_room_for_a_step_and_a_save():
 def test_another_ranks_notice_is_everyones():
     rig = Rig(FakeGroup())
     rig.steps(2)
-    rig.group.peer, rig.group.notice = (Verdict.LEAVE, 1), Notice("SIGUSR1", received=1.5)
+    rig.group.peer, rig.group.notice = (Verdict.LEAVE, 1, 0), Notice("SIGUSR1", received=1.5)
     with pytest.raises(NoticeReceived):
         rig.steps(1)
     assert (rig.saves[0][:3], rig.role.notices) == ((2, "ready", "notice"), [("SIGUSR1", 31.5)])
