@@ -184,8 +184,12 @@ def prune(
 
 @app.command(context_settings={"ignore_unknown_options": True})
 def drill(
-    overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="OVERRIDES...", help="What follows `python -m expmgr.train`.")
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="-- COMMAND | OVERRIDES...",
+            help="Any command that trains with expmgr, or what follows `python -m expmgr.train`.",
+        ),
     ] = None,
     steps: Annotated[int | None, typer.Option(min=1, help="How many optimizer steps to train.")] = None,
     root: Annotated[str | None, typer.Option(help="Where to put the drill's runs.")] = None,
@@ -194,7 +198,7 @@ def drill(
     """Check that an experiment resumes exactly."""
     from expmgr.drill import command
 
-    raise typer.Exit(command(overrides or [], as_json=as_json, steps=steps, root=root))
+    raise typer.Exit(command(arguments or [], as_json=as_json, steps=steps, root=root))
 
 
 def _readable_runs(root: Storage) -> tuple[list[RunFolder], bool]:

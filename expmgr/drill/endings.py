@@ -6,10 +6,11 @@ from typing import Any
 from expmgr.checkpoints.files import read_state
 from expmgr.checkpoints.shards import REST_FILE
 from expmgr.drill.trace import Difference
+from expmgr.engine.adapter import KEY
 from expmgr.runs.folder import RunFolder
 from expmgr.state.trees import first_unequal_path
 
-# Callbacks and logged values are left out: a path or a time in them differs with no fault of the resume.
+# Of a Trainer's checkpoint. Callbacks are left out: a path or a time in them differs with no fault of the resume.
 _COMPARED = ("global_step", "state_dict", "optimizer_states", "lr_schedulers")
 
 
@@ -23,4 +24,5 @@ def _final_state(run: RunFolder) -> dict[str, Any]:
     path = Path(run.latest_checkpoint.path)
     # The drill wrote it a moment ago.
     state = read_state(path / REST_FILE if path.is_dir() else path, trust_pickle=True, name=path.name)
-    return {key: state[key] for key in _COMPARED if key in state}
+    keys = _COMPARED if "pytorch-lightning_version" in state else state.keys() - {KEY}
+    return {key: value for key, value in state.items() if key in keys}

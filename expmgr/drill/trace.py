@@ -1,14 +1,15 @@
 """The traces that the probe writes, and the first place where two of them part."""
 
 import json
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-# The environment, not the config, tells the probe what to do, so that every launch names the same run.
-TRACE_FOLDER, STRIKE = "EXPMGR_DRILL_TRACE", "EXPMGR_DRILL_STRIKE"
+from expmgr.engine.probe import TRACE_FOLDER
+from expmgr.runs.folder import RunFolder
 
-Trace = list[dict[str, Any]]
+Batch = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -18,36 +19,61 @@ class Difference:
     what: str
 
 
-def read_trace(folder: Path) -> Trace:
-    """All ranks' batches in training order. A batch that was trained again after a kill is there twice."""
-    lines = [
-        json.loads(line) | {"rank": int(file.stem.removeprefix("rank"))}
-        for file in sorted(folder.glob("rank*.jsonl"))
-        for line in file.read_text().split("\n")[:-1]
-    ]
-    return sorted(lines, key=_key)
+@dataclass(frozen=True)
+class Trace:
+    batches: list[Batch]  # of all ranks, in training order. One that was trained again after a kill is there twice
+    validations: list[int]  # the steps at which the last rank, which is the one that strikes, validated
+
+    @property
+    def steps(self) -> list[int]:
+        """The step counts at which a batch began."""
+        return sorted({batch["step"] for batch in self.batches})
+
+    @property
+    def epochs(self) -> int:
+        return len({batch["place"][0] for batch in self.batches})
+
+    @property
+    def second_epoch(self) -> int | None:
+        """The step at which it began."""
+        return next((batch["step"] for batch in self.batches if batch["place"][0] > self.batches[0]["place"][0]), None)
+
+    @property
+    def step_seconds(self) -> float:
+        """Of the longest step but the first, which also pays for warming up."""
+        seconds: dict[int, float] = defaultdict(float)
+        for batch in self.batches:
+            seconds[batch["step"]] += batch["seconds"] * (batch["rank"] == 0)
+        return max(list(seconds.values())[1:] or seconds.values(), default=0.0)
+
+
+def read_trace(run: RunFolder) -> Trace:
+    files = {int(file.stem.removeprefix("rank")): file for file in Path(run.path, TRACE_FOLDER).glob("rank*.jsonl")}
+    lines = [json.loads(line) | {"rank": rank} for rank in files for line in files[rank].read_text().split("\n")[:-1]]
+    validations = {line["validation"] for line in lines if "validation" in line and line["rank"] == max(files)}
+    return Trace(sorted((line for line in lines if "place" in line), key=_key), sorted(validations))
 
 
 def first_divergence(expected: Trace, found: Trace) -> Difference | None:
-    by_place = {_key(line): line for line in expected}
-    for line in found:
-        if difference := _compare(by_place.get(_key(line)), line):
+    by_place = {_key(batch): batch for batch in expected.batches}
+    for batch in found.batches:
+        if difference := _compare(by_place.get(_key(batch)), batch):
             return difference
-    trained = {_key(line) for line in found}
-    missing = next((line for line in expected if _key(line) not in trained), None)
+    trained = {_key(batch) for batch in found.batches}
+    missing = next((batch for batch in expected.batches if _key(batch) not in trained), None)
     return Difference(missing["step"], "order", f"{_where(missing)} was never trained") if missing else None
 
 
-def _compare(expected: dict[str, Any] | None, line: dict[str, Any]) -> Difference | None:
+def _compare(expected: Batch | None, batch: Batch) -> Difference | None:
     """In the order of cause and effect."""
-    step, where = line["step"], _where(line)
-    if expected is None or expected["step"] != step:
+    step, where = batch["step"], _where(batch)
+    if expected is None:
         return Difference(step, "order", f"{where} was trained out of turn")
-    if expected["batch"] != line["batch"]:
+    if expected["batch"] != batch["batch"]:
         return Difference(step, "batch", f"the data in {where}")
-    if name := _first_unlike(expected["generators"], line["generators"]):
+    if name := _first_unlike(expected["generators"], batch["generators"]):
         return Difference(step, "rng", f"the {name} random number generator before {where}")
-    if name := _first_unlike(expected["tensors"], line["tensors"]):
+    if name := _first_unlike(expected["tensors"], batch["tensors"]):
         return Difference(step, "tensor", f"{name} after {where}, from the same data and random numbers")
     return None
 
@@ -56,10 +82,10 @@ def _first_unlike(expected: dict[str, str], found: dict[str, str]) -> str | None
     return next((name for name in expected if expected[name] != found.get(name)), None)
 
 
-def _key(line: dict[str, Any]) -> tuple[int, ...]:
-    return *line["place"], line["rank"]
+def _key(batch: Batch) -> tuple[int, ...]:
+    return batch["step"], *batch["place"], batch["rank"]
 
 
-def _where(line: dict[str, Any]) -> str:
-    epoch, batch = line["place"]
-    return f"batch {batch} of epoch {epoch}" + (f" on rank {line['rank']}" if line["rank"] else "")
+def _where(batch: Batch) -> str:
+    epoch, *_, index = batch["place"]
+    return f"batch {index} of epoch {epoch}" + (f" on rank {batch['rank']}" if batch["rank"] else "")

@@ -12,6 +12,7 @@ from expmgr.distributed.group import RankGroup
 from expmgr.engine.adapter import TrainerAdapter
 from expmgr.engine.checkpointer import Checkpointer
 from expmgr.engine.coordinator import StepCoordinator
+from expmgr.engine.probe import Probe
 from expmgr.engine.roles import Leader, Role
 from expmgr.engine.step_timer import StepTimer
 from expmgr.engine.watchdog import Watchdog
@@ -29,6 +30,7 @@ class Engine:
         self.group = scope.hold(_joined(scope.on_fatal)) if world_size > 1 else Group()
         self.plan = scope.acquire(self.group, parts=parts, hardware=_describe_hardware(device))
         self.role = Leader(scope.attempt, self.plan, self.spec.settings) if scope.attempt else Role(self.spec.settings)
+        self.probe = scope.drill and Probe(scope.drill, scope, self.group, self.role, self.plan.attempt, device)
 
     @property
     def state_name(self) -> str:

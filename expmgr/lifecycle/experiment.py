@@ -10,6 +10,7 @@ from expmgr.config import hydra_job, plain
 from expmgr.errors import ConfigError, explained_io_errors
 from expmgr.lifecycle import claim
 from expmgr.lifecycle.acquire import announce_finished
+from expmgr.lifecycle.drill_orders import DrillOrders
 from expmgr.platforms import detect_platform
 from expmgr.runs import provenance, resolution
 from expmgr.runs.folder import RunFolder, find_folder
@@ -24,6 +25,7 @@ class Experiment:
     def __init__(self, resolved: Mapping[str, Any], unresolved: Mapping[str, Any], ignore: Iterable[str] = ()) -> None:
         console.show_log()
         self.started, self.platform, self.sweep = time.time(), detect_platform(), hydra_job.sweep_label()
+        self.drill = DrillOrders.from_environment()
         seed = provenance.seed_in_effect() if resolved.get("seed", 0) is None else resolved.get("seed", 0)
         self._written = {**resolved, "seed": seed}
         self._unresolved, self._ignore = unresolved, tuple(ignore)
@@ -44,7 +46,8 @@ class Experiment:
 
         def spec_of(config: dict[str, Any]) -> RunSpec:
             defaults = {"default_root": self.platform.default_root, "default_name": self._default_name}
-            spec = RunSpec.of(config | sections, self._unresolved, variables=self._ignore, **defaults)
+            config = self.drill.confine(config | sections) if self.drill else config | sections
+            spec = RunSpec.of(config, self._unresolved, variables=self._ignore, **defaults)
             return spec if trainer is None else spec.with_trainer(trainer)
 
         spec = spec_of(self.config)

@@ -10,6 +10,7 @@ from expmgr.errors import Interrupted, Preempted, explained_io_errors
 from expmgr.lifecycle import finalize
 from expmgr.lifecycle.acquire import StartPlan, acquire
 from expmgr.lifecycle.agreement import agree_on_plan
+from expmgr.lifecycle.drill_orders import END_NOTICE
 from expmgr.lifecycle.experiment import Experiment
 from expmgr.lifecycle.group import Group
 from expmgr.platforms.monitor import PreemptionMonitor, remember_peers
@@ -30,7 +31,7 @@ class AttemptScope:
     """
 
     def __init__(self, experiment: Experiment, monitor: PreemptionMonitor, held: ExitStack) -> None:
-        self.spec, self.monitor = experiment.spec, monitor
+        self.spec, self.drill, self.monitor = experiment.spec, experiment.drill, monitor
         self.attempt: ActiveAttempt | None = None
         self.training = False  # from then on there is work to lose
         self._experiment, self._held, self._group = experiment, held, Group()
@@ -90,6 +91,8 @@ class AttemptScope:
         outcome = self._group.broadcast(outcome)
         # The interpreter's last collections walk all that torch has imported, which takes over a second of the grace.
         atexit.register(gc.freeze)
+        if notice.source == END_NOTICE:
+            return Interrupted(0)
         return Preempted() if outcome == "preempted" else Interrupted()
 
     def finalize_failure(self, error: BaseException) -> None:
@@ -126,3 +129,5 @@ def attempt_scope(experiment: Experiment, *, world_size: int, local_rank: int) -
             scope.finalize_failure(error)
             raise
         scope.finalize()
+    if scope.drill:  # the rest of the script would test, export or upload a model of a few steps
+        raise SystemExit(0)

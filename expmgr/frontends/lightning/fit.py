@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from expmgr.engine.core import Engine
 from expmgr.frontends.lightning import children, connectors, loggers, loops, support
 from expmgr.frontends.lightning.compat import Callback, Trainer, callbacks_of, extended, is_a, package_of
+from expmgr.frontends.lightning.drilled import Drilled
 from expmgr.frontends.lightning.driver import Driver
 from expmgr.frontends.lightning.hyperparameters import without_secrets
 from expmgr.frontends.lightning.saved_config import KeepSavedConfig
@@ -38,6 +39,7 @@ def managed_fit(experiment: Experiment, trainer: Trainer, arguments: FitArgument
     support.refuse_unsupported(trainer)
     spec, pl, data = experiment.spec, package_of(trainer), arguments.data
     mask = partial(without_secrets, secrets=spec.secrets)
+    drilled = experiment.drill and extended(pl.Callback, Drilled)(trainer, experiment.drill)
     with attempt_scope(experiment, world_size=trainer.world_size, local_rank=trainer.local_rank) as scope:
         scope.hold(children.supervised())
         with ExitStack() as stack:
@@ -51,10 +53,14 @@ def managed_fit(experiment: Experiment, trainer: Trainer, arguments: FitArgument
                 stack.enter_context(loops.driven(trainer, driver))
                 stack.enter_context(_first_callback(trainer, driver))
                 journal.record = engine.role.record_metrics
+                if drilled:
+                    drilled.probe = engine.probe
                 return dict(driver.load())
 
             stack.enter_context(connectors.connected(trainer, start, mask, scope.on_fatal))
             stack.enter_context(_first_callback(trainer, extended(pl.Callback, KeepSavedConfig)(spec)))
+            if drilled:
+                stack.enter_context(_first_callback(trainer, drilled))
             journal = stack.enter_context(loggers.journaled(trainer, version=spec.id))
             for owner in (arguments.model, data if is_a(data, "LightningDataModule") else None):
                 stack.enter_context(loggers.logged_hyperparameters(owner, mask))

@@ -22,6 +22,7 @@ from expmgr.engine.adapter import KEY, Tree
 from expmgr.engine.core import Engine
 from expmgr.errors import ConfigError, ExpmgrError
 from expmgr.frontends.loop.adapter import Cursor, LoopAdapter, LoopRankState
+from expmgr.frontends.loop.drilled import Drilled
 from expmgr.frontends.loop.objects import StatefulObjects
 from expmgr.frontends.loop.passes import Slot, as_the_script_expects
 from expmgr.lifecycle.experiment import Experiment
@@ -41,6 +42,7 @@ class Loop:
         self._objects, self._engine = objects, engine
         self._adapter = LoopAdapter(objects, engine)
         self._coordinator = engine.coordinator(self._adapter)
+        self._drilled = engine.probe and Drilled(engine.probe, self._adapter, objects)
         self.state, self.batch_index = self._adapter.values, 0
         self._finished = engine.plan.attempt is None
         self._phases, self._calls = itertools.count(), itertools.count()
@@ -101,6 +103,8 @@ class Loop:
         self._adapter.unmark("the step had been taken, and the next boundary not reached")
         self._coordinator.count_step()
         self.log(**metrics)
+        if self._drilled:
+            self._drilled.stepped()
         if self._open_passes:
             return
         self._steps_outside_passes += 1
@@ -122,7 +126,7 @@ class Loop:
         self._open_passes += 1
         try:
             if self._open_passes > 1:
-                source = self._adapter.slots.validation_batches(given, self.global_step)
+                source = self._validation(given)
             else:
                 source = self._pass(given) if self._in_epoch else self._pass_as_an_epoch(given)
             for batch in source:
@@ -168,20 +172,26 @@ class Loop:
         slot = adapter.slots[call]
         target = self._saved.cursor.call if self._saved else None
         if target is not None and call < target:  # a validation is run again, since the script may need its result
-            yield from () if slot.trains else adapter.slots.validation_batches(given, self.global_step)
+            yield from () if slot.trains else self._validation(given)
             return
         adapter.cursor = adapter.cursor._replace(call=call)
         trains = target is not None or (adapter.is_in_training_mode() if slot.trains is None else slot.trains)
         yield from self._read(slot, given, resumed=target is not None, trains=trains)
 
+    def _validation(self, given: Sequence[Any]) -> Iterator[Any]:
+        batches = self._adapter.slots.validation_batches(given, self.global_step)
+        return self._drilled.validation(batches) if self._drilled else batches
+
     def _read(self, slot: Slot, given: Sequence[Any], *, resumed: bool, trains: bool) -> Iterator[Any]:
-        adapter, coordinator = self._adapter, self._coordinator
+        adapter, coordinator, drilled = self._adapter, self._coordinator, self._drilled
         self._resume()
         feed = slot.open(given, adapter.epoch, resumed=resumed and self._engine.spec.settings.resume.exact)
         slot.trains, first_step = trains, self.global_step
         if trains and not coordinator.has_stepped:
             coordinator.save_if_best()
         while not feed.exhausted:
+            if drilled and drilled.ends_pass(feed.done, trains=slot.trains, stepped=coordinator.has_stepped):
+                break
             if slot.trains and coordinator.has_stepped:
                 self._boundary()
             if (batches := feed.next()) is END:
@@ -189,7 +199,11 @@ class Loop:
             self.batch_index = feed.done - 1
             if slot.trains:
                 adapter.batch_begins()
+            if drilled:
+                drilled.batch_begins(self.batch_index, batches, trains=slot.trains)
             yield batches
+            if drilled:
+                drilled.batch_ends()
             slot.trains = slot.trains or self.global_step > first_step
         slot.trains = resumed or self.global_step > first_step
         if slot.trains and coordinator.has_stepped:

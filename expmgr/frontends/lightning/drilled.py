@@ -1,0 +1,76 @@
+"""A Trainer in a drill: short epochs, no writes to the user's folders or services, and hooks that tell the probe."""
+
+import os
+from typing import Any
+
+from expmgr.engine.probe import Probe
+from expmgr.frontends.lightning.compat import Callback, LightningModule, Trainer, callbacks_of, fabric_of, is_a
+from expmgr.lifecycle.drill_orders import VALIDATION_BATCHES, DrillOrders
+
+
+class Drilled(Callback):
+    """Changes its trainer for good, since a drill ends the process with the run."""
+
+    belongs_to_expmgr = True
+
+    def __init__(self, trainer: Trainer, orders: DrillOrders) -> None:
+        self._folder = os.path.join(orders.root, ".files")
+        self._files = fabric_of(trainer).utilities.cloud_io.get_filesystem(self._folder)
+        self.probe: Probe  # set once the run is claimed
+        _shorten(trainer, orders)
+        self._confine_loggers(trainer)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """By now the model has added its own callbacks, and none has looked at its folder."""
+        writers: list[Any] = [*callbacks_of(trainer), vars(trainer)["profiler"]]
+        for number, writer in enumerate(writers):
+            if (is_a(writer, "Checkpoint") or is_a(writer, "Profiler")) and getattr(writer, "dirpath", None):
+                writer.dirpath = os.path.join(self._folder, f"{type(writer).__name__}-{number}")
+                if hasattr(writer, "_fs"):
+                    writer._fs = self._files
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        self.probe.batch_begins(trainer.global_step, (trainer.current_epoch, batch_idx), batch)
+
+    def on_before_optimizer_step(self, trainer: Trainer, *_: Any) -> None:
+        self.probe.before_update(trainer.global_step)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        self.probe.batch_ends(trainer.global_step, {"": pl_module})
+
+    def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if not trainer.sanity_checking:
+            self.probe.in_validation(trainer.global_step)
+
+    def _confine_loggers(self, trainer: Trainer) -> None:
+        """Lightning's file loggers are moved. Nothing is known of where another writes, so it is left out."""
+        vars(trainer)["_default_root_dir"] = self._folder
+        trainer.loggers = [
+            each for each in trainer.loggers if is_a(each, "CSVLogger") or is_a(each, "TensorBoardLogger")
+        ]
+        for logger in trainer.loggers:
+            vars(logger).update(_root_dir=self._folder, _save_dir=self._folder, _fs=self._files, _experiment=None)
+            if os.path.isabs(logger.name or ""):
+                vars(logger)["_name"] = ""
+
+
+def _shorten(trainer: Trainer, orders: DrillOrders) -> None:
+    """Cut epochs and validations short, and have a validation in each epoch."""
+    given = {key.removeprefix("trainer.") for key in orders.given}
+    if "limit_train_batches" not in given:
+        batches = orders.epoch_steps(trainer.max_epochs) * trainer.accumulate_grad_batches
+        trainer.limit_train_batches = _at_most(trainer.limit_train_batches, batches)
+    if "limit_val_batches" not in given:
+        trainer.limit_val_batches = _at_most(trainer.limit_val_batches, VALIDATION_BATCHES)
+    interval, epoch = trainer.val_check_interval, trainer.limit_train_batches
+    if not given & {"val_check_interval", "check_val_every_n_epoch"}:
+        trainer.check_val_every_n_epoch = trainer.check_val_every_n_epoch and 1
+    elif trainer.check_val_every_n_epoch is None:
+        return
+    if isinstance(interval, int) and isinstance(epoch, int):  # Lightning refuses one that is longer than the epoch
+        trainer.val_check_interval = min(interval, max(epoch, 1))
+
+
+def _at_most(limit: float, batches: int) -> float:
+    """To Lightning an int is a number of batches, and a float a share of them."""
+    return min(limit, batches) if isinstance(limit, int) or not limit else batches
