@@ -4,6 +4,7 @@ import gc
 import io
 import pickle
 import zipfile
+from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
@@ -17,18 +18,26 @@ from expmgr.console import Advance
 from expmgr.errors import ExpmgrError
 from expmgr.runs.digests import HashingSink
 from expmgr.runs.manifest import FileDigest
-from expmgr.state.trees import map_leaves, portable
+from expmgr.state.trees import portable
 from expmgr.storage import Storage
 
 _GATHERED_BYTES = 1 << 18
-# Arrays are data and run no code, and users' own states (a NumPy generator's, say) are full of them.
-_NUMPY: list[Any] = [
+_USUAL = frozenset({int, float, bool, str, bytes, type(None), torch.Tensor, torch.nn.Parameter})
+# These are data and run no code. Users' own states (a NumPy generator's, say) are full of arrays.
+_DATA: list[Any] = [
+    deque,
+    torch.nn.UninitializedParameter,
+    torch.nn.UninitializedBuffer,
     np.ndarray,
     np.dtype,
     np.empty(0).__reduce__()[0],
     np.float32(0).__reduce__()[0],
     *(type(np.dtype(code)) for code in "?bhilBHILefdFDSU"),
 ]
+
+
+class UnsafeStateError(ExpmgrError):
+    """The state can be saved, and will load only under ``resume.trust_pickle``."""
 
 
 def write_state(storage: Storage, key: str, checkpoint: dict[str, Any], size: int, advance: Advance) -> FileDigest:
@@ -64,12 +73,25 @@ def read_state(path: Path, *, trust_pickle: bool, name: str) -> dict[str, Any]:
     return state
 
 
-def check_loadable(checkpoint: dict[str, Any], *, trust_pickle: bool) -> None:
-    """Try a save and a load of all but the tensors' contents, so that no run finds out only when it must resume."""
-    empty, file = torch.empty(0), io.BytesIO()
-    hollow = map_leaves(portable(checkpoint), lambda leaf: empty if type(leaf) is torch.Tensor else leaf)
+def unusual_parts(checkpoint: dict[str, Any]) -> list[Any]:
+    """All that is not a tensor, a plain value or a plain container, and so may fail to be saved or loaded."""
+    found, pending = [], [portable(checkpoint)]
+    while pending:
+        item = pending.pop()
+        if type(item) in (dict, OrderedDict, Counter):
+            pending += (*item, *item.values())
+        elif type(item) in (list, tuple):
+            pending += item
+        elif (type(item) not in _USUAL or (type(item) is bytes and not item)) and not hasattr(item, "to_local"):
+            found.append(item[:0] if type(item) is np.ndarray and item.ndim and not item.dtype.hasobject else item)
+    return found
+
+
+def check_loadable(parts: list[Any], *, trust_pickle: bool) -> None:
+    """Try a save and a load of a state's ``unusual_parts``, so that no run finds out only when it must resume."""
+    file = io.BytesIO()
     try:
-        torch.save(hollow, file)
+        torch.save(parts, file)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise ExpmgrError(
             f"The training state cannot be saved: {error}. Have each state_dict return tensors and plain values."
@@ -80,7 +102,7 @@ def check_loadable(checkpoint: dict[str, Any], *, trust_pickle: bool) -> None:
         with _safe_load():
             torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     except pickle.UnpicklingError as error:
-        raise ExpmgrError(
+        raise UnsafeStateError(
             f"The training state holds {_unsafe_objects(io.BytesIO(file.getvalue()))}, which a safe load refuses, so "
             "the run could not be resumed. Have each state_dict return tensors and plain values, "
             "or set resume.trust_pickle=true."
@@ -129,7 +151,7 @@ def collector_paused() -> Iterator[None]:
 def _safe_load() -> AbstractContextManager[None]:
     # Leaving the block withdraws these, so those that the user allowed are not named again.
     allowed = torch.serialization.get_safe_globals()
-    return torch.serialization.safe_globals([item for item in _NUMPY if item not in allowed])
+    return torch.serialization.safe_globals([item for item in _DATA if item not in allowed])
 
 
 def _unsafe_objects(file: Path | io.BytesIO) -> str:

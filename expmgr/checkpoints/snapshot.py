@@ -1,7 +1,7 @@
 """One copy of the state, in buffers that are reused, from which a save goes on while training does."""
 
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import psutil
 import torch
 
-from expmgr.state.trees import copy_leaf, map_leaves
+from expmgr.state.trees import address_of, copy_leaf, map_leaves
 
 _MEMORY_HEADROOM = 1.25
 
@@ -35,7 +35,7 @@ class Snapshot:
     def take(self, checkpoint: dict[str, Any], late: Collection[str]) -> dict[str, Any]:
         """Copy a checkpoint. The tensors under the ``late`` keys hold nothing until ``fill`` has run."""
         spare, self._buffers = self._buffers[::-1], []
-        shared: dict[tuple[Any, ...], torch.Tensor] = {}
+        shared: dict[Hashable, torch.Tensor] = {}
         pairs: list[Pair] = []
 
         def place(leaf: Any) -> Any:
@@ -46,7 +46,7 @@ class Snapshot:
             ):
                 return copy_leaf(leaf)
             # Tied weights stay one tensor.
-            alias = (leaf.device, leaf.data_ptr(), leaf.dtype, leaf.shape, leaf.stride())
+            alias = address_of(leaf) or id(leaf)
             if alias not in shared:
                 buffer = spare.pop() if spare else None
                 if buffer is None or (buffer.dtype, buffer.shape) != (leaf.dtype, leaf.shape):

@@ -84,6 +84,13 @@ class Secrets:
                 text = text.replace(value, MASK)
         return mask_uri(text)
 
+    def hides_attribute(self, name: str, *, is_text: bool) -> bool:
+        """Whether an object's attribute or a dict's key of this name is taken to hold a secret."""
+        by_config = any(key.rpartition(".")[2] == name.lstrip("_") for key in self.named)
+        return (
+            by_config or bool(_SECRET_SECTION.search(name)) or self._hides(name.lstrip("_"), "text" if is_text else 1)
+        )
+
     def _hides(self, key: str, value: Any) -> bool:
         if value is None or isinstance(value, bool) or (isinstance(value, str | dict) and not value):
             return False

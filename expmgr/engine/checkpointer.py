@@ -15,7 +15,7 @@ from expmgr.lifecycle.group import Group
 from expmgr.runs.catalog import CHECKPOINTS
 from expmgr.runs.manifest import Manifest, Position
 from expmgr.state.rollback import CannotRollBackError
-from expmgr.state.trees import portable, to_device
+from expmgr.state.trees import portable
 from expmgr.storage import Storage
 
 
@@ -87,6 +87,7 @@ class Checkpointer:
         if not self._adapter.weights_are_finite():
             raise CannotRollBackError("the weights are not finite")
         self._save(request, captured, background=False)
+        self.raise_if_failed()
 
     def raise_if_failed(self) -> None:
         if error := self._group.broadcast(self._role.failure()):
@@ -98,7 +99,7 @@ class Checkpointer:
     def _save(self, request: SaveRequest, captured: CapturedState | None, *, background: bool) -> None:
         late = [] if captured else self._adapter.keys_at_rest()
         shared, header, own = captured or self._adapter.capture()
-        ranks = self._group.gather(to_device(portable(vars(own)), "cpu"))
+        ranks = self._group.gather(own.without_the_leaders(self._group).to_saved())
         checkpoint = shared | {KEY: header | {"stage": request.position.stage.name.lower(), "ranks": ranks}}
         draft, trained = self.draft(request), self._timer.trained
         if split := self._adapter.split_shards(checkpoint):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
-from expmgr.checkpoints.files import check_loadable
+from expmgr.checkpoints.files import UnsafeStateError, check_loadable, unusual_parts
 from expmgr.checkpoints.writer import CheckpointWriter, Write
 from expmgr.config.schema import Settings
 from expmgr.engine import save_policy
@@ -64,6 +64,8 @@ class Role:
 
     def record_notice(self, notice: Notice, kill_time: float | None) -> None: ...
 
+    def record_audit(self, checked: int, differs: list[str]) -> None: ...
+
     def record_result(self, metrics: Mapping[str, float]) -> None: ...
 
     def training_ended(self) -> None: ...
@@ -101,6 +103,7 @@ class Leader(Role):
         self._writer = CheckpointWriter(attempt, plan.checkpoint, plan.last_save_seconds)
         self._began = time.monotonic()
         self._first_position = Position(0)
+        self._checked_kinds: set[type] = set()
         self._unloadable: ExpmgrError | None = None
         self._interval_chosen_for: float | None = None
         self._interval = self._announced_interval = 0.0
@@ -150,6 +153,9 @@ class Leader(Role):
         self._attempt.note_notice(notice.source, notice.received)
         self._attempt.storage.give_up_at(kill_time)
 
+    def record_audit(self, checked: int, differs: list[str]) -> None:
+        self._attempt.journal.event("audit", checked=checked, differs=differs)
+
     def record_result(self, metrics: Mapping[str, float]) -> None:
         self._attempt.journal.event("result", metrics=metrics)
 
@@ -179,16 +185,13 @@ class Leader(Role):
         self._writer.make_way(position, seconds_left)
 
     def write(self, draft: Manifest, checkpoint: dict[str, Any], trained: float, late: Collection[str] | None) -> None:
-        first = self._is_first(draft)
-        self._writer.write(draft, checkpoint, trained, None if first else late)
-        if first:
-            self._check_loadable(checkpoint)
+        if self._may_write(draft, checkpoint):
+            first = not self._attempt.kept and draft.reason == "periodic"  # a storage that fails should show at once
+            self._writer.write(draft, checkpoint, trained, None if first else late)
 
     def write_shards(self, draft: Manifest, rest: dict[str, Any], trained: float, write: Write) -> None:
-        first = self._is_first(draft)
+        self._may_write(draft, rest)  # the other ranks are already writing
         self._writer.commit(draft, trained, write)
-        if first:
-            self._check_loadable(rest)
 
     def wait_until_copied(self) -> None:
         self._writer.wait_until_copied()
@@ -196,14 +199,24 @@ class Leader(Role):
     def wait_until_written(self) -> None:
         self._writer.wait()
 
-    def _is_first(self, draft: Manifest) -> bool:
-        return not self._attempt.kept and draft.reason == "periodic"
-
-    def _check_loadable(self, checkpoint: dict[str, Any]) -> None:
+    def _may_write(self, draft: Manifest, checkpoint: dict[str, Any]) -> bool:
+        """Whether it can be saved at all. One that a safe load refuses is written, and never passed off as good."""
+        parts, trust = unusual_parts(checkpoint), self._settings.resume.trust_pickle
+        kinds = set(map(type, parts))
         try:
-            check_loadable(checkpoint, trust_pickle=self._settings.resume.trust_pickle)
+            if parts and not (trust and kinds <= self._checked_kinds):
+                check_loadable(parts, trust_pickle=trust)
+        except UnsafeStateError as error:
+            # Training that is well under way goes on: its checkpoints load once the setting is made.
+            if draft.reason == "notice" or (not self._attempt.kept and draft.reason != "final"):
+                self._unloadable = error
+            elif not kinds <= self._checked_kinds:
+                self.warn(str(error))
         except ExpmgrError as error:
             self._unloadable = error
+            return False
+        self._checked_kinds |= kinds
+        return True
 
     def _seconds_between_saves(self) -> float | None:
         if (configured := self._settings.checkpoint.every_seconds) != "auto":

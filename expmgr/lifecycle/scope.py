@@ -34,7 +34,7 @@ class AttemptScope:
         self.spec, self.drill, self.monitor = experiment.spec, experiment.drill, monitor
         self.attempt: ActiveAttempt | None = None
         self.training = False  # from then on there is work to lose
-        self._experiment, self._held, self._group = experiment, held, Group()
+        self.experiment, self._held, self._group = experiment, held, Group()
         self._copies = held.enter_context(ExitStack())
         self._publisher = Publisher(self.spec.storage.url, self.spec.settings.mlflow.tracking_uri)
 
@@ -44,7 +44,7 @@ class AttemptScope:
 
     def acquire(self, group: Group, *, parts: Iterable[object], hardware: str) -> StartPlan:
         """Claim the run, with all ranks. ``parts`` are the objects whose source files the result depends on."""
-        experiment, platform, self._group = self._experiment, self._experiment.platform, group
+        experiment, platform, self._group = self.experiment, self.experiment.platform, group
 
         def decide() -> StartPlan:
             self.monitor.learn_deadline()
@@ -85,7 +85,7 @@ class AttemptScope:
         notice, outcome = self.monitor.inbox.notice, ""
         assert notice
         if self._group.is_leader:
-            outcome = finalize.noticed(self.attempt, notice, self._experiment.platform, self.spec.settings)
+            outcome = finalize.noticed(self.attempt, notice, self.experiment.platform, self.spec.settings)
             self._publisher.close(_MLFLOW_SECONDS_IN_A_HURRY)
         # A launcher may kill every rank when the first one leaves, so none does before rank 0 is done.
         outcome = self._group.broadcast(outcome)

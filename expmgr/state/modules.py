@@ -8,7 +8,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn.parameter import is_lazy
 
 from expmgr.state.rank_state import RankState
-from expmgr.state.trees import LazyCopier, local_part, map_leaves, tensors_in
+from expmgr.state.trees import LazyCopier, address_of, local_part, map_leaves, tensors_in
 
 
 class ModuleIndex:
@@ -32,11 +32,30 @@ class ModuleIndex:
     def buffers(self) -> dict[str, torch.Tensor]:
         return {name: b for prefix, root in self._roots.items() for name, b in root.named_buffers(prefix=prefix)}
 
+    def state_names(self) -> list[str]:
+        """The keys of the tensors in a ``state_dict``, without calling one, whose hooks may do anything."""
+        return [
+            f"{prefix}.{name}".lstrip(".")
+            for prefix, module in self.modules.items()
+            for name, tensor in (module._parameters | module._buffers).items()
+            if tensor is not None and name not in module._non_persistent_buffers_set
+        ]
+
     def is_materialised(self) -> bool:
         return not any(map(is_lazy, (*self.buffers().values(), *self.parameters.values())))
 
     def weights_are_finite(self) -> bool:
-        return all(torch.isfinite(local_part(weights)).all() for weights in self.parameters.values())
+        return all(
+            is_lazy(weights) or torch.isfinite(local_part(weights)).all() for weights in self.parameters.values()
+        )
+
+    def inexact_reasons(self, device: torch.device) -> list[str]:
+        recurrent = [(name, module) for name, module in self.modules.items() if isinstance(module, torch.nn.RNNBase)]
+        return [
+            f"cuDNN keeps the random state of the dropout in {name} to itself. Stack single layers with nn.Dropout"
+            for name, module in recurrent
+            if module.dropout and module.num_layers > 1 and device.type == "cuda" and torch.backends.cudnn.enabled
+        ]
 
     def eval_mode(self) -> list[str]:
         return [name for name, module in self.modules.items() if not module.training]
@@ -60,11 +79,11 @@ class ModuleIndex:
             module.training = name not in eval_mode
         for name, parameter in self.parameters.items():
             if frozen is not None:
-                parameter.requires_grad_(name not in frozen)
+                parameter.requires_grad = name not in frozen
             if name in own.gradients:
                 parameter.grad = _gradient_for(parameter, own.gradients[name])
         for name, value in own.buffers.items():
-            buffers[name].copy_(value)
+            buffers[name].detach().copy_(value)
 
     def _capture_metric(self, metric: Any) -> dict[str, Any]:
         # A list of predictions only grows, so its tensors need no copies.
@@ -85,12 +104,16 @@ def _gradient_for(parameter: torch.Tensor, saved: torch.Tensor) -> torch.Tensor:
 
 def release_mapped_file(optimizers: Iterable[torch.optim.Optimizer], loaded: Any) -> None:
     """On a CPU an optimizer adopts the ``loaded`` tensors, which would pin their mapped file on disk for good."""
-    mapped = {tensor.data_ptr() for tensor in tensors_in(loaded) if type(tensor) is torch.Tensor}
+    mapped = {address_of(_memory(tensor)) for tensor in tensors_in(loaded)} - {None}
 
     def own(leaf: Any) -> Any:
-        return leaf.clone() if type(leaf) is torch.Tensor and leaf.data_ptr() in mapped else leaf
+        return leaf.clone() if type(leaf) is torch.Tensor and address_of(_memory(leaf)) in mapped else leaf
 
     for optimizer in optimizers:
         for state in optimizer.state.values():
             if isinstance(state, dict):
                 state.update(map_leaves(state, own))
+
+
+def _memory(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor._values() if tensor.is_sparse else tensor

@@ -30,7 +30,7 @@ def derive_seed(*parts: int | str) -> int:
 
 def capture_rng(device: torch.device) -> dict[str, Any]:
     """In a form that ``weights_only=True`` loads."""
-    name, keys, *rest = _get_state(np.random)
+    name, keys, *rest = get_state(np.random)
     state = {
         "torch": torch.get_rng_state(),
         "python": random.getstate(),
@@ -43,7 +43,7 @@ def capture_rng(device: torch.device) -> dict[str, Any]:
 
 def restore_rng(state: dict[str, Any], device: torch.device) -> None:
     name, keys, *rest = state["numpy"]
-    _set_state(np.random, (name, keys.numpy().astype(np.uint32), *rest))
+    set_state(np.random, (name, keys.numpy().astype(np.uint32), *rest))
     torch.set_rng_state(state["torch"])
     random.setstate(state["python"])
     if device.type != "cpu" and device.type in state:
@@ -54,7 +54,7 @@ def restore_rng(state: dict[str, Any], device: torch.device) -> None:
 def seeded(seed: int, owned: Sequence[Any] = ()) -> Iterator[None]:
     """Inside, the global CPU generators and the ``owned`` ones start from ``seed``. Outside, they have not moved."""
     generators = (*_GLOBAL, *owned)
-    outer = [_get_state(generator) for generator in generators]
+    outer = [get_state(generator) for generator in generators]
     _seed_all(generators, seed)
     try:
         yield
@@ -69,30 +69,30 @@ class RandomStream:
         self._generators = (*_GLOBAL, *owned)
         self._outer: list[Any] = []
         with seeded(seed, owned):
-            self._inner = [_get_state(generator) for generator in self._generators]
+            self._inner = [get_state(generator) for generator in self._generators]
 
     def __enter__(self) -> None:
-        self._outer = [_get_state(generator) for generator in self._generators]
+        self._outer = [get_state(generator) for generator in self._generators]
         _set_all(self._generators, self._inner)
 
     def __exit__(self, *_: object) -> None:
-        self._inner = [_get_state(generator) for generator in self._generators]
+        self._inner = [get_state(generator) for generator in self._generators]
         _set_all(self._generators, self._outer)
 
 
 def digest_generators(generators: Iterable[Any]) -> int:
-    states = (_get_state(generator) for generator in generators)
+    states = (get_state(generator) for generator in generators)
     with np.printoptions(threshold=10_000):
         return derive_seed(*(repr(state.tolist() if isinstance(state, torch.Tensor) else state) for state in states))
 
 
-def _get_state(generator: Any) -> Any:
+def get_state(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     return generator.get_state() if hasattr(generator, "get_state") else generator.getstate()
 
 
-def _set_state(generator: Any, state: Any) -> None:
+def set_state(generator: Any, state: Any) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif hasattr(generator, "set_state"):
@@ -103,7 +103,7 @@ def _set_state(generator: Any, state: Any) -> None:
 
 def _set_all(generators: Sequence[Any], states: Sequence[Any]) -> None:
     for generator, state in zip(generators, states, strict=True):
-        _set_state(generator, state)
+        set_state(generator, state)
 
 
 def _seed_all(generators: Sequence[Any], seed: int) -> None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from expmgr.runs.manifest import Position, Stage
 from expmgr.state.modules import ModuleIndex
@@ -72,7 +73,11 @@ class Rollback(Generic[Own]):
         watched = list[torch.Tensor](self._index.parameters.values())
 
         def hold(leaf: Any) -> Any:
-            if isinstance(leaf, torch.Tensor) and leaf.numel() * leaf.element_size() > _COPIED_BYTES:
+            if (
+                isinstance(leaf, torch.Tensor)
+                and not is_lazy(leaf)
+                and leaf.numel() * leaf.element_size() > _COPIED_BYTES
+            ):
                 watched.append(leaf)
                 return leaf
             return copy_leaf(leaf)

@@ -1,13 +1,17 @@
 """Walks over the nested dicts, lists and tensors that checkpoints are made of."""
 
 import copy
-from collections import Counter, OrderedDict
-from collections.abc import Callable, Mapping
+import pickle
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Collection, Hashable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from omegaconf import DictConfig, ListConfig, OmegaConf
+from torch.nn.parameter import is_lazy
 
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
 _CONTAINERS = frozenset({dict, list, tuple, OrderedDict, Counter})
@@ -69,7 +73,22 @@ def update_in_place(live: Any, saved: Any) -> Any:
 
 
 def copy_leaf(leaf: Any) -> Any:
-    return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else copy.deepcopy(leaf)
+    if isinstance(leaf, torch.Tensor) and not is_lazy(leaf):
+        return leaf.detach().clone()
+    try:
+        return copy.deepcopy(leaf)
+    except RuntimeError:
+        with _CopyingResults():
+            return copy.deepcopy(leaf)
+
+
+class _CopyingResults(torch.overrides.TorchFunctionMode):
+    """Torch refuses to deep-copy the result of a computation, which an object in a state may well hold."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **kwargs or {})
 
 
 def copied(tree: Any) -> Any:
@@ -91,21 +110,49 @@ class LazyCopier:
         return last[2]
 
 
-def is_plain(tree: Any) -> bool:
-    leaves: list[Any] = []
-    map_leaves(tree, leaves.append)
-    return all(type(leaf) is torch.Tensor for leaf in leaves)
-
-
 def to_device(tree: Any, device: torch.device | str) -> Any:
     """Always copies, so that nothing keeps a mapped checkpoint file alive."""
-    return map_leaves(tree, lambda leaf: leaf.detach().to(device, copy=True) if torch.is_tensor(leaf) else leaf)
+    return map_leaves(
+        tree, lambda leaf: leaf.detach().to(device, copy=True) if torch.is_tensor(leaf) and not is_lazy(leaf) else leaf
+    )
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
     leaves: list[Any] = []
     map_leaves(tree, leaves.append)
-    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and not is_lazy(leaf)]
+
+
+def address_of(tensor: torch.Tensor) -> Hashable | None:
+    """Equal for two views of the very same values. None for a tensor with no memory of its own to tell by."""
+    with suppress(RuntimeError, ValueError):
+        values = local_part(tensor)
+        if pointer := values.data_ptr():
+            return values.device, pointer, values.dtype, values.shape, values.stride()
+    return None
+
+
+def paths_off_the_cpu(tree: Any) -> list[tuple[Any, ...]]:
+    return [path for path, leaf in leaves_by_path(tree).items() if torch.is_tensor(leaf) and not leaf.is_cpu]
+
+
+def back_on_device(tree: Any, paths: Collection[tuple[Any, ...]], device: torch.device) -> Any:
+    """A loaded tree, with the tensors that ``paths_off_the_cpu`` listed at the save moved to this rank's device."""
+    leaves = leaves_by_path(tree) if paths else {}
+    return replace_leaves(tree, {path: leaves[path].to(device) for path in paths if path in leaves})
+
+
+def checksum(tree: Any) -> str:
+    """Tells ranks' states apart. It sums on the device, since a large state would take long to fetch from there."""
+
+    def summed(leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor) or is_lazy(leaf):
+            return pickle.dumps(leaf)
+        raw = local_part(leaf).detach().to_dense().contiguous().reshape(-1).view(torch.uint8)
+        words = raw[: len(raw) // 4096 * 4096].view(torch.int64).view(-1, 512)
+        return leaf.shape, words.sum(0).tolist(), words.sum(1).cpu().numpy().tobytes(), raw[words.nbytes :].tolist()
+
+    return xxhash.xxh3_64_hexdigest(repr(map_leaves(tree, summed)).encode())
 
 
 def size_of(tree: Any) -> int:
@@ -126,7 +173,17 @@ def _portable_leaf(leaf: Any) -> Any:
         return leaf.item()
     if isinstance(leaf, tuple) and type(leaf).__module__.startswith("expmgr."):
         return portable(tuple(leaf))
-    return leaf
+    return _SavedDeque(portable(list(leaf)), leaf.maxlen) if type(leaf) is deque else leaf
+
+
+class _SavedDeque:
+    """Loads as a deque. A safe load cannot append to one, which is how a deque pickles itself."""
+
+    def __init__(self, items: list[Any], maxlen: int | None) -> None:
+        self._arguments = items, maxlen
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return deque, self._arguments
 
 
 def first_unequal_path(left: Any, right: Any, path: str = "") -> str | None:
@@ -152,7 +209,8 @@ def _same_leaf(left: Any, right: Any) -> bool:
 
 
 def tensor_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return local_part(tensor).detach().cpu().to_dense().contiguous().reshape(-1).view(torch.uint8)
+    flat = local_part(tensor).detach().cpu().to_dense().resolve_conj().reshape(-1)
+    return (flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)).view(torch.uint8)
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:

@@ -144,9 +144,13 @@ def curves(run):
 
 
 def assert_same_run(run, undisturbed):
-    """Weights, optimizer, schedule, counters, generators, the order of samples, and every logged value."""
+    """Weights, optimizer, schedule, counters, generators, the order of samples, and every logged value.
+
+    The audit must have raised no alarm on the way.
+    """
     assert run.state == undisturbed.state == "finished"
     assert curves(run) == curves(undisturbed)
+    assert not [path for attempt in run.attempts if attempt.audit for path in attempt.audit["differs"]], run.attempts
     assert_identical(final_state(run), final_state(undisturbed))
 
 

@@ -41,6 +41,8 @@ def manager_in(root, **sections):
 
 def train(root, *, wrapper="", window=1, epochs=3, workers=0, **sections):
     """Each rank has five batches an epoch. A validation follows each epoch, and every fourth step."""
+    if wrapper.startswith("fabric"):
+        import lightning  # before the seed is set, since importing it draws random numbers
     manager = manager_in(root, **sections)
     model, size = network(), int(os.environ.get("WORLD_SIZE", "1"))
     if wrapper in ("ddp", "fsdp"):
@@ -54,8 +56,6 @@ def train(root, *, wrapper="", window=1, epochs=3, workers=0, **sections):
     loader = DataLoader(Rows(20 * size), 4, shuffle=not sampler, sampler=sampler, num_workers=workers)
     held_out, backward = DataLoader(Rows(8, seed=1), 4), torch.Tensor.backward
     if wrapper.startswith("fabric"):
-        import lightning
-
         fabric = lightning.Fabric(accelerator="cpu", devices=int(wrapper[-1]))
         fabric.launch()
         model, optimizer = fabric.setup(model, optimizer)

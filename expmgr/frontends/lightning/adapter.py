@@ -2,25 +2,30 @@
 
 import logging
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
 import torch
 
 from expmgr.data.feed import Loaders
 from expmgr.engine.adapter import CapturedState, Tree
+from expmgr.engine.audit import Audit
+from expmgr.engine.core import Engine
 from expmgr.frontends.lightning import hyperparameters, progress
+from expmgr.frontends.lightning.audited import audited_objects
 from expmgr.frontends.lightning.compat import Trainer, callbacks_of, datamodule_of, is_a, overrides
 from expmgr.lifecycle.group import Group
 from expmgr.runs.manifest import Position, Stage
-from expmgr.runs.spec import RunSpec
 from expmgr.state.modules import ModuleIndex
 from expmgr.state.randomness import capture_rng
-from expmgr.state.rank_state import MOST_BYTES_PER_RANK, RankState
+from expmgr.state.rank_state import RankState, unlike_the_leaders
 from expmgr.state.rollback import CannotRollBackError, Rollback, sample
-from expmgr.state.trees import copy_leaf, first_unequal_path, is_plain, map_leaves, size_of
+from expmgr.state.trees import copy_leaf, first_unequal_path, map_leaves, paths_off_the_cpu, tensors_in
 
 log = logging.getLogger(__name__)
 
+# Loading copies their tensors to wherever the live ones are.
+_PLACED_BY_TORCH = ("state_dict", "optimizer_states")
 _LIGHTNINGS_KEYS = {
     *("epoch", "global_step", "pytorch-lightning_version", "state_dict", "loops", "callbacks", "optimizer_states"),
     *("lr_schedulers", "hparams_name", "datamodule_hparams_name", *hyperparameters.KEYS, *hyperparameters.TYPE_KEYS),
@@ -32,23 +37,27 @@ class LightningRankState(RankState):
     loaders: Tree | None
     loader_epochs: tuple[float, float]  # when the training and the validation loaders were last asked for
     logging: Tree
-    collections: dict[str, list[Any]]
     should_stop: bool
     # Lightning gives every rank what rank 0 saved, so the others keep their own here.
     callbacks: Tree = field(default_factory=dict)
     datamodule: Tree | None = None
+    collections: dict[str, list[Any]] = field(default_factory=dict)  # release 0.1's, of what `attributes` now holds
+
+    def without_the_leaders(self, group: Group) -> Self:
+        own = super().without_the_leaders(group)
+        datamodule = None if group.is_leader else self.datamodule
+        return replace(own, callbacks=unlike_the_leaders(self.callbacks, group), datamodule=datamodule)
 
 
 class LightningAdapter:
     """Implements ``TrainerAdapter``. Owns the index of the model, and the way back to the last boundary."""
 
-    def __init__(self, trainer: Trainer, group: Group, loaders: Loaders | None, spec: RunSpec) -> None:
-        self.trainer, self.group, self.loaders = trainer, group, loaders
-        self.seed, self._secrets = spec.config["seed"], spec.secrets
+    def __init__(self, trainer: Trainer, engine: Engine, loaders: Loaders | None) -> None:
+        self.trainer, self.group, self.loaders = trainer, engine.group, loaders
+        self.seed, self._secrets = engine.spec.config["seed"], engine.spec.secrets
         self.index = ModuleIndex({"": trainer.lightning_module})
+        self.audit = Audit(engine, self.index, partial(audited_objects, trainer))
         self.validation_metrics: set[str] = set()
-        # Lightning's manual has a module collect its steps' outputs in a list, for the end of the epoch.
-        self.collections = [name for name, value in vars(trainer.lightning_module).items() if _is_empty_list(value)]
         self._rollback = Rollback[tuple[LightningRankState, Tree]](self.index)
         self._epoch_rng: Tree = {}
         self._dropped: set[str] = set()
@@ -90,9 +99,10 @@ class LightningAdapter:
         self._hook_state_may_have_moved = not self._hook_state_is_marked
 
     def capture(self) -> CapturedState:
+        self.index.refresh()
         checkpoint = self._dump()
         self._hook_state = self._sample_hook_state(checkpoint)
-        return self._complete(checkpoint, self._rank_state())
+        return self._complete(checkpoint, self._rank_state(), self.audit.attributes.capture(tensors_in(checkpoint)))
 
     def keys_at_rest(self) -> list[str]:
         """Torch's own optimizers wait for the gradients. Another might touch its state before it calls the closure."""
@@ -123,6 +133,7 @@ class LightningAdapter:
         self._hook_state_may_have_moved = False
         if self._hook_state_is_marked:
             states |= self._added_by_hooks(self._dump())
+        self.audit.attributes.mark(thorough=validating)
         own = self._rank_state(), progress.capture_loop(trainer.fit_loop)
         return self._rollback.mark(position, own, states, trainer.optimizers)
 
@@ -138,7 +149,7 @@ class LightningAdapter:
             raise CannotRollBackError(f"{key!r}, which on_save_checkpoint adds, may have changed since the boundary")
         own, checkpoint["loops"]["fit_loop"] = mark.own
         mark.put_back_settings(checkpoint["optimizer_states"])
-        return self._complete(checkpoint | mark.states, own)
+        return self._complete(checkpoint | mark.states, own, self.audit.attributes.capture_marked())
 
     def _steps_predictably(self) -> bool:
         """Whether weights and optimizer are known to rest from a boundary until ``on_before_optimizer_step``."""
@@ -156,7 +167,6 @@ class LightningAdapter:
 
     def _rank_state(self) -> LightningRankState:
         """Copies of all that a batch or a validation can change."""
-        model = self.trainer.lightning_module
         return LightningRankState(
             rng=capture_rng(self.device),
             epoch_rng=self._epoch_rng,
@@ -164,28 +174,23 @@ class LightningAdapter:
             loaders=self.loaders.state() if self.loaders else None,
             loader_epochs=progress.loader_epochs(self.trainer),
             logging=progress.capture_logging(self.trainer) | {"metrics": self.index.capture_metrics()},
-            collections={name: list(items) for name in self.collections if type(items := getattr(model, name)) is list},
             should_stop=self.trainer.should_stop,
         )
 
-    def _complete(self, checkpoint: Tree, own: LightningRankState) -> CapturedState:
-        own = replace(own, buffers=self._own_buffers(checkpoint))
-        own.collections = {name: items for name, items in own.collections.items() if is_plain(items)}
+    def _complete(self, checkpoint: Tree, own: LightningRankState, attributes: Tree) -> CapturedState:
+        weights, own = checkpoint["state_dict"], replace(own, attributes=attributes)
         if not self.trainer.lightning_module.automatic_optimization:  # the user decides when gradients are cleared
             own.gradients = {name: p.grad for name, p in self.index.parameters.items() if type(p.grad) is torch.Tensor}
-        if not self.group.is_leader:
-            callbacks = checkpoint["callbacks"].items()
-            own.callbacks = {key: state for key, state in callbacks if size_of(state) <= MOST_BYTES_PER_RANK}
+        if self.group.size > 1:
+            own.buffers = {
+                name: weights[name] for name in self.index.buffers() if type(weights.get(name)) is torch.Tensor
+            }
+            own.callbacks = checkpoint["callbacks"]
             own.datamodule = checkpoint.get(type(datamodule_of(self.trainer)).__qualname__)
-        header = {"seed": self.seed, "limits": self.limits, "frozen": self.index.frozen()}
-        return CapturedState(checkpoint, header | {"validation_metrics": sorted(self.validation_metrics)}, own)
-
-    def _own_buffers(self, checkpoint: Tree) -> dict[str, torch.Tensor]:
-        """Unless DDP keeps them equal, each rank has its own running statistics, and a checkpoint only one rank's."""
-        if self.group.size == 1 or getattr(self.trainer.strategy.model, "broadcast_buffers", False):
-            return {}
-        saved = ((name, checkpoint["state_dict"].get(name)) for name in self.index.buffers())
-        return {name: b for name, b in saved if type(b) is torch.Tensor and size_of(b) <= MOST_BYTES_PER_RANK}
+        header = {"seed": self.seed, "limits": self.limits, "validation_metrics": sorted(self.validation_metrics)}
+        header["left_out"] = [name for name in self.index.state_names() if name not in weights]
+        header["on_device"] = paths_off_the_cpu({k: v for k, v in checkpoint.items() if k not in _PLACED_BY_TORCH})
+        return CapturedState(checkpoint, header | self.audit.describe_structure(self.trainer.optimizers), own)
 
     def _has_save_hooks(self) -> bool:
         owners = (self.trainer.lightning_module, *callbacks_of(self.trainer))
@@ -204,7 +209,3 @@ class LightningAdapter:
             self._dropped.add(name)
             message = "Hyperparameter %r is an object, so checkpoints leave it out. Pass it to load_from_checkpoint."
             log.info(message, name)
-
-
-def _is_empty_list(value: Any) -> bool:
-    return type(value) is list and not value

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from expmgr.engine.adapter import Tree
+from expmgr.engine.adapter import KEY, Tree
 from expmgr.frontends.lightning import children, hyperparameters
 from expmgr.frontends.lightning.compat import (
     CheckpointConnector,
@@ -27,7 +27,7 @@ def connected(
 ) -> Iterator[None]:
     """``load`` is called once the ranks can talk and the model is whole. It returns {} where nothing is restored."""
     with ExitStack() as stack:
-        stack.enter_context(recast(trainer._checkpoint_connector, RunCheckpoints, load=load, mask=mask))
+        stack.enter_context(recast(trainer._checkpoint_connector, RunCheckpoints, load=load, mask=mask, misfits=[]))
         stack.enter_context(recast(trainer._signal_connector, _NoSignals))
         if type(trainer.strategy.launcher) is package_of(trainer).strategies.launchers._SubprocessScriptLauncher:
             stack.enter_context(recast(trainer.strategy.launcher, _Launcher, on_fatal=on_fatal))
@@ -38,17 +38,25 @@ def migrated(trainer: Trainer, checkpoint: Tree, path: Path) -> Tree:
     return dict(package_of(trainer).utilities.migration.utils._pl_migrate_checkpoint(checkpoint, path))
 
 
-def restore_again(trainer: Trainer, checkpoint: Tree) -> None:
+def is_only_partly_restored(trainer: Trainer) -> bool:
+    return bool(vars(trainer._checkpoint_connector)["misfits"])
+
+
+def restore_again(trainer: Trainer, checkpoint: Tree, before_optimizers: Callable[[], None]) -> list[Exception]:
+    """Returns the errors of the parts that did not fit."""
     connector = trainer._checkpoint_connector
-    connector._loaded_checkpoint = checkpoint
+    assert isinstance(connector, RunCheckpoints)
+    connector._loaded_checkpoint, connector.misfits = checkpoint, []
     connector.restore_model()
     connector.restore_datamodule()
     connector.restore_callbacks()
     # A start hook that adds a parameter group has now done so twice.
     for optimizer, saved in zip(trainer.optimizers, checkpoint.get("optimizer_states", []), strict=False):
         del optimizer.param_groups[len(saved["param_groups"]) :]
+    before_optimizers()
     connector.restore_optimizers_and_schedulers()
     connector._loaded_checkpoint = {}
+    return connector.misfits
 
 
 def load_into_shards(trainer: Trainer, path: Path, *, optimizers: bool) -> None:
@@ -65,6 +73,7 @@ class RunCheckpoints(CheckpointConnector):
 
     load: Callable[[], Tree]
     mask: Callable[[Any], Any]
+    misfits: list[Exception]
 
     def dump_checkpoint(self, weights_only: bool | None = None) -> Tree:
         """The user's own checkpoints land in the run folder too."""
@@ -77,9 +86,43 @@ class RunCheckpoints(CheckpointConnector):
     def resume_start(self, checkpoint_path: Any = None, weights_only: bool | None = None) -> None:
         self._ckpt_path, self._loaded_checkpoint = None, self.load()
 
+    def restore_model(self) -> None:
+        checkpoint, module = self._loaded_checkpoint, self.trainer.lightning_module
+        if not checkpoint:
+            return
+        package_of(module).trainer.call._call_lightning_module_hook(self.trainer, "on_load_checkpoint", checkpoint)
+        # What a save hook left out stays as it was built. The audit restores whatever of that has moved.
+        weights = checkpoint.get("state_dict")
+        if weights is not None and (left_out := set(checkpoint.get(KEY, {}).get("left_out", ())) - weights.keys()):
+            weights.update((name, tensor) for name, tensor in module.state_dict().items() if name in left_out)
+        with self._perhaps_too_early():
+            self.trainer.strategy.load_model_state_dict(checkpoint, strict=module.strict_loading)
+
+    def restore_callbacks(self) -> None:
+        """Lightning's ``ModelCheckpoint`` would forget its best score where its folder has another name."""
+        states, is_own = (
+            self._loaded_checkpoint.get("callbacks", {}),
+            self._loaded_checkpoint.get(KEY, {}).get("is_own"),
+        )
+        for callback in self.trainer.checkpoint_callbacks if is_own else ():
+            if "dirpath" in states.get(callback.state_key, {}):
+                states[callback.state_key]["dirpath"] = vars(callback).get("dirpath")
+        super().restore_callbacks()
+
     def restore_optimizers(self) -> None:
-        super().restore_optimizers()
+        with self._perhaps_too_early():
+            super().restore_optimizers()
         release_mapped_file(self.trainer.optimizers, self._loaded_checkpoint.get("optimizer_states"))
+
+    @contextmanager
+    def _perhaps_too_early(self) -> Iterator[None]:
+        """A start hook may yet give the model or the optimizer the saved form, and loading is then tried again."""
+        try:
+            yield
+        except (RuntimeError, ValueError, KeyError) as error:
+            if KEY not in self._loaded_checkpoint:
+                raise
+            self.misfits.append(error.with_traceback(None))
 
 
 class _NoSignals(SignalConnector):

@@ -11,6 +11,7 @@ from expmgr.engine.core import Engine
 from expmgr.errors import ExpmgrError
 from expmgr.frontends.lightning import progress, support
 from expmgr.frontends.lightning.adapter import LightningAdapter
+from expmgr.frontends.lightning.audited import subject_of
 from expmgr.frontends.lightning.compat import Callback, Trainer
 from expmgr.frontends.lightning.restoring import Restorer
 from expmgr.runs.manifest import Stage
@@ -21,13 +22,15 @@ class Driver(Callback):
 
     belongs_to_expmgr = True
 
-    def __init__(self, trainer: Trainer, engine: Engine) -> None:
+    def __init__(self, trainer: Trainer, engine: Engine, data: Any) -> None:
         self._trainer, self.engine, spec, plan = trainer, engine, engine.spec, engine.plan
         self.inexact = engine.role.inexact
         self.loaders: Loaders | None = None  # None leaves the user's loaders untouched
         if spec.settings.resume.exact:
             self.loaders = Loaders(torch.initial_seed(), engine.group.rank, engine.group.size, self.inexact)
-        self.adapter = LightningAdapter(trainer, engine.group, self.loaders, spec)
+        self.adapter = LightningAdapter(trainer, engine, self.loaders)
+        self._data = data
+        self.adapter.audit.refuse_repeat({"model": trainer.lightning_module}, subject_of(trainer, data))
         self._coordinator = engine.coordinator(self.adapter)
         self._restorer = plan.state and Restorer(
             self.adapter, plan.state, spec.settings.resume, name=engine.state_name, forks=plan.forks
@@ -73,6 +76,9 @@ class Driver(Callback):
                 self._coordinator.crashed()
             raise
         self._begin_training()
+        self.adapter.audit.note_trained(
+            {"model": self._trainer.lightning_module}, subject_of(self._trainer, self._data)
+        )
         return self._coordinator.training_ended()
 
     def epoch_starts(self) -> None:
@@ -115,8 +121,18 @@ class Driver(Callback):
             self._coordinator.scored()
 
     def on_fit_start(self, *_: Any) -> None:
+        self.adapter.audit.attributes.note_new_roots()
         if self._restorer:
             self._restorer.note_configuration()
+
+    def on_train_start(self, *_: Any) -> None:
+        self.adapter.audit.attributes.note_new_roots()
+
+    def on_train_epoch_start(self, *_: Any) -> None:
+        self.adapter.audit.attributes.note_new_roots()  # the loaders may be new
+
+    def on_validation_start(self, *_: Any) -> None:
+        self.adapter.audit.attributes.note_new_roots()
 
     def on_train_batch_start(self, *_: Any) -> None:
         self.adapter.batch_begins()
@@ -138,5 +154,5 @@ class Driver(Callback):
     def _begin_training(self) -> None:
         if not self.engine.scope.training:
             self.engine.scope.training_begins()
-            self.adapter.index.refresh()
+            self.adapter.audit.training_begins(self.adapter.device)
             self._coordinator.training_begins()

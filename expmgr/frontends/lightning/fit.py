@@ -49,7 +49,7 @@ def managed_fit(experiment: Experiment, trainer: Trainer, arguments: FitArgument
                 support.refuse_unsupported(trainer)  # the model has added its own callbacks by now
                 parts = [arguments.model, data, getattr(data, "dataset", None), *callbacks_of(trainer)]
                 engine = Engine(scope, world_size=trainer.world_size, device=trainer.strategy.root_device, parts=parts)
-                driver = stack.enter_context(extended(pl.Callback, Driver)(trainer, engine))
+                driver = stack.enter_context(extended(pl.Callback, Driver)(trainer, engine, data))
                 stack.enter_context(loops.driven(trainer, driver))
                 stack.enter_context(_first_callback(trainer, driver))
                 journal.record = engine.role.record_metrics

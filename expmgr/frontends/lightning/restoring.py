@@ -1,5 +1,6 @@
 """From a file on disk to a trainer that stands exactly where the saved one stood."""
 
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,9 @@ from expmgr.frontends.lightning import connectors, learning_rates, loops, progre
 from expmgr.frontends.lightning.adapter import LightningAdapter, LightningRankState
 from expmgr.frontends.lightning.compat import callbacks_of, datamodule_of, is_a, overrides
 from expmgr.runs.manifest import Stage
+from expmgr.state import structure
 from expmgr.state.randomness import restore_rng
-from expmgr.state.trees import copied, to_device
+from expmgr.state.trees import back_on_device, copied, to_device
 
 _START_HOOKS = ("on_fit_start", "on_train_start", "on_train_epoch_start")
 _COPIED_BY_LIGHTNING = ("state_dict", "optimizer_states", "callbacks")
@@ -53,6 +55,8 @@ class Restorer:
         if self._forks and self._configured:
             self._configured.warn_if_replaced()
         if self.stage is not None:
+            self._adapter.audit.note_loading(self._own)
+            self._adapter.audit.restore(self._own)  # the loaders and the start hooks may go by these attributes
             loops.switch_off_restart(self._trainer.fit_loop)
             if self._adapter.loaders and self._own.loaders and self._has_same_seed:
                 self._adapter.loaders.adopt_seeds(self._own.loaders)
@@ -60,47 +64,77 @@ class Restorer:
 
     def rewind_to_epoch_start(self) -> None:
         """The hooks that start an epoch are about to run again, and should draw the numbers that they drew."""
+        self._adapter.audit.restore(self._own)
         if self._own.epoch_rng:
             restore_rng(self._own.epoch_rng, self._adapter.device)
 
     def finish(self) -> bool:
         """Undo what the start hooks did to saved state, and put back the rest. Tell whether the loaders are placed."""
         adapter, trainer, own = self._adapter, self._trainer, self._own
-        if self._has_start_hooks():
-            connectors.restore_again(trainer, self._read(optimizers=True))
-        if self._configured and not self._forks and tuple(self._saved["limits"]) != adapter.limits:
-            self._configured.follow_new_schedules()
+        self._load_again(always=self._has_start_hooks())
         progress.restore_loop(trainer, self._fit_loop)
         self._restore_metrics()
         trainer.should_stop = own.should_stop and self.stage is not Stage.FINAL
         adapter.index.restore(own, None if self._forks else self._saved["frozen"])
-        for name in own.collections.keys() & adapter.collections:
-            setattr(trainer.lightning_module, name, to_device(own.collections[name], adapter.device))
+        for name, outputs in own.collections.items():
+            if type(getattr(trainer.lightning_module, name, None)) is list:
+                setattr(trainer.lightning_module, name, to_device(outputs, adapter.device))
         if (datamodule := datamodule_of(trainer)) and own.datamodule is not None:
             datamodule.load_state_dict(own.datamodule)
         for callback in callbacks_of(trainer):
-            if callback.state_key in own.callbacks:
+            if callback.state_key in own.callbacks and not is_a(callback, "ModelCheckpoint"):  # that is rank 0's
                 callback.load_state_dict(copied(own.callbacks[callback.state_key]))
+        adapter.audit.restore(own)
+        if (extended := tuple(self._saved["limits"]) != adapter.limits) and self._configured and not self._forks:
+            self._configured.follow_new_schedules()
+        adapter.audit.conclude(own, len(self._saved["ranks"]), extended=extended)
         placed = self._place_loaders()
-        if self._has_same_seed:
-            restore_rng(own.rng, adapter.device)
+        self._restore_generators()
         return placed
 
     def restore_finished(self) -> None:
-        """For a run that has finished: code after fit may read ``trainer.callback_metrics``."""
+        """For a run that has finished: code after fit finds the metrics, attributes and generators that it would."""
+        self._load_again(always=False)
         self._restore_metrics()
+        self._adapter.audit.note_loading(self._own)
+        self._adapter.audit.restore(self._own)
+        self._restore_generators()
 
-    @property
+    @cached_property
     def _own(self) -> LightningRankState:
-        return LightningRankState.of_rank(self._saved, self._adapter.group.rank)
+        return LightningRankState.of_rank(self._saved, self._adapter.group.rank, self._adapter.device)
 
     @property
     def _has_same_seed(self) -> bool:
         """A fork with a seed of its own is meant to differ."""
         return bool(self._saved["seed"] == self._adapter.seed)
 
+    def _load_again(self, *, always: bool) -> None:
+        trainer, index, form = self._trainer, self._adapter.index, self._saved.get("structure", {})
+        index.refresh()
+        if always or connectors.is_only_partly_restored(trainer):
+            checkpoint = self._read(optimizers=True)
+            if any(key.endswith("_orig") for key in checkpoint.get("state_dict", ())):  # saved with its masks
+                structure.prune_again(index, form)
+            misfits = connectors.restore_again(
+                trainer, checkpoint, lambda: structure.regroup(index, trainer.optimizers, form)
+            )
+            if misfits:
+                raise ExpmgrError(
+                    f"{self._name} does not fit the model or optimizer that this launch has built. If training changes "
+                    "their form, have on_load_checkpoint or a start hook do the same. If the code has changed, go back "
+                    f"to it, or set run.tag for a new run. {type(misfits[0]).__name__}: {misfits[0]}"
+                ) from misfits[0]
+        structure.prune_again(index, form)
+
+    def _restore_generators(self) -> None:
+        if self._has_same_seed:
+            restore_rng(self._own.rng, self._adapter.device)
+
     def _restore_metrics(self) -> None:
-        adapter, logging = self._adapter, to_device(self._own.logging, self._adapter.device)
+        adapter, own = self._adapter, self._own
+        # Release 0.1 did not record where each tensor was.
+        logging = to_device(own.logging, adapter.device) if own.on_device is None else copied(own.logging)
         adapter.index.refresh()
         adapter.validation_metrics = set(self._saved["validation_metrics"])
         adapter.index.restore_metrics(logging["metrics"])
@@ -132,6 +166,9 @@ class Restorer:
             checkpoint["optimizer_states"] = []
         # Nothing small may keep the mapped file, and so its space on disk, alive.
         checkpoint = {k: v if k in _COPIED_BY_LIGHTNING else copied(v) for k, v in checkpoint.items()}
+        if KEY in checkpoint:
+            checkpoint[KEY]["is_own"] = not self._forks
+            checkpoint = back_on_device(checkpoint, checkpoint[KEY].get("on_device", ()), self._adapter.device)
         return connectors.migrated(self._trainer, checkpoint, self._path)
 
     def _load_weights(self) -> None:

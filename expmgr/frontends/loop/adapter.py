@@ -1,22 +1,26 @@
 """A hand-written loop as the engine sees it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 
 from expmgr.engine.adapter import KEY, CapturedState, Tree
+from expmgr.engine.audit import Audit
 from expmgr.engine.core import Engine
 from expmgr.frontends.loop import objects
 from expmgr.frontends.loop.logbook import Logbook
 from expmgr.frontends.loop.objects import StatefulObjects
 from expmgr.frontends.loop.passes import Slots
+from expmgr.lifecycle.group import Group
 from expmgr.runs.manifest import Position
+from expmgr.state import structure
 from expmgr.state.modules import ModuleIndex
 from expmgr.state.randomness import capture_rng, restore_rng
-from expmgr.state.rank_state import MOST_BYTES_PER_RANK, RankState
+from expmgr.state.rank_state import RankState, unlike_the_leaders
 from expmgr.state.rollback import Rollback
-from expmgr.state.trees import copied, local_part, size_of, to_device, update_in_place
+from expmgr.state.trees import back_on_device, copied, local_part, paths_off_the_cpu, tensors_in, update_in_place
 
 
 class Cursor(NamedTuple):
@@ -34,7 +38,10 @@ class LoopRankState(RankState):
     loaders: Tree
     metrics: Tree  # torchmetrics' sums
     values: Tree  # `loop.state`
-    objects: Tree = field(default_factory=dict)  # the small states of a rank other than 0
+    objects: Tree = field(default_factory=dict)  # the states of those that are neither module nor optimizer
+
+    def without_the_leaders(self, group: Group) -> Self:
+        return replace(super().without_the_leaders(group), objects=unlike_the_leaders(self.objects, group))
 
 
 class LoopAdapter:
@@ -49,6 +56,9 @@ class LoopAdapter:
         self.logbook = Logbook(engine.role.record_metrics)
         self.slots = Slots(torch.initial_seed(), engine.group, engine.role.inexact)
         self._index = ModuleIndex(given.modules)
+        self._datasets: dict[str, object] = {}
+        self.audit = Audit(engine, self._index, lambda: given.all | self._datasets)
+        self.audit.refuse_repeat(given.modules, {})
         self._rollback = Rollback[LoopRankState](self._index)
         self._epoch_rng: Tree = {}
         self._updated: set[int] = set()  # the optimizers that have used up the last batch's gradients
@@ -74,6 +84,14 @@ class LoopAdapter:
         self._epoch_rng = capture_rng(self._device)
         self._index.refresh()
 
+    def training_begins(self) -> None:
+        self.audit.training_begins(self._device)
+
+    def trains_on(self, call: int, loaders: Sequence[Any]) -> None:
+        datasets = [getattr(loader, "dataset", None) for loader in loaders]
+        self._datasets = {f"datasets.{call}" + f"_{n}" * bool(n): dataset for n, dataset in enumerate(datasets)}
+        self.audit.attributes.note_new_roots()
+
     def batch_begins(self) -> None:
         self._updated.clear()
 
@@ -83,7 +101,8 @@ class LoopAdapter:
     def capture(self) -> CapturedState:
         self._index.refresh()
         own = replace(self._rank_state(), values=copied(self.values), gradients=self._pending_gradients())
-        return self._complete(self._objects.states(leader=self._group.is_leader), own, self._own_buffers())
+        states = self._objects.states(leader=self._group.is_leader)
+        return self._complete(states, replace(own, attributes=self.audit.attributes.capture(tensors_in(states))))
 
     def keys_at_rest(self) -> list[str]:
         return []  # the script may touch anything at any time
@@ -98,6 +117,7 @@ class LoopAdapter:
             self.unmark("gradients were pending at the last boundary, and have been added to since")
         elif self._rollback.is_possible():
             states = {name: item.state_dict() for name, item in self._objects.others.items()} | {KEY: self.values}
+            self.audit.attributes.mark(thorough=False)
             self._rollback.mark(position, self._rank_state(), states, list(self._objects.optimizers.values()))
 
     def unmark(self, why: str) -> None:
@@ -107,20 +127,26 @@ class LoopAdapter:
         with self._rollback.rolled_back() as mark:
             states = self._objects.states(leader=self._group.is_leader) | mark.states
         mark.put_back_settings(states[name] for name in self._objects.optimizers)
-        return self._complete(states, replace(mark.own, values=states.pop(KEY)), {})
+        return self._complete(
+            states, replace(mark.own, values=states.pop(KEY), attributes=self.audit.attributes.capture_marked())
+        )
 
     def load(self, checkpoint: Tree, source: str) -> LoopRankState:
         """What the script can see: the objects, the step and ``loop.state``."""
         saved = checkpoint[KEY]
-        own = LoopRankState.of_rank(saved, self._group.rank)
+        own = LoopRankState.of_rank(saved, self._group.rank, self._device)
         own.cursor = Cursor(*own.cursor)
-        self._objects.load(checkpoint | own.objects, source)
+        structure.prune_again(self._index, saved["structure"])
+        structure.regroup(self._index, list(self._objects.optimizers.values()), saved["structure"])
+        self._objects.load(back_on_device(checkpoint, saved["on_device"], self._device) | own.objects, source)
         self.step, self.lengths = saved["step"], dict(saved["lengths"]) | self.lengths
         self.logbook.load(saved["logged"])
         update_in_place(self.values, copied(own.values))
         return own
 
     def load_places(self, saved: Tree, own: LoopRankState) -> None:
+        self.audit.note_loading(own)
+        self.audit.restore(own)  # the code that leads back to the saved place may go by these attributes
         self.slots.load(copied(own.loaders), len(saved["ranks"]), seeds=saved["seed"] == self._seed)
 
     def rewind_to_epoch_start(self, own: LoopRankState) -> None:
@@ -132,7 +158,9 @@ class LoopAdapter:
         """The rest, at the very point of the script at which it was saved."""
         self._index.refresh()
         self._index.restore(own, None if forks else saved["frozen"])
-        self._index.restore_metrics(to_device(own.metrics, self._device))
+        self._index.restore_metrics(copied(own.metrics))
+        self.audit.restore(own)
+        self.audit.conclude(own, len(saved["ranks"]))
         if saved["seed"] == self._seed:  # a fork with a seed of its own is meant to differ
             restore_rng(own.rng, self._device)
 
@@ -147,18 +175,14 @@ class LoopAdapter:
             values={},
         )
 
-    def _complete(self, states: Tree, own: LoopRankState, buffers: Tree) -> CapturedState:
-        own.buffers = buffers
-        if not self._group.is_leader:
-            others = ((name, states[name]) for name in self._objects.others)
-            own.objects = {n: s for n, s in others if size_of(s) <= MOST_BYTES_PER_RANK and not _is_sharded(s)}
+    def _complete(self, states: Tree, own: LoopRankState) -> CapturedState:
+        others = {name: states[name] for name in self._objects.others}
+        if self._group.size > 1:  # each rank has its own running statistics, and the shared state only rank 0's
+            own.buffers = {name: b for name, b in self._index.buffers().items() if type(b) is torch.Tensor}
+            own.objects = {name: state for name, state in others.items() if not _is_sharded(state)}
         header = {"step": self.step, "seed": self._seed, "lengths": self.lengths, "logged": self.logbook.state()}
-        return CapturedState(states, header | {"frozen": self._index.frozen()}, own)
-
-    def _own_buffers(self) -> Tree:
-        """Each rank has its own running statistics, and the shared state only rank 0's."""
-        buffers = {} if self._group.is_leader else self._index.buffers()
-        return {name: b for name, b in buffers.items() if type(b) is torch.Tensor and size_of(b) <= MOST_BYTES_PER_RANK}
+        header["on_device"] = paths_off_the_cpu(others)
+        return CapturedState(states, header | self.audit.describe_structure(self._objects.optimizers.values()), own)
 
     def _pending_gradients(self) -> Tree:
         """Those of an optimizer that has not stepped since the last batch began, as under accumulation."""

@@ -176,6 +176,8 @@ class Loop:
             return
         adapter.cursor = adapter.cursor._replace(call=call)
         trains = target is not None or (adapter.is_in_training_mode() if slot.trains is None else slot.trains)
+        if trains:
+            adapter.trains_on(call, given)
         yield from self._read(slot, given, resumed=target is not None, trains=trains)
 
     def _validation(self, given: Sequence[Any]) -> Iterator[Any]:
@@ -247,6 +249,7 @@ class Loop:
             self._restore()
         if not (self._finished or self._engine.scope.training):
             self._engine.scope.training_begins()
+            self._adapter.training_begins()
             self._coordinator.training_begins()
 
     def _restore(self) -> None:

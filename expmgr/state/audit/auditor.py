@@ -1,0 +1,313 @@
+"""What training has changed is found by comparing each save with a walk over the objects as they were built."""
+
+import json
+import math
+import zlib
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from expmgr.state.audit.codec import Encoder, NotPlainError, decode, fill
+from expmgr.state.audit.describe import INCIDENTAL, NUMBERS, is_same, readable
+from expmgr.state.audit.walk import HELD, RESOURCE, Entry, Rules, Walk
+from expmgr.state.audit.watch import Watch
+from expmgr.state.modules import ModuleIndex
+from expmgr.state.rollback import CannotRollBackError
+from expmgr.state.trees import address_of
+
+# Of changed attributes, on each rank. Buffers are saved whatever their size.
+MOST_BYTES, MOST_BYTES_OF_DATA, MOST_BYTES_OF_A_CACHE = 1 << 30, 64 << 20, 1 << 20
+_SMALL_BYTES = 1 << 18
+_ABSENT = INCIDENTAL + "absent"
+
+Record = dict[str, Any]  # `fingerprint`, compressed, and the `values` that training has changed
+Assignment = Callable[[dict[str, Any]], None]  # is given the values put back so far, by path, and adds its own
+
+
+class Difference(NamedTuple):
+    path: str
+    was: str
+    now: str
+    changed_by_training: bool  # if not, the two launches built it differently
+
+
+@dataclass
+class Findings:
+    checked: int = 0
+    restored: int = 0
+    differences: list[Difference] = field(default_factory=list)
+    settings: list[Difference] = field(default_factory=list)  # of callbacks, which a launch may choose anew
+    sampled: int = 0
+    cut_short: bool = False
+
+
+class _AsBuilt(NamedTuple):
+    text: str
+    identity: int
+    number: Any  # the value, if it is a plain number or flag
+
+
+class Auditor:
+    """Owns this rank's knowledge of the attributes: how they were built, and which of them move."""
+
+    def __init__(self, roots: Callable[[], Mapping[str, object]], rules: Rules, index: ModuleIndex) -> None:
+        """Make it before any saved state is loaded. ``roots`` gives the objects by name, and may give more later."""
+        self._roots, self._rules, self._index = roots, rules, index
+        self._known_roots: dict[str, object] = {}
+        self._as_built: dict[str, _AsBuilt] = {}
+        self._recent: dict[str, str] = {}  # as the last walk found them
+        self._changed_earlier: set[str] = set()  # in earlier attempts
+        self._set_by_loading: set[str] = set()
+        self._restored: set[str] = set()
+        self._held: set[str] = set()  # paths of the tensors that the last checkpoint had in itself
+        self._watch = Watch()
+        self._marked: Record | None = None
+        self._is_stale = True
+        self.note_new_roots()
+
+    def note_new_roots(self) -> None:
+        """Call it as soon as there may be a new one, such as a dataset, and before anything changes that."""
+        roots = self._roots()
+        new = {name for name, root in roots.items() if self._known_roots.get(name) is not root}
+        self._known_roots, self._is_stale = dict(roots), True
+        if not new:
+            return
+        self._as_built = {path: built for path, built in self._as_built.items() if _root(path, roots) not in new}
+        for path, entry in self._walk().entries.items():
+            if _root(path, roots) in new:
+                number = entry.value if isinstance(entry.value, NUMBERS) else _ABSENT
+                self._as_built[path], self._recent[path] = _AsBuilt(entry.text, id(entry.value), number), entry.text
+                if entry.role in ("parameter", "buffer"):
+                    self._held.add(path)
+                elif entry.slot and entry.unit in new and path == f"{entry.unit}.{entry.key}":
+                    # An empty container is there to be filled.
+                    is_empty = isinstance(entry.value, list | dict) and not entry.value
+                    self._watch.add(entry.slot.table, *[entry.key] * is_empty)
+
+    def capture(self, saved_tensors: Collection[torch.Tensor]) -> Record:
+        """At a boundary. ``saved_tensors`` are those that the checkpoint holds anyway."""
+        walk, addresses = self._walk(), set(map(address_of, saved_tensors)) - {None}
+        self._held = {
+            path
+            for path, entry in walk.entries.items()
+            if isinstance(entry.value, torch.Tensor)
+            and (entry.role != "attribute" or entry.value.numel() * entry.value.element_size() > _SMALL_BYTES)
+            and address_of(entry.value) in addresses
+        }
+        self._note_moves(walk)
+        return self._record(walk)
+
+    def mark(self, *, thorough: bool) -> None:
+        """Keep this boundary within reach. Only a ``thorough`` mark, or the first after one or an epoch, walks."""
+        self._marked = None
+        if thorough or self._is_stale:
+            self._note_moves(walk := self._walk(self._held))
+            self._is_stale = thorough
+            if thorough:
+                self._marked = self._record(walk)
+                return
+        self._watch.mark()
+
+    def capture_marked(self) -> Record:
+        if self._marked:
+            return self._marked
+        with self._watch.rolled_back() as live:
+            walk = self._walk(self._held)
+            for path, entry in self._moved(walk):
+                if not (self._watch.knows(entry.slot, entry.value, live) or _is_harmless(path, entry.text)):
+                    raise CannotRollBackError(f"{path} may have changed since the boundary")
+            return self._record(walk)
+
+    def note_loading(self, saved: Record) -> None:
+        """Once the objects' own ``load_state_dict`` have run. What those set aside for later is their own affair."""
+        texts, changed, _ = _unpacked(saved)
+        self._changed_earlier = changed
+        entries = self._walk().entries.items()
+        self._set_by_loading = {p for p, e in entries if p not in changed and self._has_changed(p, e.text)}
+        self._held = (self._held | {path for path, text in texts.items() if text == HELD}) - saved["values"].keys()
+
+    def restore(self, saved: Record) -> None:
+        """Put back what training had changed, for each module or root whose every change can be put back."""
+        entries, values = self._walk().entries, saved["values"]
+        assignments: dict[str, tuple[str, Assignment | None]] = {}
+        for path, _, _, by_training in self._differences(saved, entries):
+            # A value that was saved whole covers all that is inside it.
+            top = next((above for above in reversed([*_lineage(path)]) if above in values), path)
+            if by_training and top not in assignments:
+                unit = next(entries[above].unit for above in _lineage(top) if above in entries)
+                assignments[top] = unit, self._assignment(top, saved, entries)
+        incomplete = {unit for path, (unit, assign) in assignments.items() if assign is None}
+        placed: dict[str, Any] = {}
+        for unit, assign in assignments.values():
+            if assign and unit not in incomplete:
+                assign(placed)
+        self._restored.update(placed)
+        self._is_stale = True
+
+    def compare(self, saved: Record) -> Findings:
+        walk, (texts, _, bounds) = self._walk(), _unpacked(saved)
+        findings = Findings(
+            sum(text != HELD and path in walk.entries for path, text in texts.items()), len(self._restored)
+        )
+        findings.sampled, findings.cut_short = bounds["sampled"], bounds["cut_short"] or walk.cut_short
+        named: set[str] = set()
+        for path, was, now, by_training in self._differences(saved, walk.entries):
+            if named.intersection(_lineage(path)) or _is_harmless(path, was) or (now is _ABSENT and walk.cut_short):
+                continue
+            # What cannot be assigned is named once, and not for each of its parts.
+            fixed = (
+                above for above in _lineage(path) if above in walk.entries and walk.entries[above].holder is not None
+            )
+            named.add(next(fixed, path) if path in walk.entries else path)
+            is_setting = not by_training and path.startswith("callbacks.") and "[" not in was
+            difference = Difference(path, readable(was), readable(now), by_training)
+            (findings.settings if is_setting else findings.differences).append(difference)
+        return findings
+
+    def _walk(self, held: Collection[str] = ()) -> Walk:
+        return Walk(self._roots(), self._rules, held=held, metrics=set(map(id, self._index.metrics.values())))
+
+    def _identity(self, value: Any) -> int:
+        return self._watch.originals.get(id(value), id(value))
+
+    def _has_changed(self, path: str, text: str) -> bool:
+        built = self._as_built.get(path)
+        return text != HELD and (built is None or not is_same(built.text, text))
+
+    def _moved(self, walk: Walk) -> Iterator[tuple[str, Entry]]:
+        entries = ((path, entry) for path, entry in walk.entries.items() if path not in self._held)
+        return ((path, entry) for path, entry in entries if not is_same(self._recent.get(path, _ABSENT), entry.text))
+
+    def _note_moves(self, walk: Walk) -> None:
+        for _, entry in self._moved(walk):
+            if entry.slot:
+                self._watch.add(*entry.slot)
+        self._recent = {path: entry.text for path, entry in walk.entries.items()}
+
+    def _record(self, walk: Walk) -> Record:
+        entries, values, bytes_left = walk.entries, dict[str, Any](), float(MOST_BYTES)
+        texts = {path: entry.text for path, entry in entries.items()}
+        changed = [p for p, text in texts.items() if self._has_changed(p, text) or p in self._changed_earlier]
+        first_paths = {self._identity(e.value): p for p, e in reversed(entries.items()) if _can_be_shared(e.value)}
+        for path in changed:
+            entry = entries[path]
+            frozen = isinstance(entry.value, torch.nn.Parameter) and not entry.value.requires_grad
+            if path in self._held or entry.holder is None or any(above in values for above in _lineage(path)):
+                continue
+            limit = _SMALL_BYTES if frozen else math.inf if "buffer" in entry.role else min(bytes_left, _limit(path))
+            encoder, built = Encoder(self._rules.secrets, limit), self._as_built.get(path)
+            with suppress(NotPlainError):
+                identity = self._identity(entry.value)
+                stored = {"key": entry.key, "as": entry.role, "in_place": bool(built and built.identity == identity)}
+                if stored["in_place"] or first_paths.get(identity, path) == path:
+                    values[path] = stored | {"value": encoder.encode(entry.value)}
+                else:
+                    values[path] = stored | {"same_as": first_paths[identity]}
+                bytes_left -= 0 if math.isinf(limit) else limit - encoder.bytes_left
+        if not walk.cut_short:
+            gone = [path for path in self._as_built if path not in texts and path.rpartition(".")[0] in texts]
+            gone = [path for path in gone if not self._as_built[path].text.startswith(INCIDENTAL)]
+            texts, changed = texts | dict.fromkeys(gone, _ABSENT), changed + gone
+        content = [texts, changed, {"sampled": walk.sampled, "cut_short": walk.cut_short}]
+        return {"fingerprint": zlib.compress(json.dumps(content).encode(), 1), "values": values}
+
+    def _differences(self, saved: Record, entries: Mapping[str, Entry]) -> Iterator[tuple[str, str, str, bool]]:
+        texts, changed, _ = _unpacked(saved)
+        pattern = self._rules.unchecked_pattern
+        for path, was in texts.items():
+            now = entries[path].text if path in entries else _ABSENT
+            if is_same(was, now) or (was == HELD and path in entries) or path in self._set_by_loading:
+                continue
+            above = [*_lineage(path)]
+            if (pattern and any(map(pattern.match, above))) or not any(root in self._known_roots for root in above):
+                continue
+            # A start hook that runs again changes things too.
+            if by_training := path in changed or (path in entries and self._has_changed(path, now)):
+                yield path, was, now, by_training
+            elif not (
+                was[0] == INCIDENTAL or now[0] == INCIDENTAL or self._rules.settings.intersection(path.split("."))
+            ):
+                yield path, was, now, False
+
+    def _assignment(self, path: str, saved: Record, entries: Mapping[str, Entry]) -> Assignment | None:
+        """What would put this value back, or None where that cannot be done."""
+        entry, stored, built = entries.get(path), saved["values"].get(path), self._as_built.get(path)
+        if stored is None:
+            is_as_built = entry and built and built.number is not _ABSENT and built.text == _unpacked(saved)[0][path]
+            if not (entry and built and is_as_built and entry.holder is not None):
+                return None
+            stored = {"key": entry.key, "as": "attribute", "in_place": False, "value": built.number}
+        key, live = stored["key"], entry.value if entry else None
+        owner = entry or entries.get(path.removesuffix(f".{key}"))
+        if owner is None or not (entry.holder is not None if entry else hasattr(owner.value, "__dict__")):
+            return None
+        try:
+            value = decode(stored.get("value"), live)
+        except NotPlainError:
+            return None
+        if stored["as"] == "parameter" and (
+            entry is None or getattr(live, "shape", ()) != getattr(value, "shape", None)
+        ):
+            return None
+        if (source := stored.get("same_as")) and source not in entries and source not in saved["values"]:
+            return None
+
+        def assign(placed: dict[str, Any]) -> None:
+            new = placed.get(source, entries[source].value if source in entries else None) if source else value
+            if entry is None and stored["as"] != "attribute":
+                owner.value.register_buffer(key, new, persistent=False)
+            elif entry is None:
+                vars(owner.value)[key] = new
+            elif not source and fill(live, new, in_place=stored["in_place"]):
+                new = live
+            else:
+                entry.holder[key] = new
+            placed[path] = new
+
+        return assign
+
+
+def _can_be_shared(value: Any) -> bool:
+    """Whether it matters that two attributes are the very same object."""
+    return isinstance(value, list | dict | set | deque | np.ndarray) or hasattr(value, "__dict__")
+
+
+def _unpacked(saved: Record) -> tuple[dict[str, str], set[str], dict[str, Any]]:
+    """Each path's text, the paths that training has changed, and the bounds that the walk met."""
+    return _unpack(saved["fingerprint"])
+
+
+@lru_cache(maxsize=1)
+def _unpack(fingerprint: bytes) -> tuple[dict[str, str], set[str], dict[str, Any]]:
+    texts, changed, bounds = json.loads(zlib.decompress(fingerprint))
+    return texts, set(changed), bounds
+
+
+def _lineage(path: str) -> Iterator[str]:
+    """The path, and then each one above it."""
+    while path:
+        yield path
+        path = path.rpartition(".")[0]
+
+
+def _root(path: str, roots: Collection[str]) -> str | None:
+    return next((above for above in _lineage(path) if above in roots), None)
+
+
+def _limit(path: str) -> int:
+    return MOST_BYTES_OF_A_CACHE if _is_cache(path) else MOST_BYTES_OF_DATA if path.startswith("data") else MOST_BYTES
+
+
+def _is_harmless(path: str, was: str) -> bool:
+    """A cache is filled again, and a file opened again, without changing the result."""
+    return was.startswith(RESOURCE) or _is_cache(path)
+
+
+def _is_cache(path: str) -> bool:
+    return "cache" in path  # in lower case, so not in the name of a callback's class

@@ -1,0 +1,183 @@
+"""One short text for a value, which differs when the value does. No string is ever written out: it may be a secret."""
+
+import enum
+import marshal
+import math
+import os
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch.nn.parameter import is_lazy
+
+from expmgr.state.randomness import GENERATOR_TYPES, get_state
+from expmgr.state.trees import local_part, tensor_bytes
+
+# Begins the text of a value that may well differ between launches, such as a path or a function. It is compared only
+# if training has changed it.
+INCIDENTAL = "~"
+# Comes before a digest of the whole, which is left out once the budget is spent.
+_WHOLE = " #"
+
+MOST_HASHED_BYTES = 32 << 20
+FEW_ITEMS = 64
+_MOST_ITEMS = 100_000
+_SAMPLED_VALUES = 64
+_DEEPEST = 6
+
+NUMBERS = (bool, int, float, complex, type(None))
+SEQUENCES = (list, tuple, deque)
+
+
+def is_same(one: str, other: str) -> bool:
+    return one == other if _WHOLE in one and _WHOLE in other else one.partition(_WHOLE)[0] == other.partition(_WHOLE)[0]
+
+
+def readable(text: str) -> str:
+    return text.removeprefix(INCIDENTAL).replace(_WHOLE, "")
+
+
+class Describer:
+    """Owns one walk's budget. ``sampled`` counts the values that were too large for it to read whole."""
+
+    def __init__(self) -> None:
+        self._bytes_left, self._items_left = MOST_HASHED_BYTES, _MOST_ITEMS
+        self.sampled = 0
+
+    def text(self, value: Any, depth: int = 0) -> str | None:
+        """None for an object, and for a small container that holds one: those are walked into."""
+        if isinstance(value, enum.Enum):
+            return f"{type(value).__name__}.{value.name}"
+        if isinstance(value, np.number | np.bool_):  # a checkpoint may return it as Python's own
+            value = value.item()
+        if isinstance(value, NUMBERS):
+            return repr(value) if not isinstance(value, int) or value.bit_length() < 256 else _digest(hex(value))
+        if isinstance(value, os.PathLike) or (isinstance(value, str) and "/" in value and "\n" not in value):
+            return f"{INCIDENTAL}text {_digest(str(value))}"
+        if isinstance(value, str | bytes | bytearray):
+            return f"text {_digest(value)}"
+        if isinstance(value, torch.Tensor):
+            return self.tensor(value, whole=not isinstance(value, torch.nn.Parameter))
+        if isinstance(value, np.ndarray):
+            return self._array(value)
+        if isinstance(value, torch.dtype | range | slice):
+            return repr(value)
+        if isinstance(value, GENERATOR_TYPES):
+            with suppress(NotImplementedError):  # the system's has no state
+                return f"{INCIDENTAL}generator {_digest(repr(_listed(get_state(value))))}"
+        if isinstance(value, (*SEQUENCES, set, frozenset, dict)):
+            return self._container(value, depth)
+        return None
+
+    def tensor(self, tensor: torch.Tensor, *, whole: bool) -> str:
+        if is_lazy(tensor) or tensor.is_meta or tensor.is_nested:
+            return f"{INCIDENTAL}tensor"
+        values, kind = local_part(tensor).detach(), f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+        if values.is_quantized:
+            values = values.int_repr()
+        if values.layout != torch.strided:
+            values = values.to_sparse().coalesce().values()
+        if type(values) is not torch.Tensor:  # a subclass may have no bytes of its own
+            return kind
+        if values.dim() == 0:
+            return f"{kind} {values.item()!r}"
+        if values.numel() <= _SAMPLED_VALUES:
+            return f"{kind} {_digest(tensor_bytes(values).numpy().data)}"
+        text = f"{kind} {_digest(tensor_bytes(values[_lattice(values.shape)]).numpy().data)}"
+        return (
+            text + _WHOLE + _digest(tensor_bytes(values).numpy().data)
+            if whole and self._affords(values.nbytes)
+            else text
+        )
+
+    def _array(self, array: "np.ndarray[Any, Any]") -> str:
+        kind = f"{array.dtype}{list(array.shape)}"
+        if isinstance(array, np.memmap) and array.mode == "r":  # a file, which reading would page in
+            return kind
+        if array.dtype.hasobject:
+            return f"{kind} {self._container(array[_lattice(array.shape)].ravel().tolist(), 1) if array.ndim else ''}"
+        text = f"{kind} {_digest(array[_lattice(array.shape)].tobytes())}"
+        return text + _WHOLE + _digest(array.tobytes()) if self._affords(array.nbytes) else text
+
+    def _container(self, items: Any, depth: int) -> str | None:
+        kind = "dict" if isinstance(items, dict) else "set" if isinstance(items, set | frozenset) else "list"
+        text, few = f"{kind} of {len(items)}", len(items) <= FEW_ITEMS
+        if few and depth == 0 and kind == "dict":
+            return None  # so that a difference is named by its key
+        if not items or depth > _DEEPEST or self._items_left <= 0:
+            self.sampled += bool(items)
+            return text
+        if kind != "list":  # the order of a set, and of a dict that was filled from one, changes with the process
+            if len(items) > min(self._items_left, _MOST_ITEMS // 10):
+                self.sampled += 1
+                return text
+            self._items_left -= len(items)
+            items = (
+                sorted(items.items(), key=lambda item: _order(item[0])) if kind == "dict" else sorted(items, key=_order)
+            )
+        picked = (
+            items
+            if few
+            else list(
+                islice(items, 0, None, len(items) // FEW_ITEMS)
+                if isinstance(items, deque)
+                else [*items[:: len(items) // FEW_ITEMS], items[-1]]
+            )
+        )
+        self._items_left -= len(picked)
+        texts = [self.text(item, depth + 1) for item in picked]
+        if None in texts and few and kind != "set":
+            return None
+        parts = [(part or type(item).__name__).partition(_WHOLE) for part, item in zip(texts, picked, strict=True)]
+        incidental = any(part[0].startswith(INCIDENTAL) for part in parts)
+        text = f"{INCIDENTAL * incidental}{text} {_digest(repr([part[0] for part in parts]))}"
+        if not few:
+            return text + self._all_numbers(items)
+        whole = [part[2] for part in parts if part[1]]
+        return text + _WHOLE + _digest(repr(whole)) if whole and not self.sampled else text
+
+    def _all_numbers(self, items: Any) -> str:
+        """A long list of numbers is cheap to read whole. Of any other, the sample must do."""
+        if type(items[0]) in NUMBERS and type(items[-1]) in NUMBERS and self._affords(32 * len(items)):
+            with suppress(ValueError):
+                return _WHOLE + _digest(marshal.dumps(list(items), 2))
+        self.sampled += 1
+        return ""
+
+    def _affords(self, size: int) -> bool:
+        affordable = size <= self._bytes_left
+        self._bytes_left -= size * affordable
+        self.sampled += not affordable
+        return affordable
+
+
+def keys_text(items: Mapping[Any, Any]) -> str:
+    return f"{INCIDENTAL}dict of {len(items)} {_digest(repr(sorted(map(_order, items))))}"
+
+
+def _listed(state: Any) -> Any:
+    """A generator's state in a form whose ``repr`` is quick and leaves nothing out."""
+    if isinstance(state, torch.Tensor | np.ndarray):
+        return _digest(np.asarray(state).tobytes())
+    if isinstance(state, dict):
+        return [_listed(part) for part in state.values()]
+    return [_listed(part) for part in state] if isinstance(state, tuple) and len(state) < FEW_ITEMS else state
+
+
+def _order(key: Any) -> str:
+    return repr(key) if isinstance(key, (*NUMBERS, str, bytes, tuple, enum.Enum, np.generic)) else type(key).__name__
+
+
+def _lattice(shape: tuple[int, ...]) -> tuple[slice, ...]:
+    """Evenly spread in every dimension, so that no column is passed over each time."""
+    each = max(2, round(_SAMPLED_VALUES ** (1 / max(1, sum(size > 1 for size in shape)))))
+    return tuple(slice(None, None, max(1, math.ceil(size / each))) for size in shape)
+
+
+def _digest(data: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(data.encode(errors="replace") if isinstance(data, str) else data)[:8]

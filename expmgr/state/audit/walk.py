@@ -1,0 +1,225 @@
+"""Every value that can be reached from some objects, by path, without calling any code of theirs."""
+
+import fnmatch
+import io
+import os
+import re
+import sys
+import time
+import warnings
+from collections.abc import Collection, Iterator, Mapping, MutableMapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
+from types import BuiltinFunctionType, FunctionType, GeneratorType, MethodType
+from typing import Any, NamedTuple
+
+import psutil
+import torch
+from omegaconf import DictConfig, ListConfig, OmegaConf
+from torch.utils.data import DataLoader, IterableDataset
+
+from expmgr.config.secrets import Secrets
+from expmgr.state.audit.describe import INCIDENTAL, SEQUENCES, Describer, keys_text
+
+MOST_PATHS = 50_000
+_DEEPEST = 40
+
+# The text of a tensor that the checkpoint holds, where its value at the boundary is not at hand.
+HELD = "saved"
+# Begins the text of a thing that is no state of training, such as an open file.
+RESOURCE = INCIDENTAL + "a "
+
+# What torch, Lightning and torchmetrics note for themselves, and set anew in each process.
+_BOOKKEEPING = frozenset(vars(torch.nn.Module())) | {
+    *("_opt_called", "_step_count", "_get_lr_called_within_step", "_is_initial", "_zero_grad_profile_name"),
+    *("_warned_capturable_if_run_uncaptured", "_flat_weights", "_flat_weight_refs", "_compiled_call_impl"),
+    *(
+        "_trainer",
+        "trainer",
+        "_current_fx_name",
+        "_metric_attributes",
+        "_param_requires_grad_state",
+        "_hparams_initial",
+    ),
+    *("_device", "_dtype", "_device_mesh", "_compiler_ctx", "_restarting", "_forward_cache", "_computed", "_to_sync"),
+}
+# Their objects are services or handles, or have caches that come and go.
+_NOT_STATE = re.compile(
+    r"(torch\.(distributed|_\w+|cuda|jit|fx|profiler|utils\.(hooks|tensorboard))|expmgr\.(?!examples)"
+    r"|(pytorch_)?lightning\w*\.(\w+\.)?(trainer|loggers|strategies|plugins|profilers|fabric$|core\.optimizer)"
+    r"|mlflow|wandb|tensorboard\w*|rich|tqdm|matplotlib|pandas|pyarrow|fsspec|jsonargparse|psutil)(\W|$|(?<=\.))"
+)
+_CLOCK_NAME = re.compile(r"time|start|clock|tic|t0|last|beg[ia]n|stamp|since", re.IGNORECASE)
+_PROCESS_AGE = time.time() - psutil.Process().create_time() + 1
+_WALL_CLOCK_AT_START, _MONOTONIC_AT_START = time.time() - _PROCESS_AGE, time.monotonic() - _PROCESS_AGE
+
+
+@dataclass(frozen=True)
+class Rules:
+    secrets: Secrets
+    unchecked: tuple[str, ...] = ()  # patterns of paths
+    settings: frozenset[str] = frozenset()  # names that the config says do not decide the result
+
+    @cached_property
+    def unchecked_pattern(self) -> re.Pattern[str] | None:
+        return re.compile("|".join(map(fnmatch.translate, self.unchecked))) if self.unchecked else None
+
+
+class Slot(NamedTuple):
+    """An attribute: an object's ``vars``, or a module's table of buffers, and a name in it."""
+
+    table: dict[str, Any]
+    name: str
+
+
+class Entry(NamedTuple):
+    text: str
+    value: Any
+    holder: Any  # the dict or list that it can be assigned in, or None
+    key: Any
+    slot: Slot | None  # the attribute that it is, or lies within
+    role: str  # attribute, parameter, buffer, or non-persistent buffer
+    unit: str  # the path of the module or root that it belongs to, which is restored whole or not at all
+
+
+class Walk:
+    """One pass over the roots. ``entries`` has parents before their children."""
+
+    def __init__(
+        self, roots: Mapping[str, object], rules: Rules, *, held: Collection[str] = (), metrics: Collection[int] = ()
+    ) -> None:
+        """The tensors at ``held`` paths are not read, nor the sums of the ``metrics``: both are saved elsewhere."""
+        self.entries: dict[str, Entry] = {}
+        self.cut_short = False
+        self._rules, self._held, self._metrics, self._describer = rules, held, metrics, Describer()
+        self._seen: dict[int, object] = {}
+        for name, root in roots.items():
+            self._visit(name, root, None, name, None, name, 0)
+        self.sampled = self._describer.sampled
+
+    def _visit(self, path: str, value: Any, holder: Any, key: Any, slot: Slot | None, unit: str, depth: int) -> None:
+        if len(self.entries) >= MOST_PATHS or depth > _DEEPEST:
+            self.cut_short = True
+            return
+        if self._is_passed_over(path, key, value):
+            return
+        text = HELD if path in self._held and torch.is_tensor(value) else self._describer.text(value)
+        if text is not None:
+            self.entries[path] = Entry(text, value, holder, key, slot, self._role(holder, key, unit), unit)
+            return
+        if isinstance(value, torch.nn.Module):
+            value = value._modules.get("_orig_mod", value)  # torch.compile's wrapper
+            unit = path
+        text, tables = self._open(value)
+        self.entries[path] = Entry(text, value, holder, key, slot, self._role(holder, key, unit), unit)
+        if tables and not isinstance(value, (dict, *SEQUENCES)):
+            if id(value) in self._seen:
+                return
+            self._seen[id(value)] = value
+        for table, names, is_attributes in tables:
+            is_live = is_attributes or (is_attributes is False and (holder is not None or depth == 0))
+            assignable = table if is_live and isinstance(table, MutableMapping | list) else None
+            for position, name in enumerate(names):
+                inner = Slot(table, name) if is_attributes else slot
+                self._visit(
+                    f"{path}.{self._label(name, position)}", table[name], assignable, name, inner, unit, depth + 1
+                )
+
+    def _open(self, value: Any) -> tuple[str, list[tuple[Any, list[Any], bool | None]]]:
+        """Its text, and tables of what is inside: attributes (True), items (False) or copies of either (None)."""
+        kind: type = getattr(type(value), "cls_to_become", None) or type(value)  # a lazy layer changes its class
+        if isinstance(value, dict):
+            return keys_text(value), [(value, [key for key in value if _is_label(key)], False)]
+        if isinstance(value, SEQUENCES):
+            return f"{INCIDENTAL}list of {len(value)}", [(value, [*range(len(value))], False)]
+        if isinstance(value, DictConfig | ListConfig):
+            return kind.__name__, [_copied({"config": OmegaConf.to_container(value)})]
+        if isinstance(value, FunctionType | BuiltinFunctionType | MethodType | type):
+            return f"{INCIDENTAL}{getattr(value, '__name__', 'function')}", []
+        if isinstance(value, partial):
+            return f"{INCIDENTAL}partial", [_copied({"func": value.func, "args": value.args, **value.keywords})]
+        if isinstance(value, DataLoader):  # loaders and streams find their own place, and are checked by their batches
+            return f"{INCIDENTAL}loader", [_copied({"dataset": value.dataset})]
+        if isinstance(value, Iterator) and not isinstance(value, io.IOBase | IterableDataset):
+            return kind.__name__, [_copied(_place_of(value))]
+        if isinstance(value, IterableDataset) or not _holds_state(kind):
+            return RESOURCE + kind.__name__, []
+        attributes = getattr(value, "__dict__", {})
+        names = [name for name in attributes if name not in _BOOKKEEPING and not name.startswith("__")]
+        tables: list[tuple[Any, list[Any], bool | None]] = [(attributes, names, True)]
+        if isinstance(value, torch.nn.Module):
+            elsewhere = {getattr(hook, "name", None) for hook in value._forward_pre_hooks.values()}  # as spectral_norm
+            if id(value) in self._metrics:
+                elsewhere |= {*attributes["_defaults"], "_update_count"}
+            names[:] = [name for name in names if name not in elsewhere]
+            tables += [(table, list(table), True) for table in (value._parameters, value._buffers, value._modules)]
+        elif isinstance(value, torch.optim.Optimizer):
+            names[:] = [n for n in names if n not in ("state", "defaults", "param_groups", "step") and "hooks" not in n]
+        if slots := _slots(kind):
+            tables.append(_copied({name: getattr(value, name) for name in slots if hasattr(value, name)}))
+        return kind.__name__, tables
+
+    def _is_passed_over(self, path: str, key: Any, value: Any) -> bool:
+        pattern = self._rules.unchecked_pattern
+        if pattern and pattern.match(path):
+            return True
+        if isinstance(value, float) and value > _MONOTONIC_AT_START:  # a reading of a clock, in this process
+            monotonic = value <= time.monotonic() and not value.is_integer() and _CLOCK_NAME.search(str(key))
+            return bool(monotonic) or _WALL_CLOCK_AT_START <= value <= time.time()
+        if type(value) is int and "pid" in str(key).lower():
+            return value == os.getpid()
+        return isinstance(key, str) and _is_secret(self._rules.secrets, key, isinstance(value, str))
+
+    def _role(self, holder: Any, key: Any, unit: str) -> str:
+        owner = self.entries[unit].value if unit in self.entries else None
+        if not isinstance(owner, torch.nn.Module):
+            return "attribute"
+        if holder is owner._buffers:
+            return "non-persistent buffer" if key in owner._non_persistent_buffers_set else "buffer"
+        return "parameter" if holder is owner._parameters else "attribute"
+
+    def _label(self, key: Any, position: int) -> str:
+        if isinstance(key, int) and key >= 1 << 40:  # an object's id, which another process would not know
+            return f"#{position}"
+        return self._rules.secrets.scrub(key) if isinstance(key, str) and not key.isidentifier() else str(key)
+
+
+def _copied(table: dict[str, Any]) -> tuple[Any, list[Any], None]:
+    return table, list(table), None
+
+
+def _is_label(key: Any) -> bool:
+    """An object as a key, such as a parameter, has no name that another process would know it by."""
+    return isinstance(key, int) or (isinstance(key, str) and len(key) <= 200)
+
+
+def _place_of(iterator: Any) -> dict[str, Any]:
+    if isinstance(iterator, GeneratorType):
+        return dict(iterator.gi_frame.f_locals) if iterator.gi_frame else {}
+    if hasattr(iterator, "__dict__"):
+        return dict(vars(iterator))
+    with suppress(TypeError), warnings.catch_warnings(action="ignore"):  # Python's own tell it as they are pickled
+        return {"place": list(iterator.__reduce__()[1:])}
+    return {}
+
+
+@cache
+def _holds_state(kind: type) -> bool:
+    if issubclass(kind, torch.nn.Module | torch.optim.Optimizer):
+        return not issubclass(kind, torch.jit.ScriptModule | torch.nn.parallel.DistributedDataParallel)
+    if kind.__name__ in ("SimpleNamespace", "Namespace") and "jsonargparse" not in kind.__module__:
+        return True
+    standard = kind.__module__.partition(".")[0] in sys.stdlib_module_names
+    return not standard and not any(_NOT_STATE.match(base.__module__) for base in kind.__mro__)
+
+
+@cache
+def _slots(kind: type) -> list[str]:
+    declared = (vars(base).get("__slots__", ()) for base in kind.__mro__)
+    return [name for names in declared for name in ([names] if isinstance(names, str) else names) if name[:2] != "__"]
+
+
+@cache
+def _is_secret(secrets: Secrets, name: str, is_text: bool) -> bool:
+    return secrets.hides_attribute(name, is_text=is_text)

@@ -1,0 +1,92 @@
+"""Attributes as they were at the last boundary, for a save that is made later. A walk would cost a step too much."""
+
+import copy
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from expmgr.state.audit.describe import FEW_ITEMS
+from expmgr.state.audit.walk import Slot
+from expmgr.state.randomness import GENERATOR_TYPES
+from expmgr.state.trees import size_of
+
+_COPIED_BYTES = 1 << 18
+_MUTABLE = (list, deque, set, dict, bytearray, torch.Tensor, np.ndarray, *GENERATOR_TYPES)
+
+
+class Watch:
+    """Owns shallow copies of some objects' attributes, and deeper ones of those that have been seen to change."""
+
+    def __init__(self) -> None:
+        self._tables: dict[int, tuple[dict[str, Any], set[str]]] = {}
+        self._copies: dict[int, dict[str, Any]] = {}
+        self._uncopied: list[tuple[Any, int | None]] = []
+        self.originals: dict[int, int] = {}  # the id of each copied value's original
+
+    def add(self, table: dict[str, Any], *names: str) -> None:
+        self._tables.setdefault(id(table), (table, set()))[1].update(names)
+
+    def mark(self) -> None:
+        self._uncopied, self.originals = [], {}
+        self._copies = {
+            key: table | {name: self._copy(table[name]) for name in names if name in table}
+            for key, (table, names) in self._tables.items()
+        }
+
+    def knows(self, slot: Slot | None, value: Any, live: dict[int, dict[str, Any]]) -> bool:
+        """Whether this value, found inside ``rolled_back``, is as it was at the mark."""
+        if slot is None or id(slot.table) not in self._copies:
+            return False
+        moved = {id(kept) for kept, version in self._uncopied if version is None or version != kept._version}
+        if id(value) in moved or (isinstance(value, list) and moved.intersection(map(id, value[:FEW_ITEMS]))):
+            return False
+        attribute = slot.table[slot.name]
+        is_copy = slot.name in self._tables[id(slot.table)][1]
+        return is_copy or not isinstance(attribute, _MUTABLE) or attribute is not live[id(slot.table)].get(slot.name)
+
+    @contextmanager
+    def rolled_back(self) -> Iterator[dict[int, dict[str, Any]]]:
+        """Inside the block the attributes are as at the mark. Yields the live ones."""
+        live = {key: dict(self._tables[key][0]) for key in self._copies}
+        self._install(self._copies)
+        try:
+            yield live
+        finally:
+            self._install(live)
+
+    def _install(self, contents: dict[int, dict[str, Any]]) -> None:
+        for key, content in contents.items():
+            table = self._tables[key][0]
+            for name in table.keys() - content.keys():
+                del table[name]
+            table.update(content)
+
+    def _copy(self, value: Any) -> Any:
+        if not isinstance(value, _MUTABLE) or isinstance(value, torch.nn.Parameter):
+            return value
+        duplicate: Any
+        if isinstance(value, torch.Tensor):
+            if size_of(value) > _COPIED_BYTES:
+                self._uncopied.append((value, None if value.is_inference() else value._version))
+                return value
+            duplicate = value.detach().clone()
+        elif isinstance(value, np.ndarray) and value.nbytes > _COPIED_BYTES:
+            self._uncopied.append((value, None))
+            return value
+        elif isinstance(value, GENERATOR_TYPES):
+            duplicate = copy.deepcopy(value)
+        else:
+            duplicate = copy.copy(value)
+            # A list that holds tensors or is long is one that grows, and what is already in it stays as it is.
+            if isinstance(value, dict | list) and len(value) <= FEW_ITEMS:
+                for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                    if isinstance(value, dict) or not isinstance(item, torch.Tensor):
+                        duplicate[key] = self._copy(item)
+                    elif not item.is_inference():
+                        self._uncopied.append((item, item._version))
+        self.originals[id(duplicate)] = id(value)
+        return duplicate
