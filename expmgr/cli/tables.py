@@ -33,6 +33,8 @@ def print_run(run: RunFolder) -> None:
     say(wording.headline(run))
     if run.origin:
         say(wording.fork(run.origin))
+    if discarded := wording.discarded(run):
+        say(discarded, "yellow")
     if run.attempts:
         say()
         _print_attempts(run)
@@ -49,7 +51,7 @@ def print_run(run: RunFolder) -> None:
 
 
 def _print_attempts(run: RunFolder) -> None:
-    columns = ("#", "OUTCOME", "STEPS", "LOST", "RESUMED FROM", "NOTICE", "TIME", "STARTED (UTC)", "HOST")
+    columns = ("#", "OUTCOME", "STEPS", "LOST", "RESUMED FROM", "AUDIT", "NOTICE", "TIME", "STARTED (UTC)", "HOST")
     rows = [
         (
             str(attempt.number),
@@ -57,6 +59,7 @@ def _print_attempts(run: RunFolder) -> None:
             wording.steps(attempt),
             f"{attempt.steps_lost:,}",
             attempt.resumed_from or "",
+            wording.audit(attempt),
             wording.notice(attempt),
             wording.duration(attempt.ended - attempt.started),
             wording.moment(attempt.started),
@@ -64,7 +67,7 @@ def _print_attempts(run: RunFolder) -> None:
         )
         for attempt in run.attempts
     ]
-    print_table(columns, rows, right=("#", "LOST", "TIME"), spare=("STARTED (UTC)", "HOST", "TIME"))
+    print_table(columns, rows, right=("#", "LOST", "TIME"), spare=("STARTED (UTC)", "HOST", "TIME", "RESUMED FROM"))
     remarks = [f"Attempt {a.number}. {remark}" for a in run.attempts for remark in wording.remarks(a)]
     if remarks:
         say("\n".join(["", *remarks]))

@@ -158,6 +158,7 @@ class StepCoordinator:
         self._note_progress()
         self._warn_if_no_monitor()
         self._role.record_result(self._adapter.metrics())
+        self._checkpointer.raise_if_failed()  # a check may have failed in the last step
         self._checkpointer.save_for_certain(self._request(Position(self._adapter.step, Stage.FINAL), "final"))
         self._role.training_ended()
 

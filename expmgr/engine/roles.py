@@ -9,6 +9,7 @@ from typing import Any
 from expmgr.checkpoints.files import UnsafeStateError, check_loadable, unusual_parts
 from expmgr.checkpoints.writer import CheckpointWriter, Write
 from expmgr.config.schema import Settings
+from expmgr.console import count
 from expmgr.engine import save_policy
 from expmgr.errors import ExpmgrError, MismatchError, TakenOverError
 from expmgr.lifecycle.acquire import StartPlan
@@ -16,6 +17,7 @@ from expmgr.platforms.notices import Notice
 from expmgr.runs import cadence
 from expmgr.runs.attempt import ActiveAttempt
 from expmgr.runs.manifest import Manifest, Position
+from expmgr.runs.replay import ReplayCheck, open_replay_check
 
 log = logging.getLogger(__name__)
 
@@ -105,6 +107,8 @@ class Leader(Role):
         self._first_position = Position(0)
         self._checked_kinds: set[type] = set()
         self._unloadable: ExpmgrError | None = None
+        self._replay = self._open_replay_check()
+        self._refusal: MismatchError | None = None
         self._interval_chosen_for: float | None = None
         self._interval = self._announced_interval = 0.0
 
@@ -122,7 +126,7 @@ class Leader(Role):
                 self._attempt.check_still_owner()
             except TakenOverError as error:
                 return error
-        return self._unloadable or self._writer.fatal
+        return self._refusal or self._unloadable or self._writer.fatal
 
     def warn(self, message: str) -> None:
         self._attempt.warn(message)
@@ -147,7 +151,10 @@ class Leader(Role):
     def record_metrics(self, values: Mapping[str, float], step: int | None) -> None:
         journal = self._attempt.journal
         if journal.step is not None and values:  # what a start hook logs as it runs again on a resume is not new
-            journal.metrics(values, journal.step if step is None else step)
+            x = journal.step if step is None else step
+            journal.metrics(values, x)
+            if self._replay:
+                self._check_replayed(self._replay, values, x, journal.step)
 
     def record_notice(self, notice: Notice, kill_time: float | None) -> None:
         self._attempt.note_notice(notice.source, notice.received)
@@ -217,6 +224,28 @@ class Leader(Role):
             return False
         self._checked_kinds |= kinds
         return True
+
+    def _open_replay_check(self) -> ReplayCheck | None:
+        attempt, plan, monitor = self._attempt, self._plan, self._settings.checkpoint.keep.monitor
+        try:
+            if plan.checkpoint:
+                return open_replay_check(attempt.storage, attempt.number, plan.checkpoint, plan.earlier, monitor)
+        except OSError as error:
+            self.warn(f"The steps that are trained again go unchecked, since their journal cannot be read: {error}")
+        return None
+
+    def _check_replayed(self, replay: ReplayCheck, values: Mapping[str, float], x: int, step: int) -> None:
+        if difference := replay.compare(values, x, step):
+            self._replay = None
+            try:
+                self.mismatch(difference)
+            except MismatchError as refusal:  # only rank 0 is here, and the ranks must leave together
+                self._refusal = refusal
+        elif not replay.remaining:
+            self._replay = None
+            if replay.matched:
+                message = "Checked the steps trained again, up to step %d: the loss matches in %s."
+                log.info(message, replay.last, count(replay.matched, "logged value"))
 
     def _seconds_between_saves(self) -> float | None:
         if (configured := self._settings.checkpoint.every_seconds) != "auto":

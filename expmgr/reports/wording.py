@@ -3,9 +3,12 @@
 from datetime import UTC, datetime
 
 from expmgr.console import count
+from expmgr.runs.curves import discarded_values
 from expmgr.runs.folder import RunFolder
 from expmgr.runs.history import Attempt, Checkpoint
 from expmgr.runs.records import Origin
+
+_MOST_LISTED = 5
 
 
 def duration(seconds: float) -> str:
@@ -63,11 +66,36 @@ def notice(attempt: Attempt) -> str:
     return f"{attempt.notice}, saved in {duration(attempt.notice_to_checkpoint_seconds)}"
 
 
+def audit(attempt: Attempt) -> str:
+    """How the state after a resume compared with the state at the save."""
+    if attempt.audit is None:
+        return ""
+    checked, differs = attempt.audit["checked"], len(attempt.audit["differs"])
+    if differs:
+        return f"{checked:,} checked, {differs:,} differ{'s' * (differs == 1)}"
+    return f"{checked:,} checked, all match" if checked else "unchecked"
+
+
+def differing_paths(attempt: Attempt) -> str:
+    return _listed(attempt.audit["differs"]) if attempt.audit else ""
+
+
+def discarded_steps(run: RunFolder) -> str:
+    spans = discarded_values(run.attempts)
+    return _listed([f"steps {span.first_step:,} to {span.last_step:,} of attempt {span.attempt}" for span in spans])
+
+
+def discarded(run: RunFolder) -> str:
+    steps = discarded_steps(run)
+    return steps and f"A resume was not exact, so the curves have values from a discarded attempt: {steps}."
+
+
 def remarks(attempt: Attempt) -> list[str]:
     """All that was out of the ordinary."""
     return [
         *([f"Error: {attempt.error}"] if attempt.error else []),
         *(f"Skipped {name}: {problem}" for name, problem in attempt.skipped.items()),
+        *([f"Differs after the resume: {paths}"] if (paths := differing_paths(attempt)) else []),
         *(f"Not exact: {reason}" for reason in attempt.inexact),
         *(f"Config changed: {change}" for change in attempt.changed_config),
         *(f"Code changed: {module}" for module in attempt.changed_code),
@@ -92,3 +120,8 @@ def lineage_rows(run: RunFolder, most_pruned: int) -> list[tuple[Checkpoint, str
         elif checkpoint.name in resumed or checkpoint.name in recent:
             rows.append((checkpoint, "pruned"))
     return rows
+
+
+def _listed(items: list[str]) -> str:
+    more = len(items) - _MOST_LISTED
+    return ", ".join(items[:_MOST_LISTED]) + (f" and {more:,} more" if more > 0 else "")

@@ -1,8 +1,32 @@
 """One continuous curve for each metric, out of attempts that overlap."""
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
+from expmgr.runs.history import Attempt
 from expmgr.runs.journal import Line
+
+
+class Discarded(NamedTuple):
+    """Steps that an attempt lost and a later one did not repeat exactly. The curves keep the first one's values."""
+
+    attempt: int
+    first_step: int
+    last_step: int
+
+
+def discarded_values(attempts: Sequence[Attempt]) -> list[Discarded]:
+    found = []
+    for index, attempt in enumerate(attempts):
+        if attempt.last_step is None or not attempt.steps_lost:
+            continue
+        # Its values stand from where earlier attempts had got to, and are foreign from where an inexact one went on.
+        earlier = max((other.last_step or 0 for other in attempts[:index]), default=0)
+        inexact = (a.first_step or 0 for a in attempts[index + 1 :] if a.inexact and a.last_step != a.first_step)
+        if (start := max(earlier, min(inexact, default=attempt.last_step))) < attempt.last_step:
+            found.append(Discarded(attempt.number, start + 1, attempt.last_step))
+    return found
 
 
 class FirstValues:

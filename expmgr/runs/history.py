@@ -168,6 +168,7 @@ def _attempt(files: AttemptFiles, previous: AttemptFiles | None) -> Attempt:
     heard = [owner.started, files.last_heartbeat, progress.get("time", 0), *(line["time"] for line in files.events)]
     saved_after_notice = notice and saved and saved["time"] >= notice["received"]
     unended = "running" if files.alive else "finished" if saved.get("reason") == "final" else "lost"
+    unchecked = {"checked": 0, "differs": []} if started.get("resumed_from") else None
     return Attempt(
         number=files.number,
         outcome=ended.get("outcome", unended),
@@ -186,7 +187,7 @@ def _attempt(files: AttemptFiles, previous: AttemptFiles | None) -> Attempt:
         kept_seconds=max(progress.get("trained", 0.0), saved.get("trained", 0.0)),
         error=ended.get("error"),
         inexact=[line["reason"] for line in events(files, "inexact")],
-        audit={key: value for key, value in audit.items() if key not in ("event", "time")} or None,
+        audit={key: value for key, value in audit.items() if key not in ("event", "time")} or unchecked,
         skipped=started.get("skipped", {}),
         changed_config=[str(change) for change in differences(before.identity, owner.identity)],
         changed_settings=[

@@ -11,7 +11,7 @@ from expmgr.tracking.limits import TAG_LENGTH, fit_value
 
 HISTORY_PAGE = "history.html"
 
-_COLUMNS = ("Attempt", "Outcome", "Steps", "Lost", "Notice", "Resumed from", "Time", "Host")
+_COLUMNS = ("Attempt", "Outcome", "Steps", "Lost", "Notice", "Resumed from", "Audit", "Time", "Host")
 # Character references, because the UI's renderer honours a backslash before only some of these.
 _MARKUP = re.compile(r"[\\`*_\[\]<>&|~#!:@$]|(?<=www)\.", re.IGNORECASE)
 _LONGEST_TEXT = 300
@@ -22,6 +22,8 @@ def describe_run(run: RunFolder, page: str, attempt_pages: Mapping[int, str]) ->
     head = [f"**{wording.headline(run)}** [Open the timeline]({page}/artifacts/{HISTORY_PAGE})"]
     if run.origin:
         head.append(escape(wording.fork(run.origin)))
+    if discarded := wording.discarded(run):
+        head.append(escape(discarded))
     rows: list[str] = []
     remarks: list[str] = []
 
@@ -57,6 +59,7 @@ def _attempt_row(attempt: Attempt, page: str | None) -> str:
         f"{attempt.steps_lost:,}",
         wording.notice(attempt),
         attempt.resumed_from or "",
+        wording.audit(attempt),
         wording.duration(attempt.ended - attempt.started),
         wording.place(attempt),
     )

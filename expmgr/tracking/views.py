@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from expmgr.reports import wording
 from expmgr.runs import history
 from expmgr.runs.folder import RunFolder
 from expmgr.runs.history import Attempt
@@ -54,6 +55,8 @@ def run_view(run: RunFolder, page: str, attempt_pages: Mapping[int, str], *, tot
         "expmgr.latest_checkpoint": latest and latest.path,
         "expmgr.best_checkpoint": best and best.path,
         "expmgr.forked_from": origin and origin.path,
+        "expmgr.inexact": "; ".join(dict.fromkeys(reason for attempt in run.attempts for reason in attempt.inexact)),
+        "expmgr.discarded_values": wording.discarded_steps(run),
         "expmgr.changed_config": "; ".join(change for attempt in run.attempts for change in attempt.changed_config),
     }
     samples = [
@@ -78,6 +81,8 @@ def attempt_view(attempt: Attempt, owner: Owner, parent_id: str) -> View:
         "steps_lost": attempt.steps_lost,
         "resumed_from": attempt.resumed_from,
         "error": attempt.error,
+        "audit": wording.audit(attempt),
+        "audit_differs": "; ".join(attempt.audit["differs"]) if attempt.audit else None,
         "inexact": "; ".join(attempt.inexact),
         "changed_config": "; ".join(attempt.changed_config),
         "changed_settings": "; ".join(attempt.changed_settings),

@@ -22,7 +22,7 @@ from expmgr.runs import ownership
 from expmgr.runs.records import Owner
 from expmgr.storage.folder import Folder
 from tests.helpers.mlflow_stores import all_shown, new_database, shown
-from tests.helpers.scripted_runs import ScriptedRun, expmgr, expmgr_json, hostile_run, rough_night
+from tests.helpers.scripted_runs import ScriptedRun, audited_run, expmgr, expmgr_json, hostile_run, rough_night
 from tests.helpers.servers import eventually, free_port
 
 BEST, BEFORE_LAST, FINAL = "step-000000010-a0001", "step-000000040-a0003", "step-000000050-a0003-final"
@@ -317,6 +317,20 @@ def test_sync_goes_where_each_run_published_and_on_past_one_that_fails(tmp_path)
 
     expmgr("sync", f"masked/{masked['id']}", "--tracking-uri", own, cwd=tmp_path)
     assert shown(own, "masked").status == "FINISHED"
+
+
+def test_show_gives_the_audit_of_each_attempt_that_resumed(tmp_path):
+    url = audited_run(tmp_path).url
+    attempts = json.loads(CliRunner().invoke(commands.app, ["show", url, "--json"]).output)["attempts"]
+    assert [attempt["audit"] for attempt in attempts] == [
+        None,
+        {"checked": 1200, "differs": []},
+        {"checked": 1200, "differs": ["model.queue"]},
+        {"checked": 0, "differs": []},
+    ]
+    text = CliRunner().invoke(commands.app, ["show", url]).output
+    for said in ("1,200 checked, all match", "3. Differs after the resume: model.queue", "unchecked", "steps 21 to 27"):
+        assert said in text
 
 
 def test_drill_passes_hydra_s_options_on_and_its_status_back():

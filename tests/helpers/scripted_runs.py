@@ -151,6 +151,17 @@ def rough_night(root: Path | str, name: str = "demo", **config: object) -> Scrip
     return run
 
 
+def audited_run(root: Path | str) -> ScriptedRun:
+    """Three resumes: one that matches, one that differs after a kill at 27, and one from an unchecked checkpoint."""
+    run = ScriptedRun(root)
+    run.launch().train(10).preempt()
+    run.launch().event("audit", checked=1200, differs=[]).train(20).save().train(27).vanish()
+    third = run.launch().event("audit", checked=1200, differs=["model.queue"]).event("inexact", reason="it differs")
+    third.train(30).preempt()
+    run.launch().train(40).finish()
+    return run
+
+
 def hostile_run(root: Path | str) -> ScriptedRun:
     """Markup in every place that takes a user's text."""
     name = '<b>it\'s "x" [red] *y* `z` %_'
@@ -158,6 +169,7 @@ def hostile_run(root: Path | str) -> ScriptedRun:
     run = ScriptedRun(root, name, origin, run={"id": "<i>o'k"}, model={HOSTILE: HOSTILE})
     attempt = run.launch(host=HOSTILE, job_id="\n# 7", sweep=HOSTILE, command=["python", HOSTILE, "caf\udce9\0"])
     attempt.train(3, lambda step: {HOSTILE: step}).save(score=float("nan")).event("inexact", reason=HOSTILE)
+    attempt.event("audit", checked=1, differs=[HOSTILE])
     attempt.event("notice", source="</title></svg><script>alert(2)</script>", received=run.clock.now)
     attempt.end("failed", f"{HOSTILE}\n\n# heading caf\udce9")
     return run

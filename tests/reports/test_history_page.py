@@ -6,7 +6,7 @@ import pytest
 
 from expmgr.reports import timeline, wording
 from expmgr.reports.page import history_page
-from tests.helpers.scripted_runs import HOSTILE, ScriptedRun, hostile_run, rough_night
+from tests.helpers.scripted_runs import HOSTILE, ScriptedRun, audited_run, hostile_run, rough_night
 
 
 class Page(HTMLParser):
@@ -65,6 +65,12 @@ def test_the_page_has_every_attempt_and_checkpoint_and_needs_nothing_else(tmp_pa
     assert all(words in page.text for words in ("SIGTERM, saved in 1.5 s", "node-2, job 42", "Setting changed"))
     assert [attrs["class"] for tag, attrs in page.elements if tag == "g"] == ["preempted", "lost", "finished"]
     assert not [tag for tag, attrs in page.elements if tag in ("script", "link") or attrs.keys() & {"src", "href"}]
+
+
+def test_the_page_has_each_audit_and_the_discarded_steps(tmp_path):
+    page = history_page(audited_run(tmp_path).open())
+    for text in ("1,200 checked, all match", "1 differs", "model.queue", "unchecked", "steps 21 to 27 of attempt 2"):
+        assert text in page
 
 
 def test_users_text_adds_no_element(tmp_path):

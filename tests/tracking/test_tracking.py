@@ -20,7 +20,7 @@ from expmgr.runs.records import Origin
 from expmgr.tracking import limits, store
 from expmgr.tracking.projection import Projection
 from tests.helpers.mlflow_stores import all_shown, artifacts, client_of, new_database, shown
-from tests.helpers.scripted_runs import HOSTILE, ScriptedRun, hostile_run, loss, rough_night
+from tests.helpers.scripted_runs import HOSTILE, ScriptedRun, audited_run, hostile_run, loss, rough_night
 
 
 @pytest.fixture
@@ -68,6 +68,22 @@ def test_a_rough_night_is_one_run_with_a_child_for_each_attempt(any_root, uri):
     lineage = json.loads(files["lineage.json"])["lineage"]
     assert [(c["step"], bool(c["path"])) for c in lineage] == [(10, 1), (20, 0), (30, 0), (40, 1), (50, 1)]
     assert [c["parent"] for c in lineage] == [None, *(c["name"] for c in lineage[:-1])]
+
+
+def test_audits_show_and_an_inexact_resume_marks_the_curves(tmp_path, uri):
+    publish(audited_run(tmp_path / "runs"), uri)
+    parent = shown(uri)
+    audits = [None, "1,200 checked, all match", "1,200 checked, 1 differs", "unchecked"]
+    assert [child.tags.get("expmgr.audit") for child in parent.attempts] == audits
+    assert all(audit in parent.description for audit in audits[1:]) and "model.queue" in parent.description
+    assert parent.attempts[2].tags["expmgr.audit_differs"] == "model.queue"
+    assert parent.tags["expmgr.inexact"] == "it differs"
+    assert parent.tags["expmgr.discarded_values"] == "steps 21 to 27 of attempt 2"
+    assert "values from a discarded attempt&#58; steps 21 to 27 of attempt 2." in parent.description
+
+    publish(rough_night(tmp_path / "runs", "exact"), uri)
+    exact = shown(uri, "exact")
+    assert "expmgr.discarded_values" not in exact.tags and "discarded" not in exact.description
 
 
 def test_following_live_ends_as_publishing_afterwards_does(tmp_path, uri):
@@ -230,7 +246,7 @@ def test_hostile_text_is_published_as_text(tmp_path, uri):
     assert parent.attempts[0].tags["mlflow.source.name"].endswith(r"'caf\udce9\x00'")
     for description in (parent.description, parent.attempts[0].description):
         assert not [markup for markup in ("<img", "<script", "**bold", "[link]", "`", "\n#") if markup in description]
-        assert {line.count("|") for line in description.splitlines() if line.startswith("|")} == {9}
+        assert {line.count("|") for line in description.splitlines() if line.startswith("|")} == {10}
 
 
 def test_secrets_reach_neither_the_store_nor_its_artifacts(tmp_path, uri):
