@@ -1,6 +1,8 @@
 """What the Hydra job that this process may be running tells, and has already written."""
 
+import glob
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +32,29 @@ def sweep_label() -> str | None:
     ):
         return None
     return f"{experiment_choice() or 'sweep'}-{os.environ[SWEEP_DIGEST]}"
+
+
+def launch_folder() -> Path:
+    """The working folder, or where the command was given if ``hydra.job.chdir`` has since left that."""
+    here = Path.cwd()
+    runtime: Any = HydraConfig.get().runtime if HydraConfig.initialized() else {}
+    if "output_dir" not in runtime:  # a config that was only composed has none
+        return here
+    launched, output = Path(runtime.cwd).resolve(), Path(runtime.cwd, runtime.output_dir).resolve()
+    return launched if output != launched and here.is_relative_to(output) else here
+
+
+def folders_of_other_launches(holding: str) -> list[Path]:
+    """Where ``hydra.job.chdir`` has led before, newest first, of the folders that hold this relative path.
+
+    They differ from the working folder only in numbers: a date, a time, or a job's place in a sweep.
+    """
+    here = Path.cwd()
+    top = Path(os.path.commonpath([here, launch_folder()]))
+    pattern = re.sub(r"\d+", "[0-9]*", glob.escape(str(here.relative_to(top))))
+    found = (top / folder for folder in glob.glob(pattern, root_dir=top))
+    having = (folder for folder in found if os.path.exists(folder / holding))
+    return sorted(having, key=lambda folder: (folder / holding).stat().st_mtime, reverse=True)
 
 
 def mask_dumps(secrets: Secrets, masked_config: dict[str, Any]) -> None:

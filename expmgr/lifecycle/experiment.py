@@ -1,8 +1,10 @@
 """What every way in starts from: a checked config, and the run that it names."""
 
+import os
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from expmgr import console
@@ -13,10 +15,12 @@ from expmgr.lifecycle.acquire import announce_finished
 from expmgr.lifecycle.drill_orders import DrillOrders
 from expmgr.platforms import detect_platform
 from expmgr.runs import provenance, resolution
+from expmgr.runs.code import module_digests
 from expmgr.runs.folder import RunFolder, find_folder
 from expmgr.runs.records import RUN_FILE
 from expmgr.runs.run import Run, open_run
 from expmgr.runs.spec import RunSpec
+from expmgr.storage import open_storage
 
 
 class Experiment:
@@ -48,7 +52,7 @@ class Experiment:
             defaults = {"default_root": self.platform.default_root, "default_name": self._default_name}
             config = self.drill.confine(config | sections) if self.drill else config | sections
             spec = RunSpec.of(config, self._unresolved, variables=self._ignore, **defaults)
-            return spec if trainer is None else spec.with_trainer(trainer)
+            return self._rooted(spec if trainer is None else spec.with_trainer(trainer))
 
         spec = spec_of(self.config)
         if (as_written := self._written.get("trainer")) and as_written != self.config["trainer"]:
@@ -56,7 +60,7 @@ class Experiment:
             earlier = spec_of(self.config | {"trainer": as_written})
             with explained_io_errors(spec.root.url):
                 if spec.storage.size(RUN_FILE) is None and earlier.storage.size(RUN_FILE):
-                    spec = replace(spec, id=earlier.id, identity=earlier.identity)
+                    spec = replace(spec, root=earlier.root, id=earlier.id, identity=earlier.identity)
         self.spec = spec
         return spec
 
@@ -74,7 +78,7 @@ class Experiment:
                 return False
         if announce:
             trained = resolution.last_trained(run)
-            announce_finished(run, provenance.module_digests(trained.owner.code if trained else ()))
+            announce_finished(run, module_digests(trained.owner.code if trained else ()))
         return True
 
     def open_run(self) -> Run:
@@ -88,3 +92,17 @@ class Experiment:
             )
             raise ConfigError("checkpoint.keep.monitor", f"{problem}. Set it to a metric that the model logs.")
         return best.path
+
+    def _rooted(self, spec: RunSpec) -> RunSpec:
+        """A relative root starts where the command was given, since Hydra may change to a new folder every time."""
+        written = (spec.settings.run.root or self.platform.default_root).removeprefix("file://")
+        if spec.root.local_path is None or (root := Path(written).expanduser()).is_absolute():
+            return spec
+        here, launched = Path.cwd(), hydra_job.launch_folder()
+        if here == launched:
+            return spec
+        # Release 0.1 started it from the folder that Hydra had changed to.
+        record = f"{root}/{spec.label}/{RUN_FILE}"
+        holders = [folder for folder in (here, launched) if os.path.exists(folder / record)]
+        holders = holders or hydra_job.folders_of_other_launches(record) or [launched]
+        return replace(spec, root=open_storage(holders[0] / root))

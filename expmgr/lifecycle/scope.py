@@ -17,6 +17,7 @@ from expmgr.platforms.monitor import PreemptionMonitor, remember_peers
 from expmgr.platforms.notices import Notice, NoticeReceived
 from expmgr.runs import provenance
 from expmgr.runs.attempt import ActiveAttempt
+from expmgr.runs.code import code_digests
 from expmgr.tracking.publisher import Publisher
 
 T = TypeVar("T")
@@ -51,7 +52,7 @@ class AttemptScope:
             owner = provenance.describe_launch(
                 self.spec,
                 started=experiment.started,
-                code=provenance.code_digests(parts),
+                code=code_digests(parts),
                 sweep=experiment.sweep,
                 platform=platform.name,
                 job_id=platform.job_id,

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import IO
 
+from expmgr.config.hydra_job import launch_folder
 from expmgr.platforms.signals import signals_blocked
 
 log = logging.getLogger(__name__)
@@ -33,7 +34,7 @@ class Publisher:
     def start(self) -> None:
         # The URI may hold a password, and anyone can read a command line.
         environment = os.environ | ({"MLFLOW_TRACKING_URI": self._tracking_uri} if self._tracking_uri else {})
-        environment |= {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
+        environment |= {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
         arguments = [self._run_url, str(os.getpid()), str(POLL_SECONDS)]
         try:
             with signals_blocked():
@@ -43,6 +44,7 @@ class Publisher:
                     stdout=subprocess.PIPE,
                     stderr=subprocess.DEVNULL,
                     bufsize=0,
+                    cwd=launch_folder(),  # MLflow's default store is a file there
                     env=environment,
                     start_new_session=True,
                 )

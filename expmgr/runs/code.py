@@ -1,0 +1,157 @@
+"""Digests of the source files that a model is built from. Nothing is imported to find them."""
+
+import os
+import re
+import sys
+import sysconfig
+from collections import OrderedDict, deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from importlib.util import find_spec, resolve_name
+from itertools import islice
+from pathlib import Path
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import xxhash
+
+# Their releases are recorded as versions; their files say nothing about this experiment.
+FRAMEWORKS = ("torch", "lightning", "torchmetrics")
+
+_LIBRARIES = {*FRAMEWORKS, "pytorch_lightning", "lightning_fabric", *sys.stdlib_module_names}
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+# Bounds by count and not by time, so that every launch looks at the same files.
+_MOST_FILES, _MOST_BYTES = 2000, 32 << 20
+_MOST_OBJECTS, _MOST_ITEMS, _DEEPEST = 100_000, 64, 5
+_ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
+_TABLES = (dict, set, OrderedDict)  # a torch module holds a dozen empty ones
+# Parsing would take a second for each megabyte. What this takes for an import by mistake names no module.
+_IMPORT = re.compile(
+    r"(?:^|[:;])[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import\b[ \t]*(\([^)]*\)|[^\n;]*)",
+    re.MULTILINE,
+)
+
+
+def code_digests(parts: Iterable[object]) -> dict[str, str]:
+    """By module name: the files of these objects' classes, and the user's own files that they are built from."""
+    parts = list(parts)
+    classes = {base.__module__ for part in parts for base in type(part).__mro__}
+    digests = module_digests(filter(_may_matter, classes))
+    pending = deque(sorted(classes) + sorted(_modules_behind(parts) - classes))
+    seen, bytes_left = set(pending), _MOST_BYTES
+    while pending and len(digests) < _MOST_FILES and bytes_left > 0:
+        name = pending.popleft()
+        if _may_matter(name) and (file := _file_of(name)) and _is_users_own(file):
+            with suppress(OSError):
+                source = file.read_bytes()
+                digests[name], bytes_left = _digest(source), bytes_left - len(source)
+                imported = sorted(set(_imports(source, _package_of(name, file))) - seen)
+                seen.update(imported)
+                pending.extend(imported)
+    return dict(sorted(digests.items()))
+
+
+def module_digests(names: Iterable[str]) -> dict[str, str]:
+    digests = {}
+    for name in sorted(names):
+        if file := _file_of(name):  # else it has no source, as in a notebook
+            with suppress(OSError):
+                digests[name] = _digest(file.read_bytes())
+    return digests
+
+
+def _digest(source: bytes) -> str:
+    """Line endings differ between checkouts of the same code. Stored runs hold these, so they must not drift."""
+    return xxhash.xxh3_64_hexdigest(b"\n".join(source.splitlines()))
+
+
+def _may_matter(name: object) -> bool:
+    if not isinstance(name, str) or name.partition(".")[0] in _LIBRARIES:
+        return False
+    return name.partition(".")[0] != "expmgr" or name.startswith("expmgr.examples.")
+
+
+def _is_users_own(file: Path) -> bool:
+    installed = {"site-packages", "dist-packages"} & set(file.parts) or file.is_relative_to(_STANDARD_LIBRARY)
+    return file.suffix == ".py" and not installed
+
+
+def _modules_behind(parts: list[object]) -> set[str]:
+    """Those that define child modules, and objects and functions that are held: only a config may name them."""
+    names: set[object] = set()
+    pending: deque[tuple[Any, int]] = deque((part, 0) for part in parts)
+    seen = {id(part) for part in parts}
+    while pending:
+        item, depth = pending.popleft()
+        kind, attributes = type(item), _attributes(item)
+        names.update(base.__module__ for base in (item if issubclass(kind, type) else kind).__mro__)
+        if issubclass(kind, FunctionType | ModuleType):
+            names.add(item.__module__ if kind is FunctionType else attributes.get("__name__"))
+        children = attributes["_modules"].values() if isinstance(attributes.get("_modules"), dict) else ()
+        held = _held_by(item) if depth < _DEEPEST and len(seen) < _MOST_OBJECTS else ()
+        for inner, inner_depth in (*((child, 0) for child in children), *((other, depth + 1) for other in held)):
+            if type(inner) not in _ATOMS and id(inner) not in seen:
+                seen.add(id(inner))
+                pending.append((inner, inner_depth))
+    return {name for name in names if isinstance(name, str)}
+
+
+def _held_by(item: Any) -> Iterable[Any]:
+    """Runs none of the object's own code."""
+    kind = type(item)
+    for container, read in ((dict, dict.values), (list, list.__iter__), (tuple, tuple.__iter__)):
+        if issubclass(kind, container):
+            return list(islice(read(item), _MOST_ITEMS))
+    if kind is partial:
+        return item.func, item.args, item.keywords
+    if kind is MethodType:
+        return (item.__func__,)
+    if issubclass(kind, type | ModuleType):
+        return ()
+    # A trainer leads to the loggers and all else that has no say in the result.
+    held = (value for name, value in _attributes(item).items() if name not in ("trainer", "_trainer"))
+    return [value for value in held if type(value) not in _TABLES or value]
+
+
+def _attributes(item: object) -> dict[str, Any]:
+    with suppress(AttributeError, TypeError):
+        if type(attributes := object.__getattribute__(item, "__dict__")) is dict:
+            return attributes
+    return {}
+
+
+def _imports(source: bytes, package: str) -> Iterator[str]:
+    """Every module that the source may import, inside a function too."""
+    text = re.sub(r"#.*", "", source.decode(errors="replace").replace("\r\n", "\n")).replace("\\\n", " ")
+    for origin, listed in _IMPORT.findall(text):
+        names = [words[0] for item in listed.strip("()").split(",") if (words := item.split())]
+        if not origin:
+            yield from names
+            continue
+        with suppress(ImportError):  # a relative import from beyond the top
+            yield (module := resolve_name(origin, package))
+            yield from (f"{module}.{name}" for name in names)
+
+
+def _package_of(name: str, file: Path) -> str:
+    if name == "__main__":
+        return _attributes(sys.modules[name]).get("__package__") or ""
+    return name if file.stem == "__init__" else name.rpartition(".")[0]
+
+
+def _file_of(name: str) -> Path | None:
+    if name in sys.modules:
+        file = _attributes(sys.modules[name]).get("__file__")
+        return Path(file) if isinstance(file, str) else None
+    top, *rest = name.split(".")
+    if not all(part.isidentifier() for part in (top, *rest)):
+        return None
+    with suppress(ImportError, ValueError):
+        if (spec := find_spec(top)) and not rest:
+            return Path(spec.origin) if spec.origin and spec.has_location else None
+        for folder in (spec and spec.submodule_search_locations) or ():
+            for file in (Path(folder, *rest, "__init__.py"), Path(folder, *rest).with_suffix(".py")):
+                if os.path.isfile(file):
+                    return file
+    return None

@@ -1,0 +1,61 @@
+"""An app whose Hydra changes to a new folder at each launch."""
+
+import pytest
+
+APP = """
+import hydra, expmgr
+from tests.helpers import loops, tiny
+
+@hydra.main(config_path=".", config_name="app", version_base="1.3")
+def main(config):
+    manager, model = expmgr.ExperimentManager.from_config(config), loops.network()
+    if "trainer" in config:
+        return manager.fit(manager.trainer(), tiny.Model(), datamodule=tiny.Data())
+    with manager.loop(model=model) as loop:
+        while loop.global_step < 4:
+            loops.reached("step", loop.global_step)
+            loop.step(loss=1.0)
+
+main()
+"""
+CONFIG = "mlflow: {enabled: false}\nhydra: {job: {chdir: true}}"
+
+
+@pytest.fixture
+def launch(lab):
+    (lab.folder / "app.py").write_text(APP)
+    (lab.folder / "app.yaml").write_text(CONFIG)
+
+    def run(folder, *overrides, stop=False):
+        arguments = (lab.folder / "app.py", f"hydra.run.dir={folder}", *overrides)
+        return lab.python(*arguments, trouble="step:1=SIGTERM" if stop else "").wait(75 if stop else 0)
+
+    return run
+
+
+def only_run(lab, root):
+    assert len(list(lab.folder.rglob("run.json"))) == 1
+    return [attempt.outcome for attempt in lab.run(root).attempts]
+
+
+@pytest.mark.parametrize(("overrides", "root"), [((), "runs"), (("+run.root=kept/here",), "kept/here")])
+def test_a_relative_root_stays_where_the_command_is_given(lab, launch, overrides, root):
+    launch("outputs/first", *overrides, stop=True)
+    launch("outputs/second", *overrides)
+    assert only_run(lab, root) == ["preempted", "finished"]
+
+
+@pytest.mark.parametrize(("then", "now"), [("out", "out"), ("out/2026-01-31/23-59-59", "out/2026-02-01/00-00-07")])
+def test_a_run_that_release_0_1_stored_under_hydra_s_folder_goes_on_there(lab, launch, then, now):
+    launch(then, f"+run.root={lab.folder / then / 'runs'}", stop=True)
+    launch(now)
+    assert only_run(lab, f"{then}/runs") == ["preempted", "finished"]
+
+
+@pytest.mark.slow
+def test_mlflow_s_default_store_and_the_ranks_that_lightning_starts_stay_too(lab, launch):
+    ranks = "+trainer={accelerator:cpu,devices:2,strategy:ddp,max_steps:2}"
+    launch("outputs/first", ranks, "mlflow.enabled=true")
+    assert only_run(lab, "runs") == ["finished"]
+    assert list(lab.folder.rglob("mlflow.db")) == [lab.folder / "mlflow.db"]
+    assert "already finished" in launch("outputs/second", ranks).output
