@@ -118,7 +118,8 @@ class Drill:
             struck = strike and Path(strike.receipt).exists()
             if self._is_over(run) or (strike and struck and (strike.signal == "SIGKILL" or _has_left(run))):
                 return run
-        raise ExpmgrError(f"The experiment ended with status {status}, so there is nothing to compare:\n{tail}")
+        when = "" if runs else " before it had begun a run with expmgr"
+        raise ExpmgrError(f"The experiment ended with status {status}{when}, so there is nothing to compare:\n{tail}")
 
     def _runs(self) -> list[RunFolder]:
         """Oldest first, and with their attempts read. A shell script may train more than one."""

@@ -28,7 +28,7 @@ TRACE_FOLDER = "trace"
 
 # Bounds for a run that comes to no boundary, and for one that takes no step.
 _MOST_STEPS_PAST_THE_END = 200
-_MOST_EPOCHS_WITHOUT_A_STEP = 20
+_MOST_BATCHES_BEFORE_A_STEP = 1000
 
 
 class Probe:
@@ -53,7 +53,7 @@ class Probe:
         self._line: dict[str, Any] | None = None  # of the batch in progress
         self._began = time.monotonic()
         self._last_step, self._first_step = orders.last_step, 0
-        self._batches = self._epoch_of_last_step = 0
+        self._batches = 0
 
     @property
     def in_batch(self) -> bool:
@@ -62,7 +62,7 @@ class Probe:
     def batch_begins(self, step: int, place: Sequence[int], batch: Any) -> None:
         """``place`` begins with the epoch and ends with the batch's index."""
         if not self._batches:
-            self._first_step, self._epoch_of_last_step = step, place[0]
+            self._first_step = step
         generators = {name: _digest(state) for name, state in capture_rng(self._device).items()}
         self._line = {"step": step, "place": place, "batch": _digest(batch), "generators": generators}
         if (strike := self.orders.strike) and strike.moment == "update" and step >= strike.step:
@@ -82,10 +82,12 @@ class Probe:
         self._write(line | {"tensors": self._digest_tensors(modules)})
         self._batches += 1
         if step > line["step"]:
-            self._epoch_of_last_step = line["place"][0]
             self._strike_if_due(line["step"], "update")  # where no hook has told of the update
-        elif line["place"][0] - self._epoch_of_last_step > _MOST_EPOCHS_WITHOUT_A_STEP:
-            raise ExpmgrError("The drill's epochs are too short for an optimizer step. Lengthen them with --steps.")
+        elif step == self._first_step and self._batches >= _MOST_BATCHES_BEFORE_A_STEP:
+            raise ExpmgrError(
+                f"No optimizer step was taken in {self._batches} batches. In a loop, call loop.step after each update. "
+                "If the drill's epochs are too short for one, lengthen them with --steps."
+            )
         self._end_if_due(step)
 
     def in_validation(self, step: int) -> None:

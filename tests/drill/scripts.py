@@ -80,6 +80,11 @@ def _trainer_arguments():
     return {"accelerator": "cpu", "max_epochs": 50, "callbacks": [saving], "logger": [CSVLogger("logs"), Service()]}
 
 
+def _log_hyperparameters(trainer):
+    for logger in trainer.loggers:
+        logger.log_hyperparams({"lr": 0.01})
+
+
 def _model(fault):
     return {"": either.Model, "epoch": DecaysByEpoch, "manual": TwoOptimizers}[fault]()
 
@@ -87,6 +92,7 @@ def _model(fault):
 def fit(fault):
     manager = expmgr.ExperimentManager("mine", **OWN)
     trainer = manager.trainer(**_trainer_arguments(), val_check_interval=1000)
+    _log_hyperparameters(trainer)
     manager.fit(trainer, _model(fault), datamodule=either.Data(LONG))
 
 
@@ -100,7 +106,8 @@ def from_config(fault):
 def callbacks(fault):
     arguments = _trainer_arguments() | {"check_val_every_n_epoch": 10, "accumulate_grad_batches": 2}
     arguments["callbacks"] += [expmgr.CheckpointCallback("mine", **OWN), expmgr.PreemptionCallback(requeue=True)]
-    lightning.Trainer(**arguments).fit(_model(fault), either.Data(LONG))
+    _log_hyperparameters(trainer := lightning.Trainer(**arguments))
+    trainer.fit(_model(fault), either.Data(LONG))
 
 
 def loop(fault):
@@ -115,7 +122,8 @@ def loop(fault):
                 optimizer.zero_grad()
                 (loops.loss_of(model, x) * scale).backward()
                 optimizer.step()
-                loop.step()
+                if fault != "no step":
+                    loop.step()
             model.eval()
             with torch.no_grad():
                 loop.log(val_loss=sum(loops.loss_of(model, x) for _, x in loop.batches(held_out)))

@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 from expmgr import ExpmgrError, drill
 from expmgr.cli import commands
 from expmgr.drill.launching import is_command
+from tests.helpers import loops
 from tests.helpers.harness import TINY, environment
 from tests.helpers.servers import free_port
 
@@ -48,23 +49,19 @@ def assert_passes(outcome, steps=12, epochs=3):
 
 
 @pytest.mark.slow
-def test_the_command_passes_a_script_under_torchrun_whose_status_tells_nothing(lab):
-    agent = ("--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}")
-    script = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        *agent,
-        "-m",
-        "tests.helpers.loops",
-        "runs",
-        "ddp",
-        "mlflow",
-    ]
+def test_the_command_passes_a_sound_script_and_leaves_nothing(lab):
+    script = [sys.executable, "-m", "tests.helpers.loops", "runs", "", "mlflow", "--steps", "1"]
     command = [Path(sys.executable).with_name("expmgr"), "drill", "--json", "--", *script]
     done = subprocess.run(command, cwd=lab.folder, env=environment(), capture_output=True, text=True)
     assert_passes((done.returncode, json.loads(done.stdout)))
     assert not list(lab.folder.iterdir())
+
+
+@pytest.mark.slow
+def test_under_torchrun_whose_status_tells_nothing(run_drill):
+    agent = ("--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}", "--start-method=fork")
+    script = ("--run-path", loops.__file__, "runs", "ddp")
+    assert_passes(run_drill("python", "-m", "torch.distributed.run", *agent, *script))
 
 
 @pytest.mark.slow
@@ -153,7 +150,9 @@ def test_a_grace_period_that_is_too_short_fails_the_drill(run_drill):
         ([*TINY, "-m"], "a drill takes one experiment"),
         ([*SCRIPT, "without_expmgr"], "ended without training through expmgr"),
         ([*SCRIPT, "bare_loop", "volatile"], "identity.launch"),
-        ([*SCRIPT, "loop", "own batches"], "Read the training batches through loop.batches"),
+        ([*SCRIPT, "no_such_way"], "status 1 before it had begun a run with expmgr"),
+        pytest.param([*SCRIPT, "loop", "own batches"], "through loop.batches", marks=pytest.mark.slow),
+        pytest.param([*SCRIPT, "loop", "no step"], "call loop.step after each update", marks=pytest.mark.slow),
     ],
 )
 def test_what_cannot_be_drilled_is_explained(run_drill, arguments, said):

@@ -18,7 +18,7 @@ import pytorch_lightning
 from expmgr.config import plain
 from expmgr.config.checks import parse_settings
 from expmgr.errors import ConfigError
-from expmgr.frontends.lightning import naming, support
+from expmgr.frontends.lightning import drilled, naming, support
 from expmgr.frontends.lightning.compat import callbacks_of
 from expmgr.frontends.lightning.fit import FitArguments, is_managed, managed_fit
 from expmgr.lifecycle.experiment import Experiment
@@ -91,6 +91,7 @@ class CheckpointCallback(_ExpmgrCallback):
         run = {"name": name, "id": id, "tag": tag, "root": root, "ignore": ignore}
         config = {"seed": seed, "identity": identity or {}, "run": run, "resume": resume, "mlflow": mlflow}
         self._experiment = Experiment(plain.values(config | {"checkpoint": checkpoint}), {})
+        _confine_if_drilled(self._experiment)
         self._names_itself, self._follows_seed = identity is None and id is None, seed is None
         if seed is not None or not provenance.is_seeded():
             seed_everything(self._experiment.seed)
@@ -136,9 +137,16 @@ class PreemptionCallback(_ExpmgrCallback):
 
 def callbacks_for(experiment: Experiment) -> list[Any]:
     """The two callbacks of a manager, which has seeded the generators and has its own rule for naming the run."""
+    _confine_if_drilled(experiment)
     checkpoint = CheckpointCallback.__new__(CheckpointCallback)
     checkpoint._experiment, checkpoint._names_itself, checkpoint._follows_seed = experiment, False, False
     return [checkpoint, PreemptionCallback(**asdict(experiment.spec.settings.preemption))]
+
+
+def _confine_if_drilled(experiment: Experiment) -> None:
+    if experiment.drill:
+        for package in (lightning.pytorch, pytorch_lightning):
+            drilled.confine_new_trainers(package.Trainer, experiment.drill)
 
 
 def _only(trainer: Any, kind: type) -> Any:

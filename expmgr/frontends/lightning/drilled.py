@@ -1,10 +1,21 @@
 """A Trainer in a drill: short epochs, no writes to the user's folders or services, and hooks that tell the probe."""
 
+import functools
 import os
 from typing import Any
 
 from expmgr.engine.probe import Probe
-from expmgr.frontends.lightning.compat import Callback, LightningModule, Trainer, callbacks_of, fabric_of, is_a
+from expmgr.frontends.lightning.compat import (
+    Callback,
+    LightningModule,
+    Trainer,
+    callbacks_of,
+    extended,
+    fabric_of,
+    is_a,
+    package_of,
+)
+from expmgr.frontends.lightning.loggers import JournalLogger
 from expmgr.lifecycle.drill_orders import VALIDATION_BATCHES, DrillOrders
 
 
@@ -14,11 +25,10 @@ class Drilled(Callback):
     belongs_to_expmgr = True
 
     def __init__(self, trainer: Trainer, orders: DrillOrders) -> None:
-        self._folder = os.path.join(orders.root, ".files")
-        self._files = fabric_of(trainer).utilities.cloud_io.get_filesystem(self._folder)
+        self._folder = _folder(orders)
         self.probe: Probe  # set once the run is claimed
         _shorten(trainer, orders)
-        self._confine_loggers(trainer)
+        confine_loggers(trainer, orders)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """By now the model has added its own callbacks, and none has looked at its folder."""
@@ -27,7 +37,7 @@ class Drilled(Callback):
             if (is_a(writer, "Checkpoint") or is_a(writer, "Profiler")) and getattr(writer, "dirpath", None):
                 writer.dirpath = os.path.join(self._folder, f"{type(writer).__name__}-{number}")
                 if hasattr(writer, "_fs"):
-                    writer._fs = self._files
+                    writer._fs = _files(trainer)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self.probe.batch_begins(trainer.global_step, (trainer.current_epoch, batch_idx), batch)
@@ -42,16 +52,41 @@ class Drilled(Callback):
         if not trainer.sanity_checking:
             self.probe.in_validation(trainer.global_step)
 
-    def _confine_loggers(self, trainer: Trainer) -> None:
-        """Lightning's file loggers are moved. Nothing is known of where another writes, so it is left out."""
-        vars(trainer)["_default_root_dir"] = self._folder
-        trainer.loggers = [
-            each for each in trainer.loggers if is_a(each, "CSVLogger") or is_a(each, "TensorBoardLogger")
-        ]
-        for logger in trainer.loggers:
-            vars(logger).update(_root_dir=self._folder, _save_dir=self._folder, _fs=self._files, _experiment=None)
-            if os.path.isabs(logger.name or ""):
-                vars(logger)["_name"] = ""
+
+def confine_loggers(trainer: Trainer, orders: DrillOrders) -> None:
+    """Lightning's file loggers are moved. Nothing is known of where another writes, so a mute one takes its place."""
+    folder = vars(trainer)["_default_root_dir"] = _folder(orders)
+    mute = extended(package_of(trainer).loggers.logger.DummyLogger, JournalLogger)
+
+    def confined(logger: Any) -> Any:
+        if not (is_a(logger, "CSVLogger") or is_a(logger, "TensorBoardLogger")):
+            return mute(folder)
+        name = "" if os.path.isabs(logger.name or "") else logger.name
+        vars(logger).update(_root_dir=folder, _save_dir=folder, _name=name, _fs=_files(trainer), _experiment=None)
+        return logger
+
+    trainer.loggers = [confined(logger) for logger in trainer.loggers]
+
+
+def confine_new_trainers(trainer_class: Any, orders: DrillOrders) -> None:
+    """Scripts often log their hyperparameters between building a trainer and fitting it."""
+    plain_init = trainer_class.__init__
+
+    @functools.wraps(plain_init)
+    def init(trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        plain_init(trainer, *args, **kwargs)
+        confine_loggers(trainer, orders)
+
+    trainer_class.__init__ = init
+
+
+def _folder(orders: DrillOrders) -> str:
+    return os.path.join(orders.root, ".files")
+
+
+def _files(trainer: Trainer) -> Any:
+    """The local file system, in place of one that a writer has opened for a bucket."""
+    return fabric_of(trainer).utilities.cloud_io.get_filesystem(os.sep)
 
 
 def _shorten(trainer: Trainer, orders: DrillOrders) -> None:
