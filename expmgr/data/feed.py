@@ -1,10 +1,12 @@
 """Training batches from one loader or several, and the validation loaders beside them."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from expmgr.data.checks import DataChecks
 from expmgr.data.indexed import IndexedSource
 from expmgr.data.source import END, LoaderContext, Source
 from expmgr.data.streamed import StreamedSource, is_plain_loader
@@ -25,6 +27,8 @@ class BatchFeed:
         # Without a length, the last batch is known only by looking ahead. A saved state must not count that look.
         self._ahead: Any = None
         self._state_before_ahead: list[dict[str, Any]] | None = None
+        # Set by a front end when only a boundary lies before `next`. A save there may read the batch a moment early.
+        self.next_is_due = False
 
     @property
     def exhausted(self) -> bool:
@@ -38,6 +42,7 @@ class BatchFeed:
 
     def next(self) -> Any:
         """One batch from each loader, or END."""
+        self.next_is_due = False
         batches = END if self.exhausted else self._ahead or self._pull()
         if batches is not END:
             self.done += 1
@@ -58,6 +63,22 @@ class BatchFeed:
             "sources": sources,
         }
 
+    def with_next_batches(self, state: dict[str, Any]) -> dict[str, Any]:
+        """For a save: ``state`` with digests of what comes next, unless the feed has moved on since."""
+        if (state["epoch"], state["done"]) != (self._epoch, self.done):
+            return state
+        holds = self._ahead is not None and self._ahead is not END
+        most = 0.0
+        if self.next_is_due and not self.exhausted:
+            most = math.inf if self.length is None else self.length - self.done
+        sources = []
+        for number, (source, saved) in enumerate(zip(self._sources, state["sources"], strict=True)):
+            held = [self._ahead[number]] if holds and not source.place.ended else []
+            sources.append(source.with_next_batches(saved, held, most))
+        if holds:
+            self._state_before_ahead = sources
+        return state | {"sources": sources}
+
     def load(self, state: dict[str, Any], old_world_size: int) -> None:
         self._epoch, self.done, self._ahead = state["epoch"], state["done"], END if state["ended"] else None
         context = self._sources[0].context
@@ -73,9 +94,13 @@ class BatchFeed:
                 source.resize(saved, old_world_size)
         if old_world_size != context.world_size:
             self.done = max(source.place.done for source in self._sources)
+        elif self.exhausted:  # now, since the hooks that follow may tell a loader of the next epoch
+            for source in self._sources:
+                source.finish_restored_pass()
 
     def has_the_data_of(self, state: dict[str, Any]) -> bool:
-        return [source.state()["data"] for source in self._sources] == [saved["data"] for saved in state["sources"]]
+        pairs = zip(self._sources, state["sources"], strict=False)
+        return len(self._sources) == len(state["sources"]) and not any(s.changes_since(saved) for s, saved in pairs)
 
     def close(self) -> None:
         for source in self._sources:
@@ -116,26 +141,24 @@ class ValidationLoader:
 class Loaders:
     """Stands in for a fit's loaders, each time that Lightning asks the user for them."""
 
-    def __init__(self, seed: int, rank: int, world_size: int, inexact: Callable[[str], None]) -> None:
+    def __init__(self, seed: int, rank: int, world_size: int, checks: DataChecks) -> None:
         self.seed = seed
         self.feed: BatchFeed | None = None
-        self._rank, self._world_size, self._inexact = rank, world_size, inexact
+        self._rank, self._world_size, self._checks = rank, world_size, checks
         self._salts: dict[str, dict[str, int]] = {}
         self._validation: list[ValidationLoader] = []
 
     def for_training(self, loaders: Sequence[Any], mode: str, measure: Callable[[], int | None]) -> BatchFeed:
         if self.feed:
             self.feed.close()
-        context = LoaderContext(self.seed, self._rank, self._world_size, self._inexact)
+        context = LoaderContext(self.seed, self._rank, self._world_size, self._checks)
         sources = [source_for(loader, self._numbered(context, "train", i)) for i, loader in enumerate(loaders)]
         self.feed = BatchFeed(sources, mode, measure)
         return self.feed
 
     def for_validation(self, loaders: Sequence[Any], point: Callable[[], int]) -> list[Any]:
         self._close_validation()
-        context = LoaderContext(
-            self.seed + 1, self._rank, self._world_size, self._inexact, "a validation loader", False
-        )
+        context = LoaderContext(self.seed + 1, self._rank, self._world_size, self._checks, "a validation loader", False)
         wrapped = [
             ValidationLoader(loader, self._numbered(context, "val", i), point) if is_plain_loader(loader) else loader
             for i, loader in enumerate(loaders)
@@ -145,6 +168,10 @@ class Loaders:
 
     def state(self) -> dict[str, Any]:
         return {"seed": self.seed, "salts": self._salts, "feed": self.feed.state() if self.feed else None}
+
+    def with_next_batches(self, state: dict[str, Any]) -> dict[str, Any]:
+        """What a real save adds to ``state``, which is taken at every step."""
+        return state | {"feed": self.feed.with_next_batches(state["feed"])} if self.feed and state["feed"] else state
 
     def adopt_seeds(self, state: dict[str, Any]) -> None:
         self.seed, self._salts = state["seed"], {name: dict(salts) for name, salts in state["salts"].items()}

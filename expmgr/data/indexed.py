@@ -3,15 +3,17 @@
 import math
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, cycle, islice
 from typing import Any
 
 import torch
 from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, RandomSampler, SequentialSampler
 
-from expmgr.data.inspection import digest_arrays, digest_memory, is_stateful, owned_generators
-from expmgr.data.source import END, LoaderContext, Pass, Source
+from expmgr.data.attributes import Attributes
+from expmgr.data.digests import Contents
+from expmgr.data.inspection import is_stateful, owned_generators
+from expmgr.data.source import END, Fetched, LoaderContext, Pass, Source, fields_of
 from expmgr.platforms.signals import signals_blocked
 from expmgr.state.randomness import RandomStream, derive_seed, digest_generators, seeded
 
@@ -30,30 +32,59 @@ class IndexedSource(Source):
         if context.resumable and is_stateful(loader) and is_stateful(loader.dataset):
             context.inexact(f"the state_dict of the map-style dataset in {context.name} is not saved")
         self._tasks = _Tasks()
-        # Its own generator, so that starting workers draws nothing from the global one.
-        self._fetch = _Fetch(loader)
-        self._inner = DataLoader(
-            self._fetch, sampler=self._tasks, generator=torch.Generator(), **self._worker_options()
-        )
+        self._batches_of = _Fetch(loader)
+        self._options: dict[str, Any] = {}
+        self._inner: DataLoader[Any] | None = None
+        self._as_read_ahead: Attributes | None = None
+        # Persistent workers keep the dataset as it was when they started, and new ones would not.
+        self._as_workers_saw: Attributes | None = None
+        self._stale: list[str] = []
         # After a resize: the old order, how many of its samples were used, and at which batch the new ranks took over.
         self._carried: dict[str, Any] | None = None
 
     def begin(self, epoch: int, cycle: int = 0) -> None:
         super().begin(epoch, cycle)
-        self._carried = None
+        self._carried = self._as_read_ahead = None
+
+    def next(self) -> Any:
+        if self._as_read_ahead:
+            self._as_read_ahead.restore()
+            self._as_read_ahead = None
+        return super().next()
 
     def state(self) -> dict[str, Any]:
-        return super().state() | {"order": self._order, "carried": self._carried}
+        return super().state() | {"order": self._order, "carried": self._carried, "stale": self._stale}
+
+    def with_next_batches(self, state: dict[str, Any], held: Sequence[Any], most: float) -> dict[str, Any]:
+        self._note_stale_attributes()
+        return super().with_next_batches(state, held, most) | {"stale": self._stale}
 
     def load(self, state: dict[str, Any]) -> None:
         super().load(state)
         self._carried = state.get("carried")
+        if self._expected and self._expected.done != self.place.done:
+            self._expected = None
+        if state.get("stale") and not self._expected:
+            self.context.inexact(
+                f"the persistent workers of {self.context.name} had not seen a change to the dataset's "
+                f"{', '.join(state['stale'])}, and new ones do. Set persistent_workers=False"
+            )
+
+    def finish_restored_pass(self) -> None:
+        if not self._restored:
+            return
+        self._restored = False
+        self._recall()
+        if self._may_remember():
+            self._replay(self.place)
+        if self.loader.persistent_workers:  # they had started before the hooks that come next
+            self._start(iter(()))
 
     def resize(self, state: dict[str, Any], old_world_size: int) -> None:
         """Deal out what is left of the epoch's old order among the new ranks."""
         if not (self._order and state.get("order")):
             return super().resize(state, old_world_size)
-        self._memory = self._digest_memory()
+        self._memory, self._expected = 0, None
         if self.place.done == 0 and not self._carried:
             return None
         carried = self._carried or {"order": state["order"], "used": 0, "first_batch": 0}
@@ -67,15 +98,50 @@ class IndexedSource(Source):
 
     def close(self) -> None:
         super().close()
-        del self._inner  # persistent workers end with their loader
+        self._inner = None  # persistent workers end with their loader
 
-    def _open(self, place: Pass) -> Iterator[Any]:
+    def _open(self, place: Pass) -> Iterator[Fetched]:
+        restored, self._restored = self._restored, False
+        if restored:
+            self._recall()
         seed = derive_seed(self.context.seed, self.context.salts["fetch"], place.epoch, place.cycle, self.context.rank)
         numbered = enumerate(self._indices(place), place.done)
-        self._tasks.pending = ((derive_seed(seed, number), indices) for number, indices in numbered)
-        self._fetch.searched_by = 0  # a hook may have given the dataset new generators for this epoch
+        batches = map(Fetched, self._start((derive_seed(seed, number), indices) for number, indices in numbered))
+        if not (restored and self._expected):
+            return batches
+        first = next(batches, None) or Fetched(END)
+        fix = "Seed the dataset's randomness, and set what it depends on at each epoch's start"
+        if self.loader.persistent_workers:
+            fix = "Persistent workers keep the dataset as it was when they started: set persistent_workers=False"
+        self._report(self._expected.difference([fields_of(first)], self.context.checks.config.unchecked), fix)
+        return chain([first], batches)
+
+    def _start(self, tasks: Iterator[Task]) -> Iterator[Any]:
+        """A hook may have given the loader other options since the last pass, and the dataset new generators."""
+        self._tasks.pending = tasks
+        self._batches_of.collate, self._batches_of.searched_by = self.loader.collate_fn, 0
+        if self._options != (options := self._worker_options()) or self._inner is None:
+            # Its own generator, so that starting workers draws nothing from the global one.
+            self._inner = DataLoader(self._batches_of, sampler=self._tasks, generator=torch.Generator(), **options)
+            self._options = options
+            self._as_workers_saw = Attributes(self.loader.dataset) if options["persistent_workers"] else None
         with signals_blocked():
             return iter(self._inner)
+
+    def _read_ahead(self) -> None:
+        """What loading changes in the dataset is taken back until the batch is handed out, so no save sees it."""
+        if self.loader.num_workers:
+            return super()._read_ahead()
+        before = Attributes(self.loader.dataset)
+        try:
+            return super()._read_ahead()
+        finally:
+            self._as_read_ahead = Attributes(self.loader.dataset)
+            before.restore()
+
+    def _note_stale_attributes(self) -> None:
+        if self._as_workers_saw:
+            self._stale = sorted({change.name for change in self._as_workers_saw.changes()})
 
     def _indices(self, place: Pass) -> Iterator[Any]:
         """Always one ahead, so that a sampler is run to its end whether or not workers prefetch."""
@@ -121,13 +187,15 @@ class IndexedSource(Source):
     def _may_remember(self) -> bool:
         return self._order is None
 
-    def _digest_memory(self) -> int:
-        return digest_memory(self._sampler, skip=self.loader.dataset) if self._may_remember() else 0
+    def _visible_memory(self) -> Contents | None:
+        return Contents(self._sampler, skip=self.loader.dataset, memory=True) if self._may_remember() else None
 
-    def _describe_data(self) -> dict[str, Any]:
+    def _content(self) -> Contents:
+        return Contents(self.loader.dataset)
+
+    def _sizes(self) -> dict[str, Any]:
         dataset = self.loader.dataset
-        size = len(dataset) if hasattr(dataset, "__len__") else None
-        return {"size": size, "batch size": self.loader.batch_size, "content": digest_arrays(dataset)}
+        return {"size": len(dataset) if hasattr(dataset, "__len__") else None, "batch size": self.loader.batch_size}
 
 
 class _Tasks:
@@ -145,7 +213,7 @@ class _Fetch(Dataset[Any]):
 
     def __init__(self, loader: "DataLoader[Any]") -> None:
         self._dataset: Any = loader.dataset
-        self._collate: Callable[[Any], Any] = loader.collate_fn
+        self.collate: Callable[[Any], Any] = loader.collate_fn
         self._batched = loader.batch_sampler is not None
         self._generators: list[Any] = []
         self.searched_by = 0
@@ -153,13 +221,13 @@ class _Fetch(Dataset[Any]):
     def __getitem__(self, task: Task) -> Any:
         seed, indices = task
         if self.searched_by != os.getpid():  # a worker_init_fn may have made new ones
-            self.searched_by, self._generators = os.getpid(), owned_generators(self._dataset, self._collate)
+            self.searched_by, self._generators = os.getpid(), owned_generators(self._dataset, self.collate)
         with seeded(seed, self._generators):
             if not self._batched:
-                return self._collate(self._dataset[indices])
+                return self.collate(self._dataset[indices])
             if getattr(self._dataset, "__getitems__", None):
-                return self._collate(self._dataset.__getitems__(indices))
-            return self._collate([self._dataset[index] for index in indices])
+                return self.collate(self._dataset.__getitems__(indices))
+            return self.collate([self._dataset[index] for index in indices])
 
 
 def _describe_order(loader: "DataLoader[Any]") -> dict[str, Any] | None:

@@ -1,17 +1,28 @@
 """What every kind of loader shares: a place within a pass, and the way back to it."""
 
+import logging
+import math
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from multiprocessing.sharedctypes import RawValue
 from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
 
+from expmgr.data.checks import DataChecks, Expected, Fields
+from expmgr.data.digests import Contents, digest_batch
 from expmgr.platforms.signals import listened_for, obey_only_when
 from expmgr.state.randomness import derive_seed
 
+log = logging.getLogger(__name__)
+
 END: Any = object()
+
+# A save may be racing a kill, so it does not wait for a batch that is likely to take longer than this.
+_MOST_SECONDS_AHEAD = 3.0
 
 _WORKER_OPTIONS = (
     *("num_workers", "prefetch_factor", "persistent_workers", "multiprocessing_context"),
@@ -28,16 +39,24 @@ class Pass(NamedTuple):
     ended: bool = False
 
 
+class Fetched(NamedTuple):
+    batch: Any  # or END
+    state: Any = None  # a stream's, after this batch
+
+
 @dataclass(frozen=True)
 class LoaderContext:
     seed: int
     rank: int
     world_size: int
-    inexact: Callable[[str], None]
+    checks: DataChecks
     name: str = "the training loader"
     resumable: bool = True  # a validation always runs whole, so its loaders keep no place
     # Digests of the generators that the loader owns, as first seen, so that the user's own seeds still count.
     salts: dict[str, int] = field(default_factory=dict)
+
+    def inexact(self, reason: str) -> None:
+        self.checks.inexact(reason)
 
     def numbered(self, index: int, salts: dict[str, int]) -> "LoaderContext":
         name = f"{self.name} at index {index}" if index else self.name
@@ -51,85 +70,166 @@ class Source(ABC):
         self.loader, self.context = loader, context
         self.place = Pass(-1)
         self._earlier: tuple[Pass, ...] = ()
-        self._memory = 0
-        self._batches: Iterator[Any] | None = None
+        self._memory: Any = 0  # a digest from the start of this pass, or 0
+        self._batches: Iterator[Fetched] | None = None
+        self._ahead: deque[Fetched | Exception] = deque()  # read by a save, and not yet handed out
+        self._expected: Expected | None = None  # as the last save in this pass found them
+        self._seconds = {"first": math.inf, "next": 0.0}  # that the latest such batch of a pass took
         self._restored = False
         self._in_use = RawValue("b", True)  # while it is set, workers disregard signals
-        self._data = self._describe_data() if context.resumable else {}
+        self._data: dict[str, Any] = {}
+        if context.resumable:
+            self._data = self._sizes() | ({"content": content.digest()} if (content := self._content()) else {})
 
     def begin(self, epoch: int, cycle: int = 0) -> None:
         if self._restored:
-            self._recall()
-            self._replay_if_remembered()
+            self.finish_restored_pass()
             if self._may_remember():
                 self._set_epoch(epoch)
         if self.context.resumable:
             if self.place.epoch >= 0 and self._may_remember():
                 self._earlier += (self.place,)
-            self._memory = self._digest_memory()
+            self._memory = memory.digest() if (memory := self._visible_memory()) else 0
         self._in_use.value = False
-        self.place, self._batches = Pass(epoch, cycle), None
+        self.place, self._batches, self._expected = Pass(epoch, cycle), None, None
+        self._ahead.clear()
         self._in_use.value = True
 
     def next(self) -> Any:
         """The next batch, or END."""
         if self.place.ended:
             return END
-        if self._batches is None:
-            if self._restored:
-                self._recall()
-            self._batches = self._open(self.place)
-        batch = next(self._batches, END)
-        self.place = self.place._replace(ended=True) if batch is END else self.place._replace(done=self.place.done + 1)
-        return batch
+        fetched = self._ahead.popleft() if self._ahead else self._fetch()
+        if isinstance(fetched, Exception):
+            raise fetched
+        if fetched.batch is END:
+            self.place = self.place._replace(ended=True)
+        else:
+            self.place = self.place._replace(done=self.place.done + 1)
+            self._handed_out(fetched)
+        return fetched.batch
 
     def state(self) -> dict[str, Any]:
         """Taken at every step, so it shares what is immutable."""
-        return {"place": self.place, "earlier": self._earlier, "memory": self._memory, "data": self._data}
+        own = {"place": self.place, "earlier": self._earlier, "memory": self._memory, "data": self._data}
+        return own | {"expected": self._expected}
+
+    def with_next_batches(self, state: dict[str, Any], held: Sequence[Any], most: float) -> dict[str, Any]:
+        """For a save: ``state`` with digests of the batches that follow it.
+
+        Those are the ``held`` ones, which the feed has taken and not used, and up to ``most`` in all. What is read for
+        this is handed out later as if it had been read then, and so is an error.
+        """
+        if self._restored or Pass(*state["place"])[:2] != self.place[:2]:
+            return state
+        wanted, began = min(most, self._batches_to_check()) - len(held), time.monotonic()
+        while len(self._ahead) < wanted and self._can_read_ahead(time.monotonic() - began):
+            try:
+                self._read_ahead()
+            except Exception as error:
+                self._ahead.append(error)
+        coming = [Fetched(batch, self._state_after_last()) for batch in held]
+        coming += [fetched for fetched in self._ahead if isinstance(fetched, Fetched)]
+        # Fewer would vouch for some of the workers only.
+        if coming and (len(coming) >= min(most or math.inf, self._batches_to_check()) or coming[-1].batch is END):
+            try:
+                self._expected = self._expect(state, coming)
+            except Exception as error:  # a check must not cost the checkpoint
+                log.warning("The batches of %s cannot be checked: %r.", self.context.name, error)
+        return state | {"expected": self._expected}
 
     def load(self, state: dict[str, Any]) -> None:
         self.place, self._memory = Pass(*state["place"]), state["memory"]
         self._earlier = tuple(Pass(*earlier) for earlier in state["earlier"])
         self._batches, self._restored = None, True
+        expected = Expected(*state["expected"]) if state.get("expected") else None
+        changes = self.changes_since(state)
+        self._expected = expected if expected and expected.seed == self.context.seed and not changes else None
+        for change in changes:
+            (self.context.checks.inexact if self.context.checks.forks else self.context.checks.mismatch)(change)
+
+    def changes_since(self, state: dict[str, Any]) -> list[str]:
+        """How the data differs from that in a saved state."""
+        changes = []
         for what, old in state["data"].items():
-            if (new := self._data.get(what, old)) != old:
-                change = "has changed" if what == "content" else f"has changed from {old} to {new}"
-                self.context.inexact(f"the {what} of the data in {self.context.name} {change}")
+            new, subject = self._data.get(what, old), f"the {what} of the data in {self.context.name}"
+            if what != "content" and new != old:
+                changes.append(f"{subject} has changed from {old} to {new}")
+            elif new != old and (content := self._content()) and not content.match(old, new):
+                changes.append(f"{subject} has changed")
+        return changes
 
     def resize(self, state: dict[str, Any], old_world_size: int) -> None:
         """After ``load``, move to the place that stands for the same share of the epoch."""
+        self._expected = None
         self.place = self.place._replace(done=self.place.done * old_world_size // self.context.world_size)
         self.context.inexact(f"{self.context.name} may repeat or skip samples in the rest of this epoch")
 
+    @abstractmethod
+    def finish_restored_pass(self) -> None:
+        """If the restored pass is over without having been opened here: what it left behind may matter."""
+
     def close(self) -> None:
         self._in_use.value, self._batches = False, None
+        self._ahead.clear()
+
+    def _fetch(self) -> Fetched:
+        began, kind = time.monotonic(), "first" if self._batches is None else "next"
+        if self._batches is None:
+            self._batches = self._open(self.place)
+        fetched = next(self._batches, None) or Fetched(END)
+        self._seconds[kind] = time.monotonic() - began
+        return fetched
+
+    def _can_read_ahead(self, spent: float) -> bool:
+        stopped = self._ahead and (isinstance(last := self._ahead[-1], Exception) or last.batch is END)
+        likely = self._seconds["first" if self._batches is None else "next"]
+        return not (self.place.ended or stopped) and spent + likely <= _MOST_SECONDS_AHEAD
+
+    def _read_ahead(self) -> None:
+        self._ahead.append(self._fetch())
+
+    def _expect(self, state: dict[str, Any], coming: Sequence[Fetched]) -> Expected:
+        return Expected(self.context.seed, state["place"].done, [fields_of(fetched) for fetched in coming])
+
+    def _report(self, difference: str | None, fix: str) -> None:
+        """The outcome of comparing the batches."""
+        if difference and not self.context.checks.forks:
+            ignoring = ", or list in resume.unchecked a field that may differ" if "values" in difference else ""
+            self.context.checks.mismatch(f"{self.context.name} {difference}. {fix}{ignoring}")
+        elif not difference and self.context.rank == 0:
+            log.info("Checked %s: it gives the batch that it gave before.", self.context.name)
 
     def _worker_options(self) -> dict[str, Any]:
         """For a loader of ready-made batches that runs on the workers which the user asked for."""
-        start = _WorkerStart(self.loader.dataset, self.loader.worker_init_fn, listened_for(), self._in_use)
         theirs = {name: getattr(self.loader, name) for name in _WORKER_OPTIONS}
-        return theirs | {"batch_size": None, "collate_fn": unchanged, "worker_init_fn": start}
+        if self.loader.num_workers and theirs["prefetch_factor"] is None:  # a hook has added the workers
+            del theirs["prefetch_factor"]
+        elif not self.loader.num_workers:
+            theirs |= {"prefetch_factor": None, "persistent_workers": False, "multiprocessing_context": None}
+        return theirs | {"batch_size": None, "collate_fn": unchanged, "worker_init_fn": self._worker_start(self.loader)}
+
+    def _worker_start(self, loader: Any) -> Callable[[int], None]:
+        return _WorkerStart(loader.dataset, loader.worker_init_fn, listened_for(), self._in_use)
 
     def _recall(self) -> None:
         """A loader that remembers its earlier passes is taken through them again, until it is as it was."""
-        self._restored = False
-        always = self._memory_is_hidden()
-        if not always and self._digest_memory() == self._memory:
+        always, memory = self._memory_is_hidden(), self._visible_memory()
+
+        def is_as_it_was() -> bool:
+            return not always and (not (memory and self._memory) or memory.match(self._memory))
+
+        if is_as_it_was():
             return
         for earlier in self._earlier:
             self._set_epoch(self.place.epoch)
-            if not always and self._digest_memory() == self._memory:
+            if is_as_it_was():
                 return
             self._set_epoch(earlier.epoch)
             self._replay(earlier)
         self._set_epoch(self.place.epoch)
-        if not always and self._digest_memory() != self._memory:
+        if not always and not is_as_it_was():
             self.context.inexact(f"{self.context.name} holds state that a replay of its earlier epochs did not restore")
-
-    def _replay_if_remembered(self) -> None:
-        """The restored pass is over without having been opened here, but what it left behind may matter."""
-        if self._may_remember():
-            self._replay(self.place)
 
     def _set_epoch(self, epoch: int) -> None:
         for owner in (self.loader, getattr(self.loader, "batch_sampler", None)):
@@ -139,8 +239,17 @@ class Source(ABC):
     def _memory_is_hidden(self) -> bool:
         return False
 
+    def _batches_to_check(self) -> int:
+        return 1
+
+    def _handed_out(self, fetched: Fetched) -> None:
+        return None
+
+    def _state_after_last(self) -> Any:
+        return None
+
     @abstractmethod
-    def _open(self, place: Pass) -> Iterator[Any]:
+    def _open(self, place: Pass) -> Iterator[Fetched]:
         """The pass's batches from ``place.done`` on."""
 
     @abstractmethod
@@ -150,15 +259,18 @@ class Source(ABC):
     def _may_remember(self) -> bool: ...
 
     @abstractmethod
-    def _digest_memory(self) -> int: ...
+    def _visible_memory(self) -> Contents | None: ...
 
     @abstractmethod
-    def _describe_data(self) -> dict[str, Any]: ...
+    def _content(self) -> Contents | None: ...
+
+    @abstractmethod
+    def _sizes(self) -> dict[str, Any]: ...
 
 
 @dataclass(frozen=True)
 class _WorkerStart:
-    dataset: Any
+    dataset: Any = field(compare=False)
     users_own: Callable[[int], None] | None
     signals: frozenset[Any]
     in_use: Any
@@ -169,6 +281,10 @@ class _WorkerStart:
         object.__setattr__(get_worker_info(), "dataset", self.dataset)
         if self.users_own:
             self.users_own(worker_id)
+
+
+def fields_of(fetched: Fetched) -> Fields:
+    return {} if fetched.batch is END else digest_batch(fetched.batch)
 
 
 def unchanged(batch: Any) -> Any:

@@ -1,203 +1,396 @@
 """An IterableDataset, or any other iterable of batches: resumed by its own state, or else by replay."""
 
 import logging
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
-from itertools import islice
-from typing import Any
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterDataPipe
 
 from expmgr.console import count
-from expmgr.data.inspection import digest_arrays, digest_memory, is_stateful
-from expmgr.data.source import END, LoaderContext, Pass, Source, unchanged
+from expmgr.data.attributes import Attributes
+from expmgr.data.checks import Expected, is_short
+from expmgr.data.digests import Contents, digest_value
+from expmgr.data.inspection import can_report_state, is_stateful, loaders_inside
+from expmgr.data.replay import Replay
+from expmgr.data.source import END, Fetched, LoaderContext, Pass, Source, fields_of
+from expmgr.data.stream import BatchStream, own_states
 from expmgr.platforms.signals import signals_blocked
-from expmgr.state.randomness import RandomStream, capture_rng, derive_seed, restore_rng
+from expmgr.state.randomness import derive_seed
 from expmgr.state.trees import copied
 
 log = logging.getLogger(__name__)
 
-_CPU = torch.device("cpu")
+# The members through which a DataLoader turns its dataset into batches.
+_ITERATION = ("__iter__", "_get_iterator", "_index_sampler", "_auto_collation")
+_LENGTHS_KEPT = 4
+
+# Brings a stream to some point of the saved pass. Returns the batches from there, and how many came before.
+Route = Callable[[], tuple[Iterator[Any], int]]
 
 
 def is_plain_loader(loader: Any) -> bool:
     """Whether its dataset and options say all that it does, so that it can be rebuilt from them."""
-    return isinstance(loader, DataLoader) and type(loader).__iter__.__module__.startswith(("torch.", "torchdata."))
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterDataPipe):  # a loader shards a pipe
+        return False
+    added = [kind for kind in type(loader).__mro__ if not kind.__module__.startswith(("torch.", "torchdata."))]
+    return not any(name in vars(owner) for owner in (loader, *added) for name in _ITERATION)
+
+
+class _Arrival(NamedTuple):
+    """The outcome of a route."""
+
+    batches: Iterator[Fetched]  # from the saved place on
+    difference: str | None = None
+    doubtful: bool = False  # the batches are right, but the stream has not come to the state that it had after them
 
 
 class StreamedSource(Source):
     def __init__(self, loader: Any, context: LoaderContext) -> None:
-        plain = is_plain_loader(loader)
-        self._items = loader.dataset if plain else loader
-        self._workers = loader.num_workers if plain else 0
-        self._persistent = bool(self._workers and loader.persistent_workers)
+        self._plain = is_plain_loader(loader)
+        self._items = loader.dataset if self._plain else loader
+        self._workers = loader.num_workers if self._plain else 0
+        self._with_workers = [
+            each for each in ([loader] if self._plain else loaders_inside(loader)) if each.num_workers
+        ]
+        self._persistent = any(each.persistent_workers for each in self._with_workers)
+        self._mode = context.checks.config.streams
+        self._stateful = can_report_state(self._items)
         super().__init__(loader, context)
         self._generator = torch.Generator()
-        self._stream = _Stream(self._items)
-        self._inner: Any = self._stream
-        if plain:
-            from torchdata.stateful_dataloader import StatefulDataLoader
-
-            self._stream = _Stream(self._items, loader.collate_fn, loader.batch_size, loader.drop_last)
-            self._inner = StatefulDataLoader(self._stream, generator=self._generator, **self._worker_options())
+        self._build()
         # The state after the last batch handed out, and its pass. That is the previous one until this one yields.
         self._last: tuple[Pass, Any] | None = None
+        # How this pass began: `_last` as it was, and the stream's state if that was changed between the passes.
+        self._opening: dict[str, Any] | None = None
+        self._state_at_end: Any = None
+        self._lengths: tuple[int, ...] = ()  # of the last few passes
+        self._watched_passes = self._loaded_at = 0
+        self._remainder: int | None = None
+        self._replayed = Replay(context.name)
+
+    def begin(self, epoch: int, cycle: int = 0) -> None:
+        if self.place.epoch >= 0:
+            self._lengths = (*self._lengths, self.place.done)[-_LENGTHS_KEPT:]
+        self._remainder = self.place.done - self._loaded_at if self._loaded_at else None
+        self._watched_passes, self._loaded_at = max(0, self._watched_passes - 1), 0
+        super().begin(epoch, cycle)
+        self._opening = {"last": self._last, "changed": self._changed_since_last_pass()}
+        self._stream.end_pass(was_read=bool(self._workers))
 
     def next(self) -> Any:
-        batch = super().next()
-        if self.context.resumable and batch is not END:
-            self._last = self.place, self._inner.state_dict()
-        elif self._last and self._last[0][:2] == self.place[:2]:
-            self._last = self.place, self._last[1]
+        was_over, batch = self.place.ended, super().next()
+        if batch is END and not was_over and self.context.resumable:
+            self._pass_ended()
         return batch
 
     def state(self) -> dict[str, Any]:
-        return super().state() | {"last": self._last, "workers": self._workers}
+        own = {"last": self._last, "workers": self._workers, "opening": self._opening, "lengths": self._lengths}
+        return super().state() | own
 
     def load(self, state: dict[str, Any]) -> None:
         super().load(state)
-        self._last = (Pass(*state["last"][0]), state["last"][1]) if state.get("last") else None
-        if state.get("workers", self._workers) != self._workers:
-            self._last = None
+        self._last, self._opening = _with_pass(state.get("last")), state.get("opening")
+        self._lengths, self._watched_passes = tuple(state.get("lengths", ())), 2
+        if state.get("expected") and not self._expected:  # other data or another seed: a replay would prove nothing
+            self._opening = None
+        if "workers" not in state:
+            self._forget_place()
+            self.context.inexact(f"{self.context.name} was read by its indices, and is now read by its own iterator")
+        elif state["workers"] != self._workers:
+            self._forget_place()
             self.context.inexact(
                 f"{self.context.name} streams through {count(self._workers, 'worker')} instead of {state['workers']}"
-            )
-        if self.place.done and not isinstance(self._items, Sequence) and not self._has_own_state():
-            log.warning(
-                "%s is read again from the start of the epoch to skip %d batches. "
-                "Give it state_dict and load_state_dict to save that time.",
-                type(self._items).__name__,
-                self.place.done,
             )
 
     def resize(self, state: dict[str, Any], old_world_size: int) -> None:
         super().resize(state, old_world_size)
-        self._last, self._earlier, self._memory = None, (), self._digest_memory()
+        self._forget_place()
+        self._earlier = ()
+
+    def finish_restored_pass(self) -> None:
+        if not self._restored:
+            return
+        if self._has_saved_state():
+            self._finish(self._last)
+            self._state_at_end = None if self._workers else self._own_state()
+        else:
+            self._recall()
+            if self._memory_is_hidden() or not self._with_workers:
+                self._replay(self.place)
+        self._restored = False
+        self._replayed.report()
 
     def close(self) -> None:
         super().close()
-        del self._inner  # the workers end with their loader
+        del self._inner, self._stream  # the workers end with their loader
 
-    def _open(self, place: Pass) -> Iterator[Any]:
-        # Loading a state starts new workers, which would have forgotten the passes that were just replayed.
-        if place.done and self._last and (self._has_own_state() or not self._persistent):
-            return self._start(place, self._last[1])
-        return islice(self._start(place), place.done, None)
+    def _open(self, place: Pass) -> Iterator[Fetched]:
+        if not self._restored:
+            return self._with_states(self._start(place))
+        self._restored = False
+        arrival = self._arrive()
+        self._replayed.report()
+        if arrival.difference or self._expected:
+            self._report(arrival.difference, "Seed the stream, and set what it depends on at each epoch's start")
+        elif self._has_saved_state() and self.context.rank == 0:
+            log.info("The place of %s is unchecked: the checkpoint has no digest of a batch.", self.context.name)
+        return arrival.batches
+
+    def _handed_out(self, fetched: Fetched) -> None:
+        self._last, self._state_at_end = (self.place, fetched.state), None
+
+    def _state_after_last(self) -> Any:
+        return self._last[1] if self._last else None
+
+    def _batches_to_check(self) -> int:
+        """Each worker has a state of its own, and they take turns."""
+        return max([1, *(loader.num_workers for loader in self._with_workers)])
+
+    def _expect(self, state: dict[str, Any], coming: Sequence[Fetched]) -> Expected:
+        expected = super()._expect(state, coming)
+        before = state["last"][1] if expected.done and state["last"] else None
+        return expected._replace(state_before=before, state_after=_digest_state(coming))
+
+    def _arrive(self) -> _Arrival:
+        """Take one route after another to the saved place, until the batches there are the expected ones."""
+        *routes, last_resort = self._routes()
+        untouched = Attributes(self._items) if routes else None
+        for route in routes:
+            try:
+                arrival = self._follow(route)
+                if not (arrival.difference or arrival.doubtful):
+                    return arrival
+                why = arrival.difference or "has read further or less far than it had, as one with a buffer does"
+                del arrival
+            except Exception as error:
+                why = f"raises {type(error).__name__}"
+            log.warning("Put back in this way, %s %s. Trying another.", self.context.name, why)
+            self._build()
+            assert untouched
+            untouched.restore()
+        return self._follow(last_resort)
+
+    def _routes(self) -> list[Route]:
+        """The cheapest first. If none leads to the right batches, the last is kept."""
+        expected, saved = self._expected, self._last[1] if self._last and self.place.done else None
+        by_state = partial(self._from_state, saved, self.place.done) if saved else self._from_opening
+        # New workers would have forgotten their earlier passes, unless those are loaded or replayed into them.
+        remembers = bool(self._earlier) and (self._persistent or not self._workers)
+        replays: list[Route] = [self._from_pass_start, *[self._from_first_pass] * remembers]
+        if not self._has_saved_state():
+            if not self._stateful:
+                return [self._from_memory]
+            return replays if expected else replays[-1:]
+        if self._mode == "state" or not (expected or self._opening):
+            if expected and expected.done != self.place.done:
+                self._expected = None
+            return [by_state]
+        if not expected:
+            return [self._from_opening]
+        routes: list[Route] = []
+        if expected.state_before:
+            routes.append(partial(self._from_state, expected.state_before, expected.done))
+        if self._opening and self._opening["last"]:
+            routes.append(self._from_opening)
+        return [*routes, *replays, by_state]
+
+    def _follow(self, route: Route) -> _Arrival:
+        (batches, at), expected, place = route(), self._expected, self.place
+        if at < place.done and not isinstance(self._items, Sequence):
+            start = f"batch {at}" if at else "the start"
+            message = "%s is read again from %s of the epoch to skip %s. %s"
+            skipped = count(place.done - at, "batch", "batches")
+            log.warning(message, type(self._items).__name__, start, skipped, self._why_replayed())
+        at += self._replayed.skip(batches, (expected or place).done - at)
+        coming, difference, doubtful = [], None, False
+        if expected and at == expected.done:
+            coming = list(islice(self._with_states(batches), len(expected.batches)))
+            found = [*map(fields_of, coming), {}]
+            difference = expected.difference(found, self.context.checks.config.unchecked)
+            reached = _digest_state(coming)
+            doubtful = bool(reached and expected.state_after and reached != expected.state_after)
+            behind = min(place.done - at, len(coming))
+            coming, at = coming[behind:], at + behind
+            at += self._replayed.skip(batches, place.done - at)
+        if at < place.done:
+            difference = f"has ended after {count(at, 'batch', 'batches')} of an epoch that had come to {place.done}"
+        return _Arrival(chain(coming, self._with_states(batches)), difference, doubtful)
+
+    def _why_replayed(self) -> str:
+        if self._mode == "replay":
+            return "resume.streams=replay asks for that."
+        if self._has_saved_state():
+            return "Its state could not be confirmed. resume.streams=state trusts it, and saves that time."
+        return "Give it state_dict and load_state_dict to save that time."
+
+    def _from_state(self, state: Any, done: int) -> tuple[Iterator[Any], int]:
+        if not self._stateful and not self._persistent:  # its iterator's state does not tell of earlier passes
+            self._recall()
+        self._loaded_at = done
+        return self._start(self.place, state), done
+
+    def _from_opening(self) -> tuple[Iterator[Any], int]:
+        """By its state as this pass began, when a buffer holds nothing."""
+        opening = self._opening or {"last": self._last, "changed": None}
+        if not self._stateful and not self._persistent:
+            return self._from_memory()
+        self._finish(_with_pass(opening["last"]))
+        if opening["changed"] is not None and digest_value(opening["changed"]) != digest_value(self._own_state()):
+            self._stream.load_between_passes(opening["changed"])
+        return self._from_pass_start()
+
+    def _from_memory(self) -> tuple[Iterator[Any], int]:
+        self._recall()
+        return self._from_pass_start()
+
+    def _from_first_pass(self) -> tuple[Iterator[Any], int]:
+        for earlier in self._earlier:
+            self._replay(earlier)
+        return self._from_pass_start()
+
+    def _from_pass_start(self) -> tuple[Iterator[Any], int]:
+        self._loaded_at = 0
+        return self._start(self.place), 0
+
+    def _finish(self, last: tuple[Pass, Any] | None) -> None:
+        """Leave the stream as that pass left it. A state from its end would else yield an empty epoch."""
+        if last and (self._persistent or not self._workers):
+            batches = self._start(*last)
+            if last[0].ended:
+                next(batches, END)
+            self._stream.end_pass()
+
+    def _build(self) -> None:
+        self._stream = BatchStream(self._items, uses_state=self._mode != "replay")
+        self._inner: Any = self._stream
+        self._options: dict[str, Any] = {}
 
     def _start(self, place: Pass, state: Any = None) -> Iterator[Any]:
         # No rank in the seed: as in plain Lightning, ranks that shard one shuffled order must draw the same one.
         seed = derive_seed(self.context.seed, place.epoch, place.cycle)
         self._stream.seed = seed
         self._generator.manual_seed(self.context.seed if self._persistent else seed)
+        if self._plain:
+            self._follow_loader()
         if state is not None:
             self._inner.load_state_dict(copied(state))
-        with signals_blocked():
+        with signals_blocked(), self._own_workers_protected():
             batches: Iterator[Any] = iter(self._inner)
-        return batches
+        return batches if self._plain or not self._with_workers else self._starting_workers(batches)
 
-    def _recall(self) -> None:
-        if not self._has_own_state():
-            return super()._recall()
-        self._restored = False
-        if self.place.done == 0:
-            self._finish_last_pass()
+    def _follow_loader(self) -> None:
+        """A hook may have changed the loader's options since the last pass."""
+        from torchdata.stateful_dataloader import StatefulDataLoader
+
+        stream, batching = self._stream, self.loader.batch_sampler
+        stream.collate = self.loader.collate_fn
+        if batching is not None:
+            stream.batch_size, stream.drop_last = batching.batch_size, batching.drop_last
+        if self._options != (options := self._worker_options()):
+            self._options, self._inner = options, StatefulDataLoader(stream, generator=self._generator, **options)
+            self._workers = self.loader.num_workers
+
+    def _starting_workers(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """A loader whose ``__iter__`` is a generator starts its workers only when it is asked for a batch."""
+        with signals_blocked(), self._own_workers_protected():
+            first = list(islice(batches, 1))
+        while first:
+            yield first.pop()
+        yield from batches
+
+    @contextmanager
+    def _own_workers_protected(self) -> Iterator[None]:
+        """The workers of a loader that is not rebuilt must outlive a notice too."""
+        with ExitStack() as stack:
+            for loader in () if self._plain else self._with_workers:
+                stack.callback(setattr, loader, "worker_init_fn", loader.worker_init_fn)
+                loader.worker_init_fn = self._worker_start(loader)
+            yield
+
+    def _with_states(self, batches: Iterator[Any]) -> Iterator[Fetched]:
+        inner, resumable = self._inner, self.context.resumable
+        return (Fetched(batch, inner.state_dict() if resumable else None) for batch in batches)
+
+    def _pass_ended(self) -> None:
+        if self._last and self._last[0][:2] == self.place[:2]:
+            self._last = self.place, self._last[1]
+        self._state_at_end = None if self._workers else self._own_state()
+        if not self._watched_passes or self.context.checks.forks or isinstance(self._items, Iterator):
+            return
+        stated = None
+        with suppress(TypeError, NotImplementedError):
+            stated = len(self.loader)
+        if is_short(self.place.done, self._lengths, stated=stated, remainder=self._remainder):
+            self.context.checks.mismatch(
+                f"epoch {self.place.epoch} of {self.context.name} has {count(self.place.done, 'batch', 'batches')}, "
+                f"where the one before had {self._lengths[-1]}. Unless the data has changed, set resume.streams=replay"
+            )
+
+    def _changed_since_last_pass(self) -> Any:
+        """The stream's state, if a hook may have changed it, as by telling it the epoch."""
+        if not (self.context.resumable and self._last):
+            return None
+        now, left = self._own_state(), self._state_at_end
+        if left is None and not self._workers:
+            left = next(iter(own_states(self._last[1])), None)
+        return None if digest_value(now) == digest_value(left) else now
+
+    def _own_state(self) -> Any:
+        if self._stateful and self._mode != "replay":
+            with suppress(Exception):  # one that is read in workers may have none in this process
+                return copied(self._items.state_dict())
         return None
-
-    def _replay_if_remembered(self) -> None:
-        if self._has_own_state():
-            self._finish_last_pass()
-        elif self._memory_is_hidden() or not self._workers:
-            self._replay(self.place)
-
-    def _finish_last_pass(self) -> None:
-        """A state from the end of a pass would yield an empty epoch, unless that pass is first run out."""
-        if self._last:
-            batches = self._start(*self._last)
-            if self._last[0].ended:
-                deque(batches, maxlen=0)
 
     def _replay(self, earlier: Pass) -> None:
         if not isinstance(self._items, Sequence):
             log.warning("Reading epoch %d of %s again, in case it remembers it.", earlier.epoch, self.context.name)
-            deque(islice(self._start(earlier), earlier.done + earlier.ended), maxlen=0)
+            self._replayed.skip(self._start(earlier), earlier.done + earlier.ended)
 
-    def _has_own_state(self) -> bool:
-        return is_stateful(self._items) or is_stateful(self.loader)
+    def _recall(self) -> None:
+        if self._stateful:  # its memory has no digest
+            for earlier in self._earlier if self._persistent or not self._workers else ():
+                self._replay(earlier)
+        else:
+            super()._recall()
+
+    def _forget_place(self) -> None:
+        self._last = self._opening = self._expected = None
+        self._lengths, self._memory = (), 0
+
+    def _has_saved_state(self) -> bool:
+        if self._mode == "replay" or not (self._last and own_states(self._last[1])):
+            return False
+        # Loading an iterator's state starts new workers, which would have forgotten the passes that were replayed.
+        return self._stateful or is_stateful(self.loader) or not self._persistent
 
     def _may_remember(self) -> bool:
-        return not self._has_own_state()
+        return True
 
     def _memory_is_hidden(self) -> bool:
         return self._persistent or isinstance(self._items, Iterator)
 
-    def _digest_memory(self) -> int:
-        visible = self._may_remember() and not self._memory_is_hidden()
-        return digest_memory(self._items, generators=True) if visible else 0
+    def _visible_memory(self) -> Contents | None:
+        visible = not (self._stateful or self._memory_is_hidden())
+        return Contents(self._items, memory=True, generators=True) if visible else None
 
-    def _describe_data(self) -> dict[str, Any]:
-        data = {} if self._has_own_state() else {"content": digest_arrays(self._items)}
+    def _content(self) -> Contents | None:
+        return None if is_stateful(self._items) else Contents(self._items)
+
+    def _sizes(self) -> dict[str, Any]:
         with suppress(TypeError, NotImplementedError):
-            data["size"] = len(self._items)
-        return data
+            return {"size": len(self._items)}
+        return {}
 
 
-class _Stream(IterableDataset[Any]):
-    """Makes the batches, in whichever process it runs, and knows how far it has come.
+def _with_pass(saved: Any) -> tuple[Pass, Any] | None:
+    return (Pass(*saved[0]), saved[1]) if saved else None
 
-    A stream may shard or split by the random numbers that it draws, so they are not reseeded within a pass. A worker's
-    are left as torch and the user's ``worker_init_fn`` set them; in the main process they are a stream of their own.
-    """
 
-    def __init__(
-        self,
-        items: Any,
-        collate: Callable[[Any], Any] = unchanged,
-        batch_size: int | None = None,
-        drop_last: bool = False,
-    ) -> None:
-        self._items, self._collate, self._batch_size, self._drop_last = items, collate, batch_size, drop_last
-        self.seed = 0
-        self._randomness: AbstractContextManager[None] = nullcontext()
-        self._iterator: Any = None
-        self._done = 0
-        self._pending: dict[str, Any] = {}
-
-    def state_dict(self) -> dict[str, Any]:
-        holders = {"items": self._items, "iterator": None if self._iterator is self._items else self._iterator}
-        own = {name: copied(holder.state_dict()) for name, holder in holders.items() if is_stateful(holder)}
-        if own:
-            with self._randomness:
-                own["rng"] = capture_rng(_CPU)
-        return own | {"done": self._done}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._pending = state
-
-    def __iter__(self) -> Iterator[Any]:
-        state, self._pending = self._pending, {}
-        self._randomness = nullcontext() if get_worker_info() else RandomStream(self.seed)
-        with self._randomness:
-            if "items" in state:
-                self._items.load_state_dict(state["items"])
-            self._iterator = iter(self._items)
-            if "iterator" in state:
-                self._iterator.load_state_dict(state["iterator"])
-            if "rng" in state:
-                restore_rng(state["rng"], _CPU)
-        self._done = state.get("done", 0)
-        return self._batches(self._done if "rng" in state else 0)
-
-    def _batches(self, number: int) -> Iterator[Any]:
-        size, iterator, randomness = self._batch_size or 1, self._iterator, self._randomness
-        while True:
-            with randomness:
-                samples = list(islice(iterator, size))
-                if not samples or (self._drop_last and len(samples) < size):
-                    return
-                batch = self._collate(samples if self._batch_size else samples[0])
-            number += 1
-            if number > self._done:
-                self._done = number
-                yield batch
+def _digest_state(coming: Sequence[Fetched]) -> str | None:
+    """Of the user's own state after the last of these batches."""
+    states = [own_states(fetched.state) for fetched in coming if fetched.batch is not END]
+    return digest_value(states[-1]) if states and states[-1] else None

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import torch
 
 from expmgr.console import count
+from expmgr.data.checks import DataChecks
 from expmgr.distributed.group import RankGroup
 from expmgr.engine.adapter import TrainerAdapter
 from expmgr.engine.checkpointer import Checkpointer
@@ -36,6 +37,10 @@ class Engine:
     def state_name(self) -> str:
         """What messages call the state that this attempt starts from."""
         return self.plan.checkpoint.name if self.plan.checkpoint else str(self.spec.settings.resume.checkpoint)
+
+    @property
+    def data_checks(self) -> DataChecks:
+        return DataChecks(self.spec.settings.resume, self.role.inexact, self.role.mismatch, self.plan.forks)
 
     def checkpointer(self, adapter: TrainerAdapter) -> Checkpointer:
         config = self.spec.settings.checkpoint

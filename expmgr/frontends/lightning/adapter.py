@@ -187,6 +187,8 @@ class LightningAdapter:
             }
             own.callbacks = checkpoint["callbacks"]
             own.datamodule = checkpoint.get(type(datamodule_of(self.trainer)).__qualname__)
+        if self.loaders and own.loaders:
+            own.loaders = self.loaders.with_next_batches(own.loaders)
         header = {"seed": self.seed, "limits": self.limits, "validation_metrics": sorted(self.validation_metrics)}
         header["left_out"] = [name for name in self.index.state_names() if name not in weights]
         header["on_device"] = paths_off_the_cpu({k: v for k, v in checkpoint.items() if k not in _PLACED_BY_TORCH})

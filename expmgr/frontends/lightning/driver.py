@@ -27,7 +27,7 @@ class Driver(Callback):
         self.inexact = engine.role.inexact
         self.loaders: Loaders | None = None  # None leaves the user's loaders untouched
         if spec.settings.resume.exact:
-            self.loaders = Loaders(torch.initial_seed(), engine.group.rank, engine.group.size, self.inexact)
+            self.loaders = Loaders(torch.initial_seed(), engine.group.rank, engine.group.size, engine.data_checks)
         self.adapter = LightningAdapter(trainer, engine, self.loaders)
         self._data = data
         self.adapter.audit.refuse_repeat({"model": trainer.lightning_module}, subject_of(trainer, data))

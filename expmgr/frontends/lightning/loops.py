@@ -148,6 +148,8 @@ class _DrivenEpochLoop(EpochLoop):
             self.on_advance_end(data_fetcher)
 
     def advance(self, data_fetcher: DataFetcher) -> None:
+        if isinstance(data_fetcher, _FeedFetcher):
+            data_fetcher.feed.next_is_due = True
         if not self.restarting:  # only ever set by a checkpoint that expmgr did not write
             self.driver.before_batch(self._accumulated_batches_reached())
         super().advance(data_fetcher)

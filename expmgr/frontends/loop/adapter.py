@@ -54,7 +54,7 @@ class LoopAdapter:
         self.values: Tree = {}
         self.lengths: dict[int, int] = {}  # the number of epochs in each phase
         self.logbook = Logbook(engine.role.record_metrics)
-        self.slots = Slots(torch.initial_seed(), engine.group, engine.role.inexact)
+        self.slots = Slots(torch.initial_seed(), engine.group, engine.data_checks)
         self._index = ModuleIndex(given.modules)
         self._datasets: dict[str, object] = {}
         self.audit = Audit(engine, self._index, lambda: given.all | self._datasets)
@@ -180,6 +180,7 @@ class LoopAdapter:
         if self._group.size > 1:  # each rank has its own running statistics, and the shared state only rank 0's
             own.buffers = {name: b for name, b in self._index.buffers().items() if type(b) is torch.Tensor}
             own.objects = {name: state for name, state in others.items() if not _is_sharded(state)}
+        own.loaders = self.slots.with_next_batches(own.loaders)
         header = {"step": self.step, "seed": self._seed, "lengths": self.lengths, "logged": self.logbook.state()}
         header["on_device"] = paths_off_the_cpu(others)
         return CapturedState(states, header | self.audit.describe_structure(self._objects.optimizers.values()), own)

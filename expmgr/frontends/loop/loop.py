@@ -194,6 +194,7 @@ class Loop:
         while not feed.exhausted:
             if drilled and drilled.ends_pass(feed.done, trains=slot.trains, stepped=coordinator.has_stepped):
                 break
+            feed.next_is_due = True
             if slot.trains and coordinator.has_stepped:
                 self._boundary()
             if (batches := feed.next()) is END:

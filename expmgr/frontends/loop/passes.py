@@ -1,11 +1,12 @@
 """The loaders that a script reads, each under the number of its ``loop.batches`` call within an epoch."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from typing import Any
 
+from expmgr.data.checks import DataChecks
 from expmgr.data.feed import BatchFeed, Loaders
 from expmgr.engine.adapter import Tree
 from expmgr.lifecycle.group import Group
@@ -49,6 +50,9 @@ class Slot:
         state = self._loaders.state() | {"trains": self.trains, "remade": self._remade}
         return state | {"feed": self._unopened} if self._unopened else state
 
+    def with_next_batches(self, state: Tree) -> Tree:
+        return state if self._unopened else self._loaders.with_next_batches(state)
+
     def close(self) -> None:
         self._loaders.close()
 
@@ -56,8 +60,8 @@ class Slot:
 class Slots:
     """Owns every slot, and the saved states of those that this attempt has not come to yet."""
 
-    def __init__(self, seed: int, group: Group, inexact: Callable[[str], None]) -> None:
-        self._seed, self._group, self._inexact = seed, group, inexact
+    def __init__(self, seed: int, group: Group, checks: DataChecks) -> None:
+        self._seed, self._group, self._checks = seed, group, checks
         self._slots: dict[int, Slot] = {}
         self._saved: dict[int, Tree] = {}
         self._saved_world_size = group.size
@@ -76,6 +80,11 @@ class Slots:
     def state(self) -> Tree:
         return {"seed": self._seed, "slots": self._saved | {n: slot.state() for n, slot in self._slots.items()}}
 
+    def with_next_batches(self, state: Tree) -> Tree:
+        """What a real save adds to ``state``, which is taken at every step."""
+        slots = {n: self._slots[n].with_next_batches(s) if n in self._slots else s for n, s in state["slots"].items()}
+        return state | {"slots": slots}
+
     def load(self, state: Tree, world_size: int, *, seeds: bool) -> None:
         self._saved, self._saved_world_size = state["slots"], world_size
         if seeds:
@@ -88,7 +97,7 @@ class Slots:
             slot.close()
 
     def _loaders(self, key: int | str) -> Loaders:
-        return Loaders(derive_seed(self._seed, key), self._group.rank, self._group.size, self._inexact)
+        return Loaders(derive_seed(self._seed, key), self._group.rank, self._group.size, self._checks)
 
 
 def as_the_script_expects(given: Sequence[Any], batches: Sequence[Any]) -> Any:

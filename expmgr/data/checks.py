@@ -1,0 +1,58 @@
+"""What a resume compares its data with: the batches that came next, and the lengths of earlier epochs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+from expmgr.config.schema import ResumeConfig
+
+# A batch's digests by field. Empty where the pass had ended instead.
+Fields = dict[str, str]
+
+
+@dataclass(frozen=True)
+class DataChecks:
+    """How the loaders are to be checked, and whom they tell."""
+
+    config: ResumeConfig
+    inexact: Callable[[str], None]  # of a known limit
+    mismatch: Callable[[str], None]  # of a check that failed
+    forks: bool = False  # then the batches may be meant to differ
+
+
+class Expected(NamedTuple):
+    """The batches that followed a save."""
+
+    seed: int
+    done: int  # how many of the pass came before them
+    batches: Sequence[Fields]
+    state_before: Any = None  # a stream's
+    state_after: str | None = None  # a digest
+
+    def difference(self, found: Sequence[Fields], unchecked: Sequence[str]) -> str | None:
+        """Completes the sentence "The loader...", or is None."""
+        for number, (then, now) in enumerate(zip(self.batches, found, strict=False), self.done):
+            if then and not now:
+                return f"has ended before batch {number} of the epoch"
+            if now and not then:
+                return f"goes on with batch {number}, where the epoch had ended"
+            differing = [
+                path
+                for path in then | now
+                if then.get(path) != now.get(path) and not any(fnmatchcase(path, pattern) for pattern in unchecked)
+            ]
+            if differing:
+                return f"gives other values of {', '.join(differing[:3])} in batch {number} of the epoch than it did"
+        return None
+
+
+def is_short(batches: int, earlier: Sequence[int], *, stated: int | None, remainder: int | None) -> bool:
+    """Whether a pass has fewer batches than the ``earlier`` ones, by more than a stream of varying length explains.
+
+    ``stated`` is the loader's length. ``remainder`` is what was left of the last pass when a state was loaded into it.
+    """
+    if not earlier or batches >= min(earlier):
+        return False
+    steady = len(set(earlier)) == 1 and (len(earlier) > 1 or earlier[0] == stated)
+    return steady or batches == remainder or 2 * batches < min(earlier)

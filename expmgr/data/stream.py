@@ -1,0 +1,163 @@
+"""The part of a stream's reading that runs where the stream does: in the main process, or in each worker."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from itertools import islice
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+from expmgr.data.attributes import Attributes, Change
+from expmgr.data.digests import digest_value
+from expmgr.data.inspection import can_report_state
+from expmgr.data.source import END, unchanged
+from expmgr.state.randomness import RandomStream, capture_rng, restore_rng
+from expmgr.state.trees import copied
+
+_CPU = torch.device("cpu")
+
+
+class BatchStream(IterableDataset[Any]):
+    """Makes the batches, and knows how far it has come.
+
+    A stream may shard or split by the random numbers that it draws, so they are not reseeded within a pass. A worker's
+    are left as torch and the user's ``worker_init_fn`` set them; in the main process they are a stream of their own.
+    """
+
+    def __init__(self, items: Any, *, uses_state: bool) -> None:
+        self._items, self._uses_state = items, uses_state
+        self.seed = 0
+        self.collate: Callable[[Any], Any] = unchanged
+        self.batch_size: int | None = None
+        self.drop_last = False
+        self._randomness: AbstractContextManager[None] = nullcontext()
+        self._iterator: Any = None
+        self._stateful: dict[str, Any] = {}
+        self._done, self._ended = 0, False
+        self._pending: dict[str, Any] = {}
+        self._load: _Load | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        own = {name: copied(holder.state_dict()) for name, holder in self._stateful.items()}
+        if own:
+            with self._randomness:
+                own["rng"] = capture_rng(_CPU)
+        return own | {"done": self._done, "ended": self._ended}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._pending = state
+
+    def load_between_passes(self, state: Any) -> None:
+        """For the coming pass, and unlike ``load_state_dict`` at once."""
+        self._load = _Load(self._items, state)
+
+    def end_pass(self, *, was_read: bool = False) -> None:
+        """A state that was loaded for the pass must not steer the next one too."""
+        if self._load and (self._iterator is not None or was_read):
+            with self._randomness:
+                self._load.clear_leftovers(None if was_read or self._load.was_read else self._iterator)
+            self._load = None
+        self._iterator, self._stateful = None, {}
+
+    def __iter__(self) -> Iterator[Any]:
+        self.end_pass()
+        state, self._pending = self._pending, {}
+        self._randomness = nullcontext() if get_worker_info() else RandomStream(self.seed)
+        self._done, self._ended = state.get("done", 0), state.get("ended", False)
+        with self._randomness:
+            if "items" in state:
+                self._load = _Load(self._items, state["items"])
+            self._iterator = iter(self._items)
+            if "iterator" in state:
+                self._iterator.load_state_dict(state["iterator"])
+            if "rng" in state:
+                restore_rng(state["rng"], _CPU)
+        holders = {"items": self._items, "iterator": None if self._iterator is self._items else self._iterator}
+        self._stateful = {name: h for name, h in holders.items() if self._uses_state and can_report_state(h)}
+        return self._nothing() if self._ended else self._batches(self._done if "rng" in state else 0)
+
+    def _batches(self, number: int) -> Iterator[Any]:
+        size, iterator, randomness = self.batch_size or 1, self._iterator, self._randomness
+        if self._load:
+            self._load.was_read = True
+        while not self._ended:
+            with randomness:
+                samples = list(islice(iterator, size))
+                self._ended = len(samples) < size
+                if not samples or (self.drop_last and self._ended):
+                    return
+                batch = self.collate(samples if self.batch_size else samples[0])
+            number += 1
+            if number > self._done:
+                self._done = number
+                yield batch
+
+    def _nothing(self) -> Iterator[Any]:
+        """A state from after the end stands for the end in some streams, and for the next pass's start in others."""
+        if self._load:
+            with self._randomness:
+                self._load.was_read = next(self._iterator, END) is END
+                if not self._load.was_read:
+                    self._load.repeat()
+        yield from ()
+
+
+def own_states(state: Any) -> list[Any]:
+    """What the user's objects have contributed to the state of a ``BatchStream``, or of a loader over several."""
+    if not isinstance(state, dict):
+        return []
+    if "done" in state:
+        return [state[name] for name in ("items", "iterator") if name in state]
+    return [own for value in state.values() for own in own_states(value)]
+
+
+class _Load:
+    """One call of a stream's ``load_state_dict``.
+
+    Many streams only note there where to start, and never clear the note, so that every later epoch starts there too.
+    Such a leftover is a flag or a piece of the state, which reading did not touch, and which ``state_dict`` does not
+    report. A run that was never interrupted has none.
+    """
+
+    def __init__(self, items: Any, state: Any) -> None:
+        self._items, self._state = items, state
+        self.was_read = False
+        before, given = Attributes(items), copied(state)
+        items.load_state_dict(given)
+        pieces = {digest_value(piece) for piece in _pieces(given)}
+        self._notes = [c for c in before.changes() if c.after is True or digest_value(c.after) in pieces]
+
+    def repeat(self) -> None:
+        self._items.load_state_dict(copied(self._state))
+        self._notes = [note._replace(after=note.attributes.get(note.name)) for note in self._notes]
+
+    def clear_leftovers(self, unread: Iterator[Any] | None) -> None:
+        """If the pass is ``unread``, a sample is read to see which notes the stream clears by itself."""
+        leftovers = self._leftovers()
+        if leftovers and unread is not None:
+            next(unread, END)
+            leftovers = [note for note in leftovers if note.stands()]
+            self.repeat()
+        for note in leftovers:
+            note.undo()
+
+    def _leftovers(self) -> list[Change]:
+        return [note for note in self._notes if note.stands() and not self._is_reported(note)]
+
+    def _is_reported(self, note: Change) -> bool:
+        reported = digest_value(self._items.state_dict())
+        note.undo()
+        try:
+            return digest_value(self._items.state_dict()) != reported
+        except Exception:  # it cannot do without
+            return True
+        finally:
+            note.redo()
+
+
+def _pieces(state: Any, depth: int = 4) -> Iterator[Any]:
+    yield state
+    if depth and isinstance(state, dict | list | tuple):
+        for child in islice(state.values() if isinstance(state, dict) else state, 100):
+            yield from _pieces(child, depth - 1)
