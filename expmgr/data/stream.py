@@ -83,7 +83,7 @@ class BatchStream(IterableDataset[Any]):
             self._load.was_read = True
         while not self._ended:
             with randomness:
-                samples = list(islice(iterator, size))
+                samples = _take(iterator, size)
                 self._ended = len(samples) < size
                 if not samples or (self.drop_last and self._ended):
                     return
@@ -154,6 +154,14 @@ class _Load:
             return True
         finally:
             note.redo()
+
+
+def _take(iterator: Iterator[Any], number: int) -> list[Any]:
+    """``islice`` would call ``__iter__``, which rewinds a dataset that is its own iterator."""
+    samples: list[Any] = []
+    while len(samples) < number and (sample := next(iterator, END)) is not END:
+        samples.append(sample)
+    return samples
 
 
 def _pieces(state: Any, depth: int = 4) -> Iterator[Any]:

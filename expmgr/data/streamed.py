@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterDataPipe
 
 from expmgr.console import count
 from expmgr.data.attributes import Attributes
-from expmgr.data.checks import Expected, is_short
+from expmgr.data.checks import Expected, Fields, is_short
 from expmgr.data.digests import Contents, digest_value
 from expmgr.data.inspection import can_report_state, is_stateful, loaders_inside
 from expmgr.data.replay import Replay
@@ -27,6 +27,10 @@ log = logging.getLogger(__name__)
 # The members through which a DataLoader turns its dataset into batches.
 _ITERATION = ("__iter__", "_get_iterator", "_index_sampler", "_auto_collation")
 _LENGTHS_KEPT = 4
+# A smaller batch may be right by chance, so the stream's state after it is compared too. Since a good stream may
+# describe one place in two ways, that alone leads only to a short replay.
+_SAMPLES_THAT_CONVINCE = 4
+_MOST_REPLAYED_ON_DOUBT = 10_000
 
 # Brings a stream to some point of the saved pass. Returns the batches from there, and how many came before.
 Route = Callable[[], tuple[Iterator[Any], int]]
@@ -38,6 +42,14 @@ def is_plain_loader(loader: Any) -> bool:
         return False
     added = [kind for kind in type(loader).__mro__ if not kind.__module__.startswith(("torch.", "torchdata."))]
     return not any(name in vars(owner) for owner in (loader, *added) for name in _ITERATION)
+
+
+class _Reached(NamedTuple):
+    """The last batch that was handed out."""
+
+    place: Pass
+    state: Any  # after it
+    state_before: Any = None  # unless it was the first of its pass
 
 
 class _Arrival(NamedTuple):
@@ -62,8 +74,7 @@ class StreamedSource(Source):
         super().__init__(loader, context)
         self._generator = torch.Generator()
         self._build()
-        # The state after the last batch handed out, and its pass. That is the previous one until this one yields.
-        self._last: tuple[Pass, Any] | None = None
+        self._last: _Reached | None = None  # of the previous pass, until this one yields
         # How this pass began: `_last` as it was, and the stream's state if that was changed between the passes.
         self._opening: dict[str, Any] | None = None
         self._state_at_end: Any = None
@@ -93,7 +104,7 @@ class StreamedSource(Source):
 
     def load(self, state: dict[str, Any]) -> None:
         super().load(state)
-        self._last, self._opening = _with_pass(state.get("last")), state.get("opening")
+        self._last, self._opening = _as_reached(state.get("last")), state.get("opening")
         self._lengths, self._watched_passes = tuple(state.get("lengths", ())), 2
         if state.get("expected") and not self._expected:  # other data or another seed: a replay would prove nothing
             self._opening = None
@@ -115,7 +126,7 @@ class StreamedSource(Source):
         if not self._restored:
             return
         if self._has_saved_state():
-            self._finish(self._last)
+            self._finish_or_replay(self._last, (*self._earlier, self.place))
             self._state_at_end = None if self._workers else self._own_state()
         else:
             self._recall()
@@ -141,10 +152,11 @@ class StreamedSource(Source):
         return arrival.batches
 
     def _handed_out(self, fetched: Fetched) -> None:
-        self._last, self._state_at_end = (self.place, fetched.state), None
+        before = self._last.state if self._last and self.place.done > 1 else None
+        self._last, self._state_at_end = _Reached(self.place, fetched.state, before), None
 
     def _state_after_last(self) -> Any:
-        return self._last[1] if self._last else None
+        return self._last.state if self._last else None
 
     def _batches_to_check(self) -> int:
         """Each worker has a state of its own, and they take turns."""
@@ -152,7 +164,7 @@ class StreamedSource(Source):
 
     def _expect(self, state: dict[str, Any], coming: Sequence[Fetched]) -> Expected:
         expected = super()._expect(state, coming)
-        before = state["last"][1] if expected.done and state["last"] else None
+        before = state["last"].state if expected.done and state["last"] else None
         return expected._replace(state_before=before, state_after=_digest_state(coming))
 
     def _arrive(self) -> _Arrival:
@@ -169,14 +181,13 @@ class StreamedSource(Source):
             except Exception as error:
                 why = f"raises {type(error).__name__}"
             log.warning("Put back in this way, %s %s. Trying another.", self.context.name, why)
-            self._build()
             assert untouched
-            untouched.restore()
+            self._start_over(untouched)
         return self._follow(last_resort)
 
     def _routes(self) -> list[Route]:
         """The cheapest first. If none leads to the right batches, the last is kept."""
-        expected, saved = self._expected, self._last[1] if self._last and self.place.done else None
+        expected, saved = self._expected, self._last.state if self._last and self.place.done else None
         by_state = partial(self._from_state, saved, self.place.done) if saved else self._from_opening
         # New workers would have forgotten their earlier passes, unless those are loaded or replayed into them.
         remembers = bool(self._earlier) and (self._persistent or not self._workers)
@@ -212,7 +223,9 @@ class StreamedSource(Source):
             found = [*map(fields_of, coming), {}]
             difference = expected.difference(found, self.context.checks.config.unchecked)
             reached = _digest_state(coming)
-            doubtful = bool(reached and expected.state_after and reached != expected.state_after)
+            is_thin = (getattr(self.loader, "batch_size", None) or 1) < _SAMPLES_THAT_CONVINCE
+            if is_thin and place.done <= _MOST_REPLAYED_ON_DOUBT and reached and expected.state_after:
+                doubtful = reached != expected.state_after
             behind = min(place.done - at, len(coming))
             coming, at = coming[behind:], at + behind
             at += self._replayed.skip(batches, place.done - at)
@@ -238,7 +251,10 @@ class StreamedSource(Source):
         opening = self._opening or {"last": self._last, "changed": None}
         if not self._stateful and not self._persistent:
             return self._from_memory()
-        self._finish(_with_pass(opening["last"]))
+        if self._expected:
+            self._finish(_as_reached(opening["last"]))
+        else:
+            self._finish_or_replay(_as_reached(opening["last"]), self._earlier)
         if opening["changed"] is not None and digest_value(opening["changed"]) != digest_value(self._own_state()):
             self._stream.load_between_passes(opening["changed"])
         return self._from_pass_start()
@@ -256,13 +272,47 @@ class StreamedSource(Source):
         self._loaded_at = 0
         return self._start(self.place), 0
 
-    def _finish(self, last: tuple[Pass, Any] | None) -> None:
-        """Leave the stream as that pass left it. A state from its end would else yield an empty epoch."""
-        if last and (self._persistent or not self._workers):
-            batches = self._start(*last)
-            if last[0].ended:
-                next(batches, END)
-            self._stream.end_pass()
+    def _finish(self, last: _Reached | None) -> bool:
+        """Leave the stream as that pass left it, and tell whether its state confirms that.
+
+        The last batch is read again, since many streams take up a loaded state only as they are read.
+        """
+        if not last or (self._workers and not self._persistent):
+            return True
+        batches = self._start(last.place, last.state_before or last.state)
+        if last.state_before:
+            next(batches, END)
+        confirmed = digest_value(own_states(self._inner.state_dict())) == digest_value(own_states(last.state))
+        if last.place.ended:
+            next(batches, END)
+        self._stream.end_pass()
+        return confirmed
+
+    def _finish_or_replay(self, last: _Reached | None, passes: Sequence[Pass]) -> None:
+        """Where no batch tells whether ``_finish`` has worked. A pass that was cut off may have left a full buffer."""
+        if self._mode == "state" or not (last and self._opening):
+            self._finish(last)
+            return
+        untouched = Attributes(self._items)
+
+        def first_batch() -> Fields:
+            batch = next(self._start(last.place), END)
+            self._start_over(untouched)
+            return fields_of(Fetched(batch))
+
+        with suppress(Exception):
+            if self._finish(last) or last.place.ended or last.place.done == self._stated_length():
+                return
+            if first_batch() == first_batch():  # with that pass behind it and without: nothing carries over
+                self._finish(last)
+                return
+        self._start_over(untouched)
+        for earlier in passes:
+            self._replay(earlier)
+
+    def _start_over(self, untouched: Attributes) -> None:
+        self._build()
+        untouched.restore()
 
     def _build(self) -> None:
         self._stream = BatchStream(self._items, uses_state=self._mode != "replay")
@@ -316,19 +366,21 @@ class StreamedSource(Source):
         return (Fetched(batch, inner.state_dict() if resumable else None) for batch in batches)
 
     def _pass_ended(self) -> None:
-        if self._last and self._last[0][:2] == self.place[:2]:
-            self._last = self.place, self._last[1]
+        if self._last and self._last.place[:2] == self.place[:2]:
+            self._last = self._last._replace(place=self.place)
         self._state_at_end = None if self._workers else self._own_state()
         if not self._watched_passes or self.context.checks.forks or isinstance(self._items, Iterator):
             return
-        stated = None
-        with suppress(TypeError, NotImplementedError):
-            stated = len(self.loader)
-        if is_short(self.place.done, self._lengths, stated=stated, remainder=self._remainder):
+        if is_short(self.place.done, self._lengths, stated=self._stated_length(), remainder=self._remainder):
             self.context.checks.mismatch(
                 f"epoch {self.place.epoch} of {self.context.name} has {count(self.place.done, 'batch', 'batches')}, "
                 f"where the one before had {self._lengths[-1]}. Unless the data has changed, set resume.streams=replay"
             )
+
+    def _stated_length(self) -> int | None:
+        with suppress(TypeError, NotImplementedError):
+            return len(self.loader)
+        return None
 
     def _changed_since_last_pass(self) -> Any:
         """The stream's state, if a hook may have changed it, as by telling it the epoch."""
@@ -336,7 +388,7 @@ class StreamedSource(Source):
             return None
         now, left = self._own_state(), self._state_at_end
         if left is None and not self._workers:
-            left = next(iter(own_states(self._last[1])), None)
+            left = next(iter(own_states(self._last.state)), None)
         return None if digest_value(now) == digest_value(left) else now
 
     def _own_state(self) -> Any:
@@ -362,7 +414,7 @@ class StreamedSource(Source):
         self._lengths, self._memory = (), 0
 
     def _has_saved_state(self) -> bool:
-        if self._mode == "replay" or not (self._last and own_states(self._last[1])):
+        if self._mode == "replay" or not (self._last and own_states(self._last.state)):
             return False
         # Loading an iterator's state starts new workers, which would have forgotten the passes that were replayed.
         return self._stateful or is_stateful(self.loader) or not self._persistent
@@ -386,8 +438,8 @@ class StreamedSource(Source):
         return {}
 
 
-def _with_pass(saved: Any) -> tuple[Pass, Any] | None:
-    return (Pass(*saved[0]), saved[1]) if saved else None
+def _as_reached(saved: Any) -> _Reached | None:
+    return _Reached(Pass(*saved[0]), *saved[1:]) if saved else None
 
 
 def _digest_state(coming: Sequence[Fetched]) -> str | None:
