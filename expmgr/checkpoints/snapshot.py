@@ -45,6 +45,8 @@ class Snapshot:
                 or leaf.is_quantized
             ):
                 return copy_leaf(leaf)
+            if not (leaf.is_cpu or leaf.is_cuda):  # another backend may not be able to copy into a buffer
+                return leaf.detach().cpu()
             # Tied weights stay one tensor.
             alias = address_of(leaf) or id(leaf)
             if alias not in shared:

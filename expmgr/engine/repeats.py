@@ -11,6 +11,8 @@ from expmgr.state.audit import Rules
 from expmgr.state.audit.describe import INCIDENTAL, Describer, is_same
 from expmgr.state.audit.walk import Walk
 
+_COMPARED = 8  # of a model's parameters, from its end, where even a pretrained one has new ones
+
 
 @dataclass(frozen=True)
 class Subject:
@@ -28,7 +30,9 @@ class Subject:
         given = {path: entry.text for path, entry in Walk(rest, rules).entries.items()}
         given = {p: t for p, t in given.items() if t[0] != INCIDENTAL and not rules.settings.intersection(p.split("."))}
         given |= {name: type(model).__qualname__ for name, model in models.items()}
-        weights = [Describer().tensor(p, whole=False) for model in models.values() for p in model.parameters()]
+        weights = [
+            Describer().tensor(p, whole=False) for model in models.values() for p in [*model.parameters()][-_COMPARED:]
+        ]
         return cls(given, weights, [weakref.ref(model) for model in models.values()], weakref.ref(launch))
 
     def difference_from(self, earlier: "Subject") -> str | None:

@@ -4,7 +4,6 @@ import copy
 import pickle
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Collection, Hashable, Mapping
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -125,11 +124,11 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
 
 def address_of(tensor: torch.Tensor) -> Hashable | None:
     """Equal for two views of the very same values. None for a tensor with no memory of its own to tell by."""
-    with suppress(RuntimeError, ValueError):
-        values = local_part(tensor)
-        if pointer := values.data_ptr():
-            return values.device, pointer, values.dtype, values.shape, values.stride()
-    return None
+    try:
+        values = tensor if type(tensor) in (torch.Tensor, torch.nn.Parameter) else local_part(tensor)
+        return (pointer, values.dtype, values.shape, values.stride()) if (pointer := values.data_ptr()) else None
+    except (RuntimeError, ValueError):
+        return None
 
 
 def paths_off_the_cpu(tree: Any) -> list[tuple[Any, ...]]:

@@ -114,6 +114,9 @@ def saves(results: Results, scratch: Path, size: str, rounds: int) -> None:
 
         title = f"{size} ({nbytes / 1e6:.0f} MB in {len(tensors_in(state))} tensors)"
         results.interleave(f"Durable save, {title}", "s", rounds, {n: lambda n=n: alone(timed, n) for n in rows})
+        attributes = trainer.fit_loop.driver.adapter.audit.attributes
+        audit = {"expmgr, the audit alone": lambda: timed(lambda: attributes.capture(tensors_in(state)))}
+        results.interleave(f"Within that save, {title}", "s", rounds, audit)
         memory = {n: lambda n=n: alone(extra_memory, n) for n in ("Lightning save_checkpoint", "expmgr, on notice")}
         results.interleave(f"Extra memory for a save, {title}", "MB", 1, memory)
 

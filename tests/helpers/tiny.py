@@ -1,5 +1,6 @@
 """A model and data that are small, and use every source of randomness and state that a resume must get right."""
 
+import itertools
 import random
 import time
 
@@ -191,3 +192,22 @@ class Troubled(lightning.Callback):
 
     def on_train_batch_start(self, trainer, *_):
         reached("step", trainer.global_step)
+
+
+class OwnToEachRank(lightning.Callback):
+    """Has 4 MB of state that differ by rank, and scales the batch by them."""
+
+    def __init__(self, stubborn=False):
+        self.table, self.draws = torch.zeros(1 << 20), itertools.count() if stubborn else None
+
+    def state_dict(self):
+        return {"table": self.table}
+
+    def load_state_dict(self, state):
+        self.table = state["table"].clone()
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        self.table[batch_idx] = trainer.global_rank + 1
+        batch["x"] *= 1 + 0.01 * self.table.sum()
+        if self.draws and trainer.global_rank:
+            next(self.draws)

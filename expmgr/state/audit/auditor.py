@@ -4,7 +4,7 @@ import json
 import math
 import zlib
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -19,7 +19,7 @@ from expmgr.state.audit.walk import HELD, RESOURCE, Entry, Rules, Walk
 from expmgr.state.audit.watch import Watch
 from expmgr.state.modules import ModuleIndex
 from expmgr.state.rollback import CannotRollBackError
-from expmgr.state.trees import address_of
+from expmgr.state.trees import address_of, size_of
 
 # Of changed attributes, on each rank. Buffers are saved whatever their size.
 MOST_BYTES, MOST_BYTES_OF_DATA, MOST_BYTES_OF_A_CACHE = 1 << 30, 64 << 20, 1 << 20
@@ -45,6 +45,15 @@ class Findings:
     settings: list[Difference] = field(default_factory=list)  # of callbacks, which a launch may choose anew
     sampled: int = 0
     cut_short: bool = False
+
+
+class _Fingerprint(NamedTuple):
+    texts: dict[str, str]  # by path
+    changed: set[str]  # by training
+    unread: set[str]
+    held: set[str]  # by the checkpoint itself
+    sampled: int
+    cut_short: bool
 
 
 class _AsBuilt(NamedTuple):
@@ -79,7 +88,7 @@ class Auditor:
         if not new:
             return
         self._as_built = {path: built for path, built in self._as_built.items() if _root(path, roots) not in new}
-        for path, entry in self._walk().entries.items():
+        for path, entry in self._walk(() if new == roots.keys() else self._held).entries.items():
             if _root(path, roots) in new:
                 number = entry.value if isinstance(entry.value, NUMBERS) else _ABSENT
                 self._as_built[path], self._recent[path] = _AsBuilt(entry.text, id(entry.value), number), entry.text
@@ -92,13 +101,18 @@ class Auditor:
 
     def capture(self, saved_tensors: Collection[torch.Tensor]) -> Record:
         """At a boundary. ``saved_tensors`` are those that the checkpoint holds anyway."""
-        walk, addresses = self._walk(), set(map(address_of, saved_tensors)) - {None}
+        addresses = set(map(address_of, saved_tensors)) - {None}
+        walk = self._walk(saved=addresses)
+        # A large attribute that the checkpoint has is not saved twice, but is still compared.
         self._held = {
             path
             for path, entry in walk.entries.items()
-            if isinstance(entry.value, torch.Tensor)
-            and (entry.role != "attribute" or entry.value.numel() * entry.value.element_size() > _SMALL_BYTES)
-            and address_of(entry.value) in addresses
+            if entry.text.startswith(HELD)
+            or (
+                torch.is_tensor(entry.value)
+                and size_of(entry.value) > _SMALL_BYTES
+                and address_of(entry.value) in addresses
+            )
         }
         self._note_moves(walk)
         return self._record(walk)
@@ -126,15 +140,14 @@ class Auditor:
 
     def note_loading(self, saved: Record) -> None:
         """Once the objects' own ``load_state_dict`` have run. What those set aside for later is their own affair."""
-        texts, changed, _ = _unpacked(saved)
-        self._changed_earlier = changed
-        entries = self._walk().entries.items()
-        self._set_by_loading = {p for p, e in entries if p not in changed and self._has_changed(p, e.text)}
-        self._held = (self._held | {path for path, text in texts.items() if text == HELD}) - saved["values"].keys()
+        fingerprint = _unpacked(saved)
+        self._changed_earlier, self._held = fingerprint.changed, fingerprint.held
+        entries = self._walk(fingerprint.unread).entries.items()
+        self._set_by_loading = {p for p, e in entries if p not in fingerprint.changed and self._has_changed(p, e.text)}
 
     def restore(self, saved: Record) -> None:
         """Put back what training had changed, for each module or root whose every change can be put back."""
-        entries, values = self._walk().entries, saved["values"]
+        entries, values = self._walk(_unpacked(saved).unread).entries, saved["values"]
         assignments: dict[str, tuple[str, Assignment | None]] = {}
         for path, _, _, by_training in self._differences(saved, entries):
             # A value that was saved whole covers all that is inside it.
@@ -151,11 +164,10 @@ class Auditor:
         self._is_stale = True
 
     def compare(self, saved: Record) -> Findings:
-        walk, (texts, _, bounds) = self._walk(), _unpacked(saved)
-        findings = Findings(
-            sum(text != HELD and path in walk.entries for path, text in texts.items()), len(self._restored)
-        )
-        findings.sampled, findings.cut_short = bounds["sampled"], bounds["cut_short"] or walk.cut_short
+        fingerprint = _unpacked(saved)
+        walk = self._walk(fingerprint.unread)
+        findings = Findings(len(fingerprint.texts.keys() & walk.entries.keys()), len(self._restored))
+        findings.sampled, findings.cut_short = fingerprint.sampled, fingerprint.cut_short or walk.cut_short
         named: set[str] = set()
         for path, was, now, by_training in self._differences(saved, walk.entries):
             if named.intersection(_lineage(path)) or _is_harmless(path, was) or (now is _ABSENT and walk.cut_short):
@@ -170,15 +182,17 @@ class Auditor:
             (findings.settings if is_setting else findings.differences).append(difference)
         return findings
 
-    def _walk(self, held: Collection[str] = ()) -> Walk:
-        return Walk(self._roots(), self._rules, held=held, metrics=set(map(id, self._index.metrics.values())))
+    def _walk(self, held: Collection[str] = (), saved: Collection[Hashable] = ()) -> Walk:
+        return Walk(
+            self._roots(), self._rules, held=held, saved=saved, metrics=set(map(id, self._index.metrics.values()))
+        )
 
     def _identity(self, value: Any) -> int:
         return self._watch.originals.get(id(value), id(value))
 
     def _has_changed(self, path: str, text: str) -> bool:
         built = self._as_built.get(path)
-        return text != HELD and (built is None or not is_same(built.text, text))
+        return not text.startswith(HELD) and (built is None or not is_same(built.text, text))
 
     def _moved(self, walk: Walk) -> Iterator[tuple[str, Entry]]:
         entries = ((path, entry) for path, entry in walk.entries.items() if path not in self._held)
@@ -194,7 +208,7 @@ class Auditor:
         entries, values, bytes_left = walk.entries, dict[str, Any](), float(MOST_BYTES)
         texts = {path: entry.text for path, entry in entries.items()}
         changed = [p for p, text in texts.items() if self._has_changed(p, text) or p in self._changed_earlier]
-        first_paths = {self._identity(e.value): p for p, e in reversed(entries.items()) if _can_be_shared(e.value)}
+        first_paths = {self._identity(entry.value): path for path, entry in reversed(entries.items())}
         for path in changed:
             entry = entries[path]
             frozen = isinstance(entry.value, torch.nn.Parameter) and not entry.value.requires_grad
@@ -205,7 +219,7 @@ class Auditor:
             with suppress(NotPlainError):
                 identity = self._identity(entry.value)
                 stored = {"key": entry.key, "as": entry.role, "in_place": bool(built and built.identity == identity)}
-                if stored["in_place"] or first_paths.get(identity, path) == path:
+                if stored["in_place"] or first_paths[identity] == path or not _can_be_shared(entry.value):
                     values[path] = stored | {"value": encoder.encode(entry.value)}
                 else:
                     values[path] = stored | {"same_as": first_paths[identity]}
@@ -214,21 +228,31 @@ class Auditor:
             gone = [path for path in self._as_built if path not in texts and path.rpartition(".")[0] in texts]
             gone = [path for path in gone if not self._as_built[path].text.startswith(INCIDENTAL)]
             texts, changed = texts | dict.fromkeys(gone, _ABSENT), changed + gone
-        content = [texts, changed, {"sampled": walk.sampled, "cut_short": walk.cut_short}]
+        content = [
+            texts,
+            changed,
+            [p for p in self._held if not texts.get(p, HELD).startswith(HELD)],
+            walk.sampled,
+            walk.cut_short,
+        ]
         return {"fingerprint": zlib.compress(json.dumps(content).encode(), 1), "values": values}
 
     def _differences(self, saved: Record, entries: Mapping[str, Entry]) -> Iterator[tuple[str, str, str, bool]]:
-        texts, changed, _ = _unpacked(saved)
+        texts, changed = _unpacked(saved)[:2]
         pattern = self._rules.unchecked_pattern
         for path, was in texts.items():
             now = entries[path].text if path in entries else _ABSENT
-            if is_same(was, now) or (was == HELD and path in entries) or path in self._set_by_loading:
+            if is_same(was, now) or path in self._set_by_loading:
                 continue
             above = [*_lineage(path)]
             if (pattern and any(map(pattern.match, above))) or not any(root in self._known_roots for root in above):
                 continue
             # A start hook that runs again changes things too.
-            if by_training := path in changed or (path in entries and self._has_changed(path, now)):
+            if (
+                by_training := path in changed
+                or was.startswith(HELD)
+                or (path in entries and self._has_changed(path, now))
+            ):
                 yield path, was, now, by_training
             elif not (
                 was[0] == INCIDENTAL or now[0] == INCIDENTAL or self._rules.settings.intersection(path.split("."))
@@ -239,7 +263,7 @@ class Auditor:
         """What would put this value back, or None where that cannot be done."""
         entry, stored, built = entries.get(path), saved["values"].get(path), self._as_built.get(path)
         if stored is None:
-            is_as_built = entry and built and built.number is not _ABSENT and built.text == _unpacked(saved)[0][path]
+            is_as_built = entry and built and built.number is not _ABSENT and built.text == _unpacked(saved).texts[path]
             if not (entry and built and is_as_built and entry.holder is not None):
                 return None
             stored = {"key": entry.key, "as": "attribute", "in_place": False, "value": built.number}
@@ -278,15 +302,15 @@ def _can_be_shared(value: Any) -> bool:
     return isinstance(value, list | dict | set | deque | np.ndarray) or hasattr(value, "__dict__")
 
 
-def _unpacked(saved: Record) -> tuple[dict[str, str], set[str], dict[str, Any]]:
-    """Each path's text, the paths that training has changed, and the bounds that the walk met."""
+def _unpacked(saved: Record) -> _Fingerprint:
     return _unpack(saved["fingerprint"])
 
 
-@lru_cache(maxsize=1)
-def _unpack(fingerprint: bytes) -> tuple[dict[str, str], set[str], dict[str, Any]]:
-    texts, changed, bounds = json.loads(zlib.decompress(fingerprint))
-    return texts, set(changed), bounds
+@lru_cache(maxsize=1)  # a resume asks for the same one several times
+def _unpack(fingerprint: bytes) -> _Fingerprint:
+    texts, changed, read_though_held, sampled, cut_short = json.loads(zlib.decompress(fingerprint))
+    unread = {path for path, text in texts.items() if text.startswith(HELD)}
+    return _Fingerprint(texts, set(changed), unread, unread | set(read_though_held), sampled, cut_short)
 
 
 def _lineage(path: str) -> Iterator[str]:

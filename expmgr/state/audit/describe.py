@@ -35,7 +35,11 @@ SEQUENCES = (list, tuple, deque)
 
 
 def is_same(one: str, other: str) -> bool:
-    return one == other if _WHOLE in one and _WHOLE in other else one.partition(_WHOLE)[0] == other.partition(_WHOLE)[0]
+    return (
+        one == other
+        if one == other or (_WHOLE in one and _WHOLE in other)
+        else one.partition(_WHOLE)[0] == other.partition(_WHOLE)[0]
+    )
 
 
 def readable(text: str) -> str:
@@ -51,6 +55,8 @@ class Describer:
 
     def text(self, value: Any, depth: int = 0) -> str | None:
         """None for an object, and for a small container that holds one: those are walked into."""
+        if value is None or type(value) in (bool, float):
+            return repr(value)
         if isinstance(value, enum.Enum):
             return f"{type(value).__name__}.{value.name}"
         if isinstance(value, np.number | np.bool_):  # a checkpoint may return it as Python's own

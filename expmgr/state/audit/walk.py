@@ -7,7 +7,7 @@ import re
 import sys
 import time
 import warnings
-from collections.abc import Collection, Iterator, Mapping, MutableMapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
@@ -21,11 +21,12 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from expmgr.config.secrets import Secrets
 from expmgr.state.audit.describe import INCIDENTAL, SEQUENCES, Describer, keys_text
+from expmgr.state.trees import address_of
 
 MOST_PATHS = 50_000
 _DEEPEST = 40
 
-# The text of a tensor that the checkpoint holds, where its value at the boundary is not at hand.
+# Begins the text of a tensor that the checkpoint holds, and that is therefore not read.
 HELD = "saved"
 # Begins the text of a thing that is no state of training, such as an open file.
 RESOURCE = INCIDENTAL + "a "
@@ -83,17 +84,30 @@ class Entry(NamedTuple):
     unit: str  # the path of the module or root that it belongs to, which is restored whole or not at all
 
 
+# A dict or list, the keys to visit, and whether it holds attributes (True), items (False) or copies of either (None).
+Table = tuple[Any, list[Any], bool | None]
+
+
 class Walk:
     """One pass over the roots. ``entries`` has parents before their children."""
 
     def __init__(
-        self, roots: Mapping[str, object], rules: Rules, *, held: Collection[str] = (), metrics: Collection[int] = ()
+        self,
+        roots: Mapping[str, object],
+        rules: Rules,
+        *,
+        held: Collection[str] = (),
+        saved: Collection[Hashable] = (),
+        metrics: Collection[int] = (),
     ) -> None:
-        """The tensors at ``held`` paths are not read, nor the sums of the ``metrics``: both are saved elsewhere."""
+        """What a checkpoint has anyway is not read: the tensors at ``held`` paths, the parameters and buffers at
+        ``saved`` addresses, and the sums of the ``metrics``."""
         self.entries: dict[str, Entry] = {}
         self.cut_short = False
-        self._rules, self._held, self._metrics, self._describer = rules, held, metrics, Describer()
+        self._rules, self._held, self._saved, self._metrics = rules, held, saved, metrics
+        self._describer, self._unchecked = Describer(), rules.unchecked_pattern
         self._seen: dict[int, object] = {}
+        self._first_paths: dict[Hashable, str] = {}  # by address
         for name, root in roots.items():
             self._visit(name, root, None, name, None, name, 0)
         self.sampled = self._describer.sampled
@@ -104,31 +118,42 @@ class Walk:
             return
         if self._is_passed_over(path, key, value):
             return
-        text = HELD if path in self._held and torch.is_tensor(value) else self._describer.text(value)
-        if text is not None:
-            self.entries[path] = Entry(text, value, holder, key, slot, self._role(holder, key, unit), unit)
-            return
+        role, text = self._role(holder, key, unit), None
         if isinstance(value, torch.nn.Module):
-            value = value._modules.get("_orig_mod", value)  # torch.compile's wrapper
-            unit = path
+            value, unit = value._modules.get("_orig_mod", value), path  # inside torch.compile's wrapper
+        else:
+            text = self._text(path, value, role)
+        if text is not None:
+            self.entries[path] = Entry(text, value, holder, key, slot, role, unit)
+            return
         text, tables = self._open(value)
-        self.entries[path] = Entry(text, value, holder, key, slot, self._role(holder, key, unit), unit)
+        self.entries[path] = Entry(text, value, holder, key, slot, role, unit)
         if tables and not isinstance(value, (dict, *SEQUENCES)):
             if id(value) in self._seen:
                 return
             self._seen[id(value)] = value
         for table, names, is_attributes in tables:
             is_live = is_attributes or (is_attributes is False and (holder is not None or depth == 0))
-            assignable = table if is_live and isinstance(table, MutableMapping | list) else None
+            assignable = table if is_live and isinstance(table, dict | list) else None
             for position, name in enumerate(names):
                 inner = Slot(table, name) if is_attributes else slot
-                self._visit(
-                    f"{path}.{self._label(name, position)}", table[name], assignable, name, inner, unit, depth + 1
-                )
+                label = name if is_attributes else self._label(name, position)
+                self._visit(f"{path}.{label}", table[name], assignable, name, inner, unit, depth + 1)
 
-    def _open(self, value: Any) -> tuple[str, list[tuple[Any, list[Any], bool | None]]]:
-        """Its text, and tables of what is inside: attributes (True), items (False) or copies of either (None)."""
+    def _text(self, path: str, value: Any, role: str) -> str | None:
+        if isinstance(value, torch.Tensor) and (role != "attribute" or path in self._held):
+            address = address_of(value)
+            if path in self._held or address in self._saved:
+                # A checkpoint has the values, but loading does not make two tensors share their memory again.
+                first = self._first_paths.setdefault(address, path) if address else path
+                return HELD if first == path else f"{HELD} with the memory of {first}"
+        return self._describer.text(value)
+
+    def _open(self, value: Any) -> tuple[str, list[Table]]:
+        """Its text, and tables of what is inside."""
         kind: type = getattr(type(value), "cls_to_become", None) or type(value)  # a lazy layer changes its class
+        if isinstance(value, torch.nn.Module) and _holds_state(kind):
+            return kind.__name__, self._tables_of_module(value)
         if isinstance(value, dict):
             return keys_text(value), [(value, [key for key in value if _is_label(key)], False)]
         if isinstance(value, SEQUENCES):
@@ -146,30 +171,37 @@ class Walk:
         if isinstance(value, IterableDataset) or not _holds_state(kind):
             return RESOURCE + kind.__name__, []
         attributes = getattr(value, "__dict__", {})
-        names = [name for name in attributes if name not in _BOOKKEEPING and not name.startswith("__")]
-        tables: list[tuple[Any, list[Any], bool | None]] = [(attributes, names, True)]
-        if isinstance(value, torch.nn.Module):
-            elsewhere = {getattr(hook, "name", None) for hook in value._forward_pre_hooks.values()}  # as spectral_norm
-            if id(value) in self._metrics:
-                elsewhere |= {*attributes["_defaults"], "_update_count"}
-            names[:] = [name for name in names if name not in elsewhere]
-            tables += [(table, list(table), True) for table in (value._parameters, value._buffers, value._modules)]
-        elif isinstance(value, torch.optim.Optimizer):
+        names = _own_names(attributes)
+        tables: list[Table] = [(attributes, names, True)]
+        if isinstance(value, torch.optim.Optimizer):
             names[:] = [n for n in names if n not in ("state", "defaults", "param_groups", "step") and "hooks" not in n]
         if slots := _slots(kind):
             tables.append(_copied({name: getattr(value, name) for name in slots if hasattr(value, name)}))
         return kind.__name__, tables
 
+    def _tables_of_module(self, module: torch.nn.Module) -> list[Table]:
+        # A weight that a hook derives anew in each forward pass, as that of spectral_norm does, is no state.
+        elsewhere = {getattr(hook, "name", None) for hook in module._forward_pre_hooks.values()}
+        if id(module) in self._metrics:
+            elsewhere |= {*vars(module)["_defaults"], "_update_count"}
+        registered = [
+            (table, list(table), True) for table in (module._parameters, module._buffers, module._modules) if table
+        ]
+        return [(vars(module), [name for name in _own_names(vars(module)) if name not in elsewhere], True), *registered]
+
     def _is_passed_over(self, path: str, key: Any, value: Any) -> bool:
-        pattern = self._rules.unchecked_pattern
-        if pattern and pattern.match(path):
+        if self._unchecked and self._unchecked.match(path):
             return True
         if isinstance(value, float) and value > _MONOTONIC_AT_START:  # a reading of a clock, in this process
             monotonic = value <= time.monotonic() and not value.is_integer() and _CLOCK_NAME.search(str(key))
             return bool(monotonic) or _WALL_CLOCK_AT_START <= value <= time.time()
+        if isinstance(value, MethodType):  # Lightning's DDP leaves the module's own `forward` behind as an attribute
+            return bool(getattr(value, "__name__", None) == key)
         if type(value) is int and "pid" in str(key).lower():
             return value == os.getpid()
-        return isinstance(key, str) and _is_secret(self._rules.secrets, key, isinstance(value, str))
+        # A layer may be called `token`, and is no secret.
+        may_be_secret = isinstance(key, str) and not isinstance(value, torch.Tensor | torch.nn.Module)
+        return may_be_secret and _is_secret(self._rules.secrets, key, isinstance(value, str))
 
     def _role(self, holder: Any, key: Any, unit: str) -> str:
         owner = self.entries[unit].value if unit in self.entries else None
@@ -185,7 +217,11 @@ class Walk:
         return self._rules.secrets.scrub(key) if isinstance(key, str) and not key.isidentifier() else str(key)
 
 
-def _copied(table: dict[str, Any]) -> tuple[Any, list[Any], None]:
+def _own_names(attributes: Mapping[str, Any]) -> list[str]:
+    return [name for name in attributes if name not in _BOOKKEEPING and not name.startswith("__")]
+
+
+def _copied(table: dict[str, Any]) -> Table:
     return table, list(table), None
 
 
