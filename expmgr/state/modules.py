@@ -27,7 +27,7 @@ class ModuleIndex:
                 module.reshard()
         self.parameters = {name: p for prefix, root in roots for name, p in root.named_parameters(prefix=prefix)}
         # Those of torchmetrics, which is not imported for this.
-        self.metrics: dict[str, Any] = {n: m for n, m in self.modules.items() if hasattr(type(m), "metric_state")}
+        self.metrics: dict[str, Any] = {n: m for n, m in self.modules.items() if _is_metric(m)}
 
     def buffers(self) -> dict[str, torch.Tensor]:
         return {name: b for prefix, root in self._roots.items() for name, b in root.named_buffers(prefix=prefix)}
@@ -117,3 +117,8 @@ def release_mapped_file(optimizers: Iterable[torch.optim.Optimizer], loaded: Any
 
 def _memory(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._values() if tensor.is_sparse else tensor
+
+
+def _is_metric(module: torch.nn.Module) -> bool:
+    """A collection of metrics has a ``metric_state`` too, but no sums of its own."""
+    return hasattr(type(module), "metric_state") and "_defaults" in vars(module)

@@ -47,6 +47,7 @@ def managed_fit(experiment: Experiment, trainer: Trainer, arguments: FitArgument
             def start() -> dict[str, Any]:
                 """The ranks have met and the model is whole: claim the run, and give Lightning its checkpoint."""
                 support.refuse_unsupported(trainer)  # the model has added its own callbacks by now
+                support.mend_callbacks(trainer)
                 parts = [arguments.model, data, getattr(data, "dataset", None), *callbacks_of(trainer)]
                 engine = Engine(scope, world_size=trainer.world_size, device=trainer.strategy.root_device, parts=parts)
                 driver = stack.enter_context(extended(pl.Callback, Driver)(trainer, engine, data))

@@ -17,6 +17,13 @@ def refuse_unsupported(trainer: Trainer) -> None:
         raise ConfigError("callbacks", f"{problem} Use Lightning's Tuner first, and put its result in the config.")
 
 
+def mend_callbacks(trainer: Trainer) -> None:
+    """Lightning's SpikeDetection loads its state into an attribute that it lacks, and so could never be resumed."""
+    for callback in callbacks_of(trainer):
+        if is_a(callback, "SpikeDetection") and "running_mean" in (attributes := vars(callback)):
+            attributes.setdefault("running", attributes["running_mean"])
+
+
 def is_tuning(trainer: Trainer) -> bool:
     """Whether this fit is the Tuner's, which ends with its search and is no part of any run."""
     return any(finder._early_exit for finder in _finders(trainer))
