@@ -36,6 +36,19 @@ class DrawsOnceInAProcess(tiny.Model):
             random.random()
 
 
+class HalfRestorable(either.Model):
+    """Training changes a function that it holds, which no checkpoint can."""
+
+    def __init__(self):
+        super().__init__()
+        self.squash = torch.tanh
+
+    def training_step(self, batch):
+        if self.global_step == 0:
+            self.squash = torch.log1p
+        return self.squash(super().training_step(batch))
+
+
 class DecaysByEpoch(either.Model):
     """Exact until a resume that follows an epoch's end."""
 
@@ -86,7 +99,7 @@ def _log_hyperparameters(trainer):
 
 
 def _model(fault):
-    return {"": either.Model, "epoch": DecaysByEpoch, "manual": TwoOptimizers}[fault]()
+    return {"": either.Model, "epoch": DecaysByEpoch, "manual": TwoOptimizers, "audited": HalfRestorable}[fault]()
 
 
 def fit(fault):

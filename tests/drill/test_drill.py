@@ -44,6 +44,7 @@ def run_drill(lab, capsys):
 def assert_passes(outcome, steps=12, epochs=3):
     status, report = outcome
     assert (status, report["verdict"], report.get("inexact")) == (0, "bit-identical", []), report
+    assert report["audit"]["checked"] and not report["audit"]["differs"]
     assert (report["steps"], report["epochs"], len(report["interruptions"])) == (steps, epochs, 3)
     return report
 
@@ -122,6 +123,14 @@ def test_state_beyond_the_audit_s_reach_is_caught_and_blamed_on_the_resume(run_d
     assert status == 1
     assert "resume-differs: the first difference is in step 3: weight layers.0.weight after batch 5 of epoch 0" in text
     assert "in no state_dict: a global" in text
+
+
+@pytest.mark.slow
+def test_the_advice_is_the_audit_s_where_that_has_found_the_cause(run_drill):
+    status, report = run_drill(*SCRIPT, "from_config", "audited")
+    assert (status, report["verdict"], report["audit"]["differs"]) == (1, "resume-differs", ["model.squash"])
+    assert "The audit names it: model.squash" in report["advice"]
+    assert "resume.unchecked" in report["inexact"][0]
 
 
 @pytest.mark.slow

@@ -38,14 +38,19 @@ def only_run(lab, root):
     return [attempt.outcome for attempt in lab.run(root).attempts]
 
 
-@pytest.mark.parametrize(("overrides", "root"), [((), "runs"), (("+run.root=kept/here",), "kept/here")])
+@pytest.mark.parametrize(
+    ("overrides", "root"), [((), "runs"), pytest.param(("+run.root=kept/here",), "kept/here", marks=pytest.mark.slow)]
+)
 def test_a_relative_root_stays_where_the_command_is_given(lab, launch, overrides, root):
     launch("outputs/first", *overrides, stop=True)
     launch("outputs/second", *overrides)
     assert only_run(lab, root) == ["preempted", "finished"]
 
 
-@pytest.mark.parametrize(("then", "now"), [("out", "out"), ("out/2026-01-31/23-59-59", "out/2026-02-01/00-00-07")])
+@pytest.mark.parametrize(
+    ("then", "now"),
+    [pytest.param("out", "out", marks=pytest.mark.slow), ("out/2026-01-31/23-59-59", "out/2026-02-01/00-00-07")],
+)
 def test_a_run_that_release_0_1_stored_under_hydra_s_folder_goes_on_there(lab, launch, then, now):
     launch(then, f"+run.root={lab.folder / then / 'runs'}", stop=True)
     launch(now)

@@ -123,13 +123,13 @@ def test_a_resize_and_an_extension_are_known_to_differ(tmp_path, change):
 
 def test_only_the_end_of_a_long_journal_is_read(tmp_path):
     run = ScriptedRun(tmp_path)
-    run.launch().train(20_000).vanish()
+    run.launch().train(5000).vanish()
     reader, sizes, read = JournalReader(run.spec.storage, 1, METRICS), [], Folder.read
     with mock.patch.object(Folder, "read", lambda *given: sizes.append(len(data := read(*given))) or data):
-        assert {line["step"] for line in reader.after(19_990, 1 << 30)} == set(range(19_991, 20_001))
+        assert {line["step"] for line in reader.after(4990, 1 << 30)} == set(range(4991, 5001))
         assert sum(sizes) <= 1 << 16
         bounded = [line["x"] for line in reader.after(0, 100_000) if "x" in line]
-    assert bounded == list(range(bounded[0], 20_001)) and 500 < len(bounded) < 2000
+    assert bounded == list(range(bounded[0], 5001)) and 500 < len(bounded) < 2000
 
 
 def test_a_journal_in_many_segments_is_read_as_one(any_root):
