@@ -187,7 +187,7 @@ def drill(
     arguments: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="-- COMMAND | OVERRIDES...",
+            metavar="-- COMMAND | OVERRIDES",
             help="Any command that trains with expmgr, or what follows `python -m expmgr.train`.",
         ),
     ] = None,

@@ -227,12 +227,17 @@ class Leader(Role):
 
     def _open_replay_check(self) -> ReplayCheck | None:
         attempt, plan, monitor = self._attempt, self._plan, self._settings.checkpoint.keep.monitor
+        if plan.checkpoint is None:
+            return None
         try:
-            if plan.checkpoint:
-                return open_replay_check(attempt.storage, attempt.number, plan.checkpoint, plan.earlier, monitor)
+            check = open_replay_check(attempt.storage, attempt.number, plan.checkpoint, plan.earlier, monitor)
         except OSError as error:
             self.warn(f"The steps that are trained again go unchecked, since their journal cannot be read: {error}")
-        return None
+            return None
+        if check and not check.remaining:
+            log.info("The steps that are trained again go unchecked, since no loss was logged in them.")
+            return None
+        return check
 
     def _check_replayed(self, replay: ReplayCheck, values: Mapping[str, float], x: int, step: int) -> None:
         if difference := replay.compare(values, x, step):

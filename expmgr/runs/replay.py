@@ -70,7 +70,7 @@ class ReplayCheck:
 def open_replay_check(
     run: Storage, attempt: int, checkpoint: Manifest, earlier: Sequence[Attempt], monitor: str | None
 ) -> ReplayCheck | None:
-    """None where no loss was logged beyond the checkpoint."""
+    """None where no steps are to be trained again as they were before."""
     reached, further = checkpoint.step, []
     for other in earlier:
         went_on_from_it = other.number == checkpoint.attempt or other.resumed_from == checkpoint.name
@@ -78,8 +78,7 @@ def open_replay_check(
             reached = other.last_step or 0
             further.append(other.number)
     journals = (JournalReader(run, n, METRICS).after(checkpoint.step, _MOST_BYTES) for n in further[:_MOST_ATTEMPTS])
-    check = ReplayCheck(checkpoint.step, journals, monitor)
-    return check if check.remaining else None
+    return ReplayCheck(checkpoint.step, journals, monitor) if further else None
 
 
 @lru_cache(1024)

@@ -129,7 +129,7 @@ def test_state_beyond_the_audit_s_reach_is_caught_and_blamed_on_the_resume(run_d
 def test_the_advice_is_the_audit_s_where_that_has_found_the_cause(run_drill):
     status, report = run_drill(*SCRIPT, "from_config", "audited")
     assert (status, report["verdict"], report["audit"]["differs"]) == (1, "resume-differs", ["model.squash"])
-    assert "The audit names it: model.squash" in report["advice"]
+    assert "The audit points to model.squash" in report["advice"]
     assert "resume.unchecked" in report["inexact"][0]
 
 

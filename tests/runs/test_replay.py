@@ -53,10 +53,17 @@ def killed(root, at=9, **options):
 
 
 def test_steps_that_match_are_said_to_whatever_the_clock_and_nans_do(tmp_path, caplog):
-    with caplog.at_level(logging.INFO, "expmgr"), mock.patch.object(logging.getLogger("expmgr"), "propagate", True):
-        run = train(killed(tmp_path), on_mismatch="refuse")
+    caplog.set_level(logging.INFO, "expmgr")
+    run = train(killed(tmp_path), on_mismatch="refuse")
     assert not run.attempts[1].inexact and not discarded_values(run.attempts)
     assert "Checked the steps trained again, up to step 9: the loss matches in 8 logged values." in caplog.text
+
+
+def test_steps_without_a_logged_loss_are_called_unchecked(tmp_path, caplog, monkeypatch):
+    caplog.set_level(logging.INFO, "expmgr")
+    monkeypatch.setattr(replay, "is_loss", lambda *_: False)
+    assert not train(killed(tmp_path), drifts_from=7).attempts[1].inexact
+    assert "go unchecked, since no loss was logged" in caplog.text and "matches" not in caplog.text
 
 
 def test_only_the_first_step_that_differs_is_recorded(tmp_path):
