@@ -26,6 +26,7 @@ def audited_objects(trainer: Trainer) -> dict[str, object]:
     objects |= _numbered(("datasets.val", loader.dataset) for loader in _loaders(trainer.val_dataloaders))
     if (datamodule := datamodule_of(trainer)) is not None:
         objects["datamodule"] = datamodule
+        _ = datamodule.hparams  # made on first use, which a save is and a resume is not
     objects |= {f"optimizers.{index}": optimizer for index, optimizer in enumerate(trainer.optimizers)}
     objects |= {f"schedulers.{index}": config.scheduler for index, config in enumerate(trainer.lr_scheduler_configs)}
     return objects | _numbered(
