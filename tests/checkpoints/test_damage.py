@@ -271,9 +271,10 @@ def test_a_background_save_holds_exactly_the_step_that_it_names(tmp_path, monkey
         settings = {"checkpoint": {"background": background, "keep": {"every_steps": 4}}}
         return torch.load(attempt(tmp_path / root, build, settings=settings).checkpoints[0].path)
 
-    expected = saved_at_step_4("a", plain(), background=False)
+    build = SlowWriter(monkeypatch, 8).build
+    late, expected = saved_at_step_4("a", build, background=True), saved_at_step_4("b", build, background=False)
     assert expected["global_step"] == 4
-    assert_identical(saved_at_step_4("b", SlowWriter(monkeypatch, 8).build, background=True), expected)
+    assert_identical(late, expected)
 
 
 def test_a_notice_abandons_an_older_save_that_is_under_way(tmp_path, monkeypatch, reference):

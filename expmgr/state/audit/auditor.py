@@ -42,7 +42,7 @@ class Findings:
     checked: int = 0
     restored: int = 0
     differences: list[Difference] = field(default_factory=list)
-    settings: list[Difference] = field(default_factory=list)  # of callbacks, which a launch may choose anew
+    settings: list[Difference] = field(default_factory=list)  # callbacks' arguments and roots' classes
     sampled: int = 0
     cut_short: bool = False
 
@@ -177,7 +177,9 @@ class Auditor:
                 above for above in _lineage(path) if above in walk.entries and walk.entries[above].holder is not None
             )
             named.add(next(fixed, path) if path in walk.entries else path)
-            is_setting = not by_training and path.startswith("callbacks.") and "[" not in was
+            is_setting = (
+                not by_training and (path in self._known_roots or path.startswith("callbacks.")) and "[" not in was
+            )
             difference = Difference(path, readable(was), readable(now), by_training)
             (findings.settings if is_setting else findings.differences).append(difference)
         return findings
