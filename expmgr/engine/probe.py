@@ -21,7 +21,7 @@ from expmgr.lifecycle.group import Group
 from expmgr.lifecycle.scope import AttemptScope
 from expmgr.platforms.notices import Notice
 from expmgr.state.randomness import capture_rng
-from expmgr.state.trees import tensor_bytes
+from expmgr.state.trees import digest_tensor
 
 # In the run's folder, with a file for each rank.
 TRACE_FOLDER = "trace"
@@ -135,7 +135,7 @@ def _digest(value: Any) -> str:
             if item.is_nested:
                 pending.extend(item.unbind())
             else:
-                digest.update(tensor_bytes(item).numpy().data)
+                digest.update(digest_tensor(item).encode())
         elif isinstance(item, np.ndarray | np.generic) and not item.dtype.hasobject:
             digest.update(item.tobytes())
         elif isinstance(item, Mapping | list | tuple):

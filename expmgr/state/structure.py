@@ -44,11 +44,13 @@ def shapes_of(index: ModuleIndex) -> Shapes:
     """Of the tensors that a ``state_dict`` has, under the names that they have without pruning."""
     shapes: Shapes = {}
     for prefix, module in index.modules.items():
+        # Such a module may take any shape, as a quantization observer does.
+        loads_itself = type(module)._load_from_state_dict is not torch.nn.Module._load_from_state_dict
         for name, tensor in (module._parameters | module._buffers).items():
             is_mask = name.endswith("_mask") and f"{name.removesuffix('_mask')}_orig" in module._parameters
             if tensor is not None and name not in module._non_persistent_buffers_set and not is_mask:
                 key = f"{prefix}.{name.removesuffix('_orig')}".lstrip(".")
-                shapes[key] = None if is_lazy(tensor) else tuple(tensor.shape)
+                shapes[key] = None if is_lazy(tensor) or loads_itself else tuple(tensor.shape)
     return shapes
 
 

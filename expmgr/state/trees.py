@@ -1,6 +1,7 @@
 """Walks over the nested dicts, lists and tensors that checkpoints are made of."""
 
 import copy
+import ctypes
 import pickle
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Collection, Hashable, Mapping
@@ -205,6 +206,12 @@ def _same_leaf(left: Any, right: Any) -> bool:
     if isinstance(left, np.ndarray) and isinstance(right, np.ndarray):
         return left.shape == right.shape and left.tobytes() == right.tobytes()
     return type(left) is type(right) and repr(left) == repr(right)
+
+
+def digest_tensor(tensor: torch.Tensor) -> str:
+    """By its address in memory. Going through NumPy would forbid resizing the tensor's storage ever after."""
+    raw = tensor_bytes(tensor)
+    return xxhash.xxh3_64_hexdigest((ctypes.c_char * len(raw)).from_address(raw.data_ptr()) if len(raw) else b"")
 
 
 def tensor_bytes(tensor: torch.Tensor) -> torch.Tensor:

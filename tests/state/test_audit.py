@@ -253,3 +253,11 @@ def test_a_hand_written_loop_is_restored_and_audited_too(tmp_path):
         launch(3)
     run, calls, scale = launch(None)
     assert (calls, scale, run.attempts[1].audit["differs"]) == (6, 8, ["model.0.draws.place"])
+
+
+def test_a_walk_leaves_tensors_resizable_and_does_not_read_freed_memory():
+    model = nn.Identity()
+    model.kept, model.freed = torch.ones(1000), torch.ones(1000)
+    model.freed.untyped_storage().resize_(0)
+    auditor_of(model).capture([])
+    assert model.kept.resize_(10**5).shape == (10**5,)

@@ -16,7 +16,7 @@ import xxhash
 from torch.nn.parameter import is_lazy
 
 from expmgr.state.randomness import GENERATOR_TYPES, get_state
-from expmgr.state.trees import local_part, tensor_bytes
+from expmgr.state.trees import digest_tensor, local_part
 
 # Begins the text of a value that may well differ between launches, such as a path or a function. It is compared only
 # if training has changed it.
@@ -90,16 +90,14 @@ class Describer:
             values = values.to_sparse().coalesce().values()
         if type(values) is not torch.Tensor:  # a subclass may have no bytes of its own
             return kind
+        if values.numel() and values.device.type in ("cpu", "cuda") and not values.untyped_storage().nbytes():
+            return INCIDENTAL + kind  # FSDP frees the memory of gathered weights under them
         if values.dim() == 0:
             return f"{kind} {values.item()!r}"
         if values.numel() <= _SAMPLED_VALUES:
-            return f"{kind} {_digest(tensor_bytes(values).numpy().data)}"
-        text = f"{kind} {_digest(tensor_bytes(values[_lattice(values.shape)]).numpy().data)}"
-        return (
-            text + _WHOLE + _digest(tensor_bytes(values).numpy().data)
-            if whole and self._affords(values.nbytes)
-            else text
-        )
+            return f"{kind} {digest_tensor(values)[:8]}"
+        text = f"{kind} {digest_tensor(values[_lattice(values.shape)])[:8]}"
+        return text + _WHOLE + digest_tensor(values)[:8] if whole and self._affords(values.nbytes) else text
 
     def _array(self, array: "np.ndarray[Any, Any]") -> str:
         kind = f"{array.dtype}{list(array.shape)}"
