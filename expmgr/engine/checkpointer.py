@@ -99,7 +99,7 @@ class Checkpointer:
     def _save(self, request: SaveRequest, captured: CapturedState | None, *, background: bool) -> None:
         late = [] if captured else self._adapter.keys_at_rest()
         shared, header, own = captured or self._adapter.capture()
-        ranks = self._group.gather(own.without_the_leaders(self._group).to_saved())
+        ranks = self._group.gather(own.without_shared(self._group).to_saved())
         checkpoint = shared | {KEY: header | {"stage": request.position.stage.name.lower(), "ranks": ranks}}
         draft, trained = self.draft(request), self._timer.trained
         if split := self._adapter.split_shards(checkpoint):

@@ -10,7 +10,7 @@ from expmgr.lifecycle.group import Group
 from expmgr.runs.records import decode
 from expmgr.state.trees import back_on_device, checksum, paths_off_the_cpu, portable, size_of, to_device
 
-# A state beyond this is saved for a rank only if it differs from rank 0's.
+# A state beyond this is saved for a rank only if it differs among the ranks.
 _SMALL_BYTES = 1 << 20
 
 
@@ -26,9 +26,10 @@ class RankState:
     attributes: dict[str, Any] | None = None  # the audit's record
     on_device: list[tuple[Any, ...]] | None = None  # the paths in here of the tensors that were not on the CPU
 
-    def without_the_leaders(self, group: Group) -> Self:
-        """Without what the shared state, which is rank 0's, already has for this rank. A collective."""
-        return replace(self, buffers=unlike_the_leaders(self.buffers, group))
+    def without_shared(self, group: Group) -> Self:
+        """Without what the shared state already has for this rank. A collective."""
+        # Rank 0 keeps its buffers too: a sharded checkpoint holds those of whichever rank wrote them.
+        return replace(self, buffers=maybe_unlike(self.buffers, group))
 
     def to_saved(self) -> dict[str, Any]:
         saved = portable(vars(self))
@@ -41,10 +42,11 @@ class RankState:
         return decode(cls, back_on_device(own, own.get("on_device") or (), device))
 
 
-def unlike_the_leaders(states: Mapping[str, Any], group: Group) -> dict[str, Any]:
-    """Those that this rank must save for itself, since the shared state has rank 0's. A collective."""
+def maybe_unlike(states: Mapping[str, Any], group: Group) -> dict[str, Any]:
+    """Those that may differ among the ranks, and that each must therefore save for itself. A collective."""
     if group.size == 1:
         return {}
     sums = {name: checksum(state) for name, state in states.items() if size_of(state) > _SMALL_BYTES}
-    leaders = group.broadcast(sums)
-    return {} if group.is_leader else {n: s for n, s in states.items() if n not in sums or sums[n] != leaders.get(n)}
+    everyones = group.gather(sums)
+    alike = group.broadcast({name for name in sums if all(theirs.get(name) == sums[name] for theirs in everyones)})
+    return {name: state for name, state in states.items() if name not in alike}

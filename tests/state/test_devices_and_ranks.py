@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from expmgr.lifecycle.group import Group
-from expmgr.state.rank_state import unlike_the_leaders
+from expmgr.state.rank_state import maybe_unlike
 from expmgr.state.trees import checksum
 from tests.distributed.test_ranks import DDP, together
 from tests.helpers.harness import assert_same_run
@@ -31,14 +31,14 @@ def test_a_ranks_own_state_of_any_size_is_restored_and_its_differences_are_recor
     assert reason.startswith("on rank 1, callbacks.OwnToEachRank.draws")
 
 
-def test_a_large_state_is_kept_for_a_rank_only_if_it_differs_from_rank_0s():
-    class Second(Group):
-        rank, size = 1, 2
+def test_a_large_state_is_kept_for_a_rank_only_if_it_differs_among_the_ranks():
+    class Pair(Group):
+        size = 2
 
-        def broadcast(self, _):
-            return {"same": checksum(large), "other": checksum(large)}
+        def gather(self, own):
+            return [own, {"same": checksum(large), "other": checksum(large)}]
 
     large = torch.arange(1e6)
     swapped = large.clone()
     swapped[[5, 70_001]] = large[[70_001, 5]]
-    assert [*unlike_the_leaders({"same": large.clone(), "other": swapped, "small": 1}, Second())] == ["other", "small"]
+    assert [*maybe_unlike({"same": large.clone(), "other": swapped, "small": 1}, Pair())] == ["other", "small"]

@@ -18,7 +18,7 @@ from expmgr.lifecycle.group import Group
 from expmgr.runs.manifest import Position, Stage
 from expmgr.state.modules import ModuleIndex
 from expmgr.state.randomness import capture_rng
-from expmgr.state.rank_state import RankState, unlike_the_leaders
+from expmgr.state.rank_state import RankState, maybe_unlike
 from expmgr.state.rollback import CannotRollBackError, Rollback, sample
 from expmgr.state.trees import copy_leaf, first_unequal_path, map_leaves, paths_off_the_cpu, tensors_in
 
@@ -43,10 +43,9 @@ class LightningRankState(RankState):
     datamodule: Tree | None = None
     collections: dict[str, list[Any]] = field(default_factory=dict)  # release 0.1's, of what `attributes` now holds
 
-    def without_the_leaders(self, group: Group) -> Self:
-        own = super().without_the_leaders(group)
-        datamodule = None if group.is_leader else self.datamodule
-        return replace(own, callbacks=unlike_the_leaders(self.callbacks, group), datamodule=datamodule)
+    def without_shared(self, group: Group) -> Self:
+        own, callbacks = super().without_shared(group), maybe_unlike(self.callbacks, group)
+        return replace(own, callbacks={}, datamodule=None) if group.is_leader else replace(own, callbacks=callbacks)
 
 
 class LightningAdapter:

@@ -18,7 +18,7 @@ from expmgr.runs.manifest import Position
 from expmgr.state import structure
 from expmgr.state.modules import ModuleIndex
 from expmgr.state.randomness import capture_rng, restore_rng
-from expmgr.state.rank_state import RankState, unlike_the_leaders
+from expmgr.state.rank_state import RankState, maybe_unlike
 from expmgr.state.rollback import Rollback
 from expmgr.state.trees import back_on_device, copied, local_part, paths_off_the_cpu, tensors_in, update_in_place
 
@@ -40,8 +40,9 @@ class LoopRankState(RankState):
     values: Tree  # `loop.state`
     objects: Tree = field(default_factory=dict)  # the states of those that are neither module nor optimizer
 
-    def without_the_leaders(self, group: Group) -> Self:
-        return replace(super().without_the_leaders(group), objects=unlike_the_leaders(self.objects, group))
+    def without_shared(self, group: Group) -> Self:
+        own, states = super().without_shared(group), maybe_unlike(self.objects, group)
+        return replace(own, objects={} if group.is_leader else states)
 
 
 class LoopAdapter:
