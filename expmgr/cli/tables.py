@@ -51,7 +51,7 @@ def print_run(run: RunFolder) -> None:
 
 
 def _print_attempts(run: RunFolder) -> None:
-    columns = ("#", "OUTCOME", "STEPS", "LOST", "RESUMED FROM", "AUDIT", "NOTICE", "TIME", "STARTED (UTC)", "HOST")
+    columns = ("#", "OUTCOME", "STEPS", "LOST", "RESUMED FROM", "NOTICE", "TIME", "STARTED (UTC)", "HOST")
     rows = [
         (
             str(attempt.number),
@@ -59,7 +59,6 @@ def _print_attempts(run: RunFolder) -> None:
             wording.steps(attempt),
             f"{attempt.steps_lost:,}",
             attempt.resumed_from or "",
-            wording.audit(attempt),
             wording.notice(attempt),
             wording.duration(attempt.ended - attempt.started),
             wording.moment(attempt.started),
@@ -67,8 +66,11 @@ def _print_attempts(run: RunFolder) -> None:
         )
         for attempt in run.attempts
     ]
-    print_table(columns, rows, right=("#", "LOST", "TIME"), spare=("STARTED (UTC)", "HOST", "TIME", "RESUMED FROM"))
-    remarks = [f"Attempt {a.number}. {remark}" for a in run.attempts for remark in wording.remarks(a)]
+    print_table(columns, rows, right=("#", "LOST", "TIME"), spare=("STARTED (UTC)", "HOST", "TIME"))
+    remarks = []
+    for attempt in run.attempts:
+        audit = [f"Audit: {wording.audit(attempt)}"] if attempt.audit else []  # too wide for a column
+        remarks += [f"Attempt {attempt.number}. {remark}" for remark in (*audit, *wording.remarks(attempt))]
     if remarks:
         say("\n".join(["", *remarks]))
 

@@ -178,7 +178,7 @@ def test_an_attempt_records_how_it_was_launched(lab):
         "+exp=tiny",
     ]
     assert owner.versions["torch"] == torch.__version__
-    assert list(owner.code) == ["tests.helpers.tiny"]
+    assert list(owner.code) == ["tests.helpers.tiny", "tests.helpers.trouble"]
 
 
 def test_without_checkpoints_a_launch_says_that_it_starts_over(lab):
