@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from expmgr.state.audit.aliases import find_aliases, join_aliases
 from expmgr.state.audit.codec import Encoder, NotPlainError, decode, fill
 from expmgr.state.audit.describe import INCIDENTAL, NUMBERS, is_same, readable
-from expmgr.state.audit.walk import HELD, RESOURCE, Entry, Rules, Walk
+from expmgr.state.audit.walk import CLASS, HELD, RESOURCE, Entry, Rules, Walk
 from expmgr.state.audit.watch import Watch
 from expmgr.state.modules import ModuleIndex
 from expmgr.state.rollback import CannotRollBackError
@@ -26,7 +27,7 @@ MOST_BYTES, MOST_BYTES_OF_DATA, MOST_BYTES_OF_A_CACHE = 1 << 30, 64 << 20, 1 << 
 _SMALL_BYTES = 1 << 18
 _ABSENT = INCIDENTAL + "absent"
 
-Record = dict[str, Any]  # `fingerprint`, compressed, and the `values` that training has changed
+Record = dict[str, Any]  # `fingerprint`, compressed, the `values` that training has changed, and `aliases`
 Assignment = Callable[[dict[str, Any]], None]  # is given the values put back so far, by path, and adds its own
 
 
@@ -153,13 +154,15 @@ class Auditor:
             # A value that was saved whole covers all that is inside it.
             top = next((above for above in reversed([*_lineage(path)]) if above in values), path)
             if by_training and top not in assignments:
-                unit = next(entries[above].unit for above in _lineage(top) if above in entries)
+                unit = next((entries[above].unit for above in _lineage(top) if above in entries), top)
                 assignments[top] = unit, self._assignment(top, saved, entries)
         incomplete = {unit for path, (unit, assign) in assignments.items() if assign is None}
         placed: dict[str, Any] = {}
         for unit, assign in assignments.values():
             if assign and unit not in incomplete:
                 assign(placed)
+        if aliases := saved.get("aliases"):
+            join_aliases(aliases, self._walk(_unpacked(saved).unread).entries if placed else entries)
         self._restored.update(placed)
         self._is_stale = True
 
@@ -237,7 +240,8 @@ class Auditor:
             walk.sampled,
             walk.cut_short,
         ]
-        return {"fingerprint": zlib.compress(json.dumps(content).encode(), 1), "values": values}
+        fingerprint = zlib.compress(json.dumps(content).encode(), 1)
+        return {"fingerprint": fingerprint, "values": values, "aliases": find_aliases(entries)}
 
     def _differences(self, saved: Record, entries: Mapping[str, Entry]) -> Iterator[tuple[str, str, str, bool]]:
         texts, changed = _unpacked(saved)[:2]
@@ -245,6 +249,8 @@ class Auditor:
         for path, was in texts.items():
             now = entries[path].text if path in entries else _ABSENT
             if is_same(was, now) or path in self._set_by_loading:
+                continue
+            if was.startswith(CLASS) and now is _ABSENT:  # made at its first use, as it will be again
                 continue
             above = [*_lineage(path)]
             if (pattern and any(map(pattern.match, above))) or not any(root in self._known_roots for root in above):

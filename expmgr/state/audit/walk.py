@@ -30,6 +30,7 @@ _DEEPEST = 40
 HELD = "saved"
 # Begins the text of a thing that is no state of training, such as an open file.
 RESOURCE = INCIDENTAL + "a "
+CLASS = INCIDENTAL + "class "
 
 # What torch, Lightning and torchmetrics note for themselves, and set anew in each process.
 _BOOKKEEPING = frozenset(vars(torch.nn.Module())) | {
@@ -160,7 +161,9 @@ class Walk:
             return f"{INCIDENTAL}list of {len(value)}", [(value, [*range(len(value))], False)]
         if isinstance(value, DictConfig | ListConfig):
             return kind.__name__, [_copied({"config": OmegaConf.to_container(value)})]
-        if isinstance(value, FunctionType | BuiltinFunctionType | MethodType | type):
+        if isinstance(value, type):
+            return CLASS + value.__name__, []
+        if isinstance(value, FunctionType | BuiltinFunctionType | MethodType):
             return f"{INCIDENTAL}{getattr(value, '__name__', 'function')}", []
         if isinstance(value, partial):
             return f"{INCIDENTAL}partial", [_copied({"func": value.func, "args": value.args, **value.keywords})]
