@@ -7,7 +7,7 @@ PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 export AWS_EC2_METADATA_DISABLED := true
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: demo test test-all lint soak bench install
+.PHONY: demo test test-all conformance lint soak bench install
 
 demo: .venv/has-expmgr
 	$(BIN)/python scripts/demo.py
@@ -18,6 +18,9 @@ test: .venv/has-dev
 # A third worker keeps the cores busy while the Slurm tests wait.
 test-all: .venv/has-dev
 	$(PYTEST) -n 3 $(ARGS)
+
+conformance: .venv-conformance/has-libraries
+	.venv-conformance/bin/python -m pytest -n 2 tests/conformance/test_*.py $(ARGS)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
@@ -42,3 +45,11 @@ install: .venv/has-dev
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip $(PIP_INSTALL) --editable '.[dev]'
 	touch $@ .venv/has-expmgr
+
+# It borrows torch and the rest from .venv through a .pth file, and its own packages come first.
+SITE := -c 'import site; print(site.getsitepackages()[0])'
+.venv-conformance/has-libraries: tests/conformance/requirements.txt | .venv/has-dev
+	$(PYTHON) -m venv --clear --without-pip .venv-conformance
+	$(BIN)/python $(SITE) > "$$(.venv-conformance/bin/python $(SITE))/borrowed.pth"
+	.venv-conformance/bin/python -m pip install --quiet --no-compile --no-deps --ignore-installed --requirement $<
+	touch $@

@@ -1,0 +1,32 @@
+"""The catalog is complete, and the manual's tables say what it says."""
+
+import re
+from importlib.metadata import version
+
+from lightning.pytorch import callbacks
+
+from tests.conformance.catalog import CALLBACKS, CASES
+from tests.helpers.harness import REPOSITORY
+
+LIBRARIES = ("torch", "lightning", "torchmetrics", "transformers", "peft", "datasets", "litdata", "webdataset")
+
+
+def table_under(heading):
+    """The first two columns."""
+    section = (REPOSITORY / "docs/conformance.md").read_text().partition(f"## {heading}\n")[2].partition("\n## ")[0]
+    return dict(re.findall(r"^\| (.+?) \| (.+?) \|", section, re.M)[1:])
+
+
+def test_every_callback_that_lightning_ships_has_a_case():
+    shipped = {name for name in callbacks.__all__ if issubclass(getattr(callbacks, name), callbacks.Callback)}
+    assert set(CALLBACKS) == shipped
+
+
+def test_the_manual_has_every_case_with_its_result():
+    documented = table_under("Streams") | table_under("Models and metrics") | table_under("Lightning's callbacks")
+    assert documented == {name: case.result for name, case in CASES.items()}
+
+
+def test_the_manual_has_the_versions_that_ran():
+    installed = {name: version(name).partition("+")[0] for name in (*LIBRARIES, "chemprop", "pytorch-forecasting")}
+    assert table_under("Versions") == installed
