@@ -40,6 +40,9 @@ STREAMS = {
     "datasets, shuffled": _stream("hugging_face", True, shuffled=True),
     "datasets, shuffled, set_epoch": _stream("hugging_face", True, shuffled=True, set_epoch=True),
     "datasets, shuffled, set_epoch, 2 workers": _stream("hugging_face", True, shuffled=True, set_epoch=True, workers=2),
+    "datasets, shuffled, set_epoch, 2 persistent workers": _stream(
+        "hugging_face", True, shuffled=True, set_epoch=True, workers=2, persistent=True
+    ),
     "datasets, shuffled, set_epoch, 2 ranks": _stream("hugging_face", True, ranks=2, shuffled=True, set_epoch=True),
     "datasets, shuffled, set_epoch, hand-written loop": _stream(
         "hugging_face", True, hand_written=True, shuffled=True, set_epoch=True
@@ -50,6 +53,8 @@ STREAMS = {
     "datasets, limit_train_batches": _stream("hugging_face", False, limit=5),
     "litdata": _stream("lit", False),
     "litdata, 2 workers": _stream("lit", False, workers=2),
+    "litdata, 2 persistent workers": _stream("lit", False, workers=2, persistent=True),
+    "litdata, CombinedStreamingDataset": _stream("lit", False, combined=True),
     "litdata, 2 ranks": _stream("lit", False, ranks=2),
     "litdata, hand-written loop": _stream("lit", False, hand_written=True),
     "litdata, limit_train_batches": _stream("lit", False, limit=5),

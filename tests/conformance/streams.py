@@ -1,4 +1,4 @@
-"""The three libraries for streaming data, each over files of its own. Every rank has six batches an epoch."""
+"""The three libraries for streaming data, each over files of its own. Every rank has six batches of them."""
 
 import json
 import os
@@ -53,12 +53,14 @@ def hugging_face(workers=0, persistent=False, shuffled=False, set_epoch=False, l
     return training
 
 
-def lit(workers=0, own_loader=True, limit=None):
+def lit(workers=0, persistent=False, combined=False, own_loader=True, limit=None):
     if _ranks() > 1:  # litdata asks for its rank as the dataset is made
         torch.distributed.init_process_group("gloo")
     rows = litdata.StreamingDataset(str(_folder() / "litdata"), shuffle=True)
+    if combined:
+        rows = litdata.CombinedStreamingDataset([rows, litdata.StreamingDataset(str(_folder() / "litdata"))], seed=1)
     kind = litdata.StreamingDataLoader if own_loader else DataLoader
-    return _training(kind(rows, batch_size=BATCH, num_workers=workers), limit)
+    return _training(kind(rows, batch_size=BATCH, num_workers=workers, persistent_workers=persistent), limit)
 
 
 def web(workers=0, seeded=True):
