@@ -25,6 +25,7 @@ _GATHERED_BYTES = 1 << 18
 _USUAL = frozenset({int, float, bool, str, bytes, type(None), torch.Tensor, torch.nn.Parameter})
 # These are data and run no code. Users' own states (a NumPy generator's, say) are full of arrays.
 _DATA: list[Any] = [
+    bytes,  # how pickle writes an empty one
     deque,
     torch.nn.UninitializedParameter,
     torch.nn.UninitializedBuffer,
@@ -82,8 +83,8 @@ def unusual_parts(checkpoint: dict[str, Any]) -> list[Any]:
             pending += (*item, *item.values())
         elif type(item) in (list, tuple):
             pending += item
-        elif (type(item) not in _USUAL or (type(item) is bytes and not item)) and not hasattr(item, "to_local"):
-            found.append(item[:0] if type(item) is np.ndarray and item.ndim and not item.dtype.hasobject else item)
+        elif type(item) not in _USUAL and not hasattr(item, "to_local"):
+            found.append(item[:1] if type(item) is np.ndarray and item.ndim and not item.dtype.hasobject else item)
     return found
 
 

@@ -28,7 +28,7 @@ class Subject:
         cls, models: Mapping[str, torch.nn.Module], rest: Mapping[str, object], rules: Rules, launch: object
     ) -> "Subject":
         given = {path: entry.text for path, entry in Walk(rest, rules).entries.items()}
-        given = {p: t for p, t in given.items() if t[0] != INCIDENTAL and not rules.settings.intersection(p.split("."))}
+        given = {p: t for p, t in given.items() if _tells_apart(t) and not rules.settings.intersection(p.split("."))}
         given |= {name: type(model).__qualname__ for name, model in models.items()}
         weights = [
             Describer().tensor(p, whole=False) for model in models.values() for p in [*model.parameters()][-_COMPARED:]
@@ -44,6 +44,11 @@ class Subject:
         if is_new and self.launch() is earlier.launch() and self.weights != earlier.weights:
             return "the model has other first weights"
         return None
+
+
+def _tells_apart(text: str) -> bool:
+    """One path may be a temporary folder, but a list of them is a fold."""
+    return not text.startswith(INCIDENTAL) or text.startswith(f"{INCIDENTAL}list")
 
 
 _fitted: dict[str, list[Subject]] = {}  # by the run's uid

@@ -37,7 +37,7 @@ class ModuleIndex:
         return [
             f"{prefix}.{name}".lstrip(".")
             for prefix, module in self.modules.items()
-            for name, tensor in (module._parameters | module._buffers).items()
+            for name, tensor in (*module._parameters.items(), *module._buffers.items())
             if tensor is not None and name not in module._non_persistent_buffers_set
         ]
 

@@ -46,7 +46,7 @@ def shapes_of(index: ModuleIndex) -> Shapes:
     for prefix, module in index.modules.items():
         # Such a module may take any shape, as a quantization observer does.
         loads_itself = type(module)._load_from_state_dict is not torch.nn.Module._load_from_state_dict
-        for name, tensor in (module._parameters | module._buffers).items():
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             is_mask = name.endswith("_mask") and f"{name.removesuffix('_mask')}_orig" in module._parameters
             if tensor is not None and name not in module._non_persistent_buffers_set and not is_mask:
                 key = f"{prefix}.{name.removesuffix('_orig')}".lstrip(".")

@@ -66,6 +66,18 @@ def test_refuse_trains_nothing_and_unchecked_goes_on(tmp_path):
     assert run.attempts[2].inexact == []
 
 
+def test_the_state_of_an_optimizer_that_nothing_saves_is_named(tmp_path):
+    class SecondOptimizer(tiny.Model):
+        def on_fit_start(self):
+            self.inner = torch.optim.Adam(self.layers[0].parameters())
+
+        def on_after_backward(self):
+            self.inner.step()
+
+    run = after_stops(tmp_path, building(SecondOptimizer), ["batch:2"], **ONE_EPOCH)
+    assert [path.split(".")[:2] for path in run.attempts[1].audit["differs"]] == [["model", "inner"]]
+
+
 def test_what_each_launch_builds_differently_is_named_and_left(tmp_path):
     class Unseeded(tiny.Model):
         def __init__(self):

@@ -158,6 +158,30 @@ class Unusual(tiny.Model):
         return torch.optim.SGD([p for p in self.parameters() if p.requires_grad], 0.001, momentum=0.9)
 
 
+class Keyed(tiny.Model):
+    """Dicts whose keys are tuples and parameters, a scripted layer, and objects of Python's and torch's own."""
+
+    def __init__(self):
+        super().__init__()
+        self.weights, self.counts = {("a", "b"): 1.0, ("b", "a"): 1.0}, collections.UserDict(steps=0)
+        self.scripted = torch.jit.script(nn.Linear(6, 6))
+
+    def on_train_start(self):
+        self.shadows = {p: p.detach().clone() for p in self.layers.parameters()}
+
+    def training_step(self, batch):
+        self.weights["a", "b"] *= 0.9
+        self.counts["steps"] += 1
+        for parameter, shadow in self.shadows.items():
+            shadow.lerp_(parameter.detach(), 0.1)
+        self.posterior = torch.distributions.Normal(self.scripted(batch["x"]), 1.0)
+        scale = self.weights["a", "b"] + 0.01 * self.counts["steps"] + self.shadows[self.layers[0].weight].mean()
+        return super().training_step(batch | {"x": self.posterior.rsample()}) * scale
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["arrays"] = [np.ones(3), np.zeros(0), b""]
+
+
 def setup_of(model, *extra):
     def build():
         data = {
@@ -181,6 +205,7 @@ SETUPS = {
     "another optimizer": setup_of(Switching),
     "a group added by hand": setup_of(Growing),
     "unusual tensors": setup_of(Unusual),
+    "unusual keys and objects": setup_of(Keyed),
     "pruning": setup_of(tiny.Model, pruning()),
     "pruning that keeps its masks": setup_of(tiny.Model, pruning(make_pruning_permanent=False)),
 }

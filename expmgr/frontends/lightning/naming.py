@@ -1,13 +1,17 @@
 """What names a run where no config does: the settings of a live trainer, and the model and data that it is given."""
 
 import argparse
+import enum
 import inspect
+import math
 import os
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import is_dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from expmgr.config import plain
@@ -20,6 +24,7 @@ _READ_AS_THEY_ARE = (
     *("limit_train_batches", "limit_val_batches", "check_val_every_n_epoch", "accumulate_grad_batches"),
     *("gradient_clip_val", "reload_dataloaders_every_n_epochs"),
 )
+_MOST_VALUES = 1000
 # Of LightningCLI's config. The trainer's part is read from the trainer, and the seed from torch.
 _NOT_ARGUMENTS = ("trainer", "config", "ckpt_path", "weights_only", "seed_everything")
 
@@ -76,8 +81,21 @@ def _describe(part: object) -> dict[str, Any]:
     """Its saved hyperparameters, and the constructor's arguments that it keeps under their own names."""
     kept = vars(part) | vars(part).get("_modules", {})
     arguments = {name: kept[name] for name in inspect.signature(type(part).__init__).parameters if name in kept}
-    described: dict[str, Any] = _plain(arguments | dict(getattr(part, "hparams", {})))
+    saved = {name: _opened(value) for name, value in dict(getattr(part, "hparams", {})).items()}
+    described: dict[str, Any] = _plain(arguments | saved)
     return {"_target_": _name(type(part))} | {k: v for k, v in described.items() if not k.startswith("_")}
+
+
+def _opened(value: Any) -> Any:
+    """A hyperparameter that is a config object counts by its plain fields, and a small tensor by its values."""
+    if isinstance(value, torch.Tensor | np.ndarray) and math.prod(value.shape) <= _MOST_VALUES:
+        return value.tolist()
+    if callable(value) or isinstance(value, Mapping | argparse.Namespace | enum.Enum | os.PathLike):
+        return value
+    fields = {name: item for name, item in getattr(value, "__dict__", {}).items() if not name.startswith("_")}
+    if not fields:
+        return value
+    return {"_target_": _name(type(value))} | {k: _opened(v) if is_dataclass(v) else v for k, v in fields.items()}
 
 
 def _describe_data(data: Any) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A hand-written loop as the engine sees it."""
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
@@ -39,6 +40,7 @@ class LoopRankState(RankState):
     metrics: Tree  # torchmetrics' sums
     values: Tree  # `loop.state`
     objects: Tree = field(default_factory=dict)  # the states of those that are neither module nor optimizer
+    epoch_groups: list[int] = field(default_factory=list)  # how many each optimizer had as the epoch started
 
     def without_shared(self, group: Group) -> Self:
         own, states = super().without_shared(group), maybe_unlike(self.objects, group)
@@ -62,7 +64,9 @@ class LoopAdapter:
         self.audit.refuse_repeat(given.modules, {})
         self._rollback = Rollback[LoopRankState](self._index)
         self._epoch_rng: Tree = {}
-        self._updated: set[int] = set()  # the optimizers that have used up the last batch's gradients
+        self._epoch_groups: list[int] = []
+        # By the id of each optimizer that has stepped in this batch, the gradients that it has used up.
+        self._updated: dict[int, dict[int, tuple[weakref.ref[torch.Tensor], int]]] = {}
 
     @property
     def epoch(self) -> int:
@@ -83,6 +87,7 @@ class LoopAdapter:
 
     def epoch_starts(self) -> None:
         self._epoch_rng = capture_rng(self._device)
+        self._epoch_groups = [len(optimizer.param_groups) for optimizer in self._objects.optimizers.values()]
         self._index.refresh()
 
     def training_begins(self) -> None:
@@ -97,7 +102,8 @@ class LoopAdapter:
         self._updated.clear()
 
     def updated(self, optimizer: torch.optim.Optimizer) -> None:
-        self._updated.add(id(optimizer))
+        gradients = _gradients(optimizer) if len(self._objects.optimizers) > 1 else ()
+        self._updated[id(optimizer)] = {key: (weakref.ref(grad), grad._version) for key, grad in gradients}
 
     def capture(self) -> CapturedState:
         self._index.refresh()
@@ -154,6 +160,8 @@ class LoopAdapter:
         """The code that starts an epoch is about to run again, and should draw the numbers that it drew."""
         if own.epoch_rng:
             restore_rng(own.epoch_rng, self._device)
+        for optimizer, groups in zip(self._objects.optimizers.values(), own.epoch_groups, strict=False):
+            del optimizer.param_groups[groups:]  # it will add them again
 
     def restore(self, saved: Tree, own: LoopRankState, *, forks: bool) -> None:
         """The rest, at the very point of the script at which it was saved."""
@@ -169,6 +177,7 @@ class LoopAdapter:
         return LoopRankState(
             rng=capture_rng(self._device),
             epoch_rng=self._epoch_rng,
+            epoch_groups=self._epoch_groups,
             eval_mode=self._index.eval_mode(),
             cursor=self.cursor,
             loaders=self.slots.state(),
@@ -187,11 +196,22 @@ class LoopAdapter:
         return CapturedState(states, header | self.audit.describe_structure(self._objects.optimizers.values()), own)
 
     def _pending_gradients(self) -> Tree:
-        """Those of an optimizer that has not stepped since the last batch began, as under accumulation."""
-        waiting = [o for o in self._objects.optimizers.values() if id(o) not in self._updated]
-        theirs = {id(p) for o in waiting for group in o.param_groups for p in group["params"] if p.grad is not None}
-        parameters: Any = self._index.parameters.items() if theirs else ()
-        return {name: local_part(p.grad) for name, p in parameters if id(p) in theirs}
+        """Those that no optimizer has used: under accumulation, or where a GAN's second pass adds to the first's."""
+        optimizers, spent = self._objects.optimizers.values(), set()
+        for optimizer in optimizers:
+            if (used := self._updated.get(id(optimizer))) is not None:
+                spent |= {
+                    key
+                    for key, grad in _gradients(optimizer)
+                    if len(optimizers) == 1
+                    or (key in used and used[key][0]() is grad and used[key][1] == grad._version)
+                }
+        parameters = self._index.parameters.items()
+        return {name: local_part(p.grad) for name, p in parameters if id(p) not in spent and p.grad is not None}
+
+
+def _gradients(optimizer: torch.optim.Optimizer) -> Iterator[tuple[int, torch.Tensor]]:
+    return ((id(p), p.grad) for group in optimizer.param_groups for p in group["params"] if p.grad is not None)
 
 
 def _is_sharded(state: Any) -> bool:

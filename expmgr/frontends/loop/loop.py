@@ -14,7 +14,9 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from expmgr.data.source import END
 from expmgr.distributed import ddp
@@ -24,6 +26,7 @@ from expmgr.errors import ConfigError, ExpmgrError
 from expmgr.frontends.loop.adapter import Cursor, LoopAdapter, LoopRankState
 from expmgr.frontends.loop.drilled import Drilled
 from expmgr.frontends.loop.objects import StatefulObjects
+from expmgr.frontends.loop.omissions import Omissions
 from expmgr.frontends.loop.passes import Slot, as_the_script_expects
 from expmgr.lifecycle.experiment import Experiment
 from expmgr.lifecycle.scope import attempt_scope
@@ -43,6 +46,7 @@ class Loop:
         self._adapter = LoopAdapter(objects, engine)
         self._coordinator = engine.coordinator(self._adapter)
         self._drilled = engine.probe and Drilled(engine.probe, self._adapter, objects)
+        self._omissions = Omissions(objects, engine.role.inexact)
         self.state, self.batch_index = self._adapter.values, 0
         self._finished = engine.plan.attempt is None
         self._phases, self._calls = itertools.count(), itertools.count()
@@ -99,6 +103,7 @@ class Loop:
         if self._open_passes > 1:
             raise ExpmgrError("loop.step was called inside two loop.batches at once. Use loop.batches(first, second).")
         self._resume(astray=True)
+        self._omissions.check_step(inside_iterators=self._in_epoch)
         self._adapter.step += 1
         self._adapter.unmark("the step had been taken, and the next boundary not reached")
         self._coordinator.count_step()
@@ -131,7 +136,7 @@ class Loop:
                 source = self._pass(given) if self._in_epoch else self._pass_as_an_epoch(given)
             for batch in source:
                 if saved_here and self._saved is None and self.batch_index and self._engine.group.is_leader:
-                    _warn_of_enumerate(this())
+                    _warn_of_counters(this())
                 saved_here = False
                 yield as_the_script_expects(given, batch)
         finally:
@@ -158,6 +163,8 @@ class Loop:
     def _pass_as_an_epoch(self, given: Sequence[Any]) -> Iterator[Any]:
         phase, adapter = next(self._phases), self._adapter
         if self._finished or phase < self._done_phases:
+            if not torch.is_grad_enabled():  # a validation is run again, since the script may need its result
+                yield from self._validation(given)
             return
         if self._saved is None:
             slot = adapter.slots[0]
@@ -264,6 +271,7 @@ class Loop:
         with ExitStack() as stack:
             stack.callback(adapter.slots.close)
             stack.callback(role.wait_until_written)
+            stack.enter_context(register_optimizer_step_post_hook(self._omissions.optimizer_stepped))
             for optimizer in self._objects.optimizers.values():
                 stack.enter_context(optimizer.register_step_pre_hook(lambda *_: coordinator.before_update()))
                 stack.enter_context(optimizer.register_step_post_hook(lambda used, *_: adapter.updated(used)))
@@ -280,9 +288,13 @@ class Loop:
                 coordinator.training_ended()
 
 
-def _warn_of_enumerate(batches: object) -> None:
-    if any(isinstance(user, enumerate) for user in gc.get_referrers(batches)):
-        log.warning("After a resume, enumerate counts the batches from 0 again. If that matters, use loop.batch_index.")
+def _warn_of_counters(batches: object) -> None:
+    for user in gc.get_referrers(batches):
+        if isinstance(user, enumerate | itertools.islice):
+            counter = type(user).__name__
+            log.warning(
+                "After a resume, %s counts the batches from 0 again. If that matters, use loop.batch_index.", counter
+            )
 
 
 @contextmanager

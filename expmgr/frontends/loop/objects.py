@@ -114,7 +114,8 @@ def _unwrapped(item: Any) -> Any:
     elif isinstance(item, DistributedDataParallel | DataParallel):
         inner = item.module
     elif isinstance(item, torch.nn.Module):  # Fabric's wrapper, and torch.compile's
-        inner = item._modules.get("_original_module", item._modules.get("_orig_mod"))
+        children = dict(item._modules.items())  # a scripted module's table is no dict
+        inner = children.get("_original_module", children.get("_orig_mod"))
     else:
         inner = None
     return item if inner is None else _unwrapped(inner)

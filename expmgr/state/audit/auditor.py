@@ -23,7 +23,8 @@ from expmgr.state.rollback import CannotRollBackError
 from expmgr.state.trees import address_of, size_of
 
 # Of changed attributes, on each rank. Buffers are saved whatever their size.
-MOST_BYTES, MOST_BYTES_OF_DATA, MOST_BYTES_OF_A_CACHE = 1 << 30, 64 << 20, 1 << 20
+MOST_BYTES, MOST_BYTES_OF_DATA = 1 << 30, 64 << 20
+_SHARE_OF_A_CACHE = 64
 _SMALL_BYTES = 1 << 18
 _ABSENT = INCIDENTAL + "absent"
 
@@ -223,7 +224,8 @@ class Auditor:
             encoder, built = Encoder(self._rules.secrets, limit), self._as_built.get(path)
             with suppress(NotPlainError):
                 identity = self._identity(entry.value)
-                stored = {"key": entry.key, "as": entry.role, "in_place": bool(built and built.identity == identity)}
+                key = entry.key if isinstance(entry.key, str) else None  # an attribute's, which may have to be made
+                stored = {"key": key, "as": entry.role, "in_place": bool(built and built.identity == identity)}
                 if stored["in_place"] or first_paths[identity] == path or not _can_be_shared(entry.value):
                     values[path] = stored | {"value": encoder.encode(entry.value)}
                 else:
@@ -275,7 +277,7 @@ class Auditor:
             if not (entry and built and is_as_built and entry.holder is not None):
                 return None
             stored = {"key": entry.key, "as": "attribute", "in_place": False, "value": built.number}
-        key, live = stored["key"], entry.value if entry else None
+        key, live = (entry.key, entry.value) if entry else (stored["key"], None)
         owner = entry or entries.get(path.removesuffix(f".{key}"))
         if owner is None or not (entry.holder is not None if entry else hasattr(owner.value, "__dict__")):
             return None
@@ -333,7 +335,9 @@ def _root(path: str, roots: Collection[str]) -> str | None:
 
 
 def _limit(path: str) -> int:
-    return MOST_BYTES_OF_A_CACHE if _is_cache(path) else MOST_BYTES_OF_DATA if path.startswith("data") else MOST_BYTES
+    return (MOST_BYTES_OF_DATA if path.startswith("data") else MOST_BYTES) // (
+        _SHARE_OF_A_CACHE if _is_cache(path) else 1
+    )
 
 
 def _is_harmless(path: str, was: str) -> bool:

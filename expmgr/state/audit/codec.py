@@ -14,6 +14,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from expmgr.config.secrets import Secrets
+from expmgr.state.audit.describe import is_plain_key
 from expmgr.state.randomness import GENERATOR_TYPES, get_state, set_state
 
 _ATOMS = frozenset({bool, float, complex, type(None), torch.dtype})
@@ -55,6 +56,8 @@ class Encoder:
             return "generator", self.encode(get_state(value), depth + 1)
         if isinstance(value, enum.Enum):
             return "enum", _name(kind), value.name
+        if isinstance(value, dict | set | frozenset) and not all(map(is_plain_key, value)):
+            raise NotPlainError  # a copy of a parameter would not find its entry
         if isinstance(value, dict) and (kind in _DICTS.values() or kind is defaultdict):
             if any(isinstance(k, str) and self._secrets.hides_attribute(k, is_text=True) for k in value):
                 raise NotPlainError
@@ -142,9 +145,9 @@ def _are_alike(one: Any, other: Any) -> bool:
 def _is_record(kind: type) -> bool:
     """A class that is no more than its attributes, so that one can be made without running any of its code.
 
-    Only dataclasses and the user's own count: a checkpoint must not be able to put a library's objects together.
+    Only dataclasses, distributions and the user's own count: a checkpoint must not put a library's objects together.
     """
-    if kind is SimpleNamespace:
+    if kind is SimpleNamespace or issubclass(kind, torch.distributions.Distribution):
         return True
     file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
     is_installed = kind.__module__.partition(".")[0] in sys.stdlib_module_names or "-packages" in file

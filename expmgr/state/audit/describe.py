@@ -111,7 +111,7 @@ class Describer:
     def _container(self, items: Any, depth: int) -> str | None:
         kind = "dict" if isinstance(items, dict) else "set" if isinstance(items, set | frozenset) else "list"
         text, few = f"{kind} of {len(items)}", len(items) <= FEW_ITEMS
-        if few and depth == 0 and kind == "dict":
+        if depth == 0 and kind == "dict" and (few or not is_plain_key(next(iter(items)))):
             return None  # so that a difference is named by its key
         if not items or depth > _DEEPEST or self._items_left <= 0:
             self.sampled += bool(items)
@@ -173,8 +173,15 @@ def _listed(state: Any) -> Any:
     return [_listed(part) for part in state] if isinstance(state, tuple) and len(state) < FEW_ITEMS else state
 
 
+def is_plain_key(key: Any) -> bool:
+    """Whether an equal one can be made in another process. An object is a key by its identity."""
+    if isinstance(key, tuple):
+        return all(map(is_plain_key, key))
+    return isinstance(key, (*NUMBERS, str, bytes, enum.Enum, np.generic, torch.dtype))
+
+
 def _order(key: Any) -> str:
-    return repr(key) if isinstance(key, (*NUMBERS, str, bytes, tuple, enum.Enum, np.generic)) else type(key).__name__
+    return repr(key) if is_plain_key(key) else type(key).__name__
 
 
 def _lattice(shape: tuple[int, ...]) -> tuple[slice, ...]:

@@ -7,6 +7,7 @@ import re
 import sys
 import time
 import warnings
+from collections import UserDict, UserList
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,11 +21,12 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from torch.utils.data import DataLoader, IterableDataset
 
 from expmgr.config.secrets import Secrets
-from expmgr.state.audit.describe import INCIDENTAL, SEQUENCES, Describer, keys_text
+from expmgr.state.audit.describe import INCIDENTAL, SEQUENCES, Describer, is_plain_key, keys_text
 from expmgr.state.trees import address_of
 
 MOST_PATHS = 50_000
 _DEEPEST = 40
+_LONGEST_KEY = 200
 
 # Begins the text of a tensor that the checkpoint holds, and that is therefore not read.
 HELD = "saved"
@@ -109,6 +111,7 @@ class Walk:
         self._describer, self._unchecked = Describer(), rules.unchecked_pattern
         self._seen: dict[int, object] = {}
         self._first_paths: dict[Hashable, str] = {}  # by address
+        self._root_states = {id(root.state) for root in roots.values() if isinstance(root, torch.optim.Optimizer)}
         for name, root in roots.items():
             self._visit(name, root, None, name, None, name, 0)
         self.sampled = self._describer.sampled
@@ -121,7 +124,7 @@ class Walk:
             return
         role, text = self._role(holder, key, unit), None
         if isinstance(value, torch.nn.Module):
-            value, unit = value._modules.get("_orig_mod", value), path  # inside torch.compile's wrapper
+            value, unit = dict(value._modules.items()).get("_orig_mod", value), path  # inside torch.compile's wrapper
         else:
             text = self._text(path, value, role)
         if text is not None:
@@ -156,7 +159,7 @@ class Walk:
         if isinstance(value, torch.nn.Module) and _holds_state(kind):
             return kind.__name__, self._tables_of_module(value)
         if isinstance(value, dict):
-            return keys_text(value), [(value, [key for key in value if _is_label(key)], False)]
+            return keys_text(value), [(value, [*value], False)]
         if isinstance(value, SEQUENCES):
             return f"{INCIDENTAL}list of {len(value)}", [(value, [*range(len(value))], False)]
         if isinstance(value, DictConfig | ListConfig):
@@ -178,6 +181,10 @@ class Walk:
         tables: list[Table] = [(attributes, names, True)]
         if isinstance(value, torch.optim.Optimizer):
             names[:] = [n for n in names if n not in ("state", "defaults", "param_groups", "step") and "hooks" not in n]
+            # One inside another, or on the model, is saved only if its owner sees to that.
+            if (state := attributes.get("state")) and id(state) not in self._root_states:
+                moments = [state.get(p) for group in value.param_groups for p in group["params"]]
+                tables.append(_copied({"state": moments}))
         if slots := _slots(kind):
             tables.append(_copied({name: getattr(value, name) for name in slots if hasattr(value, name)}))
         return kind.__name__, tables
@@ -215,9 +222,10 @@ class Walk:
         return "parameter" if holder is owner._parameters else "attribute"
 
     def _label(self, key: Any, position: int) -> str:
-        if isinstance(key, int) and key >= 1 << 40:  # an object's id, which another process would not know
+        # Another process would not know an object, such as a parameter, or an object's id.
+        if not is_plain_key(key) or (isinstance(key, int) and key >= 1 << 40) or len(text := str(key)) > _LONGEST_KEY:
             return f"#{position}"
-        return self._rules.secrets.scrub(key) if isinstance(key, str) and not key.isidentifier() else str(key)
+        return text if isinstance(key, int) or text.isidentifier() else self._rules.secrets.scrub(text)
 
 
 def _own_names(attributes: Mapping[str, Any]) -> list[str]:
@@ -226,11 +234,6 @@ def _own_names(attributes: Mapping[str, Any]) -> list[str]:
 
 def _copied(table: dict[str, Any]) -> Table:
     return table, list(table), None
-
-
-def _is_label(key: Any) -> bool:
-    """An object as a key, such as a parameter, has no name that another process would know it by."""
-    return isinstance(key, int) or (isinstance(key, str) and len(key) <= 200)
 
 
 def _place_of(iterator: Any) -> dict[str, Any]:
@@ -248,6 +251,8 @@ def _holds_state(kind: type) -> bool:
     if issubclass(kind, torch.nn.Module | torch.optim.Optimizer):
         return not issubclass(kind, torch.jit.ScriptModule | torch.nn.parallel.DistributedDataParallel)
     if kind.__name__ in ("SimpleNamespace", "Namespace") and "jsonargparse" not in kind.__module__:
+        return True
+    if kind in (UserDict, UserList):
         return True
     standard = kind.__module__.partition(".")[0] in sys.stdlib_module_names
     return not standard and not any(_NOT_STATE.match(base.__module__) for base in kind.__mro__)

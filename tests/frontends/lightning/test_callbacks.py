@@ -3,7 +3,9 @@
 import csv
 import os
 import signal
+from dataclasses import make_dataclass
 from importlib import import_module
+from types import SimpleNamespace
 from unittest import mock
 
 import hydra
@@ -14,6 +16,7 @@ from omegaconf import OmegaConf
 from torch.utils.data import DataLoader
 
 import expmgr
+from expmgr.frontends.lightning import naming
 from tests.helpers import either, in_process, tiny, trouble
 from tests.helpers.harness import assert_same_run, final_state
 from tests.helpers.servers import free_port
@@ -74,6 +77,14 @@ def test_classes_hyperparameters_and_settings_name_the_run(tmp_path):
     with pytest.raises(expmgr.ExpmgrError, match=r"already finished in this process.*model\.hparams\.lr differs"):
         run_id(identity={"a": 1}, model={"lr": 0.1})
     assert run_id(ignore=["model.lr"]) == run_id(ignore=["model.lr"], model={"lr": 0.1})
+
+
+@pytest.mark.parametrize("kind", [SimpleNamespace, make_dataclass("Config", ["lr"]), lambda lr: torch.tensor([1, lr])])
+def test_a_config_object_among_the_hyperparameters_counts_by_its_content(kind):
+    def described(lr):
+        return naming._describe(SimpleNamespace(hparams={"config": kind(lr=lr)}))
+
+    assert described(0.1) == described(0.1) != described(0.2)
 
 
 def test_a_seed_that_the_script_sets_before_or_after_names_the_run_and_is_left_alone(tmp_path):

@@ -1,0 +1,62 @@
+"""State that a script trains with and has not handed to its loop, which a resume would therefore lose."""
+
+import gc
+import weakref
+from collections.abc import Callable, Iterator
+
+import torch
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from expmgr.frontends.loop.objects import StatefulObjects
+
+Places = dict[weakref.ref[_BaseDataLoaderIter], int]
+
+
+class Omissions:
+    """Owns which optimizers have stepped since the last ``loop.step``. Reports each omission once."""
+
+    def __init__(self, objects: StatefulObjects, report: Callable[[str], None]) -> None:
+        self._objects, self._report = objects, report
+        self._stepped: list[torch.optim.Optimizer] = []
+        self._reported: set[str] = set()
+        self._is_first_step = True
+        self._loaders: Places | None = None  # at the first step outside the loop's iterators
+
+    def optimizer_stepped(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if optimizer.state or optimizer in self._objects.optimizers.values():
+            self._stepped.append(optimizer)
+
+    def check_step(self, *, inside_iterators: bool) -> None:
+        found = [*self._in_optimizers()] if self._is_first_step else []
+        # One that steps beside a known one may be a part of that, or be made anew for each step.
+        if self._stepped and not any(known in self._stepped for known in self._objects.optimizers.values()):
+            found.append(f"the {type(self._stepped[0]).__name__} that steps is not saved. Pass it to manager.loop")
+        if inside_iterators:
+            self._loaders = self._loaders and {}
+        elif self._loaders is None:
+            self._loaders = _places_of_loaders()
+        elif any(getattr(loader(), "_num_yielded", place) != place for loader, place in self._loaders.items()):
+            found.append("a DataLoader is read directly, and would start over. Read it through loop.batches")
+        self._is_first_step, self._stepped = False, []
+        for omission in found:
+            if omission not in self._reported:
+                self._reported.add(omission)
+                self._report(omission)
+
+    def _in_optimizers(self) -> Iterator[str]:
+        objects = self._objects
+        others = [*objects.others.values()]
+        parts = [*others, *(part for other in others for part in getattr(other, "__dict__", {}).values())]
+        known = {id(part) for part in parts} | {id(p) for m in objects.modules.values() for p in m.parameters()}
+        for name, optimizer in objects.optimizers.items():
+            if any(id(p) not in known for group in optimizer.param_groups for p in group["params"]):
+                yield f"{name} trains a parameter that is not saved. Pass it to manager.loop, in an nn.ParameterList"
+            if hasattr(optimizer.step, "_wrapped_by_lr_sched") and not any(isinstance(p, LRScheduler) for p in parts):
+                yield f"the scheduler of {name} is not saved. Pass it to manager.loop"
+
+
+def _places_of_loaders() -> Places:
+    """The iterator of a ``for`` statement has no name, so only the garbage collector can find it."""
+    iterators = (item for item in gc.get_objects() if issubclass(type(item), _BaseDataLoaderIter))
+    return {weakref.ref(iterator): getattr(iterator, "_num_yielded", 0) for iterator in iterators}
