@@ -3,6 +3,7 @@
 import argparse
 import enum
 import functools
+import random
 import signal
 import subprocess
 import sys
@@ -270,3 +271,10 @@ def test_text_from_the_environment_is_read_as_its_keys_type_and_an_earlier_run_i
     (tmp_path / "default" / earlier).mkdir(parents=True)
     (tmp_path / "default" / earlier / "run.json").write_text("{}")
     assert Path(manager_for("${oc.env:BITS}").path).name == earlier
+
+
+@pytest.mark.slow
+def test_lightning_may_be_imported_after_the_seed_is_set(tmp_path):
+    script = "import expmgr; expmgr.ExperimentManager('a', seed=3); import lightning, random; print(random.random())"
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert float(done.stdout) == random.Random(3).random()

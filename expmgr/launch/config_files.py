@@ -4,7 +4,7 @@ from dataclasses import asdict
 from functools import reduce
 from typing import Any
 
-from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.core_plugins import file_config_source
 from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.config_store import ConfigStore
 from hydra.core.plugins import Plugins
@@ -22,10 +22,11 @@ def register() -> None:
         OmegaConf.set_struct(OmegaConf.select(schema, section), False)
     ConfigStore.instance().store(name="expmgr_schema", node=schema)
     Plugins.instance()  # which registers Hydra's own source
-    SourcesRegistry.instance().types[_ExperimentFiles.scheme()] = _ExperimentFiles
+    SourcesRegistry.instance().types[FileConfigSource.scheme()] = FileConfigSource
 
 
-class _ExperimentFiles(FileConfigSource):
+# Under the name of Hydra's own: a submitit job registers that anew, and Hydra refuses a class of another name.
+class FileConfigSource(file_config_source.FileConfigSource):
     """Reads an empty section as its defaults. Left as null, it could not take an override."""
 
     def load_config(self, config_path: str) -> ConfigResult:

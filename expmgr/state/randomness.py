@@ -3,7 +3,8 @@
 import os
 import random
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ _GLOBAL = (torch.default_generator, random, np.random)
 
 def seed_everything(seed: int) -> None:
     """As Lightning's function of this name, whose variables tell its samplers and its other ranks the seed."""
+    with suppress(ImportError):  # it draws a number as it loads, and Lightning loads it before the seed or after
+        import_module("rich.style")
     os.environ["PL_GLOBAL_SEED"] = str(seed)
     os.environ.setdefault("PL_SEED_WORKERS", "0")
     random.seed(seed)
