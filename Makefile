@@ -1,11 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# Python compiles what it imports, which is a small part of what pip would.
-PIP_INSTALL := install --quiet --no-compile --constraint constraints.txt
+PIP_INSTALL := install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 
 export AWS_EC2_METADATA_DISABLED := true
 export MLFLOW_DISABLE_TELEMETRY := true
+# Many images set it, and each launch would then compile anew whatever pip has not.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-all conformance lint soak bench install
 
@@ -36,9 +37,10 @@ bench: .venv/has-dev
 
 install: .venv/has-dev
 
+# The demo imports a small part of what pip would compile.
 .venv/has-expmgr: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip $(PIP_INSTALL) --editable .
+	$(BIN)/pip $(PIP_INSTALL) --no-compile --editable .
 	touch $@
 
 .venv/has-dev: pyproject.toml constraints.txt
