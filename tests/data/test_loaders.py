@@ -23,6 +23,7 @@ import expmgr
 from tests.helpers import tiny
 from tests.helpers.harness import assert_same_run, final_state
 from tests.helpers.in_process import after_stops, attempt
+from tests.helpers.tiers import slow_except
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -153,7 +154,7 @@ def fitting(loader):
     return lambda: (Model(), {"train_dataloaders": loader(), "val_dataloaders": batched(tiny.Samples(10))})
 
 
-@pytest.mark.parametrize("kind", LOADERS)
+@pytest.mark.parametrize("kind", slow_except(LOADERS, "weighted sampler", "cycled pair", "stream", "stateful stream"))
 def test_resumes_exactly(tmp_path, kind):
     """Each has six batches an epoch. The stops fall in mid-epoch, on its last batch, and on its start."""
     build = fitting(LOADERS[kind])

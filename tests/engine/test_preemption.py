@@ -39,6 +39,7 @@ def test_any_signal_can_be_listed(lab, listed):
 
 
 @pytest.mark.parametrize("point", ["build", "setup", "restore"])
+@pytest.mark.slow
 def test_a_notice_before_training_ends_the_launch_at_once(lab, undisturbed, point):
     lab.train(trouble="step:4=SIGTERM", expect=75)
     before = lab.run().checkpoints

@@ -19,6 +19,7 @@ from tests.helpers import tiny
 from tests.helpers.harness import assert_same_run
 from tests.helpers.in_process import after_stops, attempt
 from tests.helpers.oracle import assert_identical
+from tests.helpers.tiers import slow_except
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -211,7 +212,7 @@ SETUPS = {
 }
 
 
-@pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.parametrize("setup", slow_except(SETUPS, "attributes of a module", "unusual keys and objects", "pruning"))
 def test_stopped_again_and_again(tmp_path, setup):
     build, options = SETUPS[setup]
     run = after_stops(tmp_path / "a", build, ["batch:2", "val:8", "batch:9", "epoch_end:1", "batch:18"], **options)

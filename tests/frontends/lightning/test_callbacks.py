@@ -215,6 +215,7 @@ def cli(lab, package, root, *arguments, **options):
 
 
 @pytest.mark.parametrize(("package", "logger"), [("lightning.pytorch", "false"), ("pytorch_lightning", "true")])
+@pytest.mark.slow
 def test_lightning_cli(lab, package, logger):
     job = [f"--trainer.logger={logger}", "--trainer.default_root_dir=logs"]
     cli(lab, package, "runs", *job, trouble="prepare=SIGTERM").wait(expect=75)

@@ -11,6 +11,7 @@ import expmgr
 from tests.helpers import tiny
 from tests.helpers.harness import assert_same_run, curves, final_state
 from tests.helpers.in_process import after_stops, attempt, plain
+from tests.helpers.tiers import slow_except
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -22,7 +23,11 @@ BATCHES = 16  # two epochs
     [
         ({}, {"val_check_interval": 0.5}),
         ({"schedule": "plateau"}, {"accumulate_grad_batches": 4, "val_check_interval": 3}),
-        ({"schedule": "epoch"}, {"accumulate_grad_batches": 3, "max_epochs": -1, "max_steps": 6}),
+        pytest.param(
+            {"schedule": "epoch"},
+            {"accumulate_grad_batches": 3, "max_epochs": -1, "max_steps": 6},
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["plain", "validation inside a window", "a short last window and max_steps"],
 )
@@ -51,6 +56,7 @@ def _occurs(kind, number, trainer):
 
 
 @pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.slow
 def test_workers_make_no_difference(tmp_path, persistent):
     undisturbed = attempt(tmp_path / "a", plain())
     with_workers = plain(data={"num_workers": 2, "persistent": persistent})
@@ -76,8 +82,11 @@ def test_consumed_samples_are_not_loaded_again(tmp_path):
     def build():
         return tiny.Model(), {"train_dataloaders": DataLoader(Counted(40), batch_size=4, shuffle=True)}
 
-    after_stops(tmp_path, build, ["batch:3", "batch:16"], max_epochs=2)
-    assert sorted(loaded) == sorted([*range(40)] * 2)
+    run = after_stops(tmp_path, build, ["batch:3", "batch:16"], max_epochs=2)
+    trained = final_state(run)["callbacks"]["Witness"]["ids"]
+    assert sorted(trained) == sorted([*range(40)] * 2)
+    # A save on a notice reads the batch that comes next, for its digest.
+    assert loaded == trained[:20] + trained[16:72] + trained[68:]
 
 
 class TwoOptimizers(tiny.Model):
@@ -184,7 +193,7 @@ SETUPS = {
 }
 
 
-@pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.parametrize("setup", slow_except(SETUPS, "manual optimization", "averaged weights", "thawing"))
 def test_a_run_stopped_again_and_again(tmp_path, setup):
     build, options = SETUPS[setup]
     stops = ["batch:1", "val:8", "batch:9", "epoch_end:1", "batch:17"]

@@ -15,6 +15,7 @@ def together(lab, ranks, *arguments, expect, trouble=""):
 
 
 @pytest.mark.parametrize(("wrapper", "ranks"), [("ddp", 3), ("fsdp", 2), ("fabric1", 1), ("fabric2", 2)])
+@pytest.mark.slow
 def test_a_notice_to_one_rank_stops_all(lab, wrapper, ranks):
     together(lab, ranks, "undisturbed", wrapper, expect=0)
     for trouble, step in ((f"batch:2@{ranks - 1}=SIGTERM", 3), ("batch:9@0=SIGUSR1", 10)):
