@@ -62,6 +62,7 @@ class Manifest:
     milestone: bool = False
     world_size: int = 1
     exact: bool = True
+    finite: bool = True  # no value that training keeps finite has become NaN or infinite
     created: float = 0.0
     files: dict[str, FileDigest] = field(default_factory=dict)
     format: int = FORMAT_VERSION
