@@ -53,8 +53,12 @@ def print_table(
     for name in widths:
         table.add_column(name, justify="right" if name in right else "left", overflow="fold")
     for row in cells:
-        table.add_row(*(_plain(row[name], _STYLES.get(row[name], "")) for name in widths))
+        table.add_row(*(_plain(row[name], _style(row[name])) for name in widths))
     console.print(table)
+
+
+def _style(cell: str) -> str:
+    return "red" if cell.startswith("stalled ") else _STYLES.get(cell, "")
 
 
 def _one_line(text: str) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from expmgr.cli.output import print_table, say
 from expmgr.reports import report, wording
 from expmgr.runs.folder import RunFolder
+from expmgr.runs.history import Attempt
 
 _MOST_PRUNED = 8
 
@@ -16,7 +17,7 @@ def print_runs(runs: Sequence[RunFolder]) -> None:
         (
             run.name,
             run.id,
-            run.state,
+            _outcome(run.attempts[-1]) if run.attempts else run.state,
             f"{run.step:,}",
             str(len(run.attempts)),
             f"{run.steps_lost:,}",
@@ -55,7 +56,7 @@ def _print_attempts(run: RunFolder) -> None:
     rows = [
         (
             str(attempt.number),
-            attempt.outcome,
+            _outcome(attempt),
             wording.steps(attempt),
             f"{attempt.steps_lost:,}",
             attempt.resumed_from or "",
@@ -79,7 +80,7 @@ def _print_lineage(run: RunFolder) -> None:
     rows = [
         (
             checkpoint.name,
-            checkpoint.reason + ("" if checkpoint.exact else ", not exact"),
+            wording.reason(checkpoint),
             checkpoint.parent or "",
             fate,
             wording.size(checkpoint.size),
@@ -93,8 +94,17 @@ def _print_lineage(run: RunFolder) -> None:
         say(f"and {hidden:,} more, all pruned, which --json lists", "dim")
 
 
+def _outcome(attempt: Attempt) -> str:
+    since = attempt.stalled_since
+    return attempt.outcome if since is None else f"stalled {_roughly(time.time() - since)}"
+
+
 def _ago(seconds: float) -> str:
+    return f"{_roughly(seconds)} ago" if seconds >= 60 else "just now"
+
+
+def _roughly(seconds: float) -> str:
     for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
         if seconds >= length:
-            return f"{seconds // length:.0f} {unit} ago"
-    return "just now"
+            return f"{seconds // length:.0f} {unit}"
+    return f"{max(seconds, 0) // 1:.0f} s"

@@ -14,6 +14,7 @@ def overview(run: RunFolder) -> dict[str, Any]:
         "id": run.id,
         "path": run.path,
         "state": run.state,
+        "stalled_since": run.attempts[-1].stalled_since if run.attempts else None,
         "step": run.step,
         "preemptions": run.preemptions,
         "steps_lost": run.steps_lost,

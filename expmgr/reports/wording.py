@@ -60,6 +60,10 @@ def place(attempt: Attempt) -> str:
     return f"{attempt.host}, job {attempt.job_id}" if attempt.job_id else attempt.host
 
 
+def reason(checkpoint: Checkpoint) -> str:
+    return checkpoint.reason + ", not exact" * (not checkpoint.exact) + ", not finite" * (not checkpoint.finite)
+
+
 def notice(attempt: Attempt) -> str:
     if attempt.notice_to_checkpoint_seconds is None:
         return attempt.notice or ""

@@ -91,6 +91,7 @@ class RunFolder:
                 path=None,
                 attempt=files.number,
                 created=line["time"],
+                finite=line.get("finite", True),
                 **{key: line[key] for key in ("name", "step", "reason", "parent", "epoch", "metrics", "exact", "size")},
             )
             for files in self.files
@@ -176,7 +177,7 @@ class RunFolder:
     def _describe(self, manifest: Manifest) -> Checkpoint:
         shared = ("name", "step", "attempt", "reason", "parent", "epoch", "metrics", "exact", "size", "created")
         path = f"{self.path}/{CHECKPOINTS}/{manifest.name}/{STATE_FILE}"
-        return Checkpoint(path=path, **{key: getattr(manifest, key) for key in shared})
+        return Checkpoint(path=path, finite=manifest.finite, **{key: getattr(manifest, key) for key in shared})
 
 
 def open_folder(path: str | Path) -> RunFolder:

@@ -41,6 +41,7 @@ class Checkpoint:
     exact: bool
     size: int
     created: float
+    finite: bool = True  # false once training has diverged to NaN or infinity
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,8 @@ class Attempt:
     changed_config: list[str] = field(default_factory=list)  # an extension
     changed_settings: list[str] = field(default_factory=list)
     changed_code: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)  # failed saves, a failed requeue
+    warnings: list[str] = field(default_factory=list)  # failed saves, stalls, other ranks' errors
+    stalled_since: float | None = None  # of a running attempt that has stopped making progress
 
 
 def attempts_of(files: Sequence[AttemptFiles]) -> list[Attempt]:
@@ -194,8 +196,28 @@ def _attempt(files: AttemptFiles, previous: AttemptFiles | None) -> Attempt:
             str(change) for change in differences(_DEFAULTS | before.settings, _DEFAULTS | owner.settings)
         ],
         changed_code=changed_code(before.code, owner.code),
-        warnings=[line["message"] for line in events(files, "warning")],
+        warnings=list(_warnings(files, ended.get("error") or "")),
+        stalled_since=_stalled_since(files) if files.alive and not ended else None,
     )
+
+
+def _stalled_since(files: AttemptFiles) -> float | None:
+    last = next((line for line in reversed(files.events) if line.get("event") in ("stalled", "progressing")), {})
+    return last["since"] if last.get("event") == "stalled" else None
+
+
+def _warnings(files: AttemptFiles, first_cause: str) -> Iterator[str]:
+    # Several ranks can raise the same error. The first cause is told once, as the attempt's own.
+    alike = [line for line in events(files, "error") if line["message"] in first_cause]
+    told = min(alike, key=lambda line: f"rank {line['rank']}" not in first_cause.lower(), default=None)
+    for line in files.events:
+        where = "" if line.get("step") is None else f" at step {line['step']}"
+        if line.get("event") == "warning":
+            yield line["message"]
+        elif line.get("event") == "stalled":
+            yield f"Stalled{where}, with no progress for {line['seconds']:.0f} s"
+        elif line.get("event") == "error" and line is not told:
+            yield f"Rank {line['rank']} raised{where}: {line['message']}"
 
 
 def _with_losses(attempt: Attempt, files: AttemptFiles, next_start: int | None) -> Attempt:

@@ -1,11 +1,13 @@
 """The publisher's child process: follows a run folder until its parent says to finish, or dies."""
 
+import faulthandler
 import json
 import os
 import select
 import sys
 import threading
 import time
+import traceback
 from typing import NoReturn
 
 # Low enough to yield to training, and high enough to finish in time on a busy machine: it cannot be raised again.
@@ -17,7 +19,11 @@ _PARENT_CHECK_SECONDS = 0.5
 def follow(run_url: str, parent: int, poll_seconds: float) -> NoReturn:
     os.nice(_NICENESS)
     reports = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    # The parent passes on the last words of a child that ends early.
+    faulthandler.enable(reports)
+    sys.excepthook = lambda kind, error, trace: traceback.print_exception(error, file=reports)
     finishing = threading.Event()
     threading.Thread(target=_watch, args=[parent, finishing], daemon=True).start()
 
@@ -32,7 +38,8 @@ def follow(run_url: str, parent: int, poll_seconds: float) -> NoReturn:
             projection.publish()
         except ExpmgrError as error:
             if os.getppid() == parent:
-                print(json.dumps({"problem": str(error)}), file=reports)
+                trace = "".join(traceback.format_exception(error.__context__ or error))
+                print(json.dumps({"problem": str(error), "traceback": trace}), file=reports)
         else:
             if last and os.getppid() == parent:
                 print(json.dumps({"delivered": True}), file=reports)

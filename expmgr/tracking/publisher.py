@@ -8,17 +8,24 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import IO
 
 from expmgr.config.hydra_job import launch_folder
+from expmgr.config.secrets import Secrets
 from expmgr.platforms.signals import signals_blocked
+from expmgr.runs.records import attempt_folder, attempt_numbers, read_owner
+from expmgr.storage import open_storage
 
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 10.0
 _SLICE_SECONDS = 0.1
+_TRACEBACK_FILE = "errors/publisher.txt"
+_MOST_LINES = 200
 
 
 class Publisher:
@@ -42,7 +49,7 @@ class Publisher:
                     [sys.executable, "-P", "-m", "expmgr.tracking.follower", *arguments],
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
-                    stderr=subprocess.DEVNULL,
+                    stderr=subprocess.STDOUT,
                     bufsize=0,
                     cwd=launch_folder(),  # MLflow's default store is a file there
                     env=environment,
@@ -52,7 +59,7 @@ class Publisher:
             self._listener = threading.Thread(target=self._listen, args=reports, name="expmgr-publisher", daemon=True)
             self._listener.start()
         except (OSError, ValueError, RuntimeError) as error:
-            self._warn(f"its publisher could not start ({error})")
+            self._warn(f"its publisher could not start ({error})", traceback.format_exc())
 
     def close(self, timeout: float | Callable[[], float]) -> None:
         """Deliver what is left, and return within ``timeout`` seconds with the child gone.
@@ -78,22 +85,40 @@ class Publisher:
             self._listener.join(_SLICE_SECONDS)
 
     def _listen(self, reports: IO[bytes]) -> None:
+        last_words: deque[bytes] = deque(maxlen=_MOST_LINES)
         with reports:
             for line in reports:
-                with suppress(ValueError):  # a start-up hook may print too
+                try:
                     match json.loads(line):
-                        case {"problem": str(problem)}:
-                            self._warn(problem)
+                        case {"problem": str(problem), "traceback": str(trace)}:
+                            self._warn(problem, trace)
                         case {"delivered": True}:
                             self._delivered = True
                             return
-        self._warn("its publisher ended early")
+                except ValueError:  # a crash's traceback, or what a start-up hook prints
+                    last_words.append(line)
+        self._warn("its publisher ended early", b"".join(last_words).decode(errors="replace"))
 
-    def _warn(self, problem: str) -> None:
-        if self._unwarned.acquire(blocking=False):
-            log.warning(
-                "MLflow is behind: %s. Training is not affected, and the run folder has everything. "
-                "The next attempt catches up, and so does: expmgr sync %s",
-                problem.rstrip("."),
-                shlex.quote(self._run_url),
-            )
+    def _warn(self, problem: str, trace: str = "") -> None:
+        if not self._unwarned.acquire(blocking=False):
+            return
+        uri = self._tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
+        trace = Secrets.find({"uri": uri}, []).scrub(trace).rstrip()
+        log.warning(
+            "%sMLflow is behind: %s. Training is not affected, and the run folder has everything. "
+            "The next attempt catches up, and so does: expmgr sync %s",
+            trace and f"The MLflow publisher has failed:\n{trace}\n",
+            problem.rstrip("."),
+            shlex.quote(self._run_url),
+        )
+        if trace:
+            with suppress(OSError):  # the storage may be what has failed
+                self._keep(trace)
+
+    def _keep(self, trace: str) -> None:
+        """In a file of its own, since the last delivery comes after the attempt's log is closed."""
+        run = open_storage(self._run_url)
+        for number in reversed(attempt_numbers(run)):
+            if (owner := read_owner(run, number)) and owner.pid == os.getpid():
+                run.write(f"{attempt_folder(number)}/{_TRACEBACK_FILE}", f"{trace}\n".encode(errors="replace"))
+                return

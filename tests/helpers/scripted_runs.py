@@ -92,7 +92,9 @@ class ScriptedAttempt:
                 self.writer.journal.metrics(logged, self.step)
         return self
 
-    def save(self, reason: str = "periodic", score: float | None = None, milestone: bool = False) -> "ScriptedAttempt":
+    def save(
+        self, reason: str = "periodic", score: float | None = None, milestone: bool = False, finite: bool = True
+    ) -> "ScriptedAttempt":
         manifest = Manifest(
             self._run.record.uid,
             self.step,
@@ -103,6 +105,7 @@ class ScriptedAttempt:
             metrics={} if score is None else {"val_loss": score},
             scored=score is not None,
             milestone=milestone,
+            finite=finite,
             created=self._clock.time(),
         )
         with self._spec.storage.stream(f"checkpoints/{manifest.name}/{STATE_FILE}") as file:

@@ -118,6 +118,8 @@ def test_with_the_server_down_one_warning_says_how_to_catch_up(run, uri, caplog)
 
     (warning,) = warnings(caplog)
     assert "Connection refused" in warning and "hunter2" not in warning
+    kept = run.spec.storage.read("attempts/0001/errors/publisher.txt").decode()
+    assert "Traceback (most recent call last)" in kept and "ConnectionRefusedError" in kept and kept in warning
     expmgr(*shlex.split(warning.rpartition(": expmgr ")[2]), MLFLOW_TRACKING_URI=uri)
     assert (shown(uri, run.name).status, len(shown(uri, run.name).curve("loss"))) == ("FINISHED", 6)
 
