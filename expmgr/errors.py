@@ -47,6 +47,10 @@ class TakenOverError(ExpmgrError):
     """A later attempt owns the run."""
 
 
+class RunDeletedError(TakenOverError):
+    """The run's folder was deleted or moved while this attempt owned it."""
+
+
 class Preempted(SystemExit):
     """The attempt ended on a notice. Launch the same command again."""
 

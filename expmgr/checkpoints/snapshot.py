@@ -8,8 +8,9 @@ from typing import Any
 
 import psutil
 import torch
+from rich.filesize import decimal
 
-from expmgr.state.trees import address_of, copy_leaf, map_leaves
+from expmgr.state.trees import address_of, copy_leaf, map_leaves, tensors_in
 
 _MEMORY_HEADROOM = 1.25
 
@@ -20,6 +21,10 @@ class StateMovedError(Exception):
     """Something other than the optimizer's step wrote to its state while that was being copied."""
 
 
+class NoRoomError(Exception):
+    """The memory for a copy cannot be had."""
+
+
 class Snapshot:
     def __init__(self) -> None:
         self._buffers: list[torch.Tensor] = []
@@ -28,44 +33,29 @@ class Snapshot:
         self._filled = threading.Event()
         self._filled.set()
         self._stream: torch.cuda.Stream | None = None
-
-    def fits(self, size: int) -> bool:
-        return (size - sum(buffer.nbytes for buffer in self._buffers)) * _MEMORY_HEADROOM <= available_memory()
+        self._held_bytes = 0
+        self._refusal: str | None = None
 
     def take(self, checkpoint: dict[str, Any], late: Collection[str]) -> dict[str, Any]:
-        """Copy a checkpoint. The tensors under the ``late`` keys hold nothing until ``fill`` has run."""
-        spare, self._buffers = self._buffers[::-1], []
-        shared: dict[Hashable, torch.Tensor] = {}
-        pairs: list[Pair] = []
-
-        def place(leaf: Any) -> Any:
-            if (
-                type(leaf) not in (torch.Tensor, torch.nn.Parameter)
-                or leaf.layout != torch.strided
-                or leaf.is_quantized
-            ):
-                return copy_leaf(leaf)
-            if not (leaf.is_cpu or leaf.is_cuda):  # another backend may not be able to copy into a buffer
-                return leaf.detach().cpu()
-            # Tied weights stay one tensor.
-            alias = address_of(leaf) or id(leaf)
-            if alias not in shared:
-                buffer = spare.pop() if spare else None
-                if buffer is None or (buffer.dtype, buffer.shape) != (leaf.dtype, leaf.shape):
-                    buffer = torch.empty_like(leaf, device="cpu", pin_memory=leaf.is_cuda, requires_grad=False)
-                shared[alias] = buffer
-                self._buffers.append(buffer)
-                pairs.append((buffer, leaf))
-            return shared[alias]
-
-        copy = {key: map_leaves(value, place) for key, value in checkpoint.items() if key not in late}
-        at_once = len(pairs)
-        copy |= {key: map_leaves(checkpoint[key], place) for key in late}
+        """Copy a checkpoint, or raise ``NoRoomError``. Tensors under the ``late`` keys hold nothing until ``fill``."""
+        if self._refusal:  # asking again would press on the machine's memory at every save
+            raise NoRoomError(self._refusal)
+        needed = bytes_for_a_copy(checkpoint)
+        if (needed - self._held_bytes) * _MEMORY_HEADROOM > (available := available_memory()):
+            raise NoRoomError(f"its buffers take {decimal(needed)}, and {decimal(max(0, available))} are free")
+        try:
+            copy, pairs, at_once = self._lay_out(checkpoint, late)
+        except (RuntimeError, MemoryError) as error:  # a driver can refuse to pin memory that is free
+            self._refusal = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
+        if self._refusal:  # outside the handler, whose traceback holds the buffers
+            self._release()
+            raise NoRoomError(self._refusal)
+        self._held_bytes = needed
         self._copy(pairs[:at_once], self._side_stream(pairs))
         self._late = pairs[at_once:]
         self._late_versions = [live._version for _, live in self._late]
         self._filled.clear()
-        return {key: copy[key] for key in checkpoint}
+        return copy
 
     def fill(self) -> None:
         """Copy the late tensors. Runs in the writer's thread, beside the next forward and backward pass."""
@@ -87,6 +77,43 @@ class Snapshot:
     def wait_until_filled(self) -> None:
         self._filled.wait()
 
+    def _lay_out(self, checkpoint: dict[str, Any], late: Collection[str]) -> tuple[dict[str, Any], list[Pair], int]:
+        """The copy with its buffers still unfilled, the pairs that fill them, and how many of those are not late."""
+        spare, self._buffers = self._buffers[::-1], []
+        shared: dict[Hashable, torch.Tensor] = {}
+        pairs: list[Pair] = []
+
+        def place(leaf: Any) -> Any:
+            if (
+                type(leaf) not in (torch.Tensor, torch.nn.Parameter)
+                or leaf.layout != torch.strided
+                or leaf.is_quantized
+            ):
+                return copy_leaf(leaf)
+            if not (leaf.is_cpu or leaf.is_cuda):  # another backend may not be able to copy into a buffer
+                return leaf.detach().cpu()
+            # Tied weights stay one tensor.
+            alias = address_of(leaf) or id(leaf)
+            if alias not in shared:
+                buffer = spare.pop() if spare else None
+                if buffer is None or (buffer.dtype, buffer.shape) != (leaf.dtype, leaf.shape):
+                    buffer = torch.empty_like(leaf, device="cpu", pin_memory=_needs_pinning(leaf), requires_grad=False)
+                shared[alias] = buffer
+                self._buffers.append(buffer)
+                pairs.append((buffer, leaf))
+            return shared[alias]
+
+        copy = {key: map_leaves(value, place) for key, value in checkpoint.items() if key not in late}
+        at_once = len(pairs)
+        copy |= {key: map_leaves(checkpoint[key], place) for key in late}
+        return {key: copy[key] for key in checkpoint}, pairs, at_once
+
+    def _release(self) -> None:
+        self._buffers, self._held_bytes = [], 0
+        # torch keeps freed pinned memory for itself. Not every version can be asked to give it back.
+        if torch.cuda.is_initialized() and (empty_cache := getattr(torch._C, "_host_emptyCache", None)):
+            empty_cache()
+
     def _side_stream(self, pairs: list[Pair]) -> "torch.cuda.Stream | None":
         """A stream that starts once all the work queued so far, the last optimizer step included, is done."""
         device = next((live.device for _, live in pairs if live.is_cuda), None)
@@ -102,6 +129,19 @@ class Snapshot:
                 buffer.copy_(live, non_blocking=live.is_cuda)
         if stream:
             stream.synchronize()
+
+
+def bytes_for_a_copy(checkpoint: dict[str, Any]) -> int:
+    """Tied weights count once. torch rounds each pinned buffer up to a power of two."""
+    total = 0
+    for tensor in {address_of(tensor) or id(tensor): tensor for tensor in tensors_in(checkpoint)}.values():
+        size = tensor.numel() * tensor.element_size()
+        total += 1 << (size - 1).bit_length() if size and _needs_pinning(tensor) else size
+    return total
+
+
+def _needs_pinning(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda
 
 
 def _as_bytes(tensor: torch.Tensor) -> Any:

@@ -10,8 +10,9 @@ from typing import Any
 
 from rich.filesize import decimal
 
+from expmgr.checkpoints import retries
 from expmgr.checkpoints.files import write_state
-from expmgr.checkpoints.snapshot import Snapshot, StateMovedError
+from expmgr.checkpoints.snapshot import NoRoomError, Snapshot, StateMovedError
 from expmgr.console import Advance, byte_progress
 from expmgr.errors import ExpmgrError
 from expmgr.runs.attempt import ActiveAttempt
@@ -21,7 +22,11 @@ from expmgr.state.trees import portable, size_of
 
 log = logging.getLogger(__name__)
 
-MOST_FAILURES = 3
+# No later save makes up for one of these, so it is tried again at once and not at a later step.
+_LAST_SAVES = ("notice", "final")
+# An estimate of a save's time is multiplied by this wherever being late would lose the save.
+_CAUTION = 1.5
+_TICK_SECONDS = 0.05
 
 Write = Callable[[], dict[str, FileDigest]]
 
@@ -43,6 +48,8 @@ class CheckpointWriter:
         self.in_flight: Manifest | None = None
         self._snapshot = Snapshot()
         self._pending: Future[Manifest | None] | None = None
+        self._retrying: str | None = None  # the name of a last save that has been tried
+        self._storage_failed = False  # in the last try: only such a fault passes with time
         self._abandon = self._said_no_room = self._copy_all_at_once = False
 
     def wait(self) -> None:
@@ -56,7 +63,7 @@ class CheckpointWriter:
         """On a notice, drop an older save that is under way, unless it is wanted or a new one would be too late."""
         older = self.in_flight
         replaceable = older and older.position < position and older.reason == "periodic" and not older.milestone
-        self._abandon = bool(replaceable and seconds_left > 1.5 * self.seconds)
+        self._abandon = bool(replaceable and seconds_left > _CAUTION * self.seconds)
         self.wait()
         self._abandon = False
 
@@ -69,12 +76,10 @@ class CheckpointWriter:
         ``wait_until_copied``.
         """
         size, began = size_of(checkpoint), time.monotonic()
-        if late is None or not self._has_room_for_a_copy(size):
+        if late is None or (copy := self._take_snapshot(checkpoint, size, late)) is None:
             done: Future[Manifest | None] = Future()
-            with byte_progress(f"Saving {draft.name}", size) as advance:
-                done.set_result(self.commit(draft, trained, lambda: self._write(draft, checkpoint, size, advance)))
+            done.set_result(self._write_in_foreground(draft, checkpoint, trained, size))
             return done
-        copy = self._snapshot.take(checkpoint, () if self._copy_all_at_once else late)
 
         def check_wanted(_: int) -> None:
             if self._abandon:
@@ -90,6 +95,13 @@ class CheckpointWriter:
         return self._pending
 
     def commit(self, draft: Manifest, trained: float, write: Write, began: float | None = None) -> Manifest | None:
+        """One try. If it repeats a last save that has failed, it first waits for the fault to pass."""
+        if draft.name == self._retrying and self.failures:
+            self._pause()
+        elif draft.reason in _LAST_SAVES:  # it gets all its tries, whatever became of the periodic saves before it
+            if self.failures >= retries.MOST_FAILURES:
+                self.fatal = None
+            self._retrying, self.failures = draft.name, 0
         began = began or time.monotonic()
         try:
             parent = self.newest.name if self.newest else None
@@ -105,31 +117,67 @@ class CheckpointWriter:
         finally:
             self.in_flight, self.last_try = None, time.monotonic()
 
-    def _has_room_for_a_copy(self, size: int) -> bool:
-        if not (fits := self._snapshot.fits(size)) and not self._said_no_room:
-            self._said_no_room = True
-            log.warning("There is no memory for a copy of the state (%s), so saves pause training.", decimal(size))
-        return fits
+    def _write_in_foreground(
+        self, draft: Manifest, checkpoint: dict[str, Any], trained: float, size: int
+    ) -> Manifest | None:
+        def write() -> dict[str, FileDigest]:
+            with byte_progress(f"Saving {draft.name}", size) as advance:
+                return self._write(draft, checkpoint, size, advance)
+
+        while True:
+            manifest = self.commit(draft, trained, write)
+            if manifest or self.fatal or draft.reason not in _LAST_SAVES:
+                return manifest
+
+    def _take_snapshot(self, checkpoint: dict[str, Any], size: int, late: Collection[str]) -> dict[str, Any] | None:
+        try:
+            return self._snapshot.take(checkpoint, () if self._copy_all_at_once else late)
+        except NoRoomError as error:
+            if not self._said_no_room:
+                self._said_no_room = True
+                message = "There is no memory for a copy of the state (%s), so saves pause training: %s."
+                log.warning(message, decimal(size), error)
+            return None
+
+    def _pause(self) -> None:
+        """In ticks, since a notice may come meanwhile and shorten it."""
+        while self._storage_failed:
+            left = self.last_try + retries.pause_after(self.failures, self._spare_seconds()) - time.monotonic()
+            if left <= 0 or self._attempt.taken_over:
+                return
+            time.sleep(min(left, _TICK_SECONDS))
+
+    def _spare_seconds(self) -> float:
+        return time.monotonic() - self.last_try + self._attempt.storage.seconds_left() - _CAUTION * self.seconds
 
     def _write(self, draft: Manifest, checkpoint: dict[str, Any], size: int, advance: Advance) -> dict[str, FileDigest]:
+        self._attempt.check_still_owner()  # or this would begin to rebuild a deleted folder
         key = f"{CHECKPOINTS}/{draft.name}/{STATE_FILE}"
         return {STATE_FILE: write_state(self._attempt.storage, key, portable(checkpoint), size, advance)}
 
     def _failed(self, draft: Manifest, error: Exception) -> None:
-        with suppress(OSError, ExpmgrError):
-            self._attempt.check_still_owner()  # a new owner may have accepted it
+        self.last_try = time.monotonic()
+        with suppress(OSError):
             self._attempt.discard(draft.name)
+        try:
+            if self._attempt.taken_over:  # then that is the cause, whatever the write ran into
+                self._attempt.check_still_owner()
+        except ExpmgrError as loss:
+            error = loss
         if isinstance(error, _AbandonedError):
             return
         if isinstance(error, ExpmgrError):
             self.fatal = error
             return
-        if isinstance(error, StateMovedError):
+        cause = str(error) or type(error).__name__
+        if moved := isinstance(error, StateMovedError):
             self._copy_all_at_once = True
-            error = OSError("the optimizer's state changed outside its step, so from now on it is copied at once")
-        self.failures, cause = self.failures + 1, str(error) or type(error).__name__
-        self._attempt.warn(f"Saving {draft.name} failed: {cause}. The earlier checkpoints are kept.")
-        if self.failures >= MOST_FAILURES:
+            cause = "the optimizer's state changed outside its step, so from now on it is copied at once"
+        self.failures, self._storage_failed = self.failures + 1, isinstance(error, OSError)
+        message = f"Saving {draft.name} failed: {cause}. The earlier checkpoints are kept."
+        self._attempt.warn(message, None if moved else error)
+        may_wait = self._storage_failed and draft.reason in _LAST_SAVES
+        if not retries.is_worth_another_try(self.failures, self._spare_seconds() if may_wait else 0.0):
             self.fatal = ExpmgrError(
                 f"{self.failures} saves in a row have failed, the last with: {cause}. "
                 f"Make room in {self._attempt.storage.url} or mend the cause, then launch the same command again."

@@ -1,5 +1,6 @@
 """Retention from outside an attempt. It decides only among checkpoints that a good, newer one has superseded."""
 
+import logging
 import time
 import uuid
 from dataclasses import dataclass, replace
@@ -12,6 +13,9 @@ from expmgr.runs.folder import PRUNES, RunFolder
 from expmgr.runs.manifest import MANIFEST_FILE, STATE_FILE, Manifest, parse_name
 from expmgr.runs.records import ACCEPTS_FILE, attempt_folder, encode
 from expmgr.runs.retention import KeepMilestones, KeepUploaded, Rule, rules_for, superseded
+from expmgr.storage import NO_ROOM
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -49,13 +53,33 @@ def plan(run: RunFolder, *, last: int | None, best: int | None, milestones: bool
 
 
 def carry_out(run: RunFolder, plan: PrunePlan) -> None:
-    names = [manifest.name for manifest in plan.remove]
-    if names:  # first, so that a kill leaves nothing that looks like damage
-        run.storage.write(f"{PRUNES}/{uuid.uuid4().hex}.json", encode({"time": time.time(), "names": names}))
     for name in plan.debris:
         run.storage.clear_partial(f"{CHECKPOINTS}/{name}")
-    for name in [*names, *plan.debris]:
         remove_checkpoint(run.storage, name)
+    names = [manifest.name for manifest in plan.remove]
+    # The record comes first, so that a kill leaves nothing that looks like damage. On a full disk it comes as soon as
+    # there is room for it.
+    recorded = not names or _record(run, names)
+    for name in names:
+        remove_checkpoint(run.storage, name)
+        recorded = recorded or _record(run, names)
+    if not recorded:
+        log.warning(
+            "%s still has no room for a record of what was removed, so `expmgr verify` will call these checkpoints "
+            "gone until the run's next save. Free more space before you launch it.",
+            run.storage.url,
+        )
+
+
+def _record(run: RunFolder, names: list[str]) -> bool:
+    """False if there is no room."""
+    try:
+        run.storage.write(f"{PRUNES}/{uuid.uuid4().hex}.json", encode({"time": time.time(), "names": names}))
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
+        return False
+    return True
 
 
 def _refuse_while_starting(run: RunFolder) -> None:

@@ -3,17 +3,29 @@
 import logging
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 import yaml
 
 from expmgr.config.secrets import Secrets
-from expmgr.errors import TakenOverError
+from expmgr.errors import RunDeletedError, TakenOverError
 from expmgr.runs import ownership
 from expmgr.runs.catalog import CHECKPOINTS, Catalog, remove_checkpoint
 from expmgr.runs.journal import Journal
 from expmgr.runs.manifest import MANIFEST_FILE, Manifest
-from expmgr.runs.records import ACCEPTS_FILE, CONFIG_FILE, HEARTBEAT_FILE, STOP_FILE, attempt_folder, encode, read_json
+from expmgr.runs.records import (
+    ACCEPTS_FILE,
+    CONFIG_FILE,
+    HEARTBEAT_FILE,
+    OWNER_FILE,
+    STOP_FILE,
+    attempt_folder,
+    encode,
+    read_json,
+    read_owner,
+)
 from expmgr.runs.retention import KeepUploaded, rules_for, superseded
 from expmgr.runs.spec import RunSpec
 from expmgr.storage import Log
@@ -29,7 +41,8 @@ class ActiveAttempt:
         self.storage, self.run_uid, self.number = spec.storage, run_uid, number
         self.journal = Journal(self.storage, number)
         self.kept: list[Manifest] = []
-        self.taken_over = self._noticed = False
+        self._owner = read_owner(self.storage, number)
+        self._superseded = self._deleted = self._noticed = False
         self.trained_to_the_end = False  # and the final checkpoint, if there is to be one, is committed
         self.inexact_reasons: list[str] = []
         self._spec, self._upload_seconds = spec, upload_seconds
@@ -38,6 +51,11 @@ class ActiveAttempt:
         self._log = _LogFile(self.storage.open_log(f"{self._folder}/log", ".txt"), spec.secrets)
         self._closing = threading.Event()
         self._heartbeat: threading.Thread | None = None
+
+    @property
+    def taken_over(self) -> bool:
+        """Whether the run has been found to be a later attempt's, or deleted. Asks the storage nothing."""
+        return self._superseded or self._deleted
 
     @property
     def has_committed(self) -> bool:
@@ -80,21 +98,31 @@ class ActiveAttempt:
             self.warn(f"Older checkpoints could not be removed, and will be after the next save: {error}")
 
     def discard(self, name: str) -> None:
-        """Remove what a failed or abandoned save has left."""
-        remove_checkpoint(self.storage, name)
+        """Remove what a failed or abandoned save has left, unless another owner may be using that name."""
+        self._look_for_loss()
+        if not self.taken_over or self._is_deleted_and_unclaimed():
+            remove_checkpoint(self.storage, name)
 
     def check_still_owner(self) -> None:
-        self.taken_over = self.taken_over or ownership.is_taken_over(self.storage, self.number)
-        if self.taken_over:
+        self._look_for_loss()
+        if self._deleted:
+            raise RunDeletedError(
+                f"{self.storage.url} was deleted or moved while this attempt was training, so it stops and saves "
+                "nothing. Put the folder back to resume the run; without it, the same command starts a new one."
+            )
+        if self._superseded:
             raise TakenOverError(
                 f"Attempt {self.number + 1} has taken {self._spec.label} over while this one was silent. "
                 "This one stops, and what it trained since is dropped."
             )
 
-    def warn(self, message: str) -> None:
-        """For trouble that history should show."""
-        log.warning("%s", message)
-        self.journal.event("warning", message=self._spec.secrets.scrub(message))
+    def warn(self, message: str, error: BaseException | None = None) -> None:
+        """For trouble that history should show. The error's traceback goes to stderr and the attempt's log."""
+        scrub = self._spec.secrets.scrub
+        self.journal.event("warning", message=scrub(message))
+        # Not as exc_info, which other handlers would print with its secrets.
+        lines = [message, "".join(traceback.format_exception(error)).rstrip()] if error else [message]
+        log.warning("%s", scrub("\n".join(lines)))
 
     def inexact(self, reason: str) -> None:
         """Name, once, a cause for which this run may not end as an uninterrupted one would."""
@@ -121,6 +149,21 @@ class ActiveAttempt:
         self._sync()
         self._log.detach()
         self.journal.close()
+        with suppress(OSError):
+            if self._is_deleted_and_unclaimed():  # a heartbeat that crossed the deletion has made folders again
+                self._spec.root.child(self._spec.name).delete(f"{self._spec.id}/{self._folder}/{HEARTBEAT_FILE}")
+
+    def _look_for_loss(self) -> None:
+        """Several threads call this, so it only ever sets a flag."""
+        if not self.taken_over:
+            if ownership.is_claim_gone(self.storage, self.number, self._owner):
+                self._deleted = True
+            elif ownership.is_taken_over(self.storage, self.number):
+                self._superseded = True
+
+    def _is_deleted_and_unclaimed(self) -> bool:
+        claims = (f"{attempt_folder(number)}/{OWNER_FILE}" for number in (self.number, self.number + 1))
+        return self._deleted and not any(map(self.storage.exists, claims))
 
     def _prune(self) -> None:
         rules = rules_for(self._spec.settings.checkpoint.keep)
@@ -139,7 +182,9 @@ class ActiveAttempt:
         while not self._closing.wait(ownership.heartbeat_seconds(self.storage)) and not self.taken_over:
             beats += 1
             try:
-                self.taken_over = ownership.is_taken_over(self.storage, self.number)
+                self._look_for_loss()
+                if self._deleted:
+                    return
                 if read_json(self.storage, f"{self._folder}/{STOP_FILE}") is not None:
                     on_stop_request()
                 self.storage.write(f"{self._folder}/{HEARTBEAT_FILE}", encode({"time": time.time()}))
@@ -151,8 +196,10 @@ class ActiveAttempt:
 
     def _sync(self) -> None:
         try:
-            self.journal.sync()
-            self._log.file.sync()
+            # In a bucket each sync makes a file, which would bring a part of a deleted run back.
+            if not (self._deleted or ownership.is_claim_gone(self.storage, self.number, self._owner)):
+                self.journal.sync()
+                self._log.file.sync()
         except OSError as error:
             log.warning("The journal of attempt %d is incomplete: %s", self.number, error)
 

@@ -11,6 +11,7 @@ from expmgr.console import Advance, byte_progress
 from expmgr.errors import DamagedCheckpointError
 from expmgr.runs.manifest import FileDigest, Manifest
 from expmgr.storage import Sink, Storage
+from expmgr.storage.nfs import retry_stale
 
 # A file's digest is that of its blocks' digests, so that every core can check a part. This size is part of the format.
 BLOCK_BYTES = 32 << 20
@@ -52,10 +53,10 @@ def digest_file(path: Path, advance: Advance = lambda _: None) -> FileDigest:
                 hashed.update(buffer[:length])
         return hashed.digest()
 
-    size, digests = path.stat().st_size, list[bytes]()
+    size, digests = retry_stale(path.stat).st_size, list[bytes]()
     pool = ThreadPoolExecutor(_READERS)
     try:
-        for digest in pool.map(digest_block, range(0, size, BLOCK_BYTES)):
+        for digest in pool.map(lambda start: retry_stale(lambda: digest_block(start)), range(0, size, BLOCK_BYTES)):
             advance(min(BLOCK_BYTES, size - len(digests) * BLOCK_BYTES))
             digests.append(digest)
     finally:

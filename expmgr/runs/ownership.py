@@ -1,6 +1,7 @@
 """One writer for a run, with nothing but create-only files: whoever makes the next attempt's owner file has it."""
 
 import logging
+import math
 import os
 import socket
 import time
@@ -39,7 +40,7 @@ def heartbeat_seconds(run: Storage) -> float:
 
 def process_mark(pid: int) -> str:
     """The kernel boot and pid namespace, then the start time: a pid alone is reused, and means nothing in a pod."""
-    return f"{_pid_space()} {psutil.Process(pid).create_time() - psutil.boot_time():.2f}"
+    return f"{_pid_space()} {_seconds_from_boot_to_start(pid):.2f}"
 
 
 def is_known_dead(owner: Owner) -> bool:
@@ -49,13 +50,14 @@ def is_known_dead(owner: Owner) -> bool:
         return psutil.Process(owner.pid).status() == psutil.STATUS_ZOMBIE or process_mark(owner.pid) != owner.process
     except psutil.NoSuchProcess:
         return True
-    except psutil.AccessDenied:
+    except (psutil.AccessDenied, ValueError, OverflowError):  # the last two for a number that is no pid
         return False
 
 
 def last_heartbeat(run: Storage, number: int, owner: Owner) -> float:
     beat = (read_json(run, f"{attempt_folder(number)}/{HEARTBEAT_FILE}") or {}).get("time")
-    return beat if isinstance(beat, float) else owner.started
+    stamps = (stamp for stamp in (beat, owner.started) if isinstance(stamp, float) and math.isfinite(stamp))
+    return next(stamps, 0.0)
 
 
 def describe(owner: Owner) -> str:
@@ -106,11 +108,26 @@ def try_claim(run: Storage, number: int, owner: Owner) -> bool:
 
 
 def is_taken_over(run: Storage, number: int) -> bool:
+    return run.exists(f"{attempt_folder(number + 1)}/{OWNER_FILE}")
+
+
+def is_claim_gone(run: Storage, number: int, owner: Owner | None) -> bool:
+    """Whether the attempt's owner file was deleted, or is now that of a new run in the same place.
+
+    One that is only garbled still stands.
+    """
+    if (found := read_owner(run, number)) is None:
+        return not run.exists(f"{attempt_folder(number)}/{OWNER_FILE}")
+    return owner is not None and (found.started, found.pid) != (owner.started, owner.pid)
+
+
+def _seconds_from_boot_to_start(pid: int) -> float:
+    """psutil reckons by the wall clock, and setting that would make a live owner look like another process."""
     try:
-        run.read(f"{attempt_folder(number + 1)}/{OWNER_FILE}")
-    except FileNotFoundError:
-        return False
-    return True
+        ticks = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19]
+    except (OSError, IndexError):
+        return psutil.Process(pid).create_time() - psutil.boot_time()
+    return int(ticks) / os.sysconf("SC_CLK_TCK")
 
 
 def _pid_space() -> str:

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from expmgr.errors import ExpmgrError
-from expmgr.storage.base import Log, Sink, Storage
+from expmgr.storage.base import NO_ROOM, Log, Sink, Storage
 from expmgr.storage.folder import Folder
 
-__all__ = ["Log", "Sink", "Storage", "open_storage"]
+__all__ = ["NO_ROOM", "Log", "Sink", "Storage", "open_storage"]
 
 
 def open_storage(location: str | Path) -> Storage:

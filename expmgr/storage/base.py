@@ -1,11 +1,14 @@
 """What the rest of expmgr may ask of a place to keep files: nothing that S3 cannot do."""
 
+import errno
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Protocol
 
 from expmgr.console import Advance
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Sink(Protocol):
@@ -17,7 +20,7 @@ class Log(Protocol):
     """An append-only stream, stored as the segments ``000001<suffix>``, ``000002<suffix>``... Thread-safe."""
 
     def append(self, data: bytes) -> None:
-        """Never waits for the network. One call's data is not split between segments."""
+        """Is not held up by a slow storage. One call's data is not split between segments."""
 
     def sync(self) -> None:
         """Make all that was appended durable. After an error the data is kept for the next call."""
@@ -43,10 +46,13 @@ class Storage(Protocol):
     def child(self, key: str) -> "Storage": ...
 
     def check_writable(self) -> None:
-        """Raise an ``OSError`` whose text a user can act on. Leaves nothing behind."""
+        """Unless a run can be kept here, raise an ``OSError`` whose text a user can act on. Leaves nothing behind."""
 
     def read(self, key: str, start: int = 0) -> bytes:
         """The file from byte ``start``, which is below its size or 0, to its end."""
+
+    def exists(self, key: str) -> bool:
+        """For a small file that another machine may have made a moment ago. No cache has a say."""
 
     def size(self, key: str) -> int | None:
         """None where there is no such file."""
@@ -79,3 +85,6 @@ class Storage(Protocol):
 
     def give_up_at(self, deadline: float | None) -> None:
         """Bound every retry and wait, those under way too, by this ``time.time()``. Shared with all children."""
+
+    def seconds_left(self) -> float:
+        """Until that deadline, or infinity."""

@@ -3,47 +3,59 @@
 import errno
 import os
 import re
-import secrets
-import tempfile
-import threading
+import stat
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import BinaryIO, TypeVar
 
 from expmgr.console import Advance
+from expmgr.storage import nfs
+from expmgr.storage.appended_file import AppendedFile
 from expmgr.storage.base import Sink
+from expmgr.storage.deadline import Deadline
 from expmgr.storage.direct_file import BUFFER_BYTES, DirectFile
+from expmgr.storage.mounts import check_mount, partial_path, rename_if_absent, sync_folder
+
+Result = TypeVar("Result")
+Publish = Callable[[Path, Path], None]
 
 _PARTIAL = re.compile(r"\..+\.[0-9a-f]{8}\.expmgr-partial")
 
 
 class Folder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, deadline: Deadline | None = None) -> None:
         self.local_path = Path(os.path.abspath(path))
         self.url = str(self.local_path)
+        self._deadline = deadline or Deadline()
 
     def child(self, key: str) -> "Folder":
-        return Folder(self.local_path / key)
+        return Folder(self.local_path / key, self._deadline)
 
     def check_writable(self) -> None:
         existing = next(path for path in (self.local_path, *self.local_path.parents) if os.path.lexists(path))
-        try:
-            with tempfile.TemporaryFile(dir=existing):
-                pass
-        except OSError as error:
-            raise OSError(f"no file can be made in {existing} ({error.strerror})") from error
+        check_mount(existing, self._deadline)
 
     def read(self, key: str, start: int = 0) -> bytes:
-        try:
-            with open(f"{self.url}/{key}", "rb") as file:
+        def read_from_start(path: str) -> bytes:
+            with open(path, "rb") as file:
                 file.seek(start)
                 return file.read()
+
+        try:
+            return self._look_up(key, read_from_start)
         except (NotADirectoryError, IsADirectoryError):
             raise FileNotFoundError(errno.ENOENT, "No such file", f"{self.url}/{key}") from None
 
+    def exists(self, key: str) -> bool:
+        return self._retry(lambda: nfs.is_listed(self.local_path, key))
+
     def size(self, key: str) -> int | None:
-        path = self.local_path / key
-        return path.stat().st_size if path.is_file() else None
+        try:
+            status = self._look_up(key, os.stat)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return status.st_size if stat.S_ISREG(status.st_mode) else None
 
     def files(self, folder: str) -> dict[str, int]:
         sizes: dict[str, int] = {}
@@ -53,7 +65,7 @@ class Folder:
                 sizes |= {f"{entry.name}/{key}": size for key, size in inside.items()}
             elif not _PARTIAL.fullmatch(entry.name):
                 with suppress(FileNotFoundError):
-                    sizes[entry.name] = entry.stat().st_size
+                    sizes[entry.name] = self._look_up(f"{folder}/{entry.name}", os.stat).st_size
         return sizes
 
     def folders(self, folder: str) -> list[str]:
@@ -63,24 +75,27 @@ class Folder:
         return nullcontext(self.local_path / folder)
 
     def write(self, key: str, data: bytes) -> None:
-        with self._publishing(key, os.replace) as file:
-            file.write(data)
+        self._retry(lambda: self._put(key, data, os.replace))
 
     def create(self, key: str, data: bytes) -> None:
-        with self._publishing(key, _link) as file:
-            file.write(data)
+        self._retry(lambda: self._put(key, data, rename_if_absent))
 
     def stream(self, key: str, size_hint: int = 0) -> AbstractContextManager[Sink]:
         return self._publishing(key, os.replace, large=size_hint > BUFFER_BYTES)
 
-    def open_log(self, folder: str, suffix: str) -> "_AppendedFile":
-        return _AppendedFile(self.local_path / folder / f"000001{suffix}")
+    def open_log(self, folder: str, suffix: str) -> AppendedFile:
+        path = self.local_path / folder
+        self._retry(lambda: _make_folder(path))
+        log = self._retry(lambda: AppendedFile(path / f"000001{suffix}", self._deadline))
+        self._retry(lambda: sync_folder(path))
+        return log
 
     def delete(self, key: str) -> None:
-        (self.local_path / key).unlink(missing_ok=True)
+        self._retry(lambda: (self.local_path / key).unlink(missing_ok=True))
         with suppress(OSError):
             for parent in Path(key).parents[:-1]:
-                (self.local_path / parent).rmdir()
+                with suppress(FileNotFoundError):
+                    (self.local_path / parent).rmdir()
 
     def clear_partial(self, folder: str) -> None:
         for entry in self._entries(folder):
@@ -90,88 +105,58 @@ class Folder:
                 self.delete(f"{folder}/{entry.name}".lstrip("/"))
 
     def give_up_at(self, deadline: float | None) -> None:
-        """Nothing here retries."""
+        self._deadline.move_to(deadline)
+
+    def seconds_left(self) -> float:
+        return self._deadline.seconds_left()
+
+    def _retry(self, operation: Callable[[], Result]) -> Result:
+        return nfs.retry_stale(operation, self._deadline)
+
+    def _look_up(self, key: str, operation: Callable[[str], Result]) -> Result:
+        return nfs.look_up(f"{self.url}/{key}", operation, self._deadline)
 
     def _entries(self, folder: str) -> list[os.DirEntry[str]]:
-        try:
-            with os.scandir(f"{self.url}/{folder}") as entries:
+        def scan(path: str) -> list[os.DirEntry[str]]:
+            with os.scandir(path) as entries:
                 return list(entries)
+
+        try:
+            return self._look_up(folder, scan)
         except (FileNotFoundError, NotADirectoryError):
             return []
 
+    def _put(self, key: str, data: bytes, publish: Publish) -> None:
+        with self._publishing(key, publish) as file:
+            file.write(data)
+
     @contextmanager
-    def _publishing(self, key: str, publish: Callable[[Path, Path], None], large: bool = False) -> Iterator[Sink]:
+    def _publishing(self, key: str, publish: Publish, large: bool = False) -> Iterator[Sink]:
         path = self.local_path / key
-        partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.expmgr-partial")
-        _make_folder(path.parent)
+        partial = partial_path(path)
+
+        def open_partial() -> BinaryIO:
+            _make_folder(path.parent)
+            return partial.open("wb")
+
         try:
             with (
-                partial.open("xb") as plain,
+                self._retry(open_partial) as plain,
                 closing(DirectFile(plain.fileno())) if large else nullcontext(plain) as file,
             ):
                 yield file
                 file.flush()
                 os.fsync(plain.fileno())
-            publish(partial, path)
+            self._retry(lambda: publish(partial, path))
         finally:
-            self.delete(str(partial.relative_to(self.local_path)))
-        _sync_folder(path.parent)
-
-
-class _AppendedFile:
-    """Unbuffered, so that a killed process loses nothing."""
-
-    def __init__(self, path: Path) -> None:
-        _make_folder(path.parent)
-        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-        _sync_folder(path.parent)
-        self._unwritten = bytearray()
-        self._lock = threading.RLock()
-
-    def append(self, data: bytes) -> None:
-        with self._lock, suppress(OSError):  # a full disk is reported by sync
-            self._unwritten += data
-            self._drain()
-
-    def sync(self) -> None:
-        with self._lock:
-            self._drain()
-        os.fsync(self._descriptor)
-
-    def close(self) -> None:
-        with self._lock:
-            os.close(self._descriptor)
-            self._descriptor = -1
-
-    def _drain(self) -> None:
-        while self._unwritten:
-            del self._unwritten[: os.write(self._descriptor, self._unwritten)]
-
-
-def _link(partial: Path, path: Path) -> None:
-    try:
-        os.link(partial, path)
-    except OSError as error:
-        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
-            raise
-        # SMB and most FUSE mounts have no hard links: reserve the name, then fill it.
-        path.touch(exist_ok=False)
-        os.replace(partial, path)
+            with suppress(OSError):  # it must not hide the write's own outcome, and the next attempt clears it
+                self.delete(str(partial.relative_to(self.local_path)))
+        self._retry(lambda: sync_folder(path.parent))
 
 
 def _make_folder(path: Path) -> None:
     if not path.is_dir():
         _make_folder(path.parent)
-        path.mkdir(exist_ok=True)
-        _sync_folder(path.parent)
-
-
-def _sync_folder(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems cannot sync a folder
-            raise
-    finally:
-        os.close(descriptor)
+        with suppress(FileExistsError):
+            path.mkdir()
+        sync_folder(path.parent)

@@ -1,11 +1,9 @@
 """Storage in an S3 bucket, or in any store that speaks its protocol and honours create-only writes."""
 
 import copy
-import errno
 import os
 import re
 import secrets
-import tempfile
 import threading
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -14,6 +12,8 @@ from pathlib import Path
 
 from expmgr.console import Advance
 from expmgr.errors import ExpmgrError
+from expmgr.storage.base import NO_ROOM
+from expmgr.storage.downloads import download_folder
 from expmgr.storage.s3_client import Client, Reply
 from expmgr.storage.s3_transfer import MARKER, Upload, clear_marked, download, is_signed, new_signature
 
@@ -66,6 +66,13 @@ class Bucket:
         end = self._client.run(self._client.download(self._prefix + key, start, None, put))
         return bytes(content[: end - start])
 
+    def exists(self, key: str) -> bool:
+        try:
+            self.read(key)  # a tenth of a listing's price
+        except FileNotFoundError:
+            return False
+        return True
+
     def size(self, key: str) -> int | None:
         # A file sorts before all else that begins with its name. The reply to HEAD would not say what is missing.
         first = next(self._pages(key, MaxKeys=1)).get("Contents", [])
@@ -85,17 +92,16 @@ class Bucket:
 
     @contextmanager
     def local_copy(self, folder: str, sizes: Mapping[str, int], advance: Advance) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory(prefix="expmgr-", ignore_cleanup_errors=True) as temporary:
-            path = Path(temporary)
+        with download_folder() as path:
             try:
                 for name, size in sizes.items():
                     _allocate(path / name, size)
                 self._client.run(download(self._client, self._prefix + _as_prefix(folder), sizes, path, advance))
             except OSError as error:
-                if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                if error.errno not in NO_ROOM:
                     raise
                 raise OSError(
-                    f"{path.parent} has no room for the {sum(sizes.values()):,} bytes of {self.child(folder).url} "
+                    f"{path.parents[1]} has no room for the {sum(sizes.values()):,} bytes of {self.child(folder).url} "
                     f"({error.strerror}). Point TMPDIR at a larger disk."
                 ) from error
             yield path
@@ -108,7 +114,7 @@ class Bucket:
         try:
             self._client.call("put_object", Key=key, Body=bytearray(data), IfNoneMatch="*", Metadata=signature)
         except FileExistsError:  # which is also what a retry hears if the first try went through
-            if not is_signed(self._client, key, signature):
+            if not self._client.run(is_signed(self._client, key, signature)):
                 raise
 
     @contextmanager
@@ -130,6 +136,9 @@ class Bucket:
 
     def give_up_at(self, deadline: float | None) -> None:
         self._client.give_up_at(deadline)
+
+    def seconds_left(self) -> float:
+        return self._client.seconds_left()
 
     def _objects(self, folder: str) -> Iterator[tuple[str, int]]:
         for page in self._pages(_as_prefix(folder)):

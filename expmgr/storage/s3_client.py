@@ -7,10 +7,8 @@ deadline, commit a partial file, and take a missing bucket for a missing file.
 import asyncio
 import errno
 import io
-import math
 import os
 import random
-import time
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -22,8 +20,12 @@ import tenacity
 from botocore import exceptions as boto
 from botocore.parsers import ResponseParserError
 
+from expmgr.storage.deadline import Deadline
+from expmgr.storage.s3_replies import MeteredSession, ReplyMeter, current_meter
+
 Reply = dict[str, Any]
 Result = TypeVar("Result")
+OnSilence = Callable[[], None] | None
 
 _OUTAGE_SECONDS = 120.0
 _FIRST_CONTACT_SECONDS = 5.0  # an endpoint that has never answered is more likely misspelt than down
@@ -31,6 +33,7 @@ _MIN_TRIES = 3
 _BACKOFF = tenacity.wait_exponential(multiplier=0.1, max=2)
 _STALL_SECONDS = 20.0
 _HURRIED_STALL_SECONDS = 3.0
+_WORKING_SECONDS = 900.0  # for a request that the server may be silently working on
 _TICK_SECONDS = 0.1
 _CHUNK_BYTES = 1 << 20
 
@@ -44,6 +47,7 @@ _BROKEN_TRANSFER = (
     TimeoutError,
 )
 _TRY_AGAIN_CODES = {"RequestTimeout", "SlowDown", "IncompleteBody", "ConditionalRequestConflict", "OperationAborted"}
+_NO_ROOM_CODES = {"QuotaExceeded", "XMinioAdminBucketQuotaExceeded", "XMinioStorageFull"}
 _BAD_CREDENTIALS_CODES = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken"}
 _CREDENTIALS_HINT = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, or give the machine a role."
 
@@ -60,12 +64,16 @@ class Client:
 
     def __init__(self, bucket: str) -> None:
         self.bucket = bucket
-        self._deadline = math.inf
+        self._deadline = Deadline()
         self._answered = self._gave_up = False
 
     def give_up_at(self, deadline: float | None) -> None:
         """Past the deadline a transfer that still moves goes on, since the kill may come late or never."""
-        self._deadline, self._gave_up = math.inf if deadline is None else deadline, False
+        self._deadline.move_to(deadline)
+        self._gave_up = self._gave_up and self.seconds_left() <= 0
+
+    def seconds_left(self) -> float:
+        return self._deadline.seconds_left()
 
     def start(self, work: Coroutine[Any, Any, Result]) -> Future[Result]:
         return asyncio.run_coroutine_threadsafe(work, _filesystem().loop)
@@ -80,8 +88,11 @@ class Client:
     def call(self, operation: str, **arguments: Any) -> Reply:
         return self.run(self.request(operation, **arguments))
 
-    async def request(self, operation: str, **arguments: Any) -> Reply:
-        """A ``Body`` is a ``bytearray``, or a ``BytesIO`` whose position shows how the upload moves."""
+    async def request(self, operation: str, on_silence: OnSilence = None, **arguments: Any) -> Reply:
+        """A ``Body`` is a ``bytearray``, or a ``BytesIO`` whose position shows how the upload moves.
+
+        With ``on_silence``, a request that seems stalled is not cut short while there is time, and that is called.
+        """
         body = arguments.get("Body")
 
         async def send(s3: Any) -> Reply:
@@ -91,7 +102,7 @@ class Client:
             return reply
 
         progress = body.tell if isinstance(body, io.BytesIO) else lambda: 0
-        return await self._persist(send, progress, arguments.get("Key", arguments.get("Prefix", "")))
+        return await self._persist(send, progress, arguments.get("Key", arguments.get("Prefix", "")), on_silence)
 
     async def download(self, key: str, start: int, end: int | None, put: Callable[[bytes, int], object]) -> int:
         """Call ``put(data, offset)`` up to ``end``, and return the offset reached. A retry begins at ``start``."""
@@ -110,7 +121,13 @@ class Client:
 
         return await self._persist(receive, lambda: offset, key)
 
-    async def _persist(self, work: Callable[[Any], Awaitable[Result]], progress: Callable[[], int], key: str) -> Result:
+    async def _persist(
+        self,
+        work: Callable[[Any], Awaitable[Result]],
+        progress: Callable[[], int],
+        key: str,
+        on_silence: OnSilence = None,
+    ) -> Result:
         url = f"s3://{self.bucket}/{key}"
         if self._gave_up:
             raise OSError(f"{url}: the bucket was failing when the grace period ran out.")
@@ -121,27 +138,39 @@ class Client:
             reraise=True,
         )
         endpoint = "the S3 endpoint"
-        try:
-            s3 = await _filesystem().set_session()
+
+        async def connect_and_work() -> Result:
+            nonlocal endpoint
+            s3 = await _filesystem().set_session()  # which may ask a server for credentials, and so may stall too
             endpoint = s3.meta.endpoint_url
+            return await work(s3)
+
+        try:
             async for attempt in retrying:
                 with attempt:
-                    result = await self._unless_stalled(work(s3), progress, attempt.retry_state.attempt_number)
+                    tries = attempt.retry_state.attempt_number
+                    result = await self._unless_stalled(connect_and_work(), progress, tries, on_silence)
         except (boto.BotoCoreError, boto.ClientError, ValueError, *_BROKEN_TRANSFER) as error:
-            self._gave_up = self._gave_up or (_is_transient(error) and self._seconds_left() <= 0)
+            self._gave_up = self._gave_up or (_is_transient(error) and self.seconds_left() <= 0)
             raise self._explain(error, url, endpoint) from error
         return result
 
-    async def _unless_stalled(self, work: Awaitable[Result], progress: Callable[[], int], tries: int) -> Result:
+    async def _unless_stalled(
+        self, work: Awaitable[Result], progress: Callable[[], int], tries: int, on_silence: OnSilence
+    ) -> Result:
         """Socket timeouts would miss a blocked upload, and cannot shrink when a notice comes."""
+        current_meter.set(meter := ReplyMeter())
         task = asyncio.ensure_future(work)
-        seen, silence = progress(), 0.0
+        seen, silence = (progress(), 0), 0.0
         try:
             while not (await asyncio.wait([task], timeout=_TICK_SECONDS))[0]:
                 # Counted in ticks, so that time for which this process was suspended is not held against the server.
-                seen, silence = progress(), silence + _TICK_SECONDS if progress() == seen else 0.0
-                if silence > min(_STALL_SECONDS * tries, max(self._seconds_left() / 3, _HURRIED_STALL_SECONDS)):
-                    raise TimeoutError(f"nothing moved for {silence:.0f} s")
+                moved = progress(), meter.received()
+                seen, silence = moved, silence + _TICK_SECONDS if moved == seen else 0.0
+                if silence > min(_STALL_SECONDS * tries, max(self.seconds_left() / 3, _HURRIED_STALL_SECONDS)):
+                    if on_silence is None or silence > _WORKING_SECONDS or self.seconds_left() <= 0:
+                        raise TimeoutError(f"nothing moved for {silence:.0f} s")
+                    on_silence()
         finally:
             task.cancel()
         self._answered = self._answered or isinstance(task.exception(), boto.ClientError | None)
@@ -149,15 +178,12 @@ class Client:
 
     def _pause(self, state: tenacity.RetryCallState) -> float:
         # tenacity's own jitter draws from the global generator, which would change the training beside it.
-        return min(random.SystemRandom().uniform(0, _BACKOFF(state)), max(0, self._seconds_left()))
+        return min(random.SystemRandom().uniform(0, _BACKOFF(state)), max(0, self.seconds_left()))
 
     def _is_hopeless(self, state: tenacity.RetryCallState) -> bool:
         allowed = _OUTAGE_SECONDS if self._answered else _FIRST_CONTACT_SECONDS
         tried_enough = state.attempt_number >= _MIN_TRIES and (state.seconds_since_start or 0) >= allowed
-        return tried_enough or self._seconds_left() <= 0
-
-    def _seconds_left(self) -> float:
-        return self._deadline - time.time()
+        return tried_enough or self.seconds_left() <= 0
 
     def _explain(self, error: Exception, url: str, endpoint: str) -> OSError:
         code, status = _code_and_status(error)
@@ -167,6 +193,8 @@ class Client:
             return FileExistsError(errno.EEXIST, "File exists", url)
         if code == "NoSuchUpload":
             return NoSuchUploadError(f"{url}: the upload was aborted, by a later attempt or by a rule of the bucket.")
+        if code in _NO_ROOM_CODES:
+            return OSError(errno.ENOSPC, f"The bucket is full ({code})", url)
         if code == "NoSuchBucket":
             return OSError(
                 f"there is no bucket {self.bucket} at {endpoint}. Create it, or check its name and AWS_ENDPOINT_URL."
@@ -177,7 +205,7 @@ class Client:
             return PermissionError(f"{endpoint} rejects the AWS credentials ({code}). {_CREDENTIALS_HINT}")
         if status == 403:
             return PermissionError(f"{url}: {error}. Check the credentials, and what the bucket's policy allows them.")
-        if _is_transient(error) and self._seconds_left() <= 0:
+        if _is_transient(error) and self.seconds_left() <= 0:
             return OSError(f"{url}: {endpoint} was still failing when the grace period ran out ({error}).")
         if _is_transient(error):
             return OSError(f"{url}: {endpoint} keeps failing ({error}). Check the network and AWS_ENDPOINT_URL.")
@@ -199,6 +227,7 @@ def _filesystem() -> Any:
     if key not in _filesystems:
         config = {
             "max_pool_connections": 64,
+            "http_session_cls": MeteredSession,
             # The manifest's digests cover a checkpoint from end to end, at a fraction of SHA-256's cost.
             "s3": {"payload_signing_enabled": False},
             "request_checksum_calculation": os.environ.get("AWS_REQUEST_CHECKSUM_CALCULATION", "when_required"),

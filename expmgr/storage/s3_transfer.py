@@ -38,8 +38,8 @@ def new_signature() -> dict[str, str]:
     return {_WRITER: secrets.token_hex(16)}
 
 
-def is_signed(client: Client, key: str, signature: Mapping[str, str]) -> bool:
-    stored = client.call("head_object", Key=key)["Metadata"]
+async def is_signed(client: Client, key: str, signature: Mapping[str, str]) -> bool:
+    stored = (await client.request("head_object", Key=key))["Metadata"]
     return {name.lower(): value for name, value in stored.items()}.get(_WRITER) == signature[_WRITER]
 
 
@@ -72,15 +72,7 @@ class Upload:
             return
         self._send_part()
         parts = [{"PartNumber": number, "ETag": part.result()["ETag"]} for number, part in enumerate(self._parts, 1)]
-        try:
-            self._client.call(
-                "complete_multipart_upload", Key=self._key, UploadId=self._id, MultipartUpload={"Parts": parts}
-            )
-        except NoSuchUploadError:  # which is also what a retry hears if the first try went through
-            with suppress(OSError):
-                if is_signed(self._client, self._key, self._signature):
-                    return
-            raise
+        self._client.run(self._complete(parts))
 
     def close(self) -> None:
         """Leave no parts behind, of this upload or of a second one that a retry has begun."""
@@ -89,6 +81,36 @@ class Upload:
         if self._marker:
             with suppress(OSError):  # the marker stays, for the next attempt
                 clear_marked(self._client, self._marker)
+
+    async def _complete(self, parts: list[Reply]) -> None:
+        """Joining the parts can take minutes, in which some servers send whitespace and others nothing.
+
+        Silence may also be a dead connection. So a silent request stays open, and a second is sent beside it.
+        """
+        silent = asyncio.Event()
+
+        async def ask() -> None:
+            upload = {"Key": self._key, "UploadId": self._id, "MultipartUpload": {"Parts": parts}}
+            try:
+                await self._client.request("complete_multipart_upload", silent.set, **upload)
+            except NoSuchUploadError:  # which is also what a later request hears if an earlier one went through
+                with suppress(OSError):
+                    if await is_signed(self._client, self._key, self._signature):
+                        return
+                raise
+
+        async def ask_again() -> None:
+            await silent.wait()
+            await ask()
+
+        first, second = asyncio.ensure_future(ask()), asyncio.ensure_future(ask_again())
+        try:
+            await asyncio.wait([first, second], return_when=FIRST_COMPLETED)
+            if not second.done() or second.exception():
+                await first
+        finally:
+            first.cancel()
+            second.cancel()
 
     def _send_part(self) -> None:
         if self._id is None:

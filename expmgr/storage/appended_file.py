@@ -1,0 +1,112 @@
+"""A log on a file system, written by a thread of its own, so that a slow or hung disk does not hold a step up."""
+
+import errno
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from queue import SimpleQueue
+
+from expmgr.storage.deadline import Deadline
+from expmgr.storage.nfs import retry_stale
+
+# A disk that keeps up is given a moment to take each line, so that a kill loses none. These bound what that may cost.
+_LONGEST_WAIT = 0.05
+_SHARE_OF_TIME = 0.005
+_MOST_CREDIT = 0.25
+
+
+class AppendedFile:
+    def __init__(self, path: Path, deadline: Deadline) -> None:
+        self._path, self._deadline, self._pid = path, deadline, os.getpid()
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        self._appended: deque[bytes] = deque()
+        # Kept until it is durable, because what was written through a handle that goes stale may be lost.
+        self._unsynced, self._written = bytearray(), 0
+        self._synced_size, self._stale = os.fstat(self._descriptor).st_size, False
+        self._writing, self._syncing = threading.RLock(), threading.RLock()
+        self._requests: SimpleQueue[threading.Lock | None] = SimpleQueue()  # each is released once it is served
+        self._last_request = threading.Lock()
+        self._credit, self._credited = _MOST_CREDIT, time.monotonic()
+        threading.Thread(target=self._serve, name="expmgr-journal", daemon=True).start()
+
+    def append(self, data: bytes) -> None:
+        if os.getpid() != self._pid:  # a forked loader worker logs too, and has no thread
+            with suppress(OSError):
+                os.write(self._descriptor, data)
+            return
+        self._appended.append(data)
+        keeps_up, request = not self._last_request.locked(), threading.Lock()
+        request.acquire()
+        self._requests.put(request)
+        self._last_request = request
+        if keeps_up:
+            self._give_a_moment(request)
+
+    def sync(self) -> None:
+        with self._syncing:
+            retry_stale(self._sync, self._deadline)
+
+    def close(self) -> None:
+        self._requests.put(None)
+        with self._syncing, self._writing:
+            with suppress(OSError):
+                self._write_out()
+            descriptor, self._descriptor, self._stale = self._descriptor, -1, False
+            with suppress(OSError):  # NFS repeats here what sync has reported
+                os.close(descriptor)
+
+    def _give_a_moment(self, request: threading.Lock) -> None:
+        now = time.monotonic()
+        self._credit = min(self._credit + (now - self._credited) * _SHARE_OF_TIME, _MOST_CREDIT)
+        self._credited = now
+        if self._credit > 0:
+            if request.acquire(timeout=_LONGEST_WAIT):
+                request.release()
+            self._credit -= time.monotonic() - now
+
+    def _serve(self) -> None:
+        while request := self._requests.get():
+            with suppress(OSError):  # a full disk is reported by sync
+                self._write_out()
+            request.release()
+
+    def _sync(self) -> None:
+        with self._writing:
+            self._write_out()
+            descriptor, length = self._descriptor, self._written
+        with self._noting_staleness():
+            os.fsync(descriptor)
+        with self._writing:
+            if self._stale or descriptor != self._descriptor:
+                raise OSError(errno.ESTALE, os.strerror(errno.ESTALE), str(self._path))
+            del self._unsynced[:length]
+            self._written, self._synced_size = self._written - length, self._synced_size + length
+
+    def _write_out(self) -> None:
+        with self._writing, self._noting_staleness():
+            if self._stale:
+                self._reopen()
+            while self._appended:
+                self._unsynced += self._appended.popleft()
+            while self._written < len(self._unsynced):
+                self._written += os.write(self._descriptor, self._unsynced[self._written :])
+
+    def _reopen(self) -> None:
+        """Does not create the file: one that was deleted stays so."""
+        stale, self._descriptor = self._descriptor, os.open(self._path, os.O_WRONLY | os.O_APPEND)
+        with suppress(OSError):
+            os.close(stale)
+        arrived = os.fstat(self._descriptor).st_size - self._synced_size
+        self._written, self._stale = max(0, min(arrived, self._written)), False
+
+    @contextmanager
+    def _noting_staleness(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._stale = self._stale or error.errno == errno.ESTALE
+            raise

@@ -1,0 +1,78 @@
+"""Getting true answers from a network file system, whose client remembers handles and absent files.
+
+A handle goes stale when another host replaces the file. "No such file" is remembered for up to a minute, or until the
+folder is opened again. On a local disk none of this ever waits.
+"""
+
+import errno
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from expmgr.storage.deadline import Deadline
+
+Result = TypeVar("Result")
+
+_STALE_SECONDS = 5.0
+_HIDDEN_SECONDS = 65.0  # longer than a client's default for remembering that a file is absent
+_LONGEST_PAUSE = 0.5
+
+
+class _HiddenError(OSError):
+    """A folder lists a file that cannot be opened yet."""
+
+
+def retry_stale(operation: Callable[[], Result], deadline: Deadline | None = None) -> Result:
+    """``operation`` must start from a path, since a stale descriptor never recovers."""
+    began, pause = time.monotonic(), 0.0
+    while True:
+        try:
+            return operation()
+        except OSError as error:
+            patience = _HIDDEN_SECONDS if isinstance(error, _HiddenError) else _STALE_SECONDS
+            left = min(began + patience - time.monotonic(), (deadline or Deadline()).seconds_left())
+            if error.errno != errno.ESTALE or (pause and left < pause):  # one more try is free
+                raise
+        time.sleep(pause)
+        pause = min(2 * pause or 0.01, _LONGEST_PAUSE)
+
+
+def look_up(path: str, operation: Callable[[str], Result], deadline: Deadline) -> Result:
+    """As ``retry_stale``, and ``FileNotFoundError`` is raised only if a listing agrees."""
+
+    def confirmed() -> Result:
+        try:
+            return operation(path)
+        except FileNotFoundError:
+            if _is_there_after_all(Path(path)):
+                raise _HiddenError(errno.ESTALE, "The file is listed, but cannot be opened", path) from None
+            raise
+
+    return retry_stale(confirmed, deadline)
+
+
+def is_listed(top: Path, key: str) -> bool:
+    """Goes by listings alone, and so gives the client no absence to remember."""
+    for name in key.split("/"):
+        with suppress(OSError):
+            os.utime(top)  # changing a folder drops its cached listing, even on a mount with nocto
+        try:
+            if name not in os.listdir(top):
+                return False
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        top /= name
+    return True
+
+
+def _is_there_after_all(path: Path) -> bool:
+    first_missing = path
+    while not os.path.lexists(first_missing.parent):
+        first_missing = first_missing.parent
+    try:
+        return first_missing.name in os.listdir(first_missing.parent) and (path.exists() or not path.is_symlink())
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return False
