@@ -6,13 +6,14 @@ import os
 import shutil
 import subprocess
 import threading
+import time
 from pathlib import Path
 
 import pytest
 import torch
 
 import expmgr
-from expmgr.checkpoints import snapshot
+from expmgr.checkpoints import retries, snapshot
 from expmgr.checkpoints import writer as writing
 from expmgr.engine import save_policy
 from expmgr.storage.folder import Folder
@@ -240,7 +241,23 @@ def test_a_failed_save_is_loud_and_retried(tmp_path, monkeypatch, reference, bac
     assert_same_run(run, reference)
 
 
+def test_a_notice_waits_for_a_fault_to_pass(tmp_path, monkeypatch):
+    monkeypatch.setattr(retries, "RETRY_SECONDS", (0.3, 0.3))
+    tries = []
+
+    def fails_for_a_while(key):
+        if "step-000000005" in key:
+            tries.append(time.monotonic())
+        return bool(tries) and tries[-1] < tries[0] + 0.5
+
+    failing_streams(monkeypatch, fails_for_a_while)
+    with pytest.raises(expmgr.Preempted):
+        attempt(tmp_path, plain(), "batch:4=SIGTERM")
+    assert expmgr.open_run(next(tmp_path.glob("test/*"))).latest_checkpoint.step == 5
+
+
 def test_a_notice_whose_save_fails_is_a_failure(tmp_path, monkeypatch):
+    monkeypatch.setattr(retries, "RETRY_SECONDS", (0, 0))
     failing_streams(monkeypatch, lambda key: "step-000000005" in key)
     with pytest.raises(expmgr.ExpmgrError, match="3 saves in a row"):
         attempt(tmp_path, plain(), "batch:4=SIGTERM")

@@ -30,6 +30,8 @@ class FaultyProxy(ThreadingHTTPServer):
         self.endpoint = f"http://127.0.0.1:{self.server_port}"
         self.requests: list[str] = []
         self.closing = threading.Event()
+        self.finish = threading.Event()  # ends the "slow" and "whitespace" faults
+        self.spaces_sent = 0
         self._faults: list[Fault] = []
         self._lock = threading.Lock()
 
@@ -76,20 +78,36 @@ class _Handler(BaseHTTPRequestHandler):
             self._reply(502 if fault == "gateway page" else 200, [], b"<html><body>Not S3</body></html>")
         elif fault == "agree":
             self._reply(200, [], b"")
+        elif fault == "whitespace":
+            self._forward_after_whitespace(body)
         else:
+            if fault == "slow":
+                self.server.finish.wait()
             self._forward(body, fault)
 
     do_GET = do_PUT = do_POST = do_DELETE = do_HEAD = serve
 
-    def _forward(self, body: bytes, fault: str | None) -> None:
+    def _ask_upstream(self, body: bytes) -> tuple[http.client.HTTPResponse, bytes]:
         headers = {name: value for name, value in self.headers.items() if name.lower() != "expect"}
         upstream = http.client.HTTPConnection("127.0.0.1", self.server.upstream_port)
         try:
             upstream.request(self.command, self.path, body, headers)
             reply = upstream.getresponse()
-            content = reply.read()
+            return reply, reply.read()
         finally:
             upstream.close()
+
+    def _forward_after_whitespace(self, body: bytes) -> None:
+        """As S3 keeps a connection alive while it joins an upload's parts."""
+        self.close_connection = True
+        self.wfile.write(b'HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n<?xml version="1.0" encoding="UTF-8"?>')
+        while not self.server.finish.wait(0.02):
+            self.wfile.write(b" ")
+            self.server.spaces_sent += 1
+        self.wfile.write(self._ask_upstream(body)[1].rpartition(b"?>")[2])
+
+    def _forward(self, body: bytes, fault: str | None) -> None:
+        reply, content = self._ask_upstream(body)
         if fault == "lose reply":
             self.close_connection = True
             return
@@ -117,4 +135,5 @@ def faulty_proxy(upstream_port: int) -> Iterator[FaultyProxy]:
             yield proxy
         finally:
             proxy.closing.set()
+            proxy.finish.set()
             proxy.shutdown()

@@ -1,7 +1,9 @@
 """One writer for a run."""
 
 import json
+import os
 import signal
+import socket
 from pathlib import Path
 
 import psutil
@@ -9,6 +11,7 @@ import pytest
 
 from expmgr.runs import ownership
 from expmgr.runs.folder import open_folder
+from expmgr.runs.records import Owner
 from tests.helpers.harness import TINY, assert_same_run
 
 SHORT_LEASE = """
@@ -71,6 +74,14 @@ def test_a_frozen_owner_that_wakes_harms_nothing(lab, undisturbed):
     lab.train(expect=0)
     assert_same_run(lab.run(), undisturbed())
     assert len(list(Path(lab.run().path, "checkpoints").iterdir())) == 2
+
+
+def test_setting_the_clock_does_not_make_a_live_owner_look_dead(monkeypatch):
+    owner = Owner(0.0, socket.gethostname(), os.getpid(), ownership.process_mark(os.getpid()))
+    booted = psutil.boot_time()
+    assert owner.process.endswith(f" {psutil.Process().create_time() - booted:.2f}"), "as release 0.1 wrote it"
+    monkeypatch.setattr(psutil, "boot_time", lambda: booted - 3600)
+    assert not ownership.is_known_dead(owner)
 
 
 def test_a_reused_pid_is_not_taken_for_the_owner(lab):

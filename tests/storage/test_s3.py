@@ -1,5 +1,6 @@
 """A bucket's own troubles: limits, bad settings, and a network that fails."""
 
+import asyncio
 import random
 import resource
 import subprocess
@@ -15,7 +16,7 @@ from expmgr.errors import ExpmgrError
 from expmgr.storage import Storage, open_storage, s3_client
 from expmgr.storage.s3_transfer import part_size
 from tests.helpers.faulty_proxy import TRANSIENT, faulty_proxy
-from tests.helpers.servers import free_port, require
+from tests.helpers.servers import eventually, free_port, require
 
 MIB, GIB, TIB = 1 << 20, 1 << 30, 1 << 40
 TWO_PARTS = random.Random(0).randbytes(17 * MIB)
@@ -23,6 +24,7 @@ TWO_PARTS = random.Random(0).randbytes(17 * MIB)
 OPERATIONS = {
     "check_writable": lambda storage: storage.check_writable(),
     "read": lambda storage: storage.read("a"),
+    "exists": lambda storage: storage.exists("a"),
     "size": lambda storage: storage.size("a"),
     "files": lambda storage: storage.files(""),
     "folders": lambda storage: storage.folders(""),
@@ -243,6 +245,54 @@ def test_a_deadline_ends_a_save_that_is_already_under_way(s3_server, bucket, pro
     assert len(s3_server.unfinished_uploads(f"{bucket.url}/checkpoints/state")) == 1
     next_attempt.clear_partial("checkpoints")
     assert s3_server.unfinished_uploads(f"{bucket.url}/checkpoints/state") == s3_server.keys(bucket.url) == []
+
+
+def test_a_completion_that_sends_whitespace_is_no_stall(bucket, proxy, monkeypatch):
+    fault = proxy.inject("whitespace", "POST .*uploadId")
+    with ThreadPoolExecutor(1) as pool:
+        saving = pool.submit(upload, bucket, "state")
+        eventually(lambda: proxy.spaces_sent, "the reply to begin")
+        with monkeypatch.context() as impatient:
+            impatient.setattr(s3_client, "_STALL_SECONDS", 1)
+            eventually(lambda: proxy.spaces_sent > 75 or fault.hits > 1, "more than a stall's time")
+        proxy.finish.set()
+        saving.result(60)
+    assert fault.hits == 1
+    assert bucket.files("") == {"state": len(TWO_PARTS)}
+
+
+@pytest.mark.parametrize(("first", "second"), [("slow", "stall"), ("stall", "slow")])
+def test_a_silent_completion_is_asked_for_again_and_either_answer_counts(bucket, proxy, monkeypatch, first, second):
+    faults = proxy.inject(first, "POST .*uploadId", times=1), proxy.inject(second, "POST .*uploadId")
+    with ThreadPoolExecutor(1) as pool:
+        saving = pool.submit(upload, bucket, "state")
+        assert faults[0].struck.wait(60)
+        with monkeypatch.context() as impatient:
+            impatient.setattr(s3_client, "_STALL_SECONDS", 0)
+            assert faults[1].struck.wait(60)
+        proxy.finish.set()
+        saving.result(60)
+    assert faults[1].hits == 1
+    assert bucket.files("") == {"state": len(TWO_PARTS)}
+
+
+def test_the_deadline_ends_a_silent_completion(bucket, proxy, monkeypatch):
+    fault = proxy.inject("stall", "POST .*uploadId")
+    with ThreadPoolExecutor(1) as pool:
+        saving = pool.submit(upload, bucket, "state")
+        assert fault.struck.wait(60)
+        monkeypatch.setattr(s3_client, "_HURRIED_STALL_SECONDS", 0)
+        bucket.give_up_at(time.time())
+        with pytest.raises(OSError, match="grace period ran out"):
+            saving.result(60)
+
+
+def test_the_deadline_ends_a_wait_for_credentials(bucket, monkeypatch):
+    monkeypatch.setattr(s3_client._filesystem(), "set_session", lambda: asyncio.Event().wait())
+    monkeypatch.setattr(s3_client, "_HURRIED_STALL_SECONDS", 0)
+    bucket.give_up_at(time.time())
+    with pytest.raises(OSError, match="grace period ran out"):
+        bucket.read("a")
 
 
 def test_a_healthy_save_goes_on_past_the_deadline(bucket):

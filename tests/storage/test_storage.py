@@ -30,7 +30,7 @@ def whole_log(storage: Storage, folder: str) -> bytes:
 
 def test_an_unused_location_is_empty(storage):
     storage.check_writable()
-    assert (storage.files(""), storage.folders(""), storage.size("a")) == ({}, [], None)
+    assert (storage.files(""), storage.folders(""), storage.size("a"), storage.exists("a")) == ({}, [], None, False)
     with pytest.raises(FileNotFoundError):
         storage.read("a")
     storage.delete("a")
@@ -41,6 +41,7 @@ def test_a_write_replaces_and_is_seen_from_elsewhere_at_once(storage):
     other = open_storage(storage.url)
     for content in (b"the first", b"second", b""):
         storage.write("a/b", content)
+        assert other.exists("a/b")
         assert (other.read("a/b"), other.size("a/b"), other.files("a")) == (content, len(content), {"b": len(content)})
 
 

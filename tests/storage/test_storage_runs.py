@@ -1,14 +1,17 @@
 """Whole runs and every command, on a folder and on a bucket alike. The runs are scripted, so nothing imports torch."""
 
+import errno
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from expmgr.errors import TakenOverError
+from expmgr.cli import checking, pruning
+from expmgr.errors import RunDeletedError, TakenOverError
 from expmgr.runs import ownership
 from expmgr.runs.records import Owner
+from expmgr.storage.folder import Folder
 from tests.helpers.scripted_runs import ScriptedRun, expmgr, expmgr_json, loss, rough_night
 from tests.helpers.servers import eventually
 
@@ -71,6 +74,65 @@ def test_a_stale_owner_cannot_commit(any_root):
     stale.vanish()
     owner.train(20).finish()
     assert [(checkpoint.attempt, checkpoint.step) for checkpoint in run.open().checkpoints] == [(1, 10), (2, 20)]
+
+
+def delete_everything(run: ScriptedRun) -> None:
+    for key in run.spec.root.files(""):
+        run.spec.root.delete(key)
+
+
+def test_the_owner_of_a_deleted_run_stops_and_brings_nothing_back(any_root):
+    run = ScriptedRun(any_root)
+    attempt = run.launch().train(10).save()
+    delete_everything(run)
+    run.spec.storage.write("attempts/0001/heartbeat.json", b"{}")  # as one that was under way does
+    with pytest.raises(RunDeletedError, match="was deleted or moved"):
+        attempt.train(20).save()
+    attempt.writer.discard("step-000000020-a0001")
+    attempt.end("failed", "deleted")
+    assert run.spec.root.files("") == {} and run.spec.root.folders(run.name) == []
+
+
+def test_it_leaves_a_new_run_in_the_same_place_alone(any_root):
+    old_run = ScriptedRun(any_root)
+    old = old_run.launch().train(10)
+    delete_everything(old_run)
+    run = ScriptedRun(any_root)
+    run.launch(pid=2).train(10).preempt()
+    before = run.spec.storage.files("")
+    with pytest.raises(RunDeletedError):
+        old.writer.check_still_owner()
+    old.writer.discard("step-000000010-a0001")
+    old.end("failed", "deleted")
+    assert run.spec.storage.files("") == before and kept(run) == [10]
+
+
+def test_the_heartbeat_notices_a_deleted_run_and_not_a_garbled_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(ownership, "heartbeat_seconds", lambda _: 0.01)
+    run = ScriptedRun(tmp_path / "root")
+    attempt = run.launch(live=True)
+    run.spec.storage.write("attempts/0001/owner.json", b"{")
+    attempt.train(1).save()
+    os.rename(run.url, tmp_path / "moved")
+    eventually(lambda: attempt.writer.taken_over, "the owner to notice")
+    attempt.vanish()
+    assert not os.path.exists(run.url)
+
+
+@pytest.mark.parametrize("room_with", [2, 1, 0])
+def test_prune_frees_a_full_disk(tmp_path, monkeypatch, caplog, room_with):
+    """There is room for a new file once no more than ``room_with`` checkpoints are left."""
+    run, write = rough_night(tmp_path), Folder.write
+
+    def write_if_room(self, key, data):
+        if len(self.folders("checkpoints")) > room_with:
+            raise OSError(errno.EDQUOT, "Disk quota exceeded")
+        write(self, key, data)
+
+    monkeypatch.setattr(Folder, "write", write_if_room)
+    pruning.carry_out(run.open(), pruning.plan(run.open(), last=1, best=0, milestones=False, uploads=0))
+    assert kept(run) == [50]
+    assert any(checking.check_all(run.open()).values()) == ("no room for a record" in caplog.text) == (room_with == 0)
 
 
 def test_ls_show_verify_and_prune(any_root):
