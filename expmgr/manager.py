@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Self
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from expmgr.config import hydra_job, plain
 from expmgr.errors import ConfigError, ExpmgrError
@@ -52,8 +52,7 @@ class ExperimentManager:
     @classmethod
     def from_config(cls, config: DictConfig | Mapping[str, Any], *, ignore: Iterable[str] = ()) -> Self:
         """For an app with its own ``@hydra.main``. Keys that expmgr does not know name the run, but for ``ignore``."""
-        written = config if isinstance(config, DictConfig) else OmegaConf.create(plain.values(config))
-        experiment = Experiment(*plain.resolved_and_not(written), ignore)
+        experiment = Experiment(*plain.resolved_and_not(plain.as_config(config)), ignore)
         hydra_job.mask_dumps(experiment.spec.secrets, experiment.spec.config)
         manager = cls.__new__(cls)
         manager._start(experiment)

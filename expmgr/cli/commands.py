@@ -39,7 +39,7 @@ def ls(root: Root = None, as_json: AsJson = False) -> None:
     """List the runs, the last active at the bottom."""
     storage = finding.open_root(root)
     runs, all_read = _readable_runs(storage)
-    runs.sort(key=lambda run: report.overview(run)["updated"])
+    runs.sort(key=lambda run: run.updated)
     if as_json:
         print_json([report.overview(run) | {"attempts": len(run.attempts)} for run in runs])
     elif runs:

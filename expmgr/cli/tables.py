@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 
 from expmgr.cli.output import print_table, say
-from expmgr.reports import report, wording
+from expmgr.reports import wording
 from expmgr.runs.folder import RunFolder
 from expmgr.runs.history import Attempt
 
@@ -22,7 +22,7 @@ def print_runs(runs: Sequence[RunFolder]) -> None:
             str(len(run.attempts)),
             f"{run.steps_lost:,}",
             f"{run.goodput:.0%}",
-            _ago(time.time() - report.overview(run)["updated"]),
+            _ago(time.time() - run.updated),
         )
         for run in runs
     ]

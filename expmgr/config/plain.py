@@ -7,11 +7,12 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any, cast
+from typing import Any
 
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from expmgr.config import limits
 from expmgr.config.checks import explain, unknown_key
 from expmgr.config.schema import KEYS_THAT_ARE_NOT_TEXT, TRAINER_DEFAULTS
 from expmgr.config.tree import change_leaves
@@ -19,11 +20,8 @@ from expmgr.errors import ConfigError
 
 
 def resolved_and_not(config: DictConfig) -> tuple[dict[str, Any], dict[str, Any]]:
-    try:
-        resolved = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-    except OmegaConfBaseException as error:
-        raise explain(error) from None
-    return values(resolved), cast(dict[str, Any], OmegaConf.to_container(config))
+    resolved, unresolved = _resolved_and_not(config)
+    return values(resolved), unresolved
 
 
 def decoded(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -41,22 +39,57 @@ def decoded(config: Mapping[str, Any]) -> dict[str, Any]:
     return change_leaves(config, decode)
 
 
-def values(given: Any, key: str = "") -> Any:
+def values(given: Any, most_values: int = limits.MOST_ARGUMENT_VALUES) -> Any:
+    """A plain copy. What is shared counts each time that it occurs, since the copy has it that often."""
+    count = characters = 0
+
+    def copy(given: Any, key: str, depth: int) -> Any:
+        nonlocal count, characters
+        given = _unwrapped(given)
+        is_nested = isinstance(given, Mapping | list | tuple)
+        count, characters = count + 1, characters + (len(given) if isinstance(given, str) else 0)
+        if is_nested or count > most_values or characters > limits.MOST_CHARACTERS:
+            limits.check_size(key or "config", limits.Size(count, characters, depth + is_nested), most_values)
+        if isinstance(given, Mapping):
+            return {name: copy(item, f"{key}.{name}".lstrip("."), depth + 1) for name, item in given.items()}
+        if is_nested:
+            return [copy(item, key, depth + 1) for item in given]
+        if given is None or isinstance(given, str | int | float):
+            return given
+        raise ConfigError(key, f"a {type(given).__name__} cannot name a run. Use numbers, strings, lists and dicts.")
+
+    return copy(given, "", 0)
+
+
+def as_config(config: DictConfig | Mapping[str, Any]) -> DictConfig:
+    return config if isinstance(config, DictConfig) else DictConfig(values(config, limits.MOST_VALUES))
+
+
+def _unwrapped(given: Any) -> Any:
+    if type(given) in (str, int, float):
+        return given
     if isinstance(given, enum.Enum):
         return given.name
     if isinstance(given, os.PathLike | timedelta):
         return str(given)
     if isinstance(given, argparse.Namespace) or (dataclasses.is_dataclass(given) and not isinstance(given, type)):
-        given = vars(given)
-    if isinstance(given, Mapping):
-        return {name: values(item, f"{key}.{name}".lstrip(".")) for name, item in given.items()}
-    if isinstance(given, list | tuple | ListConfig):
-        return [values(item, key) for item in given]
-    if type(given).__module__ == "numpy":
-        return given.tolist()
-    if given is None or isinstance(given, str | int | float):
-        return given
-    raise ConfigError(key, f"a {type(given).__name__} cannot name a run. Use numbers, strings, lists and dicts.")
+        return vars(given)
+    if isinstance(given, DictConfig | ListConfig):
+        return _resolved_and_not(given)[0]
+    return given.tolist() if type(given).__module__ == "numpy" and hasattr(given, "tolist") else given
+
+
+def _resolved_and_not(config: DictConfig | ListConfig) -> tuple[Any, Any]:
+    try:
+        unresolved = OmegaConf.to_container(config)
+        limits.check_interpolations(unresolved)
+        return OmegaConf.to_container(config, resolve=True, throw_on_missing=True), unresolved
+    except RecursionError:
+        raise limits.too_deep("config") from None
+    except OmegaConfBaseException as error:
+        if str(error).startswith("RecursionError"):  # which OmegaConf wraps
+            raise limits.too_deep(str(error.full_key or "config")) from None
+        raise explain(error) from None
 
 
 def trainer_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,35 +1,24 @@
-"""Secrets become a constant before anything is hashed or written."""
+"""Secrets become a constant before anything is written."""
 
+import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
+from urllib.parse import quote, quote_plus, unquote
 
 from omegaconf import DictConfig, OmegaConf
 
+from expmgr.config import secret_forms as forms
+from expmgr.config.secret_forms import MASK, mask_uri
 from expmgr.config.tree import change_leaves, flatten, is_under, sources
 
-MASK = "***"
+__all__ = ["MASK", "Secrets", "UnhashedSecrets", "mask_uri"]
 
-_SECRET_NAME = re.compile(
-    r"(^|[_-])(password|passwd|passphrase|secret|credentials?|authorization"
-    r"|(api|access|secret|private|account|wandb)[_-]?key"
-    r"|(hf|hub|huggingface|auth|access|api|bearer|session|refresh|sas|github|gitlab|slack|wandb|tracking)[_-]?token)$",
-    re.IGNORECASE,
-)
-_SECRET_SECTION = re.compile(r"(^|[_-])(credentials?|secrets|passwords|api_keys)$", re.IGNORECASE)
-# Before the @, or in the query.
-_URI_PASSWORD = re.compile(
-    r"(://[^\s/:@]*:)([^\s/]+)(?=@)|([?&](?:[\w-]*(?:password|secret|token|signature|api_?key)|pwd|sig)=)([^\s&#'\"]+)",
-    re.IGNORECASE,
-)
 _OPTION = re.compile(r"([+~-]*)([\w.-]+)(=.*)?", re.DOTALL)
 # Replacing a shorter value wherever it occurs would garble text, and so give the value away.
 _SHORTEST_SCRUBBED = 4
-
-
-def mask_uri(text: str) -> str:
-    return _URI_PASSWORD.sub(rf"\1\3{MASK}", text)
 
 
 @dataclass(frozen=True)
@@ -42,27 +31,25 @@ class Secrets:
     @classmethod
     def find(cls, resolved: Mapping[str, Any], named: Iterable[str]) -> "Secrets":
         rule = cls(tuple(named))
-        values: set[str] = set()
-        for key, value in flatten(resolved).items():
-            if rule._hides(key, value):
-                values.update(map(str, value) if isinstance(value, list) else [str(value)])
-            values.update(match[2] or match[4] for match in _URI_PASSWORD.finditer(str(value)))
+        values = {secret for key, value in flatten(resolved).items() for secret in rule._found_in(key, value)}
         return cls(rule.named, tuple(sorted(values, key=len, reverse=True)))
 
     def mask_config(self, resolved: Mapping[str, Any], unresolved: Mapping[str, Any]) -> dict[str, Any]:
-        """Mask by key and by interpolation, never by chance resemblance: an id must not depend on a secret."""
+        """Mask by key and by interpolation, never by chance resemblance: an identity must not depend on a secret."""
         leaves, templates = flatten(resolved), flatten(unresolved)
-        tainted = {key for key in leaves if any(self._hides(s, leaves.get(s)) for s in sources(templates, key))}
+        tainted = {key for key in leaves if any(self._taints(source, leaves) for source in sources(templates, key))}
 
         def mask(key: str, value: Any) -> Any:
             if self._hides(key, value):
                 return MASK
-            return templates.get(key, MASK) if key in tainted else _mask_uris(value)
+            return templates.get(key, MASK) if key in tainted else self._mask_inside(key, value)
 
         masked = change_leaves(resolved, mask)
         if tainted:  # resolve these again, now that the secrets which they draw on are masked
             again = OmegaConf.create(masked)
-            masked = change_leaves(masked, lambda key, value: _resolved(again, key) if key in tainted else value)
+            masked = change_leaves(
+                masked, lambda key, value: self._mask_inside(key, _resolved(again, key)) if key in tainted else value
+            )
         return masked
 
     def mask_command(self, arguments: Iterable[str]) -> list[str]:
@@ -79,33 +66,96 @@ class Secrets:
 
     def scrub(self, text: str) -> str:
         """For free text, such as a log line or an exception's message."""
-        for value in self.values:
-            if len(value) >= _SHORTEST_SCRUBBED:
-                text = text.replace(value, MASK)
+        for spelling in self._spellings:
+            text = text.replace(spelling, MASK)
         return mask_uri(text)
 
     def hides_attribute(self, name: str, *, is_text: bool) -> bool:
         """Whether an object's attribute or a dict's key of this name is taken to hold a secret."""
         by_config = any(key.rpartition(".")[2] == name.lstrip("_") for key in self.named)
-        return (
-            by_config or bool(_SECRET_SECTION.search(name)) or self._hides(name.lstrip("_"), "text" if is_text else 1)
-        )
+        return by_config or self._hides(name.lstrip("_"), "text" if is_text else 1)
+
+    @cached_property
+    def _spellings(self) -> list[str]:
+        """Longest first. A message may quote a value, and be quoted in its turn."""
+        found = {value for value in self.values if len(value) >= _SHORTEST_SCRUBBED}
+        for _ in range(2):
+            found |= {spelling for value in found for spelling in _escaped(value)}
+        return sorted((text for text in found if len(text) >= _SHORTEST_SCRUBBED), key=len, reverse=True)
 
     def _hides(self, key: str, value: Any) -> bool:
         if value is None or isinstance(value, bool) or (isinstance(value, str | dict) and not value):
             return False
-        *sections, name = key.split(".")
         # A bare `token` is a secret to Hugging Face, but as a number it is one from a vocabulary.
-        by_name = _SECRET_NAME.search(name) or (name.lower() == "token" and isinstance(value, str))
-        return is_under(key, self.named) or bool(by_name) or any(map(_SECRET_SECTION.search, sections))
+        is_token = key.rpartition(".")[2].lower() == "token" and isinstance(value, str)
+        return is_under(key, self.named) or is_token or self._has_secret_name(key)
+
+    def _has_secret_name(self, key: str) -> bool:
+        return not is_under(key, ["run.secrets"]) and any(map(forms.is_secret_section, key.split(".")))
+
+    def _taints(self, source: str, leaves: Mapping[str, Any]) -> bool:
+        """A source that is no leaf may lie inside one, in a list."""
+        return self._hides(source, leaves.get(source, "text"))
+
+    def _mask_inside(self, key: str, value: Any) -> Any:
+        if isinstance(value, str):
+            return mask_uri(value)
+        if not isinstance(value, dict | list | tuple):
+            return value
+        masked = [MASK if self._hides(*part) else self._mask_inside(*part) for part in _parts(key, value)]
+        if isinstance(value, dict):
+            return dict(zip(value, masked, strict=True))
+        return tuple(masked) if isinstance(value, tuple) else masked
+
+    def _found_in(self, key: str, value: Any, hidden: bool = False) -> Iterator[str]:
+        if isinstance(value, dict | list | tuple):
+            hidden = hidden or self._hides(key, value)
+            for part in _parts(key, value):
+                yield from self._found_in(*part, hidden)
+            return
+        if self._hides(key, value) or (hidden and value is not None and not isinstance(value, bool)):
+            yield str(value)
+        if isinstance(value, str):
+            yield from forms.secrets_in(value)
 
 
-def _mask_uris(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_mask_uris(item) for item in value]
-    return mask_uri(value) if isinstance(value, str) else value
+class UnhashedSecrets(Secrets):
+    """The forms that release 0.1 knew, and so left out of an id. To mask more here would lose stored runs."""
+
+    def _has_secret_name(self, key: str) -> bool:
+        *sections, name = key.split(".")
+        return bool(forms.FIRST_NAME.search(name)) or any(map(forms.FIRST_SECTION.search, sections))
+
+    def _taints(self, source: str, leaves: Mapping[str, Any]) -> bool:
+        return self._hides(source, leaves.get(source))
+
+    def _mask_inside(self, key: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self._mask_inside(key, item) for item in value]
+        return forms.FIRST_URI_PASSWORD.sub(rf"\1\3{MASK}", value) if isinstance(value, str) else value
+
+
+def _parts(key: str, value: dict[Any, Any] | list[Any] | tuple[Any, ...]) -> Iterator[tuple[str, Any]]:
+    """With their dotted keys. What follows an option, as in ``[--password, x]``, takes that option's name."""
+    if isinstance(value, dict):
+        yield from ((f"{key}.{name}", item) for name, item in value.items())
+        return
+    option = None
+    for index, item in enumerate(value):
+        is_option = isinstance(item, str) and item.startswith("--")
+        yield f"{key}.{option if option and not is_option else index}", item
+        option = item[2:] if is_option and "=" not in item else None
+
+
+def _escaped(value: str) -> Iterator[str]:
+    """As Python, JSON, YAML, a shell and a URI write it."""
+    data = value.encode(errors="backslashreplace")
+    yield from (repr(value)[1:-1], repr(f'"{value}')[2:-1], ascii(value)[1:-1], repr(data)[2:-1])
+    yield from (json.dumps(value)[1:-1], json.dumps(value, ensure_ascii=False)[1:-1])
+    yield from (value.replace("'", "''"), value.replace("'", "'\"'\"'"), value.strip())
+    yield from (quote(data), quote(data, safe=""), quote_plus(data), unquote(value))
 
 
 def _resolved(config: DictConfig, key: str) -> Any:
     value = OmegaConf.select(config, key, default=MASK, throw_on_resolution_failure=False)
-    return _mask_uris(OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value)
+    return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value

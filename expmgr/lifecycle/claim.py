@@ -11,14 +11,17 @@ from pathlib import Path
 from expmgr.errors import DamagedCheckpointError, ExpmgrError
 from expmgr.runs import ownership, resolution
 from expmgr.runs.attempt import ActiveAttempt
-from expmgr.runs.catalog import CHECKPOINTS, GONE, read_manifest
+from expmgr.runs.catalog import CHECKPOINTS, GONE
 from expmgr.runs.digests import check_sizes, verified_copy
 from expmgr.runs.folder import RunFolder, find_folder
 from expmgr.runs.manifest import STATE_FILE, Manifest
-from expmgr.runs.records import RUN_FILE, Origin, Owner, RunRecord, encode, read_run_record
+from expmgr.runs.records import RUN_FILE, Origin, Owner, RunRecord, attempt_folder, encode
+from expmgr.runs.run_record import read_run_record, uid_of_checkpoints
 from expmgr.runs.spec import RunSpec
 
 log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -30,28 +33,31 @@ class ResumePoint:
 def ensure_run(spec: RunSpec, origin: Origin | None) -> RunRecord:
     """Of several launches at once, one creates the run and the others read what it wrote."""
     # Where only run.json was lost, the checkpoints still know which run they belong to.
-    uid = _uid_of_checkpoints(spec) or uuid.uuid4().hex
+    uid = uid_of_checkpoints(spec.storage) or uuid.uuid4().hex
     with suppress(FileExistsError):
         spec.storage.create(RUN_FILE, encode(RunRecord(spec.name, spec.id, uid, time.time(), spec.identity, origin)))
-    record = read_run_record(spec.storage)
-    assert record
+    if (record := read_run_record(spec.storage)) is None:
+        raise ExpmgrError(f"{spec.storage.url}/{RUN_FILE} is in the way, and is not a file. Move it away.")
     return record
 
 
 def claim(spec: RunSpec, owner: Owner, *, patience: float, check_notice: Callable[[], None]) -> int | None:
     """Become the run's owner, and return the attempt's number. None: the run has turned out to be finished."""
-    first = True
+    refused: dict[int, float] = {}  # since when, by the attempt's number
     while True:
         number = ownership.wait_until_free(spec.storage, patience, check_notice)
         run = find_folder(spec.storage)
         assert run
-        if run.attempts or not first:  # another launch may have changed the run while this one waited
+        if run.attempts or refused:  # another launch may have changed the run while this one waited
             resolution.check_launch(spec, run, owner.world_size)
             if is_complete(spec, run, thorough=True):
                 return None
         if ownership.try_claim(spec.storage, number, owner):
             return number
-        first = False
+        if time.monotonic() - refused.setdefault(number, time.monotonic()) > patience:  # no winner has appeared
+            raise ExpmgrError(f"{spec.storage.url}/{attempt_folder(number)} is in the way of an attempt. Move it away.")
+        check_notice()
+        time.sleep(_RETRY_SECONDS)
 
 
 def is_complete(spec: RunSpec, run: RunFolder, *, thorough: bool) -> bool:
@@ -105,10 +111,3 @@ def choose_resume_point(
 def open_checkpoint(spec: RunSpec, manifest: Manifest, copies: ExitStack) -> ResumePoint:
     folder = copies.enter_context(verified_copy(spec.storage.child(f"{CHECKPOINTS}/{manifest.name}"), manifest))
     return ResumePoint(manifest, folder / STATE_FILE)
-
-
-def _uid_of_checkpoints(spec: RunSpec) -> str | None:
-    for name in reversed(spec.storage.folders(CHECKPOINTS)):
-        with suppress(FileNotFoundError, DamagedCheckpointError):
-            return read_manifest(spec.storage.child(f"{CHECKPOINTS}/{name}")).run_uid
-    return None

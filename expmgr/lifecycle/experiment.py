@@ -60,9 +60,12 @@ class Experiment:
             earlier = spec_of(self.config | {"trainer": as_written})
             with explained_io_errors(spec.root.url):
                 if spec.storage.size(RUN_FILE) is None and earlier.storage.size(RUN_FILE):
-                    spec = replace(spec, root=earlier.root, id=earlier.id, identity=earlier.identity)
-        self.spec = spec
-        return spec
+                    spec = replace(
+                        spec, root=earlier.root, id=earlier.id, identity=earlier.identity, hashed=earlier.hashed
+                    )
+        with explained_io_errors(spec.root.url):
+            self.spec = resolution.under_stored_id(spec)
+        return self.spec
 
     def check_launch(self, world_size: int) -> RunFolder | None:
         """Refuse a launch that may not go on with the run that it names. Returns that run, if it exists."""

@@ -19,7 +19,7 @@ def overview(run: RunFolder) -> dict[str, Any]:
         "preemptions": run.preemptions,
         "steps_lost": run.steps_lost,
         "goodput": run.goodput,
-        "updated": run.attempts[-1].ended if run.attempts else run.record.created,
+        "updated": run.updated,
     }
 
 

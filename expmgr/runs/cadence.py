@@ -18,10 +18,10 @@ def crosses(interval: int | None, before: int, now: int) -> bool:
 def seconds_between_losses(earlier: Sequence[Attempt], elapsed: float) -> float:
     """Only attempts that ended unsaved count as losses: a notice costs no work, whatever the interval."""
     losses = sum(attempt.outcome == "lost" or attempt.steps_lost > 0 for attempt in earlier)
-    lived = elapsed + sum(attempt.ended - attempt.started for attempt in earlier)
+    lived = max(elapsed, 0.0) + sum(attempt.ended - attempt.started for attempt in earlier)
     return (lived + _PRIOR_SECONDS) / (losses + 1)
 
 
 def young_daly_interval(save_seconds: float, between_losses: float) -> float:
     """The interval at which saving and redoing together cost least."""
-    return min(max(math.sqrt(2 * save_seconds * between_losses), SHORTEST_INTERVAL), LONGEST_INTERVAL)
+    return min(max(math.sqrt(2 * max(save_seconds, 0.0) * between_losses), SHORTEST_INTERVAL), LONGEST_INTERVAL)

@@ -24,10 +24,17 @@ class Catalog:
     debris: list[str] = field(default_factory=list)  # never committed, half removed, or rejected by a later attempt
 
 
-def read_catalog(run: Storage, run_uid: str, committed: Collection[str] = (), pruned: Collection[str] = ()) -> Catalog:
+def read_catalog(
+    run: Storage,
+    run_uid: str,
+    committed: Collection[str] = (),
+    pruned: Collection[str] = (),
+    built_on: Collection[str] = (),
+) -> Catalog:
     """``committed`` names what the journal saw committed and not pruned: without a manifest, that is damage.
 
-    What was ``pruned`` counts again if it is back whole, as from a backup.
+    What was ``pruned`` counts again if it is back whole, as from a backup. What the journal shows the run to be
+    ``built_on`` counts whatever ``accepts.json`` says, since damage there must not turn it into debris.
     """
     fence, accepts = _latest_acceptance(run)
     catalog = Catalog()
@@ -35,7 +42,7 @@ def read_catalog(run: Storage, run_uid: str, committed: Collection[str] = (), pr
     for name in sorted(names | set(committed)):
         if (parsed := parse_name(name)) is None:
             continue
-        in_lineage = parsed[1] >= fence or name in accepts
+        in_lineage = parsed[1] >= fence or name in accepts or name in built_on
         try:
             manifest = read_manifest(run.child(f"{CHECKPOINTS}/{name}"))
         except (FileNotFoundError, DamagedCheckpointError) as error:
@@ -71,6 +78,6 @@ def _latest_acceptance(run: Storage) -> tuple[int, set[str]]:
     """An attempt lists the earlier checkpoints that it builds on, which shuts out a stale owner's late commit."""
     for number in reversed(attempt_numbers(run)):
         record = read_json(run, f"{attempt_folder(number)}/{ACCEPTS_FILE}")
-        if record and isinstance(record.get("checkpoints"), list):
+        if record and "checkpoints" in record:
             return number, set(record["checkpoints"])
     return 0, set()

@@ -2,11 +2,13 @@
 
 import time
 from collections.abc import Iterator
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from expmgr.config.schema import KeepConfig
+from expmgr.config.tree import flatten
 from expmgr.errors import ExpmgrError
 from expmgr.runs import history, ownership
 from expmgr.runs.catalog import CHECKPOINTS, Catalog, read_catalog
@@ -20,11 +22,13 @@ from expmgr.runs.records import (
     Owner,
     RunRecord,
     attempt_numbers,
+    read_config,
     read_json,
     read_owner,
-    read_run_record,
+    sound_settings,
 )
 from expmgr.runs.retention import KeepBest
+from expmgr.runs.run_record import read_run_record, with_confirmed_uid
 from expmgr.storage import Storage, open_storage
 
 # What `expmgr prune` has removed, one file a time: only an attempt may write to a journal.
@@ -42,12 +46,21 @@ class RunFolder:
     """A run's files as they stood when first asked, and the history that they tell. ``Run`` is its public view."""
 
     def __init__(self, storage: Storage, record: RunRecord) -> None:
-        self.storage, self.record = storage, record
+        self.storage, self._stored = storage, record
         self._settled: dict[int, AttemptFiles] = {}
         self.path: str = storage.url
         self.name: str = record.name
         self.id: str = record.id
         self.origin: Origin | None = record.origin
+
+    @cached_property
+    def record(self) -> RunRecord:
+        """Not read before it is needed, since it costs a manifest that ``ls`` can do without."""
+        return with_confirmed_uid(self.storage, self._stored)
+
+    @property
+    def updated(self) -> float:
+        return self.attempts[-1].ended if self.attempts else self._stored.created
 
     @cached_property
     def attempts(self) -> list[Attempt]:
@@ -129,14 +142,15 @@ class RunFolder:
     @cached_property
     def catalog(self) -> Catalog:
         committed = history.unpruned(self.files)
-        catalog = read_catalog(self.storage, self.record.uid, committed)
+        read = partial(read_catalog, self.storage, self.record.uid, built_on=history.built_on(self.files))
+        catalog = read(committed)
         # A prune is recorded before it removes anything, so by now its record is there.
         while catalog.damaged and (pruned := committed & self.pruned_by_command()):
             committed -= pruned
-            catalog = read_catalog(self.storage, self.record.uid, committed)
+            catalog = read(committed)
         if catalog.debris:
             removed = history.pruned(self.files) | self.pruned_by_command()
-            catalog = read_catalog(self.storage, self.record.uid, committed, removed)
+            catalog = read(committed, removed)
         return catalog
 
     def pruned_by_command(self) -> set[str]:
@@ -146,6 +160,7 @@ class RunFolder:
     def reopened(self) -> "RunFolder":
         """The run as it stands now, without reading old attempts again. The last but one may be a stale owner's."""
         run = RunFolder(self.storage, self.record)
+        run.record = self.record
         run._settled = {files.number: files for files in vars(self).get("files", [])[:-2]}
         return run
 
@@ -154,11 +169,21 @@ class RunFolder:
         """The last launch whose record can be read."""
         return next((files.owner for files in reversed(self.files) if files.owner.pid), None)
 
-    @property
+    @cached_property
     def keep(self) -> KeepConfig:
-        settings = self.owner.settings if self.owner else {}
-        defaults = vars(KeepConfig())
-        return KeepConfig(**{name: settings.get(f"checkpoint.keep.{name}", defaults[name]) for name in defaults})
+        """As last set. A prune acts on it, so what damage has taken is looked for in the other files that have it."""
+        keys = {name: f"checkpoint.keep.{name}" for name in vars(KeepConfig())}
+        found: dict[str, Any] = {}
+        for settings in self._settings_newest_first():
+            found = {name: settings[key] for name, key in keys.items() if key in settings} | found
+            if len(found) == len(keys):
+                break
+        return KeepConfig(**found)
+
+    def _settings_newest_first(self) -> Iterator[dict[str, Any]]:
+        for files in reversed(self.files):
+            yield files.owner.settings
+            yield sound_settings(flatten(read_config(self.storage, files.number) or {}))
 
     def _read_attempt(self, number: int, is_last: bool) -> AttemptFiles | None:
         owner = read_owner(self.storage, number)
@@ -196,4 +221,5 @@ def find_folder(storage: Storage) -> RunFolder | None:
 def run_folders(root: Storage) -> Iterator[str]:
     """Every ``<name>/<id>`` under a root that may be a run."""
     for name in root.folders(""):
-        yield from (f"{name}/{run_id}" for run_id in root.folders(name))
+        with suppress(PermissionError):  # lost+found, or another user's runs
+            yield from [f"{name}/{run_id}" for run_id in root.folders(name)]

@@ -12,7 +12,8 @@ from expmgr.runs.catalog import CHECKPOINTS, read_manifest
 from expmgr.runs.digests import digest_file, verified_copy
 from expmgr.runs.folder import find_folder
 from expmgr.runs.manifest import MANIFEST_FILE, STATE_FILE, parse_name
-from expmgr.runs.records import Origin, read_run_record
+from expmgr.runs.records import Origin
+from expmgr.runs.run_record import read_run_record
 from expmgr.storage import open_storage
 
 _KEY = "resume.checkpoint"

@@ -110,6 +110,18 @@ def pruned(files: Sequence[AttemptFiles]) -> set[str]:
     return {name for attempt in files for line in events(attempt, "pruned") for name in line["names"]}
 
 
+def built_on(files: Sequence[AttemptFiles]) -> set[str]:
+    """The checkpoint of the last resume and its ancestors, but for those that an attempt found damaged."""
+    starts = [line for attempt in files for line in events(attempt, "started")]
+    parents = {line["name"]: line.get("parent") for attempt in files for line in events(attempt, "checkpoint")}
+    found: set[str] = set()
+    name = starts[-1].get("resumed_from") if starts else None
+    while name and name not in found:
+        found.add(name)
+        name = parents.get(name)
+    return found - {name for line in starts for name in line.get("skipped", {})}
+
+
 def changed_code(old: dict[str, str], new: dict[str, str]) -> list[str]:
     return sorted(module for module in old.keys() & new.keys() if old[module] != new[module])
 
@@ -171,11 +183,13 @@ def _attempt(files: AttemptFiles, previous: AttemptFiles | None) -> Attempt:
     saved_after_notice = notice and saved and saved["time"] >= notice["received"]
     unended = "running" if files.alive else "finished" if saved.get("reason") == "final" else "lost"
     unchecked = {"checked": 0, "differs": []} if started.get("resumed_from") else None
+    trained = max(progress.get("trained", 0.0), saved.get("trained", 0.0))
     return Attempt(
         number=files.number,
         outcome=ended.get("outcome", unended),
         started=owner.started,
-        ended=ended.get("time", max(heard)),
+        # The clock may have been set back meanwhile, but no attempt is shorter than its training.
+        ended=max(ended.get("time", max(heard)), owner.started + trained),
         host=owner.host,
         job_id=owner.job_id,
         world_size=owner.world_size,
@@ -186,19 +200,22 @@ def _attempt(files: AttemptFiles, previous: AttemptFiles | None) -> Attempt:
         notice=notice.get("source"),
         notice_time=notice.get("received"),
         notice_to_checkpoint_seconds=saved["time"] - notice["received"] if saved_after_notice else None,
-        kept_seconds=max(progress.get("trained", 0.0), saved.get("trained", 0.0)),
+        kept_seconds=trained,
         error=ended.get("error"),
         inexact=[line["reason"] for line in events(files, "inexact")],
         audit={key: value for key, value in audit.items() if key not in ("event", "time")} or unchecked,
         skipped=started.get("skipped", {}),
-        changed_config=[str(change) for change in differences(before.identity, owner.identity)],
-        changed_settings=[
-            str(change) for change in differences(_DEFAULTS | before.settings, _DEFAULTS | owner.settings)
-        ],
+        changed_config=_changes(before.identity, owner.identity, {}),
+        changed_settings=_changes(before.settings, owner.settings, _DEFAULTS),
         changed_code=changed_code(before.code, owner.code),
         warnings=list(_warnings(files, ended.get("error") or "")),
         stalled_since=_stalled_since(files) if files.alive and not ended else None,
     )
+
+
+def _changes(old: dict[str, Any], new: dict[str, Any], defaults: dict[str, Any]) -> list[str]:
+    """An empty side was damaged, and tells nothing."""
+    return [str(change) for change in differences(defaults | old, defaults | new)] if old and new else []
 
 
 def _stalled_since(files: AttemptFiles) -> float | None:

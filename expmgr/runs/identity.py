@@ -1,5 +1,7 @@
 """The config names the run. A stored id must be found again by every later release, so none of this may drift."""
 
+import fnmatch
+import glob
 import hashlib
 import json
 import math
@@ -8,9 +10,11 @@ import re
 import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from types import NoneType
 from typing import Any
 
 from expmgr.config.schema import HASHED_TRAINER_DEFAULTS, SETTINGS_SECTIONS, UNHASHED_TRAINER_DEFAULTS
+from expmgr.config.secret_forms import MASK
 from expmgr.config.tree import flatten, is_under, sources
 from expmgr.errors import ConfigError
 
@@ -63,10 +67,11 @@ def without(identity: Identity, ignore: Iterable[str]) -> Identity:
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Change]:
+    """A secret that an earlier release stored in the clear does not differ from its mask."""
     return [
         Change(key, old.get(key), new.get(key))
         for key in sorted(old.keys() | new.keys())
-        if key not in old or key not in new or json.dumps(old[key]) != json.dumps(new[key])
+        if key not in old or key not in new or not _is_same(old[key], new[key])
     ]
 
 
@@ -84,7 +89,7 @@ def refuse_volatile(identity: Identity, unresolved: Mapping[str, Any]) -> None:
 def is_extension(changes: list[Change], unresolved: Mapping[str, Any]) -> bool:
     """Whether the changes only raise a limit, along with keys that draw on the same value."""
     limits = [change for change in changes if change.key in LIMITS]
-    if not limits or any(_limit(change.new) < _limit(change.old) for change in limits):
+    if not limits or not all(_limit(change.new) >= _limit(change.old) for change in limits):
         return False
     shared = {source for change in limits for source in (change.key, *sources(unresolved, change.key))}
     shared = {source for source in shared if not source.endswith(":")}
@@ -92,7 +97,26 @@ def is_extension(changes: list[Change], unresolved: Mapping[str, Any]) -> bool:
 
 
 def _limit(value: Any) -> float:
-    return math.inf if value in (None, -1) else float(value)
+    try:
+        return math.inf if value in (None, -1) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    if type(old) is type(new) and type(new) in (str, int, bool, NoneType) and old == new:
+        return True
+    if isinstance(new, str) and MASK in new:
+        return old is not None and (new == MASK or (isinstance(old, str) and _is_masked(old, new)))
+    if isinstance(old, list) and isinstance(new, list):
+        return len(old) == len(new) and all(map(_is_same, old, new))
+    if isinstance(old, dict) and isinstance(new, dict):
+        return not differences(old, new)
+    return json.dumps(old) == json.dumps(new)
+
+
+def _is_masked(text: str, masked: str) -> bool:
+    return fnmatch.fnmatchcase(text, "?*".join(map(glob.escape, masked.split(MASK))))
 
 
 def _is_default(name: str, value: Any) -> bool:

@@ -11,12 +11,12 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from expmgr.runs.lines import Line as Line
+from expmgr.runs.lines import event_lines, metric_lines
 from expmgr.runs.records import attempt_folder
 from expmgr.storage import Storage
 
 EVENTS, METRICS = "events", "metrics"
-
-Line = dict[str, Any]
 
 _SUFFIX = ".jsonl"
 _TAIL_BYTES = 1 << 16
@@ -62,19 +62,20 @@ class JournalReader:
 
     def __init__(self, run: Storage, attempt: int, stream: str) -> None:
         self._storage = run.child(f"{attempt_folder(attempt)}/{stream}")
+        self._decode = event_lines if stream == EVENTS else metric_lines
         self._offsets: dict[str, int] = {}
 
     def read(self) -> Iterator[Line]:
         names = [name for name, size in self._segments() if size > self._offsets.get(name, 0)]
         for name, data in zip(names, self._fetch(names), strict=True):
             whole = data[: data.rfind(b"\n") + 1]
-            yield from _decode(whole.splitlines())
+            yield from self._decode(whole.splitlines())
             self._offsets[name] = self._offsets.get(name, 0) + len(whole)
 
     def last(self) -> Line | None:
         for name, size in reversed(self._segments()):
             for start in dict.fromkeys((max(0, size - _TAIL_BYTES), 0)):
-                for line in _decode(self._storage.read(name, start).split(b"\n")[-2::-1]):
+                for line in self._decode(self._storage.read(name, start).split(b"\n")[-2::-1]):
                     return line
         return None
 
@@ -86,7 +87,7 @@ class JournalReader:
             length = 0
             while length < min(size, most_bytes) and not (found and found[0]["step"] <= step):
                 length = min(max(8 * length, _TAIL_BYTES), size, most_bytes)
-                decoded = _decode(self._storage.read(name, size - length).split(b"\n")[:-1])
+                decoded = self._decode(self._storage.read(name, size - length).split(b"\n")[:-1])
                 found = [line for line in decoded if isinstance(line.get("step"), int)]
             lines, most_bytes = found + lines, most_bytes - length
             if lines and (lines[0]["step"] <= step or most_bytes <= 0):
@@ -111,13 +112,3 @@ class JournalReader:
 
 def _encode(line: Line) -> bytes:
     return json.dumps(line, separators=(",", ":")).encode() + b"\n"
-
-
-def _decode(lines: list[bytes]) -> Iterator[Line]:
-    for data in lines:
-        try:
-            line = json.loads(data)
-        except ValueError:
-            continue
-        if isinstance(line, dict) and isinstance(line.get("time"), int | float):
-            yield line

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import xxhash
 
 from expmgr.errors import DamagedCheckpointError
-from expmgr.runs.records import FORMAT_VERSION, check_format, decode, encode
+from expmgr.runs.records import FORMAT_VERSION, check_format, encode
+from expmgr.runs.shapes import Count, Shape, Time, build, parse_object
 
 MANIFEST_FILE = "manifest.json"
 STATE_FILE = "state.ckpt"
@@ -44,15 +45,15 @@ def parse_name(name: str) -> tuple[Position, int] | None:
 
 @dataclass(frozen=True)
 class FileDigest:
-    size: int
+    size: Count
     digest: str
 
 
 @dataclass(frozen=True)
 class Manifest:
     run_uid: str
-    step: int
-    attempt: int
+    step: Count
+    attempt: Count
     stage: str = "ready"
     epoch: int = 0
     reason: str = "periodic"
@@ -63,7 +64,7 @@ class Manifest:
     world_size: int = 1
     exact: bool = True
     finite: bool = True  # no value that training keeps finite has become NaN or infinite
-    created: float = 0.0
+    created: Time = 0.0
     files: dict[str, FileDigest] = field(default_factory=dict)
     format: int = FORMAT_VERSION
 
@@ -90,16 +91,18 @@ class Manifest:
 
     @classmethod
     def from_bytes(cls, data: bytes, location: str) -> "Manifest":
-        try:
-            content = json.loads(data)
-            if content.pop("checksum") != _checksum(content):
-                raise ValueError
-        except (ValueError, TypeError, KeyError, AttributeError):
-            raise DamagedCheckpointError("its manifest is garbled") from None
+        content = Shape({}).sound_part(parse_object(data) or {})  # no deeper than can be hashed
+        if content.pop("checksum", None) != _checksum(content) or not isinstance(content.get("format"), int):
+            raise DamagedCheckpointError("its manifest is garbled")
         check_format(content["format"], location)
-        if any(".." in name.split("/") or name.split("/")[0] != STATE_FILE for name in content["files"]):
+        manifest: Manifest | None = build(cls, content)
+        # Without one of its files, a checkpoint would be loaded in part unchecked.
+        whole = manifest and isinstance(content.get("files"), dict) and len(manifest.files) == len(content["files"])
+        if not (manifest and whole and manifest.stage.upper() in Stage.__members__):
+            raise DamagedCheckpointError("its manifest is garbled")
+        if any(".." in name.split("/") or name.split("/")[0] != STATE_FILE for name in manifest.files):
             raise DamagedCheckpointError("its manifest names files outside the checkpoint")
-        return decode(cls, content | {"files": {k: decode(FileDigest, v) for k, v in content["files"].items()}})
+        return manifest
 
 
 def _checksum(content: dict[str, Any]) -> str:

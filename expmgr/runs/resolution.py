@@ -3,11 +3,13 @@
 import shlex
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 from expmgr.errors import ConfigError, ExpmgrError
 from expmgr.runs.folder import RunFolder, find_folder, run_folders
 from expmgr.runs.history import AttemptFiles, last_event
-from expmgr.runs.identity import Change, differences, is_extension, without
+from expmgr.runs.identity import Change, Identity, differences, identity_of, is_extension, without
+from expmgr.runs.records import RUN_FILE, read_config
 from expmgr.runs.spec import RunSpec
 
 _FEW_KEYS = 3
@@ -34,7 +36,8 @@ def check_launch(spec: RunSpec, run: RunFolder | None, world_size: int) -> None:
         )
     trained = last_trained(run)
     bound = trained and trained.owner.pid and (run.lineage or is_finished(spec, run))
-    if trained and bound and trained.owner.world_size != world_size and not resume.allow_resize:
+    resized = trained and bound and trained.owner.world_size != world_size and not _was_saved_at(run, world_size)
+    if trained and resized and not resume.allow_resize:
         raise ExpmgrError(
             f"Run {spec.label} was trained at world size {trained.owner.world_size} and this launch has {world_size}, "
             "which changes the global batch. Use the same number of devices, set resume.allow_resize=true to go on "
@@ -58,16 +61,34 @@ def changes_from(spec: RunSpec, run: RunFolder) -> list[Change]:
     trained = last_trained(run)
     owner = trained.owner if trained and trained.owner.pid else None
     ignored = [*spec.settings.run.ignore, *(owner.settings.get("run.ignore", []) if owner else [])]
-    stored = owner.identity if owner else run.record.identity
-    return differences(without(stored, ignored), without(spec.identity, ignored))
+    stored = owner.identity if owner and owner.identity else run.record.identity
+    wanted = without(spec.identity, ignored)
+    changes = differences(without(stored, ignored), wanted)
+    if changes and (second := _identity_in_config(run, trained)):
+        # Damage can leave a record valid, so a change must show in the attempt's config.yaml as well.
+        compared = {key: value for key, value in second.items() if key in stored or key in wanted}
+        confirmed = differences(without(compared, ignored), wanted)
+        if not confirmed or (is_extension(confirmed, spec.unresolved) and not is_extension(changes, spec.unresolved)):
+            return confirmed
+    return changes
+
+
+def under_stored_id(spec: RunSpec) -> RunSpec:
+    """Some forms of secret count toward an id. Where only those have changed, the run is still the same one."""
+    if spec.settings.run.id or not differences(spec.identity, spec.hashed) or spec.storage.size(RUN_FILE) is not None:
+        return spec
+    folders = (f"{spec.name}/{other}" for other in spec.root.folders(spec.name))
+    same = [run for run in _readable_runs(spec, folders) if _is_hashed_from(run, spec.identity)]
+    return replace(spec, id=max(same, key=lambda run: run.updated).path.rpartition("/")[2]) if same else spec
 
 
 def last_trained(run: RunFolder) -> AttemptFiles | None:
-    return next((files for files in reversed(run.files) if last_event(files, "training")), None)
+    return next((files for files in reversed(run.files) if _has_trained(files)), None)
 
 
 def is_finished(spec: RunSpec, run: RunFolder) -> bool:
-    outcome = next((a.outcome for a in reversed(run.attempts) if a.training_started is not None), None)
+    trained = last_trained(run)
+    outcome = trained and next(attempt.outcome for attempt in run.attempts if attempt.number == trained.number)
     return outcome == "finished" and not changes_from(spec, run)
 
 
@@ -80,7 +101,7 @@ def neighbour_hint(spec: RunSpec) -> str | None:
     """A timestamp or a scratch path in a config is how people lose a run, so name the nearest one."""
     near = []
     for other in spec.root.folders(spec.name):
-        with suppress(ExpmgrError):
+        with suppress(ExpmgrError, OSError):
             run = find_folder(spec.root.child(f"{spec.name}/{other}")) if other != spec.id else None
             changes = differences(run.record.identity, spec.identity) if run else []
             if run and 0 < len(changes) <= _FEW_KEYS and all(change.key != "run.tag" for change in changes):
@@ -98,6 +119,30 @@ def neighbour_hint(spec: RunSpec) -> str | None:
             f"{_override('run.id', run.id)} {shlex.quote(f'run.ignore=[{keys}]')}"
         )
     return f"Run {run.id} ({run.state} at step {run.step}) differs only in {'; '.join(map(str, changes))}. {advice}"
+
+
+def _has_trained(files: AttemptFiles) -> bool:
+    return bool(last_event(files, "training") or last_event(files, "checkpoint"))
+
+
+def _was_saved_at(run: RunFolder, world_size: int) -> bool:
+    """The manifest has a checksum, and so outranks ``owner.json``."""
+    return bool(run.catalog.accepted) and run.catalog.accepted[-1].world_size == world_size
+
+
+def _identity_in_config(run: RunFolder, trained: AttemptFiles | None) -> Identity | None:
+    files = trained or (run.files[-1] if run.files else None)
+    config = read_config(run.storage, files.number) if files else None
+    try:
+        return identity_of(config) if config else None
+    except (AttributeError, TypeError):  # a section is damaged
+        return None
+
+
+def _is_hashed_from(run: RunFolder, identity: Identity) -> bool:
+    """A run that was given its id is found only by that id."""
+    is_hashed = not (run.files and run.files[0].owner.settings.get("run.id"))
+    return is_hashed and not differences(run.record.identity, identity)
 
 
 def _override(key: str, text: str) -> str:
