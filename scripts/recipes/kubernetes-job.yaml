@@ -13,7 +13,7 @@ spec:
       - action: Ignore
         onPodConditions:
           - type: DisruptionTarget
-      # Preempted: run again, at no cost to backoffLimit.
+      # Preempted, or failed within preemption.max_restarts: run again, at no cost to backoffLimit.
       - action: Ignore
         onExitCodes: {containerName: train, operator: In, values: [75]}
       # Stopped on purpose.
@@ -35,3 +35,12 @@ spec:
           envFrom:
             # The AWS settings and MLFLOW_TRACKING_URI.
             - secretRef: {name: expmgr}
+          resources:
+            requests: {cpu: "4", memory: 16Gi}
+            limits: {memory: 16Gi, nvidia.com/gpu: 1}
+          volumeMounts:
+            - {name: shared-memory, mountPath: /dev/shm}
+      volumes:
+        # Loader workers and NCCL pass tensors through /dev/shm, of which a pod otherwise has 64 MB.
+        - name: shared-memory
+          emptyDir: {medium: Memory, sizeLimit: 8Gi}
