@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 
 Advance = Callable[[int], None]
 
@@ -39,6 +40,24 @@ def print_in_any_locale() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         with suppress(OSError):  # it seeks, which fails where a file's descriptor has since been pointed at a pipe
             sys.stdout.reconfigure(errors="replace")
+
+
+def outlive_output() -> None:
+    """From now on, drop what stdout and stderr cannot take: their reader or terminal may be gone, or their disk full.
+
+    This works on the file beneath each stream, so it covers whoever already holds the stream, and the flush at exit.
+    """
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        buffer = getattr(stream, "buffer", None)
+        if isinstance(file := getattr(buffer, "raw", buffer), io.FileIO):
+            vars(file)["write"] = partial(_write_or_drop, file)
+
+
+def _write_or_drop(file: io.FileIO, data: bytes) -> int:
+    try:
+        return io.FileIO.write(file, data)
+    except OSError:
+        return len(data)
 
 
 def count(number: int, noun: str, plural: str = "") -> str:

@@ -132,6 +132,7 @@ def _check_settings(settings: Settings) -> Iterator[ConfigError | None]:
         ("resume.streams", settings.resume.streams, ("auto", "state", "replay")),
         ("preemption.requeue", preemption.requeue, ("auto", True, False)),
         ("preemption.cloud", preemption.cloud, (None, "aws", "gcp", "azure")),
+        ("checkpoint.on_nan", checkpoint.on_nan, ("warn", "stop")),
         ("checkpoint.keep.mode", keep.mode, ("min", "max")),
     ]
     for key, value, allowed in choices:
@@ -140,6 +141,7 @@ def _check_settings(settings: Settings) -> Iterator[ConfigError | None]:
     for key, amount in (
         ("preemption.grace_seconds", preemption.grace_seconds),
         ("preemption.max_seconds", preemption.max_seconds),
+        ("preemption.stall_seconds", preemption.stall_seconds),
         ("checkpoint.every_steps", checkpoint.every_steps),
         ("checkpoint.keep.every_steps", keep.every_steps),
     ):
@@ -151,6 +153,7 @@ def _check_settings(settings: Settings) -> Iterator[ConfigError | None]:
         keep.last >= 1, "checkpoint.keep.last", keep.last, "1 or more: the newest checkpoint is the resume point"
     )
     yield _require(keep.best >= 0, "checkpoint.keep.best", keep.best, "0 or more")
+    yield _require(preemption.max_restarts >= 0, "preemption.max_restarts", preemption.max_restarts, "0 or more")
     if settings.resume.load == "weights" and settings.resume.checkpoint is None:
         yield ConfigError("resume.load", "'weights' needs a checkpoint to take them from. Set resume.checkpoint.")
 

@@ -87,6 +87,8 @@ class PreemptionConfig:
     max_seconds: float | None = None
     requeue: Any = "auto"
     cloud: str | None = None
+    stall_seconds: float | None = None
+    max_restarts: int = 0
 
 
 @dataclass
@@ -102,6 +104,7 @@ class KeepConfig:
 class CheckpointConfig:
     enabled: bool = True
     on_crash: bool = True
+    on_nan: str = "warn"
     background: bool = True
     every_steps: int | None = None
     every_seconds: Any = "auto"

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from expmgr.errors import ExpmgrError
 from expmgr.lifecycle.group import Group
 
 T = TypeVar("T")
@@ -20,7 +21,15 @@ class RankGroup(Group):
 
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.process_group: Any = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        try:
+            self.process_group: Any = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        except RuntimeError as error:
+            raise ExpmgrError(
+                f"Rank {self.rank} cannot join the gloo group through which expmgr's ranks agree. gloo listens on the "
+                "address that the hostname resolves to, which other machines may not reach even where NCCL works. "
+                "Set GLOO_SOCKET_IFNAME to the network interface between them, as you would NCCL_SOCKET_IFNAME. "
+                f"gloo said: {error}"
+            ) from error
 
     def all_reduce_max(self, values: Sequence[int]) -> list[int]:
         agreed = torch.tensor(values, dtype=torch.int64, device="cpu")
@@ -29,12 +38,12 @@ class RankGroup(Group):
 
     def broadcast(self, value: T) -> T:
         box = [value]
-        dist.broadcast_object_list(box, 0, self.process_group)
+        dist.broadcast_object_list(box, self.leader, self.process_group)
         return box[0]
 
     def gather(self, value: T) -> list[T]:
         values = [value] * self.size
-        dist.gather_object(value, values if self.is_leader else None, 0, self.process_group)
+        dist.gather_object(value, values if self.is_leader else None, self.leader, self.process_group)
         return values if self.is_leader else [value]
 
     def close(self) -> None:

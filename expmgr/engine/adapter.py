@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple, Protocol
 
+import torch
+
 from expmgr.runs.manifest import Position
 from expmgr.state.rank_state import RankState
 
@@ -17,6 +19,7 @@ class CapturedState(NamedTuple):
     shared: Tree  # the same on every rank: weights, optimizers, schedules
     header: Tree  # likewise, and stored under KEY
     own: RankState
+    finite: bool = True  # this rank's weights and buffers
 
 
 class TrainerAdapter(Protocol):
@@ -28,6 +31,16 @@ class TrainerAdapter(Protocol):
 
     @property
     def epoch(self) -> int: ...
+
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def is_validating(self) -> bool: ...
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether the weights or the optimizer's state are spread over the ranks."""
 
     def metrics(self, *, scored: bool = True) -> dict[str, float]:
         """The latest logged values. Unless ``scored``, without those that were measured on earlier weights."""
@@ -44,13 +57,18 @@ class TrainerAdapter(Protocol):
     def marked(self) -> Position | None:
         """The boundary that ``capture_marked`` would return."""
 
+    @property
+    def last_marked(self) -> Position | None:
+        """As ``marked``, even if the weights have moved on since."""
+
     def mark(self, position: Position) -> None:
         """Keep this boundary within reach, if that can be done."""
 
     def unmark(self, why: str) -> None:
         """``why`` completes the sentence "Nothing is saved, because..."."""
 
-    def capture_marked(self) -> CapturedState:
-        """The state as at the mark. Raises ``CannotRollBackError`` if that can no longer be had."""
+    def capture_marked(self, *, only_own: bool = False) -> CapturedState:
+        """The state as at the mark. Raises ``CannotRollBackError`` if that can no longer be had.
 
-    def weights_are_finite(self) -> bool: ...
+        With ``only_own`` the shared part is of no use, and the rank's own is had even after the weights have moved.
+        """

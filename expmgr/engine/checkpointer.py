@@ -1,21 +1,24 @@
 """Saving as all ranks do it together: each captures its state, and rank 0 commits."""
 
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 from expmgr.checkpoints import shards
-from expmgr.checkpoints.files import collector_paused
+from expmgr.checkpoints.files import collector_paused, write_state
 from expmgr.config.schema import CheckpointConfig
-from expmgr.engine.adapter import KEY, CapturedState, TrainerAdapter
+from expmgr.engine.activity import Phase
+from expmgr.engine.adapter import KEY, CapturedState, TrainerAdapter, Tree
+from expmgr.engine.device_fence import DeviceFence
 from expmgr.engine.roles import Role
 from expmgr.engine.step_timer import StepTimer
 from expmgr.lifecycle.acquire import StartPlan
 from expmgr.lifecycle.group import Group
 from expmgr.runs.catalog import CHECKPOINTS
-from expmgr.runs.manifest import Manifest, Position
+from expmgr.runs.manifest import STATE_FILE, FileDigest, Manifest, Position
 from expmgr.state.rollback import CannotRollBackError
-from expmgr.state.trees import portable
+from expmgr.state.trees import portable, size_of
 from expmgr.storage import Storage
 
 
@@ -27,7 +30,7 @@ class SaveRequest(NamedTuple):
 
 
 class Checkpointer:
-    """Turns a request into a checkpoint. Every method but ``draft`` and ``save_after_crash`` is a collective."""
+    """Turns a request into a checkpoint. Every method but ``draft`` and ``mark`` is a collective."""
 
     def __init__(
         self,
@@ -41,6 +44,7 @@ class Checkpointer:
     ) -> None:
         self._adapter, self._group, self._role, self._timer = adapter, group, role, timer
         self._plan, self._storage, self._config = plan, storage, config
+        self._fence = DeviceFence(adapter.device)
 
     def draft(self, request: SaveRequest) -> Manifest:
         assert self._plan.attempt is not None
@@ -71,6 +75,10 @@ class Checkpointer:
                 self._save(request, captured, background=False)
                 self.raise_if_failed()
 
+    def mark(self, position: Position) -> None:
+        self._adapter.mark(position)
+        self._fence.record()
+
     def capture_marked(self) -> CapturedState | None:
         """The last boundary's state, if every rank still has it."""
         captured = None
@@ -79,15 +87,35 @@ class Checkpointer:
                 captured = self._adapter.capture_marked()
         return None if self._group.all_reduce_max([captured is None])[0] else captured
 
-    def save_after_crash(self, request: SaveRequest) -> None:
-        """Only for a single process: other ranks would be inside a collective that this one has left."""
-        if self._adapter.marked and not self._is_needed(request.position):
+    def save_marked(self, group: Group, reason: str) -> None:
+        """Save the last boundary while no rank trains, or raise ``CannotRollBackError`` on all.
+
+        ``group`` takes the place of the ranks' own, in which some may be waiting. One rank that still has the weights
+        is enough: where a rank has raised, the others have often begun their update, above all on GPUs.
+        """
+        marks = group.all_gather(self._adapter.marked)
+        position = max(filter(None, marks), default=None)
+        if position and not group.broadcast(self._role.needs(position)):
             return
-        captured = self._adapter.capture_marked()
-        if not self._adapter.weights_are_finite():
-            raise CannotRollBackError("the weights are not finite")
-        self._save(request, captured, background=False)
-        self.raise_if_failed()
+        led, problem = group.led_by(marks.index(position)), None
+        with self._fence.beside_training():
+            try:
+                captured = self._capture_for(position, led)
+            except Exception as error:
+                problem = f"on rank {group.rank} " * (group.size > 1) + str(error)
+            if problem := next(filter(None, group.all_gather(problem)), None):
+                raise CannotRollBackError(problem)
+            assert position
+            checkpoint = self._assemble(position, captured, led)
+            draft = replace(led.broadcast(self.draft(SaveRequest(position, reason))), exact=self._role.is_exact)
+            with self._timer.activity.doing(Phase.WRITING):
+                if group.size > 1:
+                    write = partial(self._write_on_leader, led, draft, checkpoint)
+                    self._role.write_together(draft, checkpoint, self._timer.trained, write)
+                else:
+                    self._write(draft, checkpoint, None)
+        if failure := group.broadcast(self._role.failure()):
+            raise failure
 
     def raise_if_failed(self) -> None:
         if error := self._group.broadcast(self._role.failure()):
@@ -96,15 +124,50 @@ class Checkpointer:
     def _is_needed(self, position: Position) -> bool:
         return self._config.enabled and self._group.broadcast(self._role.needs(position))
 
+    def _capture_for(self, position: Position | None, group: Group) -> CapturedState:
+        if group.size > 1 and self._adapter.is_sharded:
+            raise CannotRollBackError("the state is sharded, and the shards of a step that was cut short may not match")
+        if position and self._adapter.last_marked != position:
+            raise CannotRollBackError(f"training had not stopped at step {position.step}, as it had on another rank")
+        self._fence.check_reached()
+        captured = self._adapter.capture_marked(only_own=position is not None and not self._adapter.marked)
+        if not captured.finite:
+            raise CannotRollBackError("the weights are not finite")
+        return captured
+
     def _save(self, request: SaveRequest, captured: CapturedState | None, *, background: bool) -> None:
         late = [] if captured else self._adapter.keys_at_rest()
-        shared, header, own = captured or self._adapter.capture()
-        ranks = self._group.gather(own.without_shared(self._group).to_saved())
-        checkpoint = shared | {KEY: header | {"stage": request.position.stage.name.lower(), "ranks": ranks}}
-        draft, trained = self.draft(request), self._timer.trained
+        captured = captured or self._adapter.capture()
+        draft = replace(self.draft(request), finite=not self._group.all_reduce_max([not captured.finite])[0])
+        if not draft.finite and (error := self._group.broadcast(self._role.diverged(draft))):
+            raise error
+        checkpoint = self._assemble(request.position, captured, self._group)
+        with self._timer.activity.doing(Phase.WRITING):
+            self._write(draft, checkpoint, late if background else None)
+
+    @staticmethod
+    def _assemble(position: Position, captured: CapturedState, group: Group) -> Tree:
+        """Whole only on the group's leader."""
+        ranks = group.gather(captured.own.without_shared(group).to_saved())
+        return captured.shared | {KEY: captured.header | {"stage": position.stage.name.lower(), "ranks": ranks}}
+
+    def _write(self, draft: Manifest, checkpoint: Tree, late: list[str] | None) -> None:
         if split := self._adapter.split_shards(checkpoint):
             folder = self._storage.child(f"{CHECKPOINTS}/{draft.name}")
             write = partial(shards.write_shards, folder, *map(portable, split), group=self._group)
-            self._role.write_shards(draft, split[1], trained, write)
+            self._role.write_together(draft, split[1], self._timer.trained, write)
         else:
-            self._role.write(draft, checkpoint, trained, late if background else None)
+            self._role.write(draft, checkpoint, self._timer.trained, late)
+
+    def _write_on_leader(self, group: Group, draft: Manifest, checkpoint: Tree) -> dict[str, FileDigest]:
+        """Whichever rank has the state writes it. Rank 0 still commits it."""
+        written: FileDigest | str = ""
+        if group.is_leader:
+            key = f"{CHECKPOINTS}/{draft.name}/{STATE_FILE}"
+            try:
+                written = write_state(self._storage, key, portable(checkpoint), size_of(checkpoint), lambda _: None)
+            except OSError as error:
+                written = f"rank {group.rank}: {error}"
+        if isinstance(written := group.broadcast(written), str):
+            raise OSError(written)
+        return {STATE_FILE: written}

@@ -6,6 +6,7 @@ from enum import IntEnum
 from typing import NoReturn
 
 from expmgr.config.schema import Settings
+from expmgr.engine.activity import Phase
 from expmgr.engine.adapter import CapturedState, TrainerAdapter
 from expmgr.engine.checkpointer import Checkpointer, SaveRequest
 from expmgr.engine.roles import Role
@@ -16,7 +17,6 @@ from expmgr.platforms.monitor import PreemptionMonitor
 from expmgr.platforms.notices import NoticeReceived
 from expmgr.runs import cadence
 from expmgr.runs.manifest import Position, Stage
-from expmgr.state.rollback import CannotRollBackError
 
 log = logging.getLogger(__name__)
 
@@ -67,26 +67,26 @@ class StepCoordinator:
     def training_begins(self) -> None:
         self._first_step = self._previous_step = self._adapter.step
         self._timer.restart()
+        self._timer.activity.beat(Phase.SLOW)
         self._role.training_begins(self._first_step)
 
     def at_boundary(self, window: int = 1) -> None:
         """Before the first of the ``window`` batches of an optimizer step."""
         position, config = Position(self._adapter.step), self._settings.checkpoint
-        self._note_progress()
+        self._note_progress(trains=True)
         self._seen_boundary, self._window, self._window_left = True, window, window
         verdict = self._agree(self._save_due(position))
         if verdict >= Verdict.LEAVE:
             self._leave(position)
         if verdict:
             self._checkpointer.save_and_go_on(self._request(position, "best" if verdict > Verdict.SAVE else "periodic"))
-            self._warn_if_slow()
         self._previous_step = position.step
         if config.enabled and (config.on_crash or window > 1):
-            self._adapter.mark(position)
+            self._checkpointer.mark(position)
 
     def inside_window(self) -> None:
         """Before each of an optimizer step's other batches."""
-        self._note_progress()
+        self._note_progress(trains=True)
         self._window_left = max(1, self._window_left - 1)
         if self._polls_in_windows:
             self._between_boundaries(self._window_left * self._timer.batch_seconds)
@@ -111,9 +111,10 @@ class StepCoordinator:
             if self._agree() >= Verdict.LEAVE:
                 self._leave(position)
             if self._settings.checkpoint.enabled:
-                self._adapter.mark(position)
+                self._checkpointer.mark(position)
 
     def before_validation_batch(self) -> None:
+        self._timer.activity.beat()
         if self._validation_polls > 0:
             self._validation_polls -= 1
             self._timer.batch_starts()
@@ -161,19 +162,11 @@ class StepCoordinator:
         self._checkpointer.raise_if_failed()  # a check may have failed in the last step
         self._checkpointer.save_for_certain(self._request(Position(self._adapter.step, Stage.FINAL), "final"))
         self._role.training_ended()
+        self._timer.activity.beat(Phase.OVER)
 
-    def crashed(self) -> None:
-        """Save the last boundary if that is safe, or say why not. Whatever happens, the user's exception goes on."""
-        if not (self._settings.checkpoint.enabled and self._settings.checkpoint.on_crash):
-            return
-        self._note_progress()
-        try:
-            if self._group.size > 1:
-                raise CannotRollBackError("the other ranks cannot be brought to the same point")
-            position = self._adapter.marked or Position(self._adapter.step)
-            self._checkpointer.save_after_crash(self._request(position, "crash"))
-        except Exception as problem:
-            self._role.warn(f"Nothing is saved on this crash, because {problem}.")
+    def epoch_ends(self) -> None:
+        self.before_update("the hooks that end an epoch had begun")
+        self._timer.activity.beat(Phase.SLOW)
 
     def _between_boundaries(self, seconds_to_next: float) -> None:
         """Wait for the next boundary if it comes in time, and else go back to the last."""
@@ -251,17 +244,18 @@ class StepCoordinator:
     def _is_among_best(self, position: Position) -> bool:
         return self._role.is_among_best(lambda: self._checkpointer.draft(self._request(position, "best")))
 
-    def _note_progress(self) -> None:
-        self._timer.batch_starts()
+    def _note_progress(self, *, trains: bool = False) -> None:
+        self._timer.batch_starts(trains=trains)
         self.count_step()
+        self._warn_if_slow()
 
     def _wait_for_snapshot(self) -> None:
         with self._timer.paused():
             self._role.wait_until_copied()
 
     def _warn_if_slow(self) -> None:
-        batch, save, grace = self._timer.batch_seconds, self._role.save_seconds, self._monitor.grace_seconds
-        if self._settings.preemption.enabled and not self._told_slow and batch + save > grace:
+        batch, save, grace = self._timer.usual_seconds, self._role.save_seconds, self._monitor.grace_seconds
+        if self._settings.preemption.enabled and not self._told_slow and batch and batch + save > grace:
             self._told_slow = True
             self._role.warn(
                 f"A batch ({batch:.1f} s) and a save ({save:.1f} s) do not fit the grace period of {grace:g} s, so a "

@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -13,22 +13,22 @@ from expmgr.distributed.group import RankGroup
 from expmgr.engine.adapter import TrainerAdapter
 from expmgr.engine.checkpointer import Checkpointer
 from expmgr.engine.coordinator import StepCoordinator
+from expmgr.engine.last_boundary import LastBoundary
 from expmgr.engine.probe import Probe
 from expmgr.engine.roles import Leader, Role
 from expmgr.engine.step_timer import StepTimer
 from expmgr.engine.watchdog import Watchdog
-from expmgr.errors import Interrupted, Preempted
 from expmgr.lifecycle.group import Group
-from expmgr.lifecycle.scope import AttemptScope
 
 
 class Engine:
     """This rank's part in a claimed attempt. Making one is a collective."""
 
-    def __init__(self, scope: AttemptScope, *, world_size: int, device: torch.device, parts: Iterable[object]) -> None:
+    def __init__(self, watchdog: Watchdog, *, world_size: int, device: torch.device, parts: Iterable[object]) -> None:
         """``parts`` are the objects whose source files the result depends on."""
-        self.scope, self.spec, self.timer = scope, scope.spec, StepTimer()
-        self.group = scope.hold(_joined(scope.on_fatal)) if world_size > 1 else Group()
+        scope, self.watchdog = watchdog.scope, watchdog
+        self.scope, self.spec, self.timer = scope, scope.spec, StepTimer(activity=watchdog.activity)
+        self.group = scope.hold(_joined(watchdog)) if world_size > 1 else Group()
         self.plan = scope.acquire(self.group, parts=parts, hardware=_describe_hardware(device))
         self.role = Leader(scope.attempt, self.plan, self.spec.settings) if scope.attempt else Role(self.spec.settings)
         self.probe = scope.drill and Probe(scope.drill, scope, self.group, self.role, self.plan.attempt, device)
@@ -48,26 +48,23 @@ class Engine:
 
     def coordinator(self, adapter: TrainerAdapter) -> StepCoordinator:
         checkpointer, monitor = self.checkpointer(adapter), self.scope.monitor
-        return StepCoordinator(adapter, checkpointer, self.group, self.role, monitor, self.timer, self.spec.settings)
+        settings = self.spec.settings
+        coordinator = StepCoordinator(adapter, checkpointer, self.group, self.role, monitor, self.timer, settings)
+        self.watchdog.check.training = LastBoundary(adapter, checkpointer, self.role, self.timer, settings.checkpoint)
+        return coordinator
 
 
 @contextmanager
-def _joined(on_fatal: Callable[[str], None]) -> Iterator[RankGroup]:
-    group, watchdog = RankGroup(), Watchdog(on_fatal)
-    host, failed = socket.gethostname(), True
+def _joined(watchdog: Watchdog) -> Iterator[RankGroup]:
+    group, its_group, host = RankGroup(), RankGroup(), socket.gethostname()
+    watchdog.scope.started_by_a_rank = (host, os.getppid()) in group.all_gather((host, os.getpid()))
+    watchdog.group = its_group
     try:
-        started_by_a_rank = (host, os.getppid()) in group.broadcast(group.gather((host, os.getpid())))
-        try:
-            yield group
-        except (Preempted, Interrupted) as leaving:
-            failed = False
-            if started_by_a_rank:  # the launch's status is the parent's, and its launcher would kill it for a 75
-                leaving.code = 0
-            raise
-        failed = False
+        yield group
     finally:
-        watchdog.close(failed=failed)
-        if not failed:
+        watchdog.close()
+        if watchdog.parted_in_order:  # otherwise a collective may still be waiting in either
+            its_group.close()
             group.close()
 
 

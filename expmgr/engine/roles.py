@@ -1,6 +1,8 @@
 """What only rank 0 does. The engine makes the same calls on every rank, and on the others they come to nothing."""
 
 import logging
+import math
+import shlex
 import time
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
@@ -16,8 +18,9 @@ from expmgr.lifecycle.acquire import StartPlan
 from expmgr.platforms.notices import Notice
 from expmgr.runs import cadence
 from expmgr.runs.attempt import ActiveAttempt
-from expmgr.runs.manifest import Manifest, Position
-from expmgr.runs.replay import ReplayCheck, open_replay_check
+from expmgr.runs.catalog import CHECKPOINTS
+from expmgr.runs.manifest import STATE_FILE, Manifest, Position
+from expmgr.runs.replay import ReplayCheck, is_loss, open_replay_check
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +31,7 @@ class Role:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.undelivered: list[str] = []  # this rank's reasons for inexactness, until rank 0 has been told
+        self.has_ended = False
         self._told: set[str] = set()
 
     @property
@@ -58,6 +62,9 @@ class Role:
         if self._settings.resume.on_mismatch == "refuse":
             raise MismatchError(reason)
 
+    def diverged(self, draft: Manifest) -> ExpmgrError | None:
+        """For a state that is not finite. The error, if it must not be saved."""
+
     def training_begins(self, step: int) -> None: ...
 
     def record_progress(self, step: int, trained: float) -> None: ...
@@ -70,7 +77,8 @@ class Role:
 
     def record_result(self, metrics: Mapping[str, float]) -> None: ...
 
-    def training_ended(self) -> None: ...
+    def training_ended(self) -> None:
+        self.has_ended = True
 
     def is_save_due(self, previous_step: int, step: int) -> bool:
         return False
@@ -87,7 +95,7 @@ class Role:
     def write(self, draft: Manifest, checkpoint: dict[str, Any], trained: float, late: Collection[str] | None) -> None:
         """In the background unless ``late`` is None. That names the keys which may be copied after this returns."""
 
-    def write_shards(self, draft: Manifest, rest: dict[str, Any], trained: float, write: Write) -> None:
+    def write_together(self, draft: Manifest, rest: dict[str, Any], trained: float, write: Write) -> None:
         with suppress(OSError):  # rank 0 is told of it too
             write()
 
@@ -109,6 +117,7 @@ class Leader(Role):
         self._unloadable: ExpmgrError | None = None
         self._replay = self._open_replay_check()
         self._refusal: MismatchError | None = None
+        self._loss_is_finite, self._must_look = True, False
         self._interval_chosen_for: float | None = None
         self._interval = self._announced_interval = 0.0
 
@@ -140,6 +149,21 @@ class Leader(Role):
             self._told.add(reason)
             self._attempt.inexact(f"on rank {rank}, {reason}")
 
+    def diverged(self, draft: Manifest) -> ExpmgrError | None:
+        found = f"The weights are not finite at step {draft.step}."
+        back = "No finite checkpoint is kept."
+        if finite := [manifest for manifest in self._attempt.kept if manifest.finite]:
+            path = f"{self._attempt.storage.url}/{CHECKPOINTS}/{finite[-1].name}/{STATE_FILE}"
+            back = (
+                f"The newest finite checkpoint, of step {finite[-1].step}, is kept. To go back to it in a new run, "
+                f"mend the cause and launch with {shlex.quote(f'resume.checkpoint={path}')}"
+            )
+        if self._settings.checkpoint.on_nan == "stop":
+            return ExpmgrError(f"{found} checkpoint.on_nan is stop, so they are not saved. {back}")
+        if self._writer.newest is None or self._writer.newest.finite:
+            self.warn(f"{found} {back}")
+        return None
+
     def training_begins(self, step: int) -> None:
         self._began, self._first_position = time.monotonic(), Position(step)
         self._attempt.journal.event("training", step=step)
@@ -153,6 +177,8 @@ class Leader(Role):
         if journal.step is not None and values:  # what a start hook logs as it runs again on a resume is not new
             x = journal.step if step is None else step
             journal.metrics(values, x)
+            if self._settings.checkpoint.on_nan == "stop":
+                self._note_losses(values)
             if self._replay:
                 self._check_replayed(self._replay, values, x, journal.step)
 
@@ -167,10 +193,13 @@ class Leader(Role):
         self._attempt.journal.event("result", metrics=metrics)
 
     def training_ended(self) -> None:
-        self._attempt.trained_to_the_end = True
+        self.has_ended = self._attempt.trained_to_the_end = True
 
     def is_save_due(self, previous_step: int, step: int) -> bool:
         writer = self._writer
+        if self._must_look:
+            self._must_look = False
+            return True
         has_checkpoint, saving = bool(self._attempt.kept), writer.in_flight is not None
         waited = time.monotonic() - max(writer.last_try, self._began)
         interval = self._seconds_between_saves() if has_checkpoint and not saving else None
@@ -196,7 +225,7 @@ class Leader(Role):
             first = not self._attempt.kept and draft.reason == "periodic"  # a storage that fails should show at once
             self._writer.write(draft, checkpoint, trained, None if first else late)
 
-    def write_shards(self, draft: Manifest, rest: dict[str, Any], trained: float, write: Write) -> None:
+    def write_together(self, draft: Manifest, rest: dict[str, Any], trained: float, write: Write) -> None:
         self._may_write(draft, rest)  # the other ranks are already writing
         self._writer.commit(draft, trained, write)
 
@@ -224,6 +253,12 @@ class Leader(Role):
             return False
         self._checked_kinds |= kinds
         return True
+
+    def _note_losses(self, values: Mapping[str, float]) -> None:
+        """A loss that turns NaN brings a save, which looks at the weights. It is on the host already, unlike them."""
+        if losses := [value for name, value in values.items() if is_loss(name, self._settings.checkpoint.keep.monitor)]:
+            was_finite, self._loss_is_finite = self._loss_is_finite, all(map(math.isfinite, losses))
+            self._must_look |= was_finite and not self._loss_is_finite
 
     def _open_replay_check(self) -> ReplayCheck | None:
         attempt, plan, monitor = self._attempt, self._plan, self._settings.checkpoint.keep.monitor

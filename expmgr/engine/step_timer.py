@@ -1,38 +1,56 @@
 """How long things take in this attempt."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-# One slow batch, such as the first, should not set the estimate for good.
+from expmgr.engine.activity import Activity, Phase
+
+# One slow batch should not set the estimate for good.
 _FORGETTING = 0.9
+_RECENT = 3
 
 
 class StepTimer:
-    """Owns the time spent training, and an estimate of the next batch's."""
+    """Owns the time spent training, and an estimate of the next batch's. It tells the watchdog of each batch."""
 
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock = clock
+    def __init__(self, clock: Callable[[], float] = time.monotonic, activity: Activity | None = None) -> None:
+        self._clock, self.activity = clock, activity or Activity()
         self.restart()
 
     def restart(self) -> None:
         self.batch_seconds = 0.0  # on the slow side of recent batches
         self.paused_seconds = self._last_batch = 0.0
-        self._began = self._clock()
+        self._recent: deque[float] = deque(maxlen=_RECENT)
+        self._began, self._training_batches, self._is_first = self._clock(), 0, True
 
     @property
     def trained(self) -> float:
         """Seconds since training began, less the pauses for saves."""
         return self._clock() - self._began - self.paused_seconds
 
-    def batch_starts(self) -> None:
+    @property
+    def usual_seconds(self) -> float:
+        """What each of the last few batches has taken at least."""
+        return min(self._recent) if len(self._recent) == _RECENT else 0.0
+
+    def batch_starts(self, *, trains: bool = False) -> None:
+        """The first training batch tells nothing of the others, since it may compile or start workers."""
         now = self.trained
-        self.batch_seconds, self._last_batch = max(now - self._last_batch, self.batch_seconds * _FORGETTING), now
+        if not self._is_first:
+            self._recent.append(now - self._last_batch)
+            self.batch_seconds = max(self._recent[-1], self.batch_seconds * _FORGETTING)
+        self._last_batch, self._training_batches = now, self._training_batches + trains
+        self._is_first = self._training_batches <= trains
+        self.activity.beat(Phase.STEP if trains and not self._is_first else Phase.SLOW)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
+        """For a save."""
         began = self._clock()
         try:
-            yield
+            with self.activity.doing(Phase.SAVING):
+                yield
         finally:
             self.paused_seconds += self._clock() - began

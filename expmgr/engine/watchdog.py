@@ -1,54 +1,233 @@
-"""The way out of a process that waits for a rank which will never answer."""
+"""The one thread that notices a stall, a notice that goes unheeded or a lost rank, and the one way out of them."""
 
-import logging
+import math
 import os
+import sys
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import closing, contextmanager
+from functools import partial
+from typing import NoReturn, Protocol, TypeVar
 
-from expmgr.distributed.group import RankGroup
-from expmgr.errors import EXIT_FAILED
+from expmgr.engine.activity import Activity, Phase
+from expmgr.engine.health import Health, HealthCheck, Trouble
+from expmgr.engine.rescue import Failure, keep_traceback, rescue
+from expmgr.errors import EXIT_FAILED, ExpmgrError
+from expmgr.lifecycle.agreement import agree_on_notice
+from expmgr.lifecycle.experiment import Experiment
+from expmgr.lifecycle.group import Group
+from expmgr.lifecycle.scope import AttemptScope, attempt_scope
 
-log = logging.getLogger(__name__)
+T = TypeVar("T")
 
-_WATCH_SECONDS = 2.0
-LEAVE_SECONDS = 10.0
+_TICK_SECONDS = 0.25
+_SETTLE_SECONDS = 3.0  # after one rank has failed, for the others to raise too or come to rest
+_SILENT_SECONDS = 15.0  # after which another rank's watchdog is no longer waited for
+_CAPTURE_SECONDS, _WRITE_SECONDS, _RECORD_SECONDS = 60.0, 1800.0, 40.0
+
+
+class Launcher(Protocol):
+    """A front end's own way of starting the other ranks."""
+
+    def lost_rank(self) -> str | None:
+        """A sentence on the process that has died, if one has."""
+
+    def dismiss(self, patience: float) -> None: ...
+
+
+class _ApartError(Exception):
+    """The ranks can no longer act together. The message completes "Nothing is saved, because..."."""
+
+    def __init__(self, why: str, cause: Failure | None) -> None:
+        super().__init__(why)
+        self.cause = cause
 
 
 class Watchdog:
-    """Ends this process soon after another rank has died or failed, where NCCL would wait for half an hour."""
+    """Watches one attempt. Each rank has one, and they talk through a group of their own, since any other may hang.
 
-    def __init__(self, on_fatal: Callable[[str], None]) -> None:
-        self._group, self._on_fatal = RankGroup(), on_fatal
-        self._leaving = threading.Event()
-        self._failed = False
-        self._thread = threading.Thread(target=self._watch, name="expmgr-watchdog", daemon=True)
+    Whatever might block, a line of the log included, is done on a thread of its own and waited for only so long.
+    """
+
+    def __init__(self, scope: AttemptScope, launcher: Launcher | None) -> None:
+        self.scope, self.activity, self._launcher = scope, Activity(), launcher
+        self.check = HealthCheck(self.activity, scope.monitor, scope.spec.settings.preemption.stall_seconds)
+        self.group = Group()  # until the ranks have met
+        self.parted_in_order = False
+        self._raised = self._closing = self._told_notice = self._shared_notice = False
+        self._failure: Failure | None = None
+        self._failure_seen = math.inf
+        self._told_stall = self._told_stall_alone = False
+        self._wake, self._lock = threading.Event(), threading.Lock()
+        self._thread = threading.Thread(target=self._run, name="expmgr-watchdog", daemon=True)
         self._thread.start()
 
-    def close(self, *, failed: bool) -> None:
-        self._failed = failed
-        self._leaving.set()
-        self._thread.join(LEAVE_SECONDS if failed else None)
-        if not self._thread.is_alive():
-            self._group.close()
+    def conclude(self, error: BaseException) -> None:
+        """For the training thread, as soon as it can: put on record that the attempt has ended with this exception."""
+        with self._lock:
+            if self._raised:
+                return
+            self._raised = True
+        self.activity.beat(Phase.OVER)
+        if self.scope.ends_on_notice(error):
+            self.scope.finalize_notice()
+            return
+        keep_traceback(self.scope, self.group.rank, error)
+        failure = Failure.of(error, self.group.rank, self._step)
+        if self.group.size == 1:
+            rescue(self.scope, self.group, self.check.training, own=failure)
+        else:
+            self._failure = failure
+            self._wake.set()
+            self._thread.join()
+        if self.scope.leaving and not isinstance(error, ExpmgrError):  # Python shows nothing of a SystemExit
+            print(self.scope.spec.secrets.scrub("".join(traceback.format_exception(error))), end="", file=sys.stderr)
+
+    def close(self) -> None:
+        """Returns once all ranks have called it, or one has failed."""
+        self.activity.beat(Phase.OVER)
+        with self._lock:
+            self._closing = True
+        self._wake.set()
+        self._thread.join()
+
+    @property
+    def _runs(self) -> bool:
+        return not (self._raised or self._closing)
+
+    @property
+    def _step(self) -> int | None:
+        return self.check.training.step if self.check.training and self.scope.training else None
+
+    def _run(self) -> None:
+        try:
+            self._watch()
+        except _ApartError as apart:
+            self._end(Group(), apart.cause, str(apart))
 
     def _watch(self) -> None:
-        with suppress(RuntimeError):  # a closed connection
-            while True:
-                leaving = self._leaving.wait(_WATCH_SECONDS)
-                anyone_failed, anyone_stays = self._group.all_reduce_max([leaving and self._failed, not leaving])
-                if anyone_failed:
-                    break
-                if not anyone_stays:
-                    return
-        if not self._leaving.wait(LEAVE_SECONDS):
-            abandon("Another rank has died or failed.", self._on_fatal)
+        while True:
+            self._wake.wait(_TICK_SECONDS)
+            self._wake.clear()
+            group, health = self.group, self._examine()
+            if group.size > 1:
+                health = Health(*self._together(partial(group.all_reduce_max, health)))
+            elif self._runs and self._launcher and self._launcher.lost_rank():
+                self._outlive_a_rank()
+            if health.failed:
+                self._failure_seen = min(self._failure_seen, time.monotonic())
+            if health.noticed and not self._shared_notice and group.size > 1:
+                self._shared_notice = True
+                self._together(partial(agree_on_notice, group, self.scope.monitor))
+            if self._told_stall == bool(health.moves):
+                self._told_stall = not health.moves
+                self._tell_stall(self._together(partial(group.gather, self._stack())) if self._told_stall else None)
+            if health.trouble:
+                return self._end(group, self._cause(health.trouble))
+            if not health.stays:
+                self.parted_in_order = True
+                return None
+
+    def _examine(self) -> Health:
+        health = self.check.examine()
+        if health.noticed and self._runs and not self._told_notice:
+            self._told_notice = True
+            wait([_in_thread(self.scope.record_notice)], _TICK_SECONDS)
+        may_fail_too = self._runs and time.monotonic() - self._failure_seen < _SETTLE_SECONDS
+        return health._replace(stays=not self._closing, failed=self._failure is not None, may_fail_too=may_fail_too)
+
+    def _together(self, collective: Callable[[], T]) -> T:
+        """Its result. A rank that is frozen keeps its connections open, so this one looks after itself meanwhile."""
+        result, began = _in_thread(collective), time.monotonic()
+        while not wait([result], _TICK_SECONDS).done:
+            health, is_silent = self._examine(), time.monotonic() - began > _SILENT_SECONDS
+            if is_silent and not (health.moves or self._told_stall_alone):
+                self._told_stall_alone = True
+                self._tell_stall([self._stack(), "The other ranks do not all answer.\n"])
+            if (health.must_leave and not health.busy) or (is_silent and (health.failed or not health.in_time)):
+                trouble = Trouble.LATE if health.must_leave else Trouble.FAILURE if health.failed else Trouble.STALL
+                raise _ApartError("the other ranks do not all answer", self._cause(trouble))
+        if result.exception():  # a closed connection
+            self._outlive_a_rank()
+        if self._told_stall_alone:
+            self._told_stall_alone = False
+            self._tell_stall(None)
+        return result.result()
+
+    def _outlive_a_rank(self) -> NoReturn:
+        """Where NCCL would wait for half an hour. Under gloo the training thread raises by itself."""
+        deadline = time.monotonic() + _SETTLE_SECONDS
+        while not (self._failure or self._closing) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        which = self._launcher and self._launcher.lost_rank()
+        raise _ApartError("a rank has died", Failure(f"Another rank has died. {which or ''}".strip()))
+
+    def _cause(self, trouble: Trouble) -> Failure | None:
+        limit = self.scope.spec.settings.preemption.stall_seconds
+        message = f"Stalled: training has made no progress within preemption.stall_seconds, which is {limit or 0:g}."
+        return Failure(message) if trouble is Trouble.STALL else None
+
+    def _stack(self) -> str:
+        return f"Rank {self.group.rank} is here:\n{self.activity.stack()}"
+
+    def _tell_stall(self, stacks: list[str] | None) -> None:
+        """None tells that it is over."""
+        wait([_in_thread(partial(self.scope.record_stall, self._step, self.check.idle_seconds, stacks))], 1.0)
+
+    def _end(self, group: Group, cause: Failure | None, apart: str | None = None) -> None:
+        """Where the training thread has not raised, it is stuck, and the process ends here."""
+        with self._lock:
+            if halted := self._runs:
+                self.activity.halt()
+        ending = partial(rescue, self.scope, own=self._failure, cause=cause)
+        done, began = _in_thread(partial(ending, group, self.check.training, apart=apart)), time.monotonic()
+        while not wait([done], _TICK_SECONDS).done:
+            if time.monotonic() - began > (
+                _WRITE_SECONDS if self.activity.phase is Phase.WRITING else _CAPTURE_SECONDS
+            ):
+                break
+        if not done.done() or done.exception():
+            why = f"of {done.exception()!r}" if done.done() else "the save is stuck too"
+            wait([_in_thread(partial(ending, Group(), self.check.training, apart=why))], _RECORD_SECONDS)
+        if halted:
+            self._exit()
+
+    def _exit(self) -> NoReturn:
+        try:
+            if self._launcher:
+                self._launcher.dismiss(5)
+            wait([_in_thread(sys.stdout.flush), _in_thread(sys.stderr.flush)], 1.0)
+        finally:
+            os._exit(int(self.scope.leaving.code or 0) if self.scope.leaving else EXIT_FAILED)
 
 
-def abandon(reason: str, on_fatal: Callable[[str], None]) -> None:
-    """From a thread, while the main one is stuck in a collective that will never complete."""
-    try:
-        log.error("%s Leaving; launch the same command again to resume.", reason)
-        on_fatal(reason)
-    finally:
-        os._exit(EXIT_FAILED)
+@contextmanager
+def watched_attempt(
+    experiment: Experiment, *, world_size: int, local_rank: int, launcher: Launcher | None = None
+) -> Iterator[Watchdog]:
+    """As ``attempt_scope``, for a block that may hang, or fail on one rank alone."""
+    with attempt_scope(experiment, world_size=world_size, local_rank=local_rank) as scope:
+        watchdog = scope.hold(closing(Watchdog(scope, launcher)))
+        try:
+            yield watchdog
+        except BaseException as error:
+            watchdog.conclude(error)
+            raise
+        watchdog.activity.beat(Phase.OVER)
+
+
+def _in_thread(work: Callable[[], T]) -> Future[T]:
+    """Not in an executor, whose threads the interpreter waits for as it exits."""
+    result: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(work())
+        except BaseException as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, name="expmgr-watchdog-task", daemon=True).start()
+    return result

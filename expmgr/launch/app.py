@@ -14,7 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 import expmgr
 from expmgr.config.checks import did_you_mean, explain, unknown_key
-from expmgr.console import print_in_any_locale
+from expmgr.console import outlive_output, print_in_any_locale
 from expmgr.errors import EXIT_FAILED, ConfigError, ExpmgrError
 from expmgr.launch import config_files, startup_signals
 from expmgr.launch.job import run_job
@@ -33,6 +33,7 @@ def run_app(held: set[int]) -> None:
         return run_job(config)
 
     print_in_any_locale()
+    outlive_output()
     config_files.register()
     os.environ.setdefault("HYDRA_FULL_ERROR", "1")  # so that exceptions reach this function, and debuggers
     try:

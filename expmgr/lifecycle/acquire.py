@@ -8,7 +8,7 @@ from pathlib import Path
 
 from expmgr.console import count
 from expmgr.errors import ExpmgrError
-from expmgr.lifecycle import claim
+from expmgr.lifecycle import claim, finalize
 from expmgr.platforms.base import Platform
 from expmgr.platforms.monitor import PreemptionMonitor
 from expmgr.platforms.notices import Notice
@@ -52,6 +52,8 @@ def acquire(
     run = find_folder(spec.storage)
     if run is None and platform.restarted and platform.job_id:
         resolution.refuse_stray_requeue(spec, platform.job_id)
+    if run:
+        finalize.refuse_forced_restart(run, platform, spec.settings)
     hint = resolution.neighbour_hint(spec) if run is None else None
     origin, origin_state = _open_origin(spec, run, copies)
     attempt = None

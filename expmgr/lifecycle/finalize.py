@@ -1,6 +1,8 @@
 """Putting an attempt's end on record, and asking the scheduler for the next one. Only rank 0 does this."""
 
 import logging
+from collections.abc import Sequence
+from itertools import takewhile
 
 from expmgr.config.schema import Settings
 from expmgr.errors import ExpmgrError
@@ -9,7 +11,7 @@ from expmgr.platforms.base import Platform
 from expmgr.platforms.notices import Notice
 from expmgr.runs import history
 from expmgr.runs.attempt import ActiveAttempt
-from expmgr.runs.folder import open_folder
+from expmgr.runs.folder import RunFolder, open_folder
 
 log = logging.getLogger(__name__)
 
@@ -20,13 +22,26 @@ def finished(attempt: ActiveAttempt, label: str) -> None:
     attempt.close()
 
 
-def failed(attempt: ActiveAttempt, error: BaseException, settings: Settings) -> None:
-    message = str(error) if isinstance(error, ExpmgrError) else f"{type(error).__name__}: {error}"
+def failed(attempt: ActiveAttempt, message: str, platform: Platform, settings: Settings, *, restartable: bool) -> bool:
+    """Tells whether the same command is to be launched again."""
     # An error in a hook after the final checkpoint does not undo the training.
     outcome = "finished" if attempt.trained_to_the_end else "failed"
     attempt.end(outcome, message)
-    _restart_context(attempt, outcome, settings)
+    restarts = False
+    if outcome == "failed" and restartable and settings.preemption.max_restarts:
+        restarts = _restart(attempt, platform, settings)
+    else:
+        _restart_context(attempt, outcome, settings)
     attempt.close()
+    return restarts
+
+
+def refuse_forced_restart(run: RunFolder, platform: Platform, settings: Settings) -> None:
+    """torchrun starts its workers again whatever their status was, also where the restart policy has said no."""
+    context = _failure_context(run.attempts, settings)
+    forced = platform.torchrun and platform.torchrun.restarts and context.max_restarts and context.faults
+    if forced and (why := restart_policy.why_no_restart(context)):
+        raise ExpmgrError(f"{why} Launch the command again to try once more. The error was: {run.attempts[-1].error}")
 
 
 def noticed(attempt: ActiveAttempt | None, notice: Notice, platform: Platform, settings: Settings) -> str:
@@ -47,14 +62,56 @@ def noticed(attempt: ActiveAttempt | None, notice: Notice, platform: Platform, s
     return outcome
 
 
+def noticed_late(notice: Notice, platform: Platform, settings: Settings) -> str:
+    """As ``noticed``, once the run has finished. The script may have more to do, in the next launch."""
+    outcome = outcome_of(notice, platform)
+    follows = "The job is requeued." if requeue(None, outcome, platform, settings) else "Launch it again for the rest."
+    log.info("%s (%s) as the run finished, so the script ends here. %s", outcome.capitalize(), notice.source, follows)
+    return outcome
+
+
 def outcome_of(notice: Notice, platform: Platform) -> str:
     return "interrupted" if notice.deliberate or platform.was_cancelled(notice) else "preempted"
 
 
 def requeue(attempt: ActiveAttempt | None, outcome: str, platform: Platform, settings: Settings) -> bool:
     """Have the job run again if the restart policy allows it, and tell whether it will."""
-    if outcome == "interrupted" or not restart_policy.should_requeue(_restart_context(attempt, outcome, settings)):
+    context = None if outcome == "interrupted" else _restart_context(attempt, outcome, settings)
+    return bool(context and restart_policy.should_requeue(context) and _ask_for_requeue(attempt, platform))
+
+
+def _restart(attempt: ActiveAttempt, platform: Platform, settings: Settings) -> bool:
+    try:
+        context = _failure_context(open_folder(attempt.storage.url).attempts, settings)
+    except (OSError, ExpmgrError):  # the storage may be what has failed
+        context = None
+    if not (context and context.faults):  # without a count there might be no end to it
+        log.warning("This attempt is not tried again, since its failure is not on record.")
         return False
+    if why := restart_policy.why_no_restart(context):
+        attempt.warn(why)
+        return False
+    follows = "Launch the same command to go on."
+    if platform.torchrun and platform.torchrun.will_restart:
+        follows = "torchrun starts it again."
+    elif restart_policy.should_requeue(context) and _ask_for_requeue(attempt, platform):
+        follows = "The job is requeued."
+    log.info("Failed, and leaving with 75 for restart %d of %d. %s", len(context.faults), context.max_restarts, follows)
+    return True
+
+
+def _failure_context(attempts: Sequence[history.Attempt], settings: Settings) -> restart_policy.RestartContext:
+    row = takewhile(lambda attempt: attempt.outcome == "failed", reversed(attempts))
+    return restart_policy.RestartContext(
+        "failed",
+        settings.preemption.requeue is not False,
+        settings.checkpoint.enabled,
+        max_restarts=settings.preemption.max_restarts,
+        faults=tuple(restart_policy.Fault.of(attempt.last_step, attempt.error or "") for attempt in row)[::-1],
+    )
+
+
+def _ask_for_requeue(attempt: ActiveAttempt | None, platform: Platform) -> bool:
     try:
         return platform.requeue()
     except ExpmgrError as error:

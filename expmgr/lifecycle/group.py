@@ -1,7 +1,8 @@
 """The collectives that the ranks agree through. Every rank must make the same calls in the same order."""
 
+import copy
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Self, TypeVar
 
 T = TypeVar("T")
 
@@ -11,18 +12,27 @@ class Group:
 
     rank = 0
     size = 1
+    leader = 0
 
     @property
     def is_leader(self) -> bool:
-        return self.rank == 0
+        return self.rank == self.leader
+
+    def led_by(self, rank: int) -> Self:
+        group = copy.copy(self)
+        group.leader = rank
+        return group
 
     def all_reduce_max(self, values: Sequence[int]) -> list[int]:
         return list(values)
 
     def broadcast(self, value: T) -> T:
-        """Rank 0's value."""
+        """The leader's value."""
         return value
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value on rank 0, and only their own on the others."""
+        """Every rank's value on the leader, and only their own on the others."""
         return [value]
+
+    def all_gather(self, value: T) -> list[T]:
+        return self.broadcast(self.gather(value))

@@ -2,14 +2,17 @@
 
 import atexit
 import gc
+import logging
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TypeVar
 
+from expmgr.console import outlive_output
 from expmgr.errors import Interrupted, Preempted, explained_io_errors
 from expmgr.lifecycle import finalize
 from expmgr.lifecycle.acquire import StartPlan, acquire
-from expmgr.lifecycle.agreement import agree_on_plan
+from expmgr.lifecycle.agreement import agree_on_notice, agree_on_plan
 from expmgr.lifecycle.drill_orders import END_NOTICE
 from expmgr.lifecycle.experiment import Experiment
 from expmgr.lifecycle.group import Group
@@ -20,6 +23,7 @@ from expmgr.runs.attempt import ActiveAttempt
 from expmgr.runs.code import code_digests
 from expmgr.tracking.publisher import Publisher
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _MLFLOW_SECONDS_IN_A_HURRY, _MLFLOW_SECONDS = 5.0, 30.0
@@ -31,13 +35,22 @@ class AttemptScope:
     Only rank 0 ever has an ``attempt``, and only once ``acquire`` has claimed the run.
     """
 
-    def __init__(self, experiment: Experiment, monitor: PreemptionMonitor, held: ExitStack) -> None:
+    def __init__(self, experiment: Experiment, monitor: PreemptionMonitor, held: ExitStack, *, alone: bool) -> None:
         self.spec, self.drill, self.monitor = experiment.spec, experiment.drill, monitor
         self.attempt: ActiveAttempt | None = None
+        self.number: int | None = None  # the attempt's, on every rank
+        self.started_by_a_rank = False
+        self.ended = False  # the outcome is on record
+        self.leaving: SystemExit | None = None  # what to raise then, where it is not the error itself
+        self._alone, self._recorded = alone, False
         self.training = False  # from then on there is work to lose
         self.experiment, self._held, self._group = experiment, held, Group()
         self._copies = held.enter_context(ExitStack())
         self._publisher = Publisher(self.spec.storage.url, self.spec.settings.mlflow.tracking_uri)
+
+    @property
+    def is_leader(self) -> bool:
+        return self._group.is_leader
 
     def hold(self, context: AbstractContextManager[T]) -> T:
         """Enter a context that must stay open until the outcome is on record."""
@@ -48,6 +61,7 @@ class AttemptScope:
         experiment, platform, self._group = self.experiment, self.experiment.platform, group
 
         def decide() -> StartPlan:
+            self.monitor.warn_of_launcher()
             self.monitor.learn_deadline()
             owner = provenance.describe_launch(
                 self.spec,
@@ -62,7 +76,9 @@ class AttemptScope:
             with explained_io_errors(self.spec.storage.url):
                 return acquire(self.spec, owner, platform, self.monitor, self._claimed, self._copies)
 
-        return agree_on_plan(self.spec, group, self.monitor, decide, self._copies)
+        plan = agree_on_plan(self.spec, group, self.monitor, decide, self._copies)
+        self.number = plan.attempt
+        return plan
 
     def training_begins(self) -> None:
         """The state is loaded, so its local copy can go, and a notice must now wait for a boundary."""
@@ -70,51 +86,111 @@ class AttemptScope:
         self.monitor.stop_reacting()
         self._copies.close()
 
-    def on_fatal(self, reason: str) -> None:
-        """For a thread that is about to end the process."""
-        if self.attempt:
-            self.attempt.end("failed", reason)
+    def record_notice(self) -> None:
+        """As it arrives, which may be long before training can act on it."""
+        notice = self.monitor.inbox.notice
+        assert notice
+        self.spec.storage.give_up_at(self.monitor.kill_time(notice))
+        if attempt := self._open_attempt:
+            attempt.note_notice(notice.source, notice.received)
+            left = "" if notice.deliberate else f", with {max(self.monitor.seconds_left(), 0):.0f} s left"
+            log.info("Notice received (%s)%s.", notice.source, left)
+
+    def record_stall(self, step: int | None, seconds: float, stacks: list[str] | None) -> None:
+        """Without ``stacks``, that it is over."""
+        if (attempt := self._open_attempt) and stacks:
+            attempt.journal.event("stalled", step=step, since=time.time() - seconds, seconds=seconds)
+            log.warning("Training has made no progress for %.0f s, at step %s.\n%s", seconds, step, "".join(stacks))
+            attempt.journal.sync()
+        elif attempt:
+            attempt.journal.event("progressing", step=step)
+
+    def record_error(self, rank: int, step: int | None, message: str) -> None:
+        if attempt := self._open_attempt:
+            attempt.journal.event("error", rank=rank, step=step, message=self.spec.secrets.scrub(message))
+
+    def ends_on_notice(self, error: BaseException) -> bool:
+        if isinstance(error, KeyboardInterrupt):  # it gets this far only with preemption off
+            self.monitor.inbox.post(Notice("Ctrl-C", deliberate=True))
+            return True
+        # Code whose set-up a notice has cut short may turn that into an error of its own.
+        return isinstance(error, NoticeReceived) or bool(
+            self.monitor.inbox.notice and self._alone and not self.training
+        )
 
     def finalize(self) -> None:
-        if self.attempt:
-            finalize.finished(self.attempt, self.spec.label)
-        self._group.broadcast(None)  # no rank goes on to ask about this run before it is on record as finished
+        """The run has finished. A notice that came too late to stop it still stops what would follow."""
+        if attempt := self._take_attempt():
+            finalize.finished(attempt, self.spec.label)
         self._publisher.close(lambda: _MLFLOW_SECONDS_IN_A_HURRY if self.monitor.inbox.notice else _MLFLOW_SECONDS)
+        # This also keeps the ranks from asking about the run before it is on record as finished.
+        noticed = self._group.all_reduce_max([self.monitor.inbox.notice is not None])[0]
+        self.ended = True
+        if noticed and (notice := agree_on_notice(self._group, self.monitor)) and not self.monitor.passes_notices_on:
+            outcome = (
+                finalize.noticed_late(notice, self.experiment.platform, self.spec.settings) if self.is_leader else ""
+            )
+            self._leave(self._group.broadcast(outcome))
 
-    def finalize_notice(self) -> SystemExit:
-        """Returns the exception to leave with."""
-        notice, outcome = self.monitor.inbox.notice, ""
+    def finalize_notice(self, group: Group | None = None) -> None:
+        """``group`` stands in for the ranks' own, where that is stuck."""
+        notice = self.monitor.inbox.notice
         assert notice
-        if self._group.is_leader:
-            outcome = finalize.noticed(self.attempt, notice, self.experiment.platform, self.spec.settings)
+        outcome = "interrupted" if notice.deliberate else "preempted"
+        if self.is_leader and not self._recorded:
+            outcome = finalize.noticed(self._take_attempt(), notice, self.experiment.platform, self.spec.settings)
             self._publisher.close(_MLFLOW_SECONDS_IN_A_HURRY)
         # A launcher may kill every rank when the first one leaves, so none does before rank 0 is done.
-        outcome = self._group.broadcast(outcome)
+        self._leave((group or self._group).broadcast(outcome))
+
+    def finalize_failure(self, message: str, *, restartable: bool, group: Group) -> None:
+        notice, restarts = self.monitor.inbox.notice, False
+        if attempt := self._take_attempt():
+            restartable &= not (notice and notice.deliberate)
+            platform, settings = self.experiment.platform, self.spec.settings
+            restarts = finalize.failed(attempt, message, platform, settings, restartable=restartable)
+        self.ended = True
+        self._publisher.close(_MLFLOW_SECONDS_IN_A_HURRY)
+        if group.broadcast(restarts):
+            self._leave("preempted")
+
+    @property
+    def _open_attempt(self) -> ActiveAttempt | None:
+        return None if self._recorded else self.attempt
+
+    def _take_attempt(self) -> ActiveAttempt | None:
+        """An attempt is given one outcome, by whichever thread comes first."""
+        attempt, self._recorded = self._open_attempt, True
+        return attempt
+
+    def _leave(self, outcome: str) -> None:
+        notice = self.monitor.inbox.notice
+        self.ended, self.leaving = True, Preempted() if outcome == "preempted" else Interrupted()
+        if notice and notice.source == END_NOTICE:
+            self.leaving = Interrupted(0)
+        elif self.started_by_a_rank:  # the launch's status is the parent's, and its launcher would kill it for a 75
+            self.leaving.code = 0
         # The interpreter's last collections walk all that torch has imported, which takes over a second of the grace.
         atexit.register(gc.freeze)
-        if notice.source == END_NOTICE:
-            return Interrupted(0)
-        return Preempted() if outcome == "preempted" else Interrupted()
-
-    def finalize_failure(self, error: BaseException) -> None:
-        if self.attempt:
-            finalize.failed(self.attempt, error, self.spec.settings)
-        self._publisher.close(_MLFLOW_SECONDS_IN_A_HURRY)
 
     def _claimed(self, attempt: ActiveAttempt) -> None:
-        self.attempt = attempt
+        self.attempt, self.number = attempt, attempt.number
         if self.spec.settings.mlflow.enabled:
             self._publisher.start()
 
 
 @contextmanager
 def attempt_scope(experiment: Experiment, *, world_size: int, local_rank: int) -> Iterator[AttemptScope]:
-    """Handle notices inside the block, and record how it ends. After a notice it raises Preempted or Interrupted."""
+    """Handle notices inside the block, and record that it has finished. A failure is the block's own to record.
+
+    After a notice, or a failure that is to be tried again, it raises Preempted or Interrupted.
+    """
+    outlive_output()
     monitor = PreemptionMonitor(experiment.spec.settings.preemption, experiment.platform, experiment.started)
     if not (alone := world_size == 1):
         remember_peers()
     with monitor.watching(first_on_machine=local_rank == 0), ExitStack() as held:
-        scope = AttemptScope(experiment, monitor, held)
+        scope = AttemptScope(experiment, monitor, held, alone=alone)
         held.callback(scope.spec.storage.give_up_at, None)
         try:
             # While nothing could be lost a lone process leaves at once. Ranks must first agree.
@@ -122,13 +198,13 @@ def attempt_scope(experiment: Experiment, *, world_size: int, local_rank: int) -
                 experiment.check_launch(world_size)
                 yield scope
         except BaseException as error:
-            if ctrl_c := isinstance(error, KeyboardInterrupt):  # it gets this far only with preemption off
-                monitor.inbox.post(Notice("Ctrl-C", deliberate=True))
-            # Code whose set-up a notice has cut short may turn that into an error of its own.
-            if ctrl_c or isinstance(error, NoticeReceived) or (monitor.inbox.notice and alone and not scope.training):
-                raise scope.finalize_notice() from None
-            scope.finalize_failure(error)
+            if not scope.ended and scope.ends_on_notice(error):
+                scope.finalize_notice()
+            if scope.leaving:
+                raise scope.leaving from (error if isinstance(error, Exception) else None)
             raise
         scope.finalize()
+        if scope.leaving:
+            raise scope.leaving
     if scope.drill:  # the rest of the script would test, export or upload a model of a few steps
         raise SystemExit(0)

@@ -5,10 +5,17 @@ import os
 from expmgr.platforms.base import Platform
 from expmgr.platforms.sagemaker import SageMaker
 from expmgr.platforms.slurm import Slurm
+from expmgr.platforms.torchrun import Torchrun
 
 
 def detect_platform() -> Platform:
     """From the environment alone; nothing is contacted."""
+    platform = _scheduler()
+    platform.torchrun = Torchrun.detect(os.environ)
+    return platform
+
+
+def _scheduler() -> Platform:
     # sbatch hands its caller's variables on and a container inherits none, so of the two Slurm is the inner one.
     if os.environ.get("SLURM_JOB_ID"):
         return Slurm(os.environ)

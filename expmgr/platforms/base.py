@@ -3,6 +3,7 @@
 import signal
 
 from expmgr.platforms.notices import Notice
+from expmgr.platforms.torchrun import Torchrun
 
 
 class Platform:
@@ -14,6 +15,7 @@ class Platform:
     upload_seconds = 0.0
     # Notices besides preemption.signals.
     signals: tuple[signal.Signals, ...] = ()
+    torchrun: Torchrun | None = None
 
     @property
     def job_id(self) -> str | None:

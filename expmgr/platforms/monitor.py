@@ -1,16 +1,20 @@
 """All of an attempt's sources of notices, and the time that is left once one has come."""
 
+import logging
 import math
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 
 from expmgr.config.checks import parse_signals
 from expmgr.config.schema import PreemptionConfig
 from expmgr.platforms.base import Platform
 from expmgr.platforms.notices import Inbox, Notice, NoticeReceived
 from expmgr.platforms.signals import SignalListener
+from expmgr.platforms.wakeup import WakeupPipe
+
+log = logging.getLogger(__name__)
 
 # For the journal, the requeue and the exit, and for a limit's own imprecision.
 _MOST_SPARE_SECONDS = 10.0
@@ -42,10 +46,11 @@ class PreemptionMonitor:
     ) -> None:
         self._clock = clock
         self.inbox = Inbox()
-        self.grace_seconds = config.grace_seconds or platform.grace_seconds
+        self.grace_seconds = _grace_seconds(config, platform)
         self._config, self._platform, self._started = config, platform, started
         self._deadline: float | None = None
         self._listener: SignalListener | None = None
+        self._wakeup: WakeupPipe | None = None
         if config.enabled:
             self._listener = listener_for(config, platform, self.inbox)
 
@@ -54,11 +59,30 @@ class PreemptionMonitor:
         with ExitStack() as stack:
             if self._listener:
                 stack.enter_context(self._listener)
+                self._wakeup = stack.enter_context(closing(WakeupPipe()))
                 if self._config.cloud and first_on_machine:
                     from expmgr.platforms import cloud
 
                     stack.enter_context(cloud.watching(self._config.cloud, self.inbox))
             yield
+
+    @property
+    def passes_notices_on(self) -> bool:
+        """Whether an entry point listens around the attempt, and knows if anything is to follow it."""
+        return bool(self._listener and not self._listener.is_outermost)
+
+    def poll(self) -> None:
+        """For the watchdog, which must hear of a notice even while the main thread is stuck."""
+        if self._listener and self._wakeup:
+            for number in self._wakeup.drain():
+                self._listener.take(number)
+            if (torchrun := self._platform.torchrun) and torchrun.is_gone:
+                self.inbox.post(Notice("the end of torchrun"))
+
+    def warn_of_launcher(self) -> None:
+        if self._config.enabled and (torchrun := self._platform.torchrun):
+            for remark in torchrun.remarks(parse_signals(self._config.signals), self._config.grace_seconds):
+                log.warning("%s", remark)
 
     def learn_deadline(self) -> None:
         """May ask the scheduler, so only rank 0 does."""
@@ -92,3 +116,10 @@ class PreemptionMonitor:
     def stop_reacting(self) -> None:
         if self._listener:
             self._listener.stop_reacting()
+
+
+def _grace_seconds(config: PreemptionConfig, platform: Platform) -> float:
+    if platform.torchrun is None or (limit := platform.torchrun.grace_seconds) is None:
+        return config.grace_seconds or platform.grace_seconds
+    # On a machine with no scheduler, torchrun's is the only kill that is known to come.
+    return min(config.grace_seconds or (limit if platform.name == "local" else platform.grace_seconds), limit)

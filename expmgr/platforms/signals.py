@@ -20,7 +20,7 @@ _listening: list["SignalListener"] = []
 
 
 class SignalListener:
-    """Owns the listed signals, and Ctrl-C, inside its ``with`` block.
+    """Owns the listed signals, Ctrl-C and a terminal's hang-up, inside its ``with`` block.
 
     Listeners nest, as a sweep's and its job's do, and a notice to one is a notice to the other.
     """
@@ -28,10 +28,12 @@ class SignalListener:
     def __init__(self, signals: Iterable[signal.Signals], inbox: Inbox, *, launcher_echoes: bool = False) -> None:
         self._listed = set(signals)
         self.signals = self._listed | {signal.SIGINT}
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+            self.signals.add(signal.SIGHUP)
         self._inbox, self._launcher_echoes = inbox, launcher_echoes
         self._earlier: dict[signal.Signals, Any] = {}
         self._reaction: Callable[[], None] | None = None
-        self._first_ctrl_c: float | None = None
+        self._first_ctrl_c: dict[int, float] = {}  # by thread, since two may each hear of the same signal
         self._pid = os.getpid()
 
     def __enter__(self) -> Self:
@@ -54,7 +56,7 @@ class SignalListener:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
         if self._inbox.notice:
             # Notices come twice, and the second must not turn the exit status into a kill's.
-            atexit.register(ignore, self._listed)
+            atexit.register(ignore, self._listed | self.signals - {signal.SIGINT})
 
     @contextmanager
     def reacting(self, reaction: Callable[[], None] | None) -> Iterator[None]:
@@ -66,6 +68,20 @@ class SignalListener:
         finally:
             self._reaction = outer
         self._react()
+
+    @property
+    def is_outermost(self) -> bool:
+        """If not, the listener around it gets its notice, and acts on that."""
+        return _listening[:1] == [self]
+
+    def take(self, number: int) -> None:
+        """Note a signal. Any thread may."""
+        if number in self._listed:
+            self._inbox.post(Notice(signal.Signals(number).name))
+        elif number == signal.SIGINT:
+            self._take_ctrl_c()
+        elif number in self.signals:  # a hang-up comes from the terminal and from the shell, and never twice by hand
+            self._inbox.post(Notice("SIGHUP", deliberate=True))
 
     def stop_reacting(self) -> None:
         self._reaction = None
@@ -80,16 +96,19 @@ class SignalListener:
         if os.getpid() != self._pid:  # a fork of the user's own, such as a pool's worker, that must stay killable
             signal.signal(received, signal.SIG_DFL)
             signal.raise_signal(received)
-        elif received in self._listed:
-            self._inbox.post(Notice(received.name))
-        elif self._first_ctrl_c is None:
-            self._first_ctrl_c = time.monotonic()
-            self._inbox.post(Notice("Ctrl-C", deliberate=True))
+        else:
+            self.take(received)
+        self._react()
+
+    def _take_ctrl_c(self) -> None:
+        now, is_news = time.monotonic(), not self._first_ctrl_c
+        first = self._first_ctrl_c.setdefault(threading.get_ident(), now)
+        if first is not now and (not self._launcher_echoes or now - first > _ECHO_SECONDS):
+            os._exit(EXIT_INTERRUPTED)
+        self._inbox.post(Notice("Ctrl-C", deliberate=True))
+        if is_news:
             with suppress(OSError):
                 os.write(2, b"\nStopping at the next boundary. Press Ctrl-C again to leave at once.\n")
-        elif not self._launcher_echoes or time.monotonic() - self._first_ctrl_c > _ECHO_SECONDS:
-            os._exit(EXIT_INTERRUPTED)
-        self._react()
 
 
 def listened_for() -> frozenset[signal.Signals]:

@@ -1,6 +1,7 @@
 """A Slurm job. A signal does not say why it was sent, so the controller is asked."""
 
 import logging
+import math
 import os
 import re
 import signal
@@ -8,7 +9,6 @@ import subprocess
 import threading
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 
 from expmgr.errors import ExpmgrError
@@ -19,6 +19,7 @@ from expmgr.platforms.signals import ignore, listened_for
 log = logging.getLogger(__name__)
 
 _SCONTROL_SECONDS = 10.0
+_DELIVERY_SECONDS = 2.0  # of a signal, with the rounding of Slurm's times
 # Set for `srun --pty` and for a notebook's kernel: the job is someone's session, and not this training.
 _SESSION_VARIABLES = ("SLURM_PTY_PORT", "JPY_PARENT_PID")
 
@@ -35,6 +36,7 @@ class Job:
     partition: str
     preempt_time: int | None
     end_time: int | None
+    limited: bool  # if not, the end time means something only once the job is preempted or over
 
     @classmethod
     def parse(cls, text: str, number: str) -> "Job":
@@ -51,7 +53,8 @@ class Job:
                     batch=fields.get("BatchFlag") != "0",
                     partition=fields.get("Partition", ""),
                     preempt_time=_number(fields.get("PreemptTime")),
-                    end_time=None if fields.get("TimeLimit") == "UNLIMITED" else _number(fields.get("EndTime")),
+                    end_time=_number(fields.get("EndTime")),
+                    limited=fields.get("TimeLimit") != "UNLIMITED",
                 )
         raise ExpmgrError(f"scontrol does not list job {number}")
 
@@ -64,6 +67,8 @@ class Slurm(Platform):
         self._number = environment["SLURM_JOB_ID"]
         self._restarts = _number(environment.get("SLURM_RESTART_COUNT")) or 0
         self._announced_end = _number(environment.get("SLURM_JOB_END_TIME"))
+        self._grace: int | None = None
+        self._noticed = math.inf
         self._in_session = os.isatty(0) or any(name in environment for name in _SESSION_VARIABLES)
         if environment.get("SUBMITIT_EXECUTOR") == "slurm":  # its own handler would leave in mid-step, unsaved
             self.signals = (signal.SIGUSR2,)
@@ -87,9 +92,10 @@ class Slurm(Platform):
         if job.state != "RUNNING":
             return None
         self._restarts = job.restarts  # SLURM_RESTART_COUNT may be that of the job that submitted this one
-        return job.end_time
+        return job.end_time if job.limited else None
 
     def was_cancelled(self, notice: Notice) -> bool:
+        self._noticed = notice.received - _DELIVERY_SECONDS
         try:
             return self._is_cancelled(self._job())
         except ExpmgrError:  # requeue asks again, and reports it
@@ -129,18 +135,22 @@ class Slurm(Platform):
             return False
         if job.state == "CANCELLED" or job.preempt_time is None:
             return True
+        if job.end_time is None:
+            return False
+        # As the grace runs out Slurm moves PreemptTime to that moment, and only the notice tells when it began.
+        began = min(job.preempt_time, self._noticed) if job.preempt_time >= job.end_time - 1 else job.preempt_time
         # Slurm lets a preempted job have all of its grace, so one that ended sooner was ended by someone.
-        return job.end_time is not None and job.end_time < job.preempt_time + _grace_time(job.partition)
+        return job.end_time < began + self._grace_time(job)
+
+    def _grace_time(self, job: Job) -> int:
+        """No answer is an error and not 0, which would pass any cancelled job for a preempted one, and revive it."""
+        if self._grace is None:
+            match = re.search(r"\bGraceTime=([0-9]+)", _scontrol("show", "partition", job.partition))
+            self._grace = int(match[1]) if match else 0
+        return self._grace
 
     def _job(self) -> Job:
         return Job.parse(_scontrol("show", "job", self._number), self._number)
-
-
-def _grace_time(partition: str) -> int:
-    with suppress(ExpmgrError):
-        if match := re.search(r"\bGraceTime=([0-9]+)", _scontrol("show", "partition", partition)):
-            return int(match[1])
-    return 0
 
 
 def _scontrol(*arguments: str) -> str:

@@ -30,6 +30,14 @@ class KeepLastOrdinary:
 
 
 @dataclass(frozen=True)
+class KeepLastFinite:
+    """However long a run goes on after it has diverged, there is a way back."""
+
+    def keep(self, checkpoints: Sequence[Manifest]) -> Iterable[Manifest]:
+        return [checkpoint for checkpoint in checkpoints if checkpoint.finite][-1:]
+
+
+@dataclass(frozen=True)
 class KeepBest:
     count: int
     monitor: str | None
@@ -40,7 +48,7 @@ class KeepBest:
         monitor, sign = self.monitor, 1 if self.mode == "min" else -1
         if monitor is None:
             return []
-        scored = [c for c in checkpoints if c.scored and math.isfinite(c.metrics.get(monitor, math.nan))]
+        scored = [c for c in checkpoints if c.scored and c.finite and math.isfinite(c.metrics.get(monitor, math.nan))]
         return sorted(scored, key=lambda checkpoint: sign * checkpoint.metrics[monitor])[: self.count]
 
 
@@ -69,7 +77,7 @@ def best_rule(keep: KeepConfig) -> KeepBest:
 
 
 def rules_for(keep: KeepConfig) -> list[Rule]:
-    return [KeepLast(keep.last), KeepLastOrdinary(), best_rule(keep), KeepMilestones()]
+    return [KeepLast(keep.last), KeepLastOrdinary(), KeepLastFinite(), best_rule(keep), KeepMilestones()]
 
 
 def superseded(checkpoints: Iterable[Manifest], rules: Iterable[Rule]) -> list[Manifest]:

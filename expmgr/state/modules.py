@@ -44,10 +44,11 @@ class ModuleIndex:
     def is_materialised(self) -> bool:
         return not any(map(is_lazy, (*self.buffers().values(), *self.parameters.values())))
 
-    def weights_are_finite(self) -> bool:
-        return all(
-            is_lazy(weights) or torch.isfinite(local_part(weights)).all() for weights in self.parameters.values()
-        )
+    def is_sharded(self, optimizers: Iterable[torch.optim.Optimizer]) -> bool:
+        """As under FSDP2 or ZeRO."""
+        sharded = any(isinstance(module, FSDPModule) for module in self.modules.values())
+        sharded |= any(hasattr(weights, "to_local") for weights in self.parameters.values())
+        return sharded or any(hasattr(optimizer, "consolidate_state_dict") for optimizer in optimizers)
 
     def inexact_reasons(self, device: torch.device) -> list[str]:
         recurrent = [(name, module) for name, module in self.modules.items() if isinstance(module, torch.nn.RNNBase)]
@@ -100,6 +101,13 @@ def _gradient_for(parameter: torch.Tensor, saved: torch.Tensor) -> torch.Tensor:
     gradient = torch.empty_like(parameter)
     local_part(gradient).copy_(saved)
     return gradient
+
+
+def drop_state(optimizers: Iterable[torch.optim.Optimizer]) -> None:
+    """Before a load. torch builds the new state beside the old, which a full GPU has no room for."""
+    for optimizer in optimizers:
+        if type(optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict:  # another may load into the old
+            optimizer.state.clear()
 
 
 def release_mapped_file(optimizers: Iterable[torch.optim.Optimizer], loaded: Any) -> None:

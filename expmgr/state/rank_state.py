@@ -1,13 +1,12 @@
 """What each rank saves for itself."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 import torch
 
 from expmgr.lifecycle.group import Group
-from expmgr.runs.records import decode
 from expmgr.state.trees import back_on_device, checksum, paths_off_the_cpu, portable, size_of, to_device
 
 # A state beyond this is saved for a rank only if it differs among the ranks.
@@ -39,7 +38,8 @@ class RankState:
     def of_rank(cls, saved: dict[str, Any], rank: int, device: torch.device) -> Self:
         """After a resize, further ranks take the saved ones' in turn."""
         own = saved["ranks"][rank % len(saved["ranks"])]
-        return decode(cls, back_on_device(own, own.get("on_device") or (), device))
+        own = back_on_device(own, own.get("on_device") or (), device)
+        return cls(**{known.name: own[known.name] for known in fields(cls) if known.name in own})
 
 
 def maybe_unlike(states: Mapping[str, Any], group: Group) -> dict[str, Any]:

@@ -37,6 +37,8 @@ class Mark(Generic[Own]):
     watched: list[torch.Tensor]
     versions: list[int]
     samples: list[torch.Tensor] | None
+    parameters: int  # how many of the watched tensors, from the first
+    is_self_contained: bool  # of the large tensors, none but parameters and buffers were left uncopied
 
     def put_back_settings(self, optimizer_states: Iterable[dict[str, Any]]) -> None:
         for optimizer, groups in zip(optimizer_states, self.groups, strict=True):
@@ -50,17 +52,26 @@ class Rollback(Generic[Own]):
     def __init__(self, index: ModuleIndex) -> None:
         self._index = index
         self._mark: Mark[Own] | None = None
-        self._why_not = "no boundary had been reached"
+        self._why_not: str | None = "no boundary had been reached"
         self._buffer_versions: dict[tuple[int, str], int] = {}
         self._moving_buffers: set[tuple[int, str]] = set()
         self._materialised = False
 
     @property
     def position(self) -> Position | None:
+        return None if self._why_not else self.last_position
+
+    @property
+    def last_position(self) -> Position | None:
         return self._mark.position if self._mark else None
 
     def forget(self, why: str) -> None:
-        self._mark, self._why_not = None, why
+        """The copies stay, since another rank may still have the weights that go with them."""
+        self._why_not = why
+
+    def clear(self) -> None:
+        """Before any part of a new mark is made."""
+        self._mark, self._why_not = None, self._why_not or "the boundary was still being marked"
 
     def is_possible(self) -> bool:
         """Not before every lazy layer has its shape."""
@@ -82,10 +93,13 @@ class Rollback(Generic[Own]):
                 return leaf
             return copy_leaf(leaf)
 
+        parameters, states = len(watched), map_leaves(states, hold)
         self._mark = Mark(
             position=position,
             own=own,
-            states=map_leaves(states, hold),
+            states=states,
+            parameters=parameters,
+            is_self_contained=len(watched) == parameters,
             groups=[[map_leaves(group_settings(group), hold) for group in o.param_groups] for o in optimizers],
             buffers=list(self._hold_buffers(watched)),
             extra_states=[(m, map_leaves(m.get_extra_state(), hold)) for m in self._with_extra_state()],
@@ -94,12 +108,13 @@ class Rollback(Generic[Own]):
             # Averaged weights are swapped in for validation through `.data`, which no version counter sees.
             samples=[sample(tensor) for tensor in watched] if position.stage is Stage.PREVAL else None,
         )
+        self._why_not = None
 
     @contextmanager
-    def rolled_back(self) -> Iterator[Mark[Own]]:
+    def rolled_back(self, *, only_own: bool = False) -> Iterator[Mark[Own]]:
         """Inside the block the modules are as at the mark. Leaving it checks that the large tensors were too."""
         mark = self._mark
-        if mark is None:
+        if mark is None or (self._why_not and not (only_own and mark.is_self_contained)):
             raise CannotRollBackError(self._why_not)
         live_buffers = [(module, name, module._buffers[name]) for module, name, _ in mark.buffers]
         live_extras = [(module, map_leaves(module.get_extra_state(), copy_leaf)) for module, _ in mark.extra_states]
@@ -108,8 +123,9 @@ class Rollback(Generic[Own]):
             yield mark
         finally:
             _install(live_buffers, live_extras)
-        if [tensor._version for tensor in mark.watched] != mark.versions or (
-            mark.samples and first_unequal_path(mark.samples, [sample(tensor) for tensor in mark.watched])
+        first = mark.parameters if only_own else 0
+        if [tensor._version for tensor in mark.watched[first:]] != mark.versions[first:] or (
+            mark.samples and first_unequal_path(mark.samples[first:], [sample(t) for t in mark.watched[first:]])
         ):
             raise CannotRollBackError("weights or other large tensors have been changed in place since the boundary")
 

@@ -2,7 +2,9 @@
 
 import collections
 import pickle
+import re
 import signal
+from pathlib import Path
 
 import psutil
 import pytest
@@ -10,6 +12,7 @@ import torch
 
 from expmgr import ExpmgrError
 from expmgr.checkpoints import shards
+from expmgr.distributed.group import RankGroup
 from tests.helpers.harness import TINY, Lab, assert_same_run, final_state
 from tests.helpers.servers import free_port
 from tests.lifecycle.test_resolution import Payload
@@ -98,7 +101,55 @@ def test_ranks_go_back_together_from_a_window_that_is_too_long(lab, undisturbed_
 
 @pytest.mark.xdist_group("ddp")
 @pytest.mark.slow
-def test_when_a_rank_dies_or_fails_the_others_leave(lab, undisturbed_pair):
+def test_a_rank_that_raises_or_hangs_costs_no_step(lab, undisturbed_pair):
+    # After its backward pass rank 0 goes on to update its weights, as it would at once on a GPU.
+    for trouble, step, rank in [("batch:5@1=raise", 2, 1), ("backward:7@1=raise", 3, 1), ("val:12@0=raise", 6, 0)]:
+        outputs = [launch.output for launch in together(lab, 2, *DDP, trouble=trouble, expect=1)]
+        run = lab.run()
+        assert (run.latest_checkpoint.step, run.latest_checkpoint.reason) == (step, "crash"), outputs
+        assert run.attempts[-1].error == f"On rank {rank}: RuntimeError: trouble was ordered"
+        assert "in _do" in outputs[rank]
+        assert "in _do" in Path(run.path, f"attempts/{len(run.attempts):04d}/errors/rank-{rank}.txt").read_text()
+
+    leader, _ = together(lab, 2, *DDP, "preemption.stall_seconds=3", trouble="step:8@1=hang", expect=1)
+    assert re.search(r"Rank 0 is here:.*backward.*Rank 1 is here:.*in _do", leader.output, re.S)
+    together(lab, 2, *DDP, "preemption.grace_seconds=2", trouble="step:10@1=SIGTERM+hang", expect=75)
+    together(lab, 2, *DDP, expect=0)
+    assert [attempt.first_step for attempt in lab.run().attempts] == [0, 2, 3, 6, 8, 10]
+    assert_same_run(lab.run(), undisturbed_pair)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("job", "trouble", "because"),
+    [(DDP, "update:3=raise", "the optimizer had begun"), (sharded(2), "step:3@1=raise", "the state is sharded")],
+)
+def test_ranks_save_nothing_that_cannot_be_shown_whole(lab, job, trouble, because):
+    together(lab, 2, *job, trouble=trouble, expect=1)
+    assert [checkpoint.reason for checkpoint in lab.run().lineage] == ["periodic"]
+    assert f"Nothing is saved on this crash, because on rank 0 {because}" in lab.run().attempts[0].warnings[-1]
+
+
+@pytest.mark.slow
+def test_a_frozen_rank_does_not_keep_the_others_past_the_grace(lab):
+    leader, _ = external(lab, 2, *DDP, "preemption.grace_seconds=2", trouble="step:3@1=SIGSTOP,step:3@0=SIGTERM")
+    leader.wait(expect=75)
+    assert "the other ranks do not all answer" in lab.run().attempts[0].warnings[0]
+
+
+def test_a_gloo_group_that_cannot_connect_is_explained(monkeypatch):
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "absent0")
+    try:
+        with pytest.raises(ExpmgrError, match=r"Set GLOO_SOCKET_IFNAME.*absent0"):
+            RankGroup()
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+@pytest.mark.xdist_group("ddp")
+@pytest.mark.slow
+def test_when_a_rank_dies_the_others_leave(lab, undisturbed_pair):
     saves = "checkpoint.every_steps=2"
     lab.train(*DDP, saves, trouble="step:5@1=SIGKILL", expect=1)
     assert lab.run().state == "failed"
@@ -106,8 +157,7 @@ def test_when_a_rank_dies_or_fails_the_others_leave(lab, undisturbed_pair):
     stuck, killed = external(lab, 2, *DDP, saves, trouble="step:7@0=hold,step:7@1=SIGKILL")
     killed.wait(expect=-9)
     assert "Another rank has died" in stuck.wait(expect=1).output
-    failed, _ = together(lab, 2, *DDP, saves, trouble="step:9@0=raise", expect=1)
-    assert "Nothing is saved on this crash" in failed.output
+    assert "Nothing is saved on this crash, because a rank has died." in lab.run().attempts[-1].warnings
     together(lab, 2, *DDP, expect=0)
     assert_same_run(lab.run(), undisturbed_pair)
 

@@ -9,6 +9,7 @@ from expmgr.config.checks import parse_settings
 from expmgr.engine.adapter import CapturedState
 from expmgr.engine.checkpointer import Checkpointer
 from expmgr.engine.coordinator import StepCoordinator, Verdict
+from expmgr.engine.last_boundary import LastBoundary
 from expmgr.engine.roles import Role
 from expmgr.engine.step_timer import StepTimer
 from expmgr.errors import ExpmgrError
@@ -23,7 +24,8 @@ from expmgr.state.rollback import CannotRollBackError
 
 class FakeAdapter:
     step = epoch = 0
-    marked, why_not = None, ""
+    marked, last_marked, why_not = None, None, ""
+    device, is_sharded = torch.device("cpu"), False
 
     def metrics(self, *, scored=True):
         return {}
@@ -33,13 +35,13 @@ class FakeAdapter:
             {"taken": how, "weights": torch.zeros(1)}, {}, RankState(rng={}, epoch_rng={}, eval_mode=[])
         )
 
-    def capture_marked(self):
+    def capture_marked(self, only_own=False):
         if not self.marked:
             raise CannotRollBackError(self.why_not)
         return self.capture("marked")
 
     def mark(self, position):
-        self.marked = position
+        self.marked = self.last_marked = position
 
     def unmark(self, why):
         self.marked, self.why_not = None, why
@@ -49,9 +51,6 @@ class FakeAdapter:
 
     def split_shards(self, checkpoint):
         return None
-
-    def weights_are_finite(self):
-        return True
 
 
 class FakeGroup(Group):
@@ -105,6 +104,7 @@ class Rig:
         parts = self.group, self.role
         checkpointer = Checkpointer(self.adapter, *parts, timer, StartPlan("uid", 1), None, settings.checkpoint)
         self.coordinator = StepCoordinator(self.adapter, checkpointer, *parts, self.monitor, timer, settings)
+        self.last_boundary = LastBoundary(self.adapter, checkpointer, self.role, timer, settings.checkpoint)
         self.coordinator.training_begins()
 
     def steps(self, count, window=1, batch_seconds=1.0, notice_in=None):
@@ -221,12 +221,12 @@ def test_the_leaders_failure_ends_the_attempt():
 def test_a_crash_saves_the_mark_or_says_why_not():
     rig = Rig()
     rig.steps(2)
-    rig.coordinator.crashed()
+    rig.last_boundary.save_last_boundary(rig.group, "crash")
     assert rig.role.warnings == [
         "Nothing is saved on this crash, because the optimizer had begun to change the weights."
     ]
     rig.coordinator.at_boundary()
-    rig.coordinator.crashed()
+    rig.last_boundary.save_last_boundary(rig.group, "crash")
     assert rig.saves == [(2, "ready", "crash", "marked", "foreground")]
 
 
@@ -236,3 +236,13 @@ def test_without_checkpoints_a_notice_still_ends_the_attempt():
     with pytest.raises(NoticeReceived):
         rig.steps(2, notice_in=0)
     assert not rig.saves
+
+
+def test_a_slow_first_batch_tells_nothing_of_the_grace():
+    rig = Rig()
+    rig.role.due = {1}
+    rig.steps(1, batch_seconds=100)
+    rig.steps(5)
+    assert not rig.role.warnings
+    rig.steps(4, batch_seconds=30)
+    assert "A batch (30.0 s) and a save (1.0 s) do not fit" in rig.role.warnings[0]

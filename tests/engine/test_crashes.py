@@ -8,7 +8,7 @@ import expmgr
 from tests.frontends.lightning.test_exact_resume import TwoOptimizers
 from tests.helpers import tiny
 from tests.helpers.harness import assert_same_run
-from tests.helpers.in_process import attempt, plain
+from tests.helpers.in_process import after_stops, attempt, plain
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -166,3 +166,41 @@ def test_a_state_that_cannot_be_saved_or_loaded_shows_after_the_first_step(tmp_p
 
     with pytest.raises(expmgr.ExpmgrError, match=named):
         attempt(tmp_path, plain(), "batch:3=raise", callbacks=lambda: [Odd()])
+
+
+def test_a_failure_is_tried_again_until_it_repeats(tmp_path, capsys):
+    settings = {"preemption": {"max_restarts": 5}}
+    for point in ("batch:3", "batch:5"):
+        with pytest.raises(expmgr.Preempted):
+            attempt(tmp_path, plain(), f"{point}=raise", settings=settings)
+        assert "in training_step" in capsys.readouterr().err
+    run = crash(tmp_path, plain(), "batch:5", settings=settings)
+    assert [(a.outcome, a.last_step) for a in run.attempts] == [("failed", 3), ("failed", 5), ("failed", 5)]
+    assert "taken for a bug" in run.attempts[-1].warnings[0]
+
+
+@pytest.mark.parametrize("action", ["raise", "SIGTERM"])
+def test_the_outcome_is_on_record_before_lightnings_teardown(tmp_path, action):
+    states = []
+
+    class Watched(tiny.Model):
+        def cpu(self):
+            states.append(expmgr.open_run(next((tmp_path / "test").iterdir())).state)
+            return super().cpu()
+
+    with pytest.raises((RuntimeError, expmgr.Preempted)):
+        attempt(tmp_path, lambda: (Watched(), {"datamodule": tiny.Data()}), f"batch:3={action}")
+    assert states == ["failed" if action == "raise" else "preempted"]
+
+
+def test_a_resume_never_holds_two_states_of_the_optimizer(tmp_path):
+    held = []
+
+    class Watched(tiny.Model):
+        def configure_optimizers(self):
+            optimizer = torch.optim.Adam(self.layers.parameters())
+            optimizer.register_load_state_dict_pre_hook(lambda loading, _: held.append(len(loading.state)))
+            return optimizer
+
+    after_stops(tmp_path, lambda: (Watched(), {"datamodule": tiny.Data()}), ["batch:3"])
+    assert set(held) == {0}

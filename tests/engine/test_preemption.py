@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
+import expmgr
 from tests.helpers.harness import TINY, assert_same_run, environment
+from tests.helpers.in_process import attempt, plain
 
 
 def test_a_signal_saves_and_the_same_command_ends_identical(lab, undisturbed):
@@ -146,3 +148,15 @@ def test_a_window_that_would_outlast_the_grace_is_dropped(lab, undisturbed):
     assert "do not fit the grace period" in lab.run().attempts[0].warnings[0]
     lab.train(*window, expect=0)
     assert_same_run(lab.run(), undisturbed(*window))
+
+
+def test_a_notice_in_the_last_step_ends_the_script_once_the_run_has_finished(tmp_path):
+    with pytest.raises(expmgr.Preempted):
+        attempt(tmp_path, plain(), "batch:23=SIGTERM", limit_val_batches=0)
+    assert [(a.outcome, a.last_step) for a in attempt(tmp_path, plain(), limit_val_batches=0).attempts] == [
+        ("finished", 24)
+    ]
+
+
+def test_a_notice_after_the_last_step_leaves_the_entry_point_nothing_to_do(lab):
+    lab.train(trouble="fit_end=SIGTERM", expect=0)

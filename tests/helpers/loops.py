@@ -1,8 +1,10 @@
 """A hand-written training, as a function and as a script: ``python -m tests.helpers.loops ROOT [WRAPPER]``.
 
 It has the points of tests/helpers/trouble.py that a loop can have. It imports Lightning only for ``fabric``.
+``LOOP_OPTIONS`` holds further arguments of ``train``, as JSON.
 """
 
+import json
 import os
 import random
 import sys
@@ -80,6 +82,7 @@ def train(root, *, wrapper="", window=1, epochs=3, workers=0, **sections):
                 reached("batch", len(seen) // 4)
                 loss = loss_of(model, x) * scale
                 backward(loss)
+                reached("backward", len(seen) // 4)
                 seen += ids.tolist()
                 loop.state["total"] += loss.item()
                 if (loop.batch_index + 1) % window == 0:
@@ -98,5 +101,6 @@ def train(root, *, wrapper="", window=1, epochs=3, workers=0, **sections):
 if __name__ == "__main__":
     import torch.distributed.fsdp
 
-    train(sys.argv[1], wrapper="".join(sys.argv[2:3]), mlflow={"enabled": "mlflow" in sys.argv})
+    options = json.loads(os.environ.get("LOOP_OPTIONS", "{}"))
+    train(sys.argv[1], wrapper="".join(sys.argv[2:3]), mlflow={"enabled": "mlflow" in sys.argv}, **options)
     print("imported Lightning:", any("lightning" in name.partition(".")[0] for name in sys.modules))

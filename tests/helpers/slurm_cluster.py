@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tests.helpers.servers import REPOSITORY, eventually, running_slurm
 
-CPUS = 32
+CPUS = 64
 _OVER = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "PREEMPTED"}
 
 
@@ -59,7 +59,7 @@ class Cluster:
 
 
 @contextmanager
-def slurm_cluster() -> Iterator[Cluster]:
+def slurm_cluster(**knobs: int) -> Iterator[Cluster]:
     """The grace is long, so that a loaded machine meets it. A job that leaves sooner does not wait it out."""
-    with running_slurm(CPUS=CPUS, GRACE=240, KILLWAIT=60) as variables:
+    with running_slurm(**{"CPUS": CPUS, "GRACE": 240, "KILLWAIT": 60} | knobs) as variables:
         yield Cluster(variables)

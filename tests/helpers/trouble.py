@@ -13,13 +13,19 @@ commas, and ``batch:5@1`` is for rank 1 alone. Each happens once in a process.
 | ``epoch_end:N``, ``load:N`` | at the end of epoch N; on loading sample N |
 | ``save:N`` | while the state of step N is taken |
 
-Actions: a signal's name, ``group-SIGNAL`` for the whole process group, ``raise``, and ``hold``, which prints
-"holding" and waits until the file ``go`` exists. ``a+b`` does both.
+Actions: a signal's name, ``group-SIGNAL`` for the whole process group, ``raise``, ``sleep-SECONDS``, and
+``hold``, which prints "holding" and waits until the file ``go`` exists. ``hang`` prints "hanging" and deadlocks outside
+Python, where no signal handler runs. ``deaf`` takes the reader of stdout and stderr away, ``nan`` spoils a weight, and
+``in-SECONDS-SIGNAL`` sends a signal later. ``a+b`` does both, and ``once+b`` does it in one launch only.
 """
 
+import ctypes
+import gc
 import os
 import signal
+import threading
 import time
+from pathlib import Path
 
 _done = set()
 
@@ -32,11 +38,18 @@ def reached(point, number=None):
         if where in (here, f"{here}@{rank}") and entry not in _done:
             _done.add(entry)
             for action in actions.split("+"):
+                if action == "once" and not _is_first_time(entry):
+                    break
                 _do(action)
 
 
 def reset():
     _done.clear()
+
+
+def _is_first_time(entry):
+    happened = Path(f"happened {entry}")
+    return not happened.exists() and not happened.touch()
 
 
 def _do(action):
@@ -46,7 +59,27 @@ def _do(action):
         print("holding", flush=True)
         while not os.path.exists("go"):
             time.sleep(0.02)
+    elif action == "hang":
+        print("hanging", flush=True)
+        mutex = ctypes.create_string_buffer(64)
+        for _ in range(2):
+            ctypes.CDLL(None).pthread_mutex_lock(mutex)
+    elif action == "deaf":
+        reader, writer = os.pipe()
+        os.close(reader)
+        for descriptor in (1, 2):
+            os.dup2(writer, descriptor)
+    elif action == "nan":
+        weights = [each for each in gc.get_objects() if type(each).__name__ == "Parameter" and each.requires_grad]
+        weights[0].data.fill_(float("nan"))
+    elif action.startswith("in-"):
+        _, seconds, later = action.split("-", 2)
+        timer = threading.Timer(float(seconds), _do, [later])
+        timer.daemon = True
+        timer.start()
+    elif action.startswith("sleep-"):
+        time.sleep(float(action.removeprefix("sleep-")))
     elif action.startswith("group-"):
         os.killpg(0, signal.Signals[action.removeprefix("group-")])
-    else:
+    elif action != "once":
         os.kill(os.getpid(), signal.Signals[action])

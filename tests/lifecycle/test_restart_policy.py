@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from expmgr.lifecycle.restart_policy import RestartContext, is_stuck, should_requeue
+from expmgr.lifecycle.restart_policy import Fault, RestartContext, is_stuck, should_requeue, why_no_restart
 
 PREEMPTED = RestartContext("preempted", requeue=True, checkpointing=True)
 
@@ -23,3 +23,23 @@ PREEMPTED = RestartContext("preempted", requeue=True, checkpointing=True)
 def test_only_a_preempted_run_that_gets_somewhere_is_requeued(change, requeued, stuck):
     context = replace(PREEMPTED, **change)
     assert (should_requeue(context), is_stuck(context)) == (requeued, stuck)
+
+
+OUT_OF_MEMORY = "On rank {}: OutOfMemoryError: Tried to allocate 2.00 GiB, of which {} MiB is free"
+
+
+@pytest.mark.parametrize(
+    ("failures", "refusal"),
+    [
+        ([(5, "A")], None),
+        ([(5, "A"), (6, "A")], None),
+        ([(5, "A"), (5, "B")], None),
+        ([(5, "A"), (5, "A")], "taken for a bug"),
+        ([(5, OUT_OF_MEMORY.format(1, 12.5)), (5, OUT_OF_MEMORY.format(0, 310))], "taken for a bug"),
+        ([(5, "A"), (6, "A"), (7, "A")], "3 attempts in a row"),
+    ],
+)
+def test_a_failure_is_tried_again_unless_it_repeats_or_is_one_too_many(failures, refusal):
+    context = replace(PREEMPTED, outcome="failed", max_restarts=2, faults=tuple(Fault.of(*each) for each in failures))
+    assert should_requeue(context) == (refusal is None)
+    assert (refusal or "None") in str(why_no_restart(context))

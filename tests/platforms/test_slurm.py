@@ -76,15 +76,28 @@ def test_scancel_is_final(cluster, tmp_path):
     assert outcome(tmp_path)["cancelled"]
 
 
-@pytest.mark.parametrize("step", ["notice", "asked"])
-def test_scancel_during_a_preemptions_save_is_final_too(cluster, tmp_path, step):
+@pytest.mark.parametrize(("step", "limit"), [("notice", "UNLIMITED"), ("notice", "30"), ("asked", "UNLIMITED")])
+def test_scancel_during_a_preemptions_save_is_final_too(cluster, tmp_path, step, limit):
     job = start(cluster, tmp_path, hold=step)
+    cluster.run("scontrol", "update", f"JobId={job}", f"TimeLimit={limit}")  # backfill turns no limit into a year
     preemptor = cluster.preempt_all()
     reached(tmp_path, step)
     cluster.run("scancel", job, preemptor)
     (tmp_path / f"job.hold-{step}").unlink()
     assert cluster.ending(job) == ("CANCELLED", 0)
     assert (outcome(tmp_path)["cancelled"], outcome(tmp_path)["requeued"]) == (step == "notice", False)
+
+
+def test_a_save_that_outlasts_the_grace_is_no_scancel(tmp_path):
+    """Under PreemptMode=CANCEL the job then looks like a cancelled one in all but its times."""
+    with slurm_cluster(GRACE=4) as cluster:
+        cluster.run("scontrol", "update", "PartitionName=low", "PreemptMode=CANCEL")
+        job = start(cluster, tmp_path, hold="notice")
+        cluster.preempt_all()
+        eventually(lambda: cluster.show(job)["JobState"] == "COMPLETING", "the end of the grace")
+        (tmp_path / "job.hold-notice").unlink()
+        assert cluster.ending(job) == ("COMPLETED", 1)
+    assert (outcome(tmp_path)["cancelled"], outcome(tmp_path)["requeued"]) == (False, True)
 
 
 def test_a_job_that_someone_else_requeued_is_not_requeued_again(cluster, tmp_path):

@@ -44,9 +44,10 @@ class Job:
     def attempts(self) -> list[tuple]:
         return [(a.outcome, a.notice, a.first_step, a.last_step) for a in self.run.attempts]
 
-    def submit(self, *overrides: str, options=(), recipe="slurm.sbatch", experiment=TINY) -> "Job":
+    def submit(self, *overrides: str, options=(), recipe="slurm.sbatch", experiment=TINY, trouble="") -> "Job":
         meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "DEVICES": str(self.ranks)}
-        self.id = self.cluster.submit(self.folder, *options, RECIPES / recipe, *experiment, *overrides, env=meeting)
+        variables = meeting | {"TROUBLE": trouble}
+        self.id = self.cluster.submit(self.folder, *options, RECIPES / recipe, *experiment, *overrides, env=variables)
         return self
 
     def wait_until_training(self) -> None:
@@ -222,3 +223,10 @@ def test_submitits_own_warning_is_a_notice_too(lab):
     inside_a_job = {"SLURM_JOB_ID": "7", "SUBMITIT_EXECUTOR": "slurm", "PATH": str(lab.folder)}  # with no scontrol
     lab.train("preemption.requeue=false", trouble="step:4=SIGUSR2", expect=75, env=inside_a_job)
     assert (lab.run().attempts[0].notice, lab.run().latest_checkpoint.step) == ("SIGUSR2", 5)
+
+
+def test_a_failed_job_is_requeued_until_its_error_repeats(limited, tmp_path):
+    job = Job(limited[0].cluster, tmp_path).submit("preemption.max_restarts=3", trouble="step:3=raise")
+    job.assert_ends("FAILED", requeues=1)
+    assert job.attempts == [("failed", None, 0, 3), ("failed", None, 3, 3)]
+    assert "taken for a bug" in job.output

@@ -16,6 +16,7 @@ from expmgr.frontends.lightning.audited import audited_objects
 from expmgr.frontends.lightning.compat import Trainer, callbacks_of, datamodule_of, is_a, overrides
 from expmgr.lifecycle.group import Group
 from expmgr.runs.manifest import Position, Stage
+from expmgr.state.divergence import DivergenceCheck
 from expmgr.state.modules import ModuleIndex
 from expmgr.state.randomness import capture_rng
 from expmgr.state.rank_state import RankState, maybe_unlike
@@ -55,6 +56,7 @@ class LightningAdapter:
         self.trainer, self.group, self.loaders = trainer, engine.group, loaders
         self.seed, self._secrets = engine.spec.config["seed"], engine.spec.secrets
         self.index = ModuleIndex({"": trainer.lightning_module})
+        self._divergence = DivergenceCheck(self.index)
         self.audit = Audit(engine, self.index, partial(audited_objects, trainer))
         self.validation_metrics: set[str] = set()
         self._rollback = Rollback[tuple[LightningRankState, Tree]](self.index)
@@ -83,12 +85,21 @@ class LightningAdapter:
     def marked(self) -> Position | None:
         return self._rollback.position
 
+    @property
+    def last_marked(self) -> Position | None:
+        return self._rollback.last_position
+
+    @property
+    def is_validating(self) -> bool:
+        return self.trainer.validating
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.index.is_sharded(self.trainer.optimizers)
+
     def metrics(self, *, scored: bool = True) -> dict[str, float]:
         latest = progress.latest_metrics(self.trainer).items()
         return {name: value for name, value in latest if scored or name not in self.validation_metrics}
-
-    def weights_are_finite(self) -> bool:
-        return self.index.weights_are_finite()
 
     def epoch_starts(self) -> None:
         self._epoch_rng = capture_rng(self.device)
@@ -101,7 +112,8 @@ class LightningAdapter:
         self.index.refresh()
         checkpoint = self._dump()
         self._hook_state = self._sample_hook_state(checkpoint)
-        return self._complete(checkpoint, self._rank_state(), self.audit.attributes.capture(tensors_in(checkpoint)))
+        captured = self._complete(checkpoint, self._rank_state(), self.audit.attributes.capture(tensors_in(checkpoint)))
+        return captured._replace(finite=self._divergence.is_finite())
 
     def keys_at_rest(self) -> list[str]:
         """Torch's own optimizers wait for the gradients. Another might touch its state before it calls the closure."""
@@ -120,6 +132,7 @@ class LightningAdapter:
 
     def mark(self, position: Position) -> None:
         trainer, validating = self.trainer, position.stage is Stage.PREVAL
+        self._rollback.clear()
         if not (validating or self._steps_predictably()):
             return self.unmark("with manual optimization or LBFGS the weights can move at any time")
         if not self._rollback.is_possible():
@@ -139,16 +152,19 @@ class LightningAdapter:
     def unmark(self, why: str) -> None:
         self._rollback.forget(why)
 
-    def capture_marked(self) -> CapturedState:
-        with self._rollback.rolled_back() as mark:
-            checkpoint = self._dump()
-        if self._hook_state_may_have_moved and (
-            key := first_unequal_path(self._hook_state, self._sample_hook_state(checkpoint))
+    def capture_marked(self, *, only_own: bool = False) -> CapturedState:
+        with self._rollback.rolled_back(only_own=only_own) as mark:
+            checkpoint, finite = self._dump(), only_own or self._divergence.is_finite()
+        if (
+            self._hook_state_may_have_moved
+            and not only_own
+            and (key := first_unequal_path(self._hook_state, self._sample_hook_state(checkpoint)))
         ):
             raise CannotRollBackError(f"{key!r}, which on_save_checkpoint adds, may have changed since the boundary")
         own, checkpoint["loops"]["fit_loop"] = mark.own
         mark.put_back_settings(checkpoint["optimizer_states"])
-        return self._complete(checkpoint | mark.states, own, self.audit.attributes.capture_marked())
+        captured = self._complete(checkpoint | mark.states, own, self.audit.attributes.capture_marked())
+        return captured._replace(finite=finite)
 
     def _steps_predictably(self) -> bool:
         """Whether weights and optimizer are known to rest from a boundary until ``on_before_optimizer_step``."""

@@ -61,6 +61,7 @@ class CheckpointCallback(_ExpmgrCallback):
         mlflow: The config's section of that name.
         enabled: False saves nothing.
         on_crash: After an exception, save the last boundary where that is safe.
+        on_nan: What follows a save that finds weights which are not finite: ``warn``, or ``stop`` the attempt.
         background: Write periodic checkpoints while training goes on.
         every_steps: Optimizer steps between saves.
         every_seconds: Seconds between saves, or ``auto`` to choose them from what a save costs.
@@ -81,13 +82,14 @@ class CheckpointCallback(_ExpmgrCallback):
         mlflow: Mapping[str, Any] | None = None,
         enabled: bool = True,
         on_crash: bool = True,
+        on_nan: Literal["warn", "stop"] = "warn",
         background: bool = True,
         every_steps: int | None = None,
         every_seconds: float | Literal["auto"] | None = "auto",
         keep: Mapping[str, Any] | None = None,
     ) -> None:
         checkpoint: dict[str, Any] = {"enabled": enabled, "on_crash": on_crash, "background": background, "keep": keep}
-        checkpoint |= {"every_steps": every_steps, "every_seconds": every_seconds}
+        checkpoint |= {"every_steps": every_steps, "every_seconds": every_seconds, "on_nan": on_nan}
         run = {"name": name, "id": id, "tag": tag, "root": root, "ignore": ignore}
         config = {"seed": seed, "identity": identity or {}, "run": run, "resume": resume, "mlflow": mlflow}
         self._experiment = Experiment(plain.values(config | {"checkpoint": checkpoint}), {})
@@ -117,6 +119,8 @@ class PreemptionCallback(_ExpmgrCallback):
         max_seconds: The time limit of one attempt. The save is done before it.
         requeue: False leaves requeueing to a wrapper.
         cloud: The cloud whose metadata service is polled for a notice.
+        stall_seconds: End an attempt that makes no progress for this long. None only warns.
+        max_restarts: This many failed or stalled attempts in a row exit with 75 and are requeued.
     """
 
     def __init__(
@@ -128,9 +132,12 @@ class PreemptionCallback(_ExpmgrCallback):
         max_seconds: float | None = None,
         requeue: bool | Literal["auto"] = "auto",
         cloud: Literal["aws", "gcp", "azure"] | None = None,
+        stall_seconds: float | None = None,
+        max_restarts: int = 0,
     ) -> None:
         section: dict[str, Any] = {"enabled": enabled, "requeue": requeue, "cloud": cloud}
         section |= {"grace_seconds": grace_seconds, "max_seconds": max_seconds}
+        section |= {"stall_seconds": stall_seconds, "max_restarts": max_restarts}
         section |= {} if signals is None else {"signals": signals}
         self._section = asdict(parse_settings(plain.decoded(plain.values({"preemption": section}))).preemption)
 

@@ -6,18 +6,15 @@ failure by killing rank 0 before that can record anything.
 
 import os
 import subprocess
-import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
-from expmgr.engine.watchdog import LEAVE_SECONDS, abandon
 from expmgr.errors import Interrupted, Preempted
 
 LAUNCHER_PID = "EXPMGR_LAUNCHER_PID"
 
 _children: list["subprocess.Popen[bytes]"] = []
-_dismissed = threading.Event()
 
 
 def is_child() -> bool:
@@ -34,21 +31,20 @@ def supervised() -> Iterator[None]:
         raise
 
 
-def adopt(processes: Iterable["subprocess.Popen[bytes]"], on_fatal: Callable[[str], None]) -> None:
-    def watch(rank: int, child: "subprocess.Popen[bytes]") -> None:
-        if child.wait() and not _dismissed.wait(LEAVE_SECONDS):
-            dismiss(0)
-            abandon(f"Local rank {rank} has ended with status {child.returncode}.", on_fatal)
+def adopt(processes: Iterable["subprocess.Popen[bytes]"]) -> None:
+    _children.extend(processes)
 
-    _dismissed.clear()
-    for rank, child in enumerate(processes, 1):
-        _children.append(child)
-        threading.Thread(target=watch, args=(rank, child), name="expmgr-child", daemon=True).start()
+
+def lost_rank() -> str | None:
+    """For the watchdog, so that no rank waits at the rendezvous for one that has died."""
+    if is_child() and os.getppid() != int(os.environ[LAUNCHER_PID]):
+        return "Rank 0 is gone."
+    ended = ((rank, status) for rank, child in enumerate(_children, 1) if (status := child.poll()))
+    return next((f"Local rank {rank} has ended with status {status}." for rank, status in ended), None)
 
 
 def dismiss(patience: float) -> None:
     """Leave no orphan: wait for the children to go, and kill those that do not."""
-    _dismissed.set()
     deadline = time.monotonic() + patience
     while _children:
         child = _children.pop()
@@ -56,17 +52,3 @@ def dismiss(patience: float) -> None:
             child.wait(max(0.0, deadline - time.monotonic()))
         child.kill()
         child.wait()
-
-
-def follow_launcher() -> None:
-    """In a child: do not wait at the rendezvous for a rank 0 that has been killed."""
-
-    def watch(launcher: int) -> None:
-        while os.getppid() == launcher:
-            time.sleep(1)
-        time.sleep(LEAVE_SECONDS)
-        abandon("Rank 0 is gone.", lambda _: None)
-
-    if is_child() and not any(thread.name == "expmgr-launcher" for thread in threading.enumerate()):
-        launcher = int(os.environ[LAUNCHER_PID])
-        threading.Thread(target=watch, args=[launcher], name="expmgr-launcher", daemon=True).start()

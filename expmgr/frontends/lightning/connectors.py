@@ -14,23 +14,22 @@ from expmgr.frontends.lightning.compat import (
     SignalConnector,
     Trainer,
     fabric_of,
+    is_a,
     package_of,
     recast,
 )
 from expmgr.platforms.signals import signals_blocked
-from expmgr.state.modules import release_mapped_file
+from expmgr.state.modules import drop_state, release_mapped_file
 
 
 @contextmanager
-def connected(
-    trainer: Trainer, load: Callable[[], Tree], mask: Callable[[Any], Any], on_fatal: Callable[[str], None]
-) -> Iterator[None]:
+def connected(trainer: Trainer, load: Callable[[], Tree], mask: Callable[[Any], Any]) -> Iterator[None]:
     """``load`` is called once the ranks can talk and the model is whole. It returns {} where nothing is restored."""
     with ExitStack() as stack:
         stack.enter_context(recast(trainer._checkpoint_connector, RunCheckpoints, load=load, mask=mask, misfits=[]))
         stack.enter_context(recast(trainer._signal_connector, _NoSignals))
         if type(trainer.strategy.launcher) is package_of(trainer).strategies.launchers._SubprocessScriptLauncher:
-            stack.enter_context(recast(trainer.strategy.launcher, _Launcher, on_fatal=on_fatal))
+            stack.enter_context(recast(trainer.strategy.launcher, _Launcher))
         yield
 
 
@@ -110,6 +109,8 @@ class RunCheckpoints(CheckpointConnector):
         super().restore_callbacks()
 
     def restore_optimizers(self) -> None:
+        if not is_a(self.trainer.strategy, "ModelParallelStrategy"):  # which has loaded them already
+            drop_state(self.trainer.optimizers)
         with self._perhaps_too_early():
             super().restore_optimizers()
         release_mapped_file(self.trainer.optimizers, self._loaded_checkpoint.get("optimizer_states"))
@@ -133,15 +134,12 @@ class _NoSignals(SignalConnector):
 
 
 class _Launcher(ScriptLauncher):
-    on_fatal: Callable[[str], None]
-
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
         self.cluster_environment.validate_settings(num_devices=self.num_processes, num_nodes=self.num_nodes)
         if not self.cluster_environment.creates_processes_externally:
             os.environ[children.LAUNCHER_PID] = str(os.getpid())
             with signals_blocked():  # a notice waits until the child has its handlers
                 self._call_children_scripts()
-            children.adopt(self.procs, self.on_fatal)
-        children.follow_launcher()
+            children.adopt(self.procs)
         fabric_of(self).utilities.distributed._set_num_threads_if_needed(num_processes=self.num_processes)
         return function(*args, **kwargs)

@@ -8,7 +8,6 @@ import torch
 from expmgr.data.feed import Loaders
 from expmgr.distributed import ddp
 from expmgr.engine.core import Engine
-from expmgr.errors import ExpmgrError
 from expmgr.frontends.lightning import progress, support
 from expmgr.frontends.lightning.adapter import LightningAdapter
 from expmgr.frontends.lightning.audited import subject_of
@@ -67,14 +66,7 @@ class Driver(Callback):
             self.inexact(ddp.STATIC_GRAPH_IS_INEXACT)
         if self._restorer:
             self._restorer.prepare()
-        try:
-            loop()
-        except ExpmgrError:
-            raise
-        except Exception:
-            if self.engine.scope.training:
-                self._coordinator.crashed()
-            raise
+        loop()
         self._begin_training()
         self.adapter.audit.note_trained(
             {"model": self._trainer.lightning_module}, subject_of(self._trainer, self._data)
@@ -113,7 +105,7 @@ class Driver(Callback):
         self._coordinator.after_validation(at_boundary=self._is_boundary(window_ended))
 
     def epoch_ends(self) -> None:
-        self._coordinator.before_update("the hooks that end an epoch had begun")
+        self._coordinator.epoch_ends()
 
     def epoch_ended(self) -> None:
         monitor = self.engine.spec.settings.checkpoint.keep.monitor
@@ -145,6 +137,10 @@ class Driver(Callback):
 
     def on_validation_batch_start(self, *_: Any, **__: Any) -> None:
         self._coordinator.before_validation_batch()
+
+    def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
+        """Before Lightning's teardown copies the model to the host, which the grace may not last for."""
+        self.engine.watchdog.conclude(exception)
 
     def _is_boundary(self, between_windows: bool) -> bool:
         """Under manual optimization only the step count tells."""

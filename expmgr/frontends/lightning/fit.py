@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from expmgr.engine.core import Engine
+from expmgr.engine.watchdog import watched_attempt
 from expmgr.frontends.lightning import children, connectors, loggers, loops, support
 from expmgr.frontends.lightning.compat import Callback, Trainer, callbacks_of, extended, is_a, package_of
 from expmgr.frontends.lightning.drilled import Drilled
@@ -13,7 +14,6 @@ from expmgr.frontends.lightning.driver import Driver
 from expmgr.frontends.lightning.hyperparameters import without_secrets
 from expmgr.frontends.lightning.saved_config import KeepSavedConfig
 from expmgr.lifecycle.experiment import Experiment
-from expmgr.lifecycle.scope import attempt_scope
 
 
 class FitArguments(NamedTuple):
@@ -40,8 +40,9 @@ def managed_fit(experiment: Experiment, trainer: Trainer, arguments: FitArgument
     spec, pl, data = experiment.spec, package_of(trainer), arguments.data
     mask = partial(without_secrets, secrets=spec.secrets)
     drilled = experiment.drill and extended(pl.Callback, Drilled)(trainer, experiment.drill)
-    with attempt_scope(experiment, world_size=trainer.world_size, local_rank=trainer.local_rank) as scope:
-        scope.hold(children.supervised())
+    ranks = {"world_size": trainer.world_size, "local_rank": trainer.local_rank}
+    with watched_attempt(experiment, **ranks, launcher=children) as watchdog:
+        watchdog.scope.hold(children.supervised())
         with ExitStack() as stack:
 
             def start() -> dict[str, Any]:
@@ -49,7 +50,8 @@ def managed_fit(experiment: Experiment, trainer: Trainer, arguments: FitArgument
                 support.refuse_unsupported(trainer)  # the model has added its own callbacks by now
                 support.mend_callbacks(trainer)
                 parts = [arguments.model, data, getattr(data, "dataset", None), *callbacks_of(trainer)]
-                engine = Engine(scope, world_size=trainer.world_size, device=trainer.strategy.root_device, parts=parts)
+                device = trainer.strategy.root_device
+                engine = Engine(watchdog, world_size=trainer.world_size, device=device, parts=parts)
                 driver = stack.enter_context(extended(pl.Callback, Driver)(trainer, engine, data))
                 stack.enter_context(loops.driven(trainer, driver))
                 stack.enter_context(_first_callback(trainer, driver))
@@ -58,7 +60,7 @@ def managed_fit(experiment: Experiment, trainer: Trainer, arguments: FitArgument
                     drilled.probe = engine.probe
                 return dict(driver.load())
 
-            stack.enter_context(connectors.connected(trainer, start, mask, scope.on_fatal))
+            stack.enter_context(connectors.connected(trainer, start, mask))
             stack.enter_context(_first_callback(trainer, extended(pl.Callback, KeepSavedConfig)(spec)))
             if drilled:
                 stack.enter_context(_first_callback(trainer, drilled))

@@ -17,6 +17,7 @@ from expmgr.frontends.loop.passes import Slots
 from expmgr.lifecycle.group import Group
 from expmgr.runs.manifest import Position
 from expmgr.state import structure
+from expmgr.state.divergence import DivergenceCheck
 from expmgr.state.modules import ModuleIndex
 from expmgr.state.randomness import capture_rng, restore_rng
 from expmgr.state.rank_state import RankState, maybe_unlike
@@ -51,7 +52,7 @@ class LoopAdapter:
     """Implements ``TrainerAdapter``. Owns all of a loop's state, and puts it back."""
 
     def __init__(self, given: StatefulObjects, engine: Engine) -> None:
-        self._objects, self._group, self._device = given, engine.group, given.device
+        self._objects, self._group, self.device = given, engine.group, given.device
         self._seed = engine.spec.config["seed"]
         self.step, self.cursor = 0, Cursor()
         self.values: Tree = {}
@@ -59,6 +60,8 @@ class LoopAdapter:
         self.logbook = Logbook(engine.role.record_metrics)
         self.slots = Slots(torch.initial_seed(), engine.group, engine.data_checks)
         self._index = ModuleIndex(given.modules)
+        self._divergence = DivergenceCheck(self._index)
+        self._is_spread = self._group.size > 1 and self.is_sharded
         self._datasets: dict[str, object] = {}
         self.audit = Audit(engine, self._index, lambda: given.all | self._datasets)
         self.audit.refuse_repeat(given.modules, {})
@@ -76,22 +79,31 @@ class LoopAdapter:
     def marked(self) -> Position | None:
         return self._rollback.position
 
+    @property
+    def last_marked(self) -> Position | None:
+        return self._rollback.last_position
+
+    @property
+    def is_validating(self) -> bool:
+        return not all(module.training for module in list(self._objects.modules.values())[:1])
+
+    @property
+    def is_sharded(self) -> bool:
+        return self._index.is_sharded(self._objects.optimizers.values())
+
     def is_in_training_mode(self) -> bool:
-        return torch.is_grad_enabled() and all(module.training for module in list(self._objects.modules.values())[:1])
+        return torch.is_grad_enabled() and not self.is_validating
 
     def metrics(self, *, scored: bool = True) -> dict[str, float]:
         return {name: value for name, (step, value) in self.logbook.state().items() if scored or step == self.step}
 
-    def weights_are_finite(self) -> bool:
-        return self._index.weights_are_finite()
-
     def epoch_starts(self) -> None:
-        self._epoch_rng = capture_rng(self._device)
+        self._epoch_rng = capture_rng(self.device)
         self._epoch_groups = [len(optimizer.param_groups) for optimizer in self._objects.optimizers.values()]
         self._index.refresh()
 
     def training_begins(self) -> None:
-        self.audit.training_begins(self._device)
+        self.audit.training_begins(self.device)
 
     def trains_on(self, call: int, loaders: Sequence[Any]) -> None:
         datasets = [getattr(loader, "dataset", None) for loader in loaders]
@@ -109,7 +121,8 @@ class LoopAdapter:
         self._index.refresh()
         own = replace(self._rank_state(), values=copied(self.values), gradients=self._pending_gradients())
         states = self._objects.states(leader=self._group.is_leader)
-        return self._complete(states, replace(own, attributes=self.audit.attributes.capture(tensors_in(states))))
+        own = replace(own, attributes=self.audit.attributes.capture(tensors_in(states)), buffers=self._own_buffers())
+        return self._complete(states, own)._replace(finite=self._divergence.is_finite())
 
     def keys_at_rest(self) -> list[str]:
         return []  # the script may touch anything at any time
@@ -118,7 +131,8 @@ class LoopAdapter:
         return objects.split_shards(checkpoint)
 
     def mark(self, position: Position) -> None:
-        if self._group.size > 1:  # only a crash would use it, and several ranks save none
+        self._rollback.clear()
+        if self._is_spread:  # only a crash would use it, and then none is saved
             return
         if self._pending_gradients():
             self.unmark("gradients were pending at the last boundary, and have been added to since")
@@ -130,22 +144,23 @@ class LoopAdapter:
     def unmark(self, why: str) -> None:
         self._rollback.forget(why)
 
-    def capture_marked(self) -> CapturedState:
-        with self._rollback.rolled_back() as mark:
+    def capture_marked(self, *, only_own: bool = False) -> CapturedState:
+        with self._rollback.rolled_back(only_own=only_own) as mark:
             states = self._objects.states(leader=self._group.is_leader) | mark.states
+            own, finite = replace(mark.own, buffers=self._own_buffers()), only_own or self._divergence.is_finite()
         mark.put_back_settings(states[name] for name in self._objects.optimizers)
-        return self._complete(
-            states, replace(mark.own, values=states.pop(KEY), attributes=self.audit.attributes.capture_marked())
-        )
+        own = replace(own, values=states.pop(KEY), attributes=self.audit.attributes.capture_marked())
+        captured = self._complete(states, own)
+        return captured._replace(finite=finite)
 
     def load(self, checkpoint: Tree, source: str) -> LoopRankState:
         """What the script can see: the objects, the step and ``loop.state``."""
         saved = checkpoint[KEY]
-        own = LoopRankState.of_rank(saved, self._group.rank, self._device)
+        own = LoopRankState.of_rank(saved, self._group.rank, self.device)
         own.cursor = Cursor(*own.cursor)
         structure.prune_again(self._index, saved["structure"])
         structure.regroup(self._index, list(self._objects.optimizers.values()), saved["structure"])
-        self._objects.load(back_on_device(checkpoint, saved["on_device"], self._device) | own.objects, source)
+        self._objects.load(back_on_device(checkpoint, saved["on_device"], self.device) | own.objects, source)
         self.step, self.lengths = saved["step"], dict(saved["lengths"]) | self.lengths
         self.logbook.load(saved["logged"])
         update_in_place(self.values, copied(own.values))
@@ -159,7 +174,7 @@ class LoopAdapter:
     def rewind_to_epoch_start(self, own: LoopRankState) -> None:
         """The code that starts an epoch is about to run again, and should draw the numbers that it drew."""
         if own.epoch_rng:
-            restore_rng(own.epoch_rng, self._device)
+            restore_rng(own.epoch_rng, self.device)
         for optimizer, groups in zip(self._objects.optimizers.values(), own.epoch_groups, strict=False):
             del optimizer.param_groups[groups:]  # it will add them again
 
@@ -171,11 +186,11 @@ class LoopAdapter:
         self.audit.restore(own)
         self.audit.conclude(own, len(saved["ranks"]))
         if saved["seed"] == self._seed:  # a fork with a seed of its own is meant to differ
-            restore_rng(own.rng, self._device)
+            restore_rng(own.rng, self.device)
 
     def _rank_state(self) -> LoopRankState:
         return LoopRankState(
-            rng=capture_rng(self._device),
+            rng=capture_rng(self.device),
             epoch_rng=self._epoch_rng,
             epoch_groups=self._epoch_groups,
             eval_mode=self._index.eval_mode(),
@@ -185,10 +200,14 @@ class LoopAdapter:
             values={},
         )
 
+    def _own_buffers(self) -> dict[str, torch.Tensor]:
+        """Each rank has its own running statistics, and the shared state only one rank's."""
+        buffers = self._index.buffers().items() if self._group.size > 1 else ()
+        return {name: buffer for name, buffer in buffers if type(buffer) is torch.Tensor}
+
     def _complete(self, states: Tree, own: LoopRankState) -> CapturedState:
         others = {name: states[name] for name in self._objects.others}
-        if self._group.size > 1:  # each rank has its own running statistics, and the shared state only rank 0's
-            own.buffers = {name: b for name, b in self._index.buffers().items() if type(b) is torch.Tensor}
+        if self._group.size > 1:
             own.objects = {name: state for name, state in others.items() if not _is_sharded(state)}
         own.loaders = self.slots.with_next_batches(own.loaders)
         header = {"step": self.step, "seed": self._seed, "lengths": self.lengths, "logged": self.logbook.state()}

@@ -22,6 +22,7 @@ from expmgr.data.source import END
 from expmgr.distributed import ddp
 from expmgr.engine.adapter import KEY, Tree
 from expmgr.engine.core import Engine
+from expmgr.engine.watchdog import watched_attempt
 from expmgr.errors import ConfigError, ExpmgrError
 from expmgr.frontends.loop.adapter import Cursor, LoopAdapter, LoopRankState
 from expmgr.frontends.loop.drilled import Drilled
@@ -29,7 +30,6 @@ from expmgr.frontends.loop.objects import StatefulObjects
 from expmgr.frontends.loop.omissions import Omissions
 from expmgr.frontends.loop.passes import Slot, as_the_script_expects
 from expmgr.lifecycle.experiment import Experiment
-from expmgr.lifecycle.scope import attempt_scope
 
 log = logging.getLogger(__name__)
 
@@ -135,6 +135,7 @@ class Loop:
             else:
                 source = self._pass(given) if self._in_epoch else self._pass_as_an_epoch(given)
             for batch in source:
+                self._engine.timer.activity.beat()
                 if saved_here and self._saved is None and self.batch_index and self._engine.group.is_leader:
                     _warn_of_counters(this())
                 saved_here = False
@@ -277,9 +278,8 @@ class Loop:
                 stack.enter_context(optimizer.register_step_post_hook(lambda used, *_: adapter.updated(used)))
             try:
                 yield
-            except Exception as error:
-                if self._engine.scope.training and not isinstance(error, ExpmgrError):
-                    coordinator.crashed()
+            except BaseException as error:
+                self._engine.watchdog.conclude(error)  # while the loaders are still open
                 raise
             if self._finished:
                 self._restore()  # the code inside the block has run again
@@ -303,8 +303,9 @@ def open_loop(experiment: Experiment, given: Mapping[str, Any]) -> Iterator[Loop
     objects, world_size = StatefulObjects(given), dist.get_world_size() if dist.is_initialized() else 1
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE") or 1) > 1:
         raise ExpmgrError("The ranks have not met. Call init_process_group, or fabric.launch, before manager.loop.")
-    with attempt_scope(experiment, world_size=world_size, local_rank=int(os.environ.get("LOCAL_RANK") or 0)) as scope:
-        engine = Engine(scope, world_size=world_size, device=objects.device, parts=objects.all.values())
+    local_rank = int(os.environ.get("LOCAL_RANK") or 0)
+    with watched_attempt(experiment, world_size=world_size, local_rank=local_rank) as watchdog:
+        engine = Engine(watchdog, world_size=world_size, device=objects.device, parts=objects.all.values())
         if not experiment.spec.settings.resume.exact:
             engine.role.inexact("resume.exact is false, so the loaders do not keep their place")
         for wrapper in objects.ddp:

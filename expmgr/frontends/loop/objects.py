@@ -13,7 +13,7 @@ from expmgr.data.inspection import is_stateful
 from expmgr.engine.adapter import KEY, Tree
 from expmgr.errors import ConfigError, ExpmgrError
 from expmgr.lifecycle.group import Group
-from expmgr.state.modules import release_mapped_file
+from expmgr.state.modules import drop_state, release_mapped_file
 from expmgr.state.trees import copied, leaves_by_path, replace_leaves
 
 _SHARDS = "shards"
@@ -51,6 +51,7 @@ class StatefulObjects:
     def load(self, checkpoint: Tree, source: str, *, only_modules: bool = False) -> None:
         if only_modules and len(self.modules) == 1 and "state_dict" in checkpoint:  # one of Lightning's
             checkpoint = dict.fromkeys(self.modules, checkpoint["state_dict"])
+        drop_state(() if only_modules else self.optimizers.values())
         for name, item in (self.modules if only_modules else self.modules | self.optimizers | self.others).items():
             if name not in checkpoint:
                 held = ", ".join(key for key in checkpoint if key != KEY)

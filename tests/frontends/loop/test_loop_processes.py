@@ -28,6 +28,16 @@ def test_a_notice_to_one_rank_stops_all(lab, wrapper, ranks):
     assert sorted(n for rank in state["ranks"] for n in rank["values"]["ids"][20:40]) == [*range(20 * ranks)]
 
 
+@pytest.mark.slow
+def test_a_rank_that_raises_costs_no_step(lab):
+    together(lab, 2, "undisturbed", "ddp", expect=0)
+    together(lab, 2, "runs", "ddp", trouble="batch:3@1=raise", expect=1)
+    together(lab, 2, "runs", "ddp", trouble="backward:6@1=raise", expect=1)  # rank 0 has taken its step
+    together(lab, 2, "runs", "ddp", expect=0)
+    assert [attempt.first_step for attempt in lab.run().attempts] == [0, 3, 6]
+    assert_same_run(lab.run(), lab.run("undisturbed"))
+
+
 def test_a_kill_between_epochs_after_a_notice_costs_nothing(lab):
     lab.python(*SCRIPT, "runs", trouble="batch:4=SIGTERM,epoch_end:0=SIGKILL").wait(expect=-9)
     assert (lab.run().latest_checkpoint.name, lab.run().steps_lost) == ("step-000000005-a0001-preval", 0)

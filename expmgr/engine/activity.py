@@ -1,0 +1,79 @@
+"""What the training thread is doing, and since when: all that the watchdog knows of its progress."""
+
+import ctypes
+import math
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import Enum, auto
+
+_COMPILERS = ("torch._dynamo.convert_frame", "torch._inductor.compile_fx", "torch.utils.cpp_extension", "triton.")
+_PATIENCE = 10  # times as long as a step is given
+_LEAST_SAVE_SECONDS = 600.0
+
+
+class Phase(Enum):
+    STARTING = auto()  # preparing data or loading, which may take any time
+    STEP = auto()
+    SLOW = auto()  # the first batch, a validation's, or the code between epochs
+    SAVING = auto()
+    WRITING = auto()  # the part of a save that waits for no other rank
+    OVER = auto()
+
+
+class Activity:
+    """Written by the thread that makes it, at the cost of a look at the clock, and read by the watchdog."""
+
+    def __init__(self) -> None:
+        self.phase, self.since = Phase.STARTING, time.monotonic()
+        self._thread = threading.get_ident()
+
+    @property
+    def idle_seconds(self) -> float:
+        return time.monotonic() - self.since
+
+    @property
+    def is_saving(self) -> bool:
+        return self.phase in (Phase.SAVING, Phase.WRITING)
+
+    def beat(self, phase: Phase | None = None) -> None:
+        self.phase, self.since = phase or self.phase, time.monotonic()
+
+    @contextmanager
+    def doing(self, phase: Phase) -> Iterator[None]:
+        outer = self.phase
+        self.beat(phase)
+        try:
+            yield
+        finally:
+            self.beat(outer)
+
+    def allowance(self, step_seconds: float, *, validating: bool = False) -> float:
+        """How long the present phase may go without progress, where a step may for ``step_seconds``."""
+        if self.phase in (Phase.STARTING, Phase.OVER):
+            return math.inf
+        if self.is_saving:
+            return max(_PATIENCE * step_seconds, _LEAST_SAVE_SECONDS)
+        return step_seconds * (_PATIENCE if validating or self.phase is Phase.SLOW else 1)
+
+    def is_compiling(self) -> bool:
+        frames = traceback.walk_stack(sys._current_frames()[self._thread])
+        return any(str(frame.f_globals.get("__name__")).startswith(_COMPILERS) for frame, _ in frames)
+
+    def stack(self) -> str:
+        return "".join(traceback.format_stack(sys._current_frames()[self._thread]))
+
+    def halt(self) -> None:
+        """Keep the training thread from ever running Python again, so that another may read its state."""
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self._thread), ctypes.py_object(_Halt))
+
+
+class _Halt(BaseException):
+    """Never finishes being made, and so never reaches a ``finally`` that might change the state."""
+
+    def __init__(self, *_: object) -> None:
+        while True:
+            time.sleep(3600)

@@ -1,0 +1,40 @@
+"""On CUDA the host runs ahead of the device, so a boundary that the host has marked may not have been reached."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from expmgr.state.rollback import CannotRollBackError
+
+_PATIENCE_SECONDS = 10.0
+
+
+class DeviceFence:
+    """Owns an event that follows all the work up to the last mark. On any other device it does nothing."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._event = torch.cuda.Event() if device.type == "cuda" else None
+
+    def record(self) -> None:
+        if self._event is not None:
+            self._event.record(torch.cuda.current_stream(self._device))
+
+    def check_reached(self) -> None:
+        """Asks and does not wait on the device, which may never answer."""
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while self._event is not None and not self._event.query():
+            if time.monotonic() > deadline:
+                raise CannotRollBackError("the GPU has not finished the step before the last boundary")
+            time.sleep(0.01)
+
+    @contextmanager
+    def beside_training(self) -> Iterator[None]:
+        """Read on another stream. Training's may wait for a collective that a rank has left."""
+        if self._event is None:
+            yield
+        else:
+            with torch.cuda.device(self._device), torch.cuda.stream(torch.cuda.Stream(self._device)):
+                yield

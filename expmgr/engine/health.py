@@ -1,0 +1,109 @@
+"""How one rank stands, and what all must do about it."""
+
+import math
+import time
+from enum import Enum, auto
+from typing import NamedTuple, Protocol
+
+from expmgr.engine.activity import Activity, Phase
+from expmgr.lifecycle.group import Group
+from expmgr.platforms.monitor import PreemptionMonitor
+
+_LEAST_WARNING_SECONDS = 60.0
+_STUCK_SECONDS = 1.0  # a training thread that has moved more recently is left to act on a notice itself
+_MOST_SPARE_SECONDS = 5.0  # of the grace, for the journal, the requeue and the exit
+
+
+class Training(Protocol):
+    """What the watchdog asks of a training, from its own thread."""
+
+    @property
+    def step(self) -> int: ...
+
+    @property
+    def batch_seconds(self) -> float: ...
+
+    @property
+    def save_seconds(self) -> float: ...
+
+    @property
+    def is_validating(self) -> bool: ...
+
+    @property
+    def is_marked(self) -> bool: ...
+
+    def save_last_boundary(self, group: Group | str, reason: str) -> None:
+        """Where that is safe, or say why not. In place of a group it may get why the ranks cannot save together."""
+
+
+class Trouble(Enum):
+    FAILURE = auto()
+    LATE = auto()  # after a notice, the next boundary will not come in time
+    STALL = auto()
+
+
+class Health(NamedTuple):
+    """One rank's, or with each field at its highest, that of all."""
+
+    stays: int = True  # has not left the attempt's block
+    failed: int = False
+    may_fail_too: int = False  # still runs, and has not known of another's failure for long
+    moves: int = True  # has made progress too recently for a warning
+    in_time: int = True  # likewise for preemption.stall_seconds
+    noticed: int = False
+    busy: int = False  # is saving, or has only just moved
+    writes: int = False
+    marked: int = False  # has the last boundary within reach
+    must_save: int = False
+    must_leave: int = False
+
+    @property
+    def trouble(self) -> Trouble | None:
+        if self.failed and not (self.may_fail_too or self.writes):
+            return Trouble.FAILURE
+        if not self.busy and (self.must_leave or (self.must_save and self.marked)):
+            return Trouble.LATE
+        return None if self.in_time else Trouble.STALL
+
+
+class HealthCheck:
+    """Owns what this rank knows of its own progress."""
+
+    def __init__(self, activity: Activity, monitor: PreemptionMonitor, stall_seconds: float | None) -> None:
+        self._activity, self._monitor, self._limit = activity, monitor, stall_seconds or math.inf
+        self.training: Training | None = None
+        self._compiled = -math.inf
+
+    @property
+    def idle_seconds(self) -> float:
+        return min(self._activity.idle_seconds, time.monotonic() - self._compiled)
+
+    def examine(self) -> Health:
+        activity, monitor, training = self._activity, self._monitor, self.training
+        batch, save = (training.batch_seconds, 1.5 * training.save_seconds) if training else (0.0, 0.0)
+        monitor.poll()
+        busy = activity.is_saving or activity.phase is Phase.OVER or activity.idle_seconds < _STUCK_SECONDS
+        if not busy:
+            monitor.check_deadline(save)
+        if not busy and activity.is_compiling():
+            self._compiled = time.monotonic()
+        validating, idle = bool(training and training.is_validating), self.idle_seconds
+        worth_a_warning = min(max(_LEAST_WARNING_SECONDS, 10 * batch), self._limit)
+        moves = idle < activity.allowance(worth_a_warning, validating=validating)
+        notice, left = monitor.inbox.notice, monitor.seconds_left()
+        spare = min(_MOST_SPARE_SECONDS, monitor.grace_seconds / 4)
+        if notice and notice.deliberate:  # no kill follows, so work is given up only for a stall
+            must_save = time.time() - notice.received > max(monitor.grace_seconds, 3 * batch)
+            must_leave = must_save and not moves
+        else:
+            must_save, must_leave = left <= spare + save, left <= spare / 2
+        return Health(
+            moves=moves,
+            in_time=idle < activity.allowance(self._limit, validating=validating),
+            noticed=notice is not None,
+            busy=busy,
+            writes=activity.phase is Phase.WRITING,
+            marked=bool(training and training.is_marked),
+            must_save=must_save,
+            must_leave=must_leave,
+        )

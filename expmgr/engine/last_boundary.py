@@ -1,0 +1,56 @@
+"""A training as the watchdog sees it, and the save that is made once it has raised or is stuck."""
+
+from expmgr.config.schema import CheckpointConfig
+from expmgr.engine.adapter import TrainerAdapter
+from expmgr.engine.checkpointer import Checkpointer
+from expmgr.engine.roles import Role
+from expmgr.engine.step_timer import StepTimer
+from expmgr.lifecycle.group import Group
+from expmgr.state.rollback import CannotRollBackError
+
+
+class LastBoundary:
+    """Implements ``health.Training``."""
+
+    def __init__(
+        self,
+        adapter: TrainerAdapter,
+        checkpointer: Checkpointer,
+        role: Role,
+        timer: StepTimer,
+        config: CheckpointConfig,
+    ) -> None:
+        self._adapter, self._checkpointer, self._role = adapter, checkpointer, role
+        self._timer, self._config = timer, config
+
+    @property
+    def step(self) -> int:
+        return self._adapter.step
+
+    @property
+    def batch_seconds(self) -> float:
+        return self._timer.batch_seconds
+
+    @property
+    def save_seconds(self) -> float:
+        return self._role.save_seconds
+
+    @property
+    def is_validating(self) -> bool:
+        return self._adapter.is_validating
+
+    @property
+    def is_marked(self) -> bool:
+        return self._adapter.marked is not None
+
+    def save_last_boundary(self, group: Group | str, reason: str) -> None:
+        """Raises nothing, so that whatever happens the user's own exception goes on."""
+        self._role.record_progress(self._adapter.step, self._timer.trained)
+        wanted = self._config.enabled and (self._config.on_crash or reason == "notice")
+        try:
+            if wanted and not self._role.has_ended:
+                if isinstance(group, str):
+                    raise CannotRollBackError(group)
+                self._checkpointer.save_marked(group, reason)
+        except Exception as problem:
+            self._role.warn(f"Nothing is saved on this {reason}, because {problem}.")

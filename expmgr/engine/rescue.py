@@ -1,0 +1,78 @@
+"""The end of an attempt whose training has raised or is stuck: save what is whole, name the cause, and record it."""
+
+import logging
+import time
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Self
+
+from expmgr.engine.health import Training
+from expmgr.errors import ConfigError, ExpmgrError, MismatchError, TakenOverError
+from expmgr.lifecycle.group import Group
+from expmgr.lifecycle.scope import AttemptScope
+from expmgr.runs.records import attempt_folder
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why one rank cannot go on."""
+
+    message: str
+    rank: int | None = None  # None where no rank has raised
+    step: int | None = None
+    restartable: bool = True
+    is_crash: bool = True  # and not a refusal by expmgr, or an exit by the script
+    time: float = field(default_factory=time.time)
+
+    @classmethod
+    def of(cls, error: BaseException, rank: int, step: int | None) -> Self:
+        """``step`` is None before training has begun."""
+        if not isinstance(error, ExpmgrError):
+            is_crash = isinstance(error, Exception)
+            return cls(f"{type(error).__name__}: {error}", rank, step, is_crash, is_crash)
+        may_pass = step is not None and not isinstance(error, ConfigError | MismatchError | TakenOverError)
+        return cls(str(error), rank, step, may_pass, is_crash=False)
+
+
+def keep_traceback(scope: AttemptScope, rank: int, error: BaseException) -> None:
+    """Each rank writes its own, so that it is kept whatever has become of the others."""
+    if scope.number and not isinstance(error, ExpmgrError):
+        text = scope.spec.secrets.scrub("".join(traceback.format_exception(error)))
+        with suppress(OSError):  # the storage may be what has failed
+            key = f"{attempt_folder(scope.number)}/errors/rank-{rank}.txt"
+            scope.spec.storage.write(key, text.encode(errors="replace"))
+
+
+def rescue(
+    scope: AttemptScope,
+    group: Group,
+    training: Training | None,
+    *,
+    own: Failure | None,
+    cause: Failure | None = None,
+    apart: str | None = None,
+) -> None:
+    """A collective, made while no rank trains. ``own`` is this rank's error, and ``cause`` one that explains it.
+
+    With neither on any rank, a notice has found training stuck. ``apart`` tells why the other ranks take no part.
+    """
+    errors = sorted(filter(None, group.all_gather(own)), key=lambda error: error.time)
+    for error in errors:
+        if error.is_crash and error.rank is not None:
+            scope.record_error(error.rank, error.step, error.message)
+    first = cause or next(iter(errors), None)
+    if first:
+        where = f"On rank {first.rank}: " if group.size > 1 and first.is_crash and first.rank is not None else ""
+        if first.is_crash and (own is None or cause):
+            log.error("%s%s", where, first.message)
+    elif scope.is_leader:
+        log.warning("No boundary has come since the notice, and time is running out.")
+    if training and scope.training and all(error.is_crash for error in errors):
+        training.save_last_boundary(apart or group, "crash" if first else "notice")
+    if first:
+        scope.finalize_failure(where + first.message, restartable=first.restartable, group=group)
+    else:
+        scope.finalize_notice(group)

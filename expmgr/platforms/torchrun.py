@@ -1,0 +1,79 @@
+"""torchrun, which stands between a platform and its ranks, and decides which signals reach them and when they die."""
+
+import os
+import re
+import signal
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Self
+
+import psutil
+
+_FORWARDED = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
+_SHUTDOWN_SECONDS = 30.0
+
+
+@dataclass(frozen=True)
+class Torchrun:
+    """The agent that has started this process."""
+
+    parent: int  # this process's, which changes when the agent dies
+    forwarded: frozenset[str]  # names of signals
+    shutdown_seconds: float  # from forwarding a signal to SIGKILL
+    restarts: int  # so far
+    most_restarts: int
+
+    @classmethod
+    def detect(cls, environment: Mapping[str, str]) -> Self | None:
+        if "TORCHELASTIC_RUN_ID" not in environment:
+            return None
+        variables = (environment.get(name, "") for name in ("PET_SHUTDOWN_TIMEOUT", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"))
+        timeouts = (float(text) for text in (*_timeout_flags(), *variables) if text.isdecimal())
+        forwarded = environment.get("TORCHELASTIC_SIGNALS_TO_HANDLE", _FORWARDED)
+        return cls(
+            parent=os.getppid(),
+            forwarded=frozenset(name.strip() for name in forwarded.split(",")),
+            shutdown_seconds=next(timeouts, _SHUTDOWN_SECONDS),
+            restarts=int(environment.get("TORCHELASTIC_RESTART_COUNT", 0)),
+            most_restarts=int(environment.get("TORCHELASTIC_MAX_RESTARTS", 0)),
+        )
+
+    @property
+    def is_gone(self) -> bool:
+        return os.getppid() != self.parent
+
+    @property
+    def will_restart(self) -> bool:
+        """Whether it starts its workers again once one has failed."""
+        return self.restarts < self.most_restarts and not self.is_gone
+
+    @property
+    def grace_seconds(self) -> float | None:
+        """None where it has been made deaf to SIGTERM, and so does not cut the grace short."""
+        return self.shutdown_seconds if "SIGTERM" in self.forwarded else None
+
+    def remarks(self, notices: Iterable[signal.Signals], wanted_grace: float | None) -> Iterator[str]:
+        """What it keeps from working as the config says."""
+        if (grace := self.grace_seconds) is None:
+            return
+        if lost := [number.name for number in notices if number.name not in self.forwarded]:
+            flag = ",".join(sorted({*self.forwarded, *lost}))
+            yield (
+                f"torchrun does not pass on {' or '.join(lost)}, and dies of it. Its workers then save and leave. "
+                f"To have it passed on, give torchrun --signals-to-handle={flag}."
+            )
+        if wanted_grace and wanted_grace > grace:
+            yield (
+                f"torchrun kills its workers {grace:g} s after a signal, so that is the grace period, and not "
+                f"{wanted_grace:g} s. Give torchrun --shutdown-timeout={wanted_grace:.0f}."
+            )
+
+
+def _timeout_flags() -> list[str]:
+    """The agent tells its workers nothing of this flag, so it is read from the command lines above them."""
+    found: list[str] = []
+    with suppress(psutil.Error):
+        for process in psutil.Process().parents():
+            found += re.findall(r"--shutdown[-_]timeout[= ](\d+)", " ".join(process.cmdline()))
+    return found

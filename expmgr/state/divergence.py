@@ -1,0 +1,47 @@
+"""Whether training has turned a model's values into NaN or infinity. Asked only at a save, never in a step."""
+
+import cmath
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from expmgr.state.modules import ModuleIndex
+from expmgr.state.trees import local_part
+
+
+class DivergenceCheck:
+    """Knows what the model held as it was built. Make it before any loading.
+
+    An infinity in a buffer never counts, since masks and running minima hold them by design. The optimizer's state is
+    not read: a NaN there reaches the weights in the same step.
+    """
+
+    def __init__(self, index: ModuleIndex) -> None:
+        self._index = index
+        trained = {name for name, weights in index.parameters.items() if weights.requires_grad}
+        # Weights that are still to be loaded may be uninitialised memory, so a NaN in them excuses nothing.
+        self._as_built = {(name, kind) for name, kind in self._faults() if kind != "nan" or name not in trained}
+
+    def is_finite(self) -> bool:
+        return all(fault in self._as_built for fault in self._faults())
+
+    def _faults(self) -> Iterator[tuple[str, str]]:
+        parameters = self._index.parameters
+        for name, tensor in _suspects({**self._index.buffers(), **parameters}):
+            if tensor.isnan().any():
+                yield name, "nan"
+            if name in parameters and tensor.isinf().any():
+                yield name, "inf"
+
+
+def _suspects(tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
+    """Those whose sum is not finite. A sum reads a tensor once, and needs no memory."""
+    local = {name: local_part(tensor).detach() for name, tensor in tensors.items() if not is_lazy(tensor)}
+    sums = {name: tensor.sum() for name, tensor in local.items() if _can_diverge(tensor)}
+    return ((name, local[name]) for name, total in sums.items() if not cmath.isfinite(total.item()))
+
+
+def _can_diverge(tensor: torch.Tensor) -> bool:
+    is_ordinary = type(tensor) is torch.Tensor and not tensor.is_meta and tensor.layout == torch.strided
+    return is_ordinary and (tensor.is_floating_point() or tensor.is_complex()) and tensor.element_size() > 1

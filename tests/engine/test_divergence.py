@@ -1,0 +1,82 @@
+"""Weights that turn NaN never cost the last good checkpoint."""
+
+import lightning
+import pytest
+import torch
+
+import expmgr
+from tests.helpers import loops, tiny
+from tests.helpers.in_process import after_stops, attempt
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+EVERY_FOURTH = {"checkpoint": {"every_steps": 4}}
+
+
+class Diverging(tiny.Model):
+    def training_step(self, batch):
+        loss = super().training_step(batch) * (torch.nan if self.global_step == 9 else 1)
+        self.log("scaled_loss", loss, batch_size=1)
+        return loss
+
+
+def diverging():
+    return Diverging(), {"datamodule": tiny.Data()}
+
+
+def test_the_newest_finite_checkpoint_stays_and_the_warning_leads_back_to_it(tmp_path):
+    run = after_stops(tmp_path, diverging, ["batch:16"], settings=EVERY_FOURTH)
+    assert [(c.step, c.finite) for c in run.checkpoints] == [(8, True), (20, False), (24, False)]
+    assert [c.step for c in run.lineage if c.finite] == [1, 4, 8]
+    (warning,) = [warning for each in run.attempts for warning in each.warnings]
+    assert warning.startswith("The weights are not finite at step 12.")
+    settings = {"resume": {"checkpoint": warning.partition("resume.checkpoint=")[2]}}
+    fork = attempt(tmp_path, lambda: (tiny.Model(), {"datamodule": tiny.Data()}), settings=settings)
+    assert (fork.attempts[0].first_step, fork.latest_checkpoint.finite) == (8, True)
+
+
+def test_stop_fails_the_attempt_as_soon_as_a_logged_loss_shows_it(tmp_path):
+    with pytest.raises(expmgr.ExpmgrError, match=r"not finite at step 10.*of step 8, is kept"):
+        attempt(tmp_path, diverging, settings={"checkpoint": {"every_steps": 4, "on_nan": "stop"}})
+    run = expmgr.open_run(next((tmp_path / "test").iterdir()))
+    assert (run.state, run.step, run.latest_checkpoint.finite) == ("failed", 8, True)
+
+
+def test_stop_resumes_from_before_what_an_earlier_attempt_saved_with_a_warning(tmp_path):
+    with pytest.raises(expmgr.Preempted):
+        attempt(tmp_path, diverging, "batch:16=SIGTERM", settings=EVERY_FOURTH)
+    run = attempt(
+        tmp_path, lambda: (tiny.Model(), {"datamodule": tiny.Data()}), settings={"checkpoint": {"on_nan": "stop"}}
+    )
+    assert (run.attempts[1].first_step, run.latest_checkpoint.finite) == (8, True)
+
+
+def test_masks_and_a_skipped_step_are_no_divergence(tmp_path):
+    class Masked(tiny.Model):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mask", torch.full((3, 3), -torch.inf).triu(1))
+            self.register_buffer("missing", torch.tensor([torch.nan]))
+            self.transitions = torch.nn.Parameter(torch.tensor([0, -torch.inf]))
+            self.large = torch.nn.Parameter(torch.full((9,), 6e4, dtype=torch.float16))  # its sum overflows
+
+        def on_after_backward(self):
+            if self.global_step == 3:
+                self.layers[0].weight.grad.fill_(torch.inf)
+
+    scaler = torch.amp.GradScaler("cpu", init_scale=8)
+    plugin = lightning.pytorch.plugins.MixedPrecision("16-mixed", "cpu", scaler)
+    settings = {"checkpoint": {"every_steps": 1, "on_nan": "stop"}}
+    run = attempt(
+        tmp_path, lambda: (Masked(), {"datamodule": tiny.Data()}), settings=settings, plugins=[plugin], max_epochs=1
+    )
+    assert (scaler.get_scale(), run.state, run.attempts[0].warnings) == (4, "finished", [])
+
+
+def test_a_loop_is_told_too(tmp_path):
+    manager, model = loops.manager_in(tmp_path, checkpoint={"every_steps": 1}), torch.nn.Linear(1, 1)
+    with manager.loop(model=model) as loop:
+        for step in range(6):
+            model.weight.data += torch.inf if step == 2 else 1
+            loop.step()
+    assert [c.step for c in manager.run.checkpoints if c.finite] == [2]
