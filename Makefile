@@ -30,7 +30,7 @@ lint: .venv/has-dev
 	$(BIN)/lint-imports
 
 soak: .venv/has-dev
-	EXPMGR_SOAK=200 $(BIN)/pytest -s --timeout 0 tests/engine/test_soak.py
+	$(BIN)/python -m tests.helpers.soak $(ARGS)
 
 bench: .venv/has-dev
 	$(BIN)/python -m scripts.bench $(ARGS)
