@@ -78,6 +78,6 @@ def _latest_acceptance(run: Storage) -> tuple[int, set[str]]:
     """An attempt lists the earlier checkpoints that it builds on, which shuts out a stale owner's late commit."""
     for number in reversed(attempt_numbers(run)):
         record = read_json(run, f"{attempt_folder(number)}/{ACCEPTS_FILE}")
-        if record and "checkpoints" in record:
+        if record and "checkpoints" in record and all(map(parse_name, record["checkpoints"])):
             return number, set(record["checkpoints"])
     return 0, set()

@@ -111,14 +111,14 @@ def pruned(files: Sequence[AttemptFiles]) -> set[str]:
 
 
 def built_on(files: Sequence[AttemptFiles]) -> set[str]:
-    """The checkpoint of the last resume and its ancestors, but for those that an attempt found damaged."""
+    """The checkpoints that were resumed from and their ancestors, but for those that an attempt found damaged."""
     starts = [line for attempt in files for line in events(attempt, "started")]
     parents = {line["name"]: line.get("parent") for attempt in files for line in events(attempt, "checkpoint")}
     found: set[str] = set()
-    name = starts[-1].get("resumed_from") if starts else None
-    while name and name not in found:
-        found.add(name)
-        name = parents.get(name)
+    for name in (line.get("resumed_from") for line in starts):
+        while name and name not in found:
+            found.add(name)
+            name = parents.get(name)
     return found - {name for line in starts for name in line.get("skipped", {})}
 
 

@@ -160,11 +160,10 @@ def test_no_damage_stops_a_reader_or_a_launch(original, random, count):
         folder = copy_of(original, root)
         files = [path for path in sorted(folder.rglob("*")) if path.suffix in (".json", ".jsonl", ".yaml")]
         chosen = random.sample([path for path in files if path.parent.name != BEST], count)
-        # Something must be left to say what the run's config is.
-        if folder / "attempts/0003/config.yaml" in chosen:
-            chosen = [path for path in chosen if path.name not in ("owner.json", "run.json")]
-        elif folder / "attempts/0002/config.yaml" in chosen or folder / "attempts/0001/config.yaml" in chosen:
-            chosen = [path for path in chosen if path.suffix != ".jsonl"]
+        # Of two files that vouch for each other, one is left.
+        for one, other in (("config.yaml", "owner.json"), ("config.yaml", "run.json"), ("accepts.json", "events")):
+            if any(path.name == one for path in chosen):
+                chosen = [path for path in chosen if other not in path.parts]
         for path in chosen:
             mutate(path, random)
         if is_of_a_newer_format(folder):
