@@ -96,12 +96,8 @@ class CheckpointWriter:
 
     def commit(self, draft: Manifest, trained: float, write: Write, began: float | None = None) -> Manifest | None:
         """One try. If it repeats a last save that has failed, it first waits for the fault to pass."""
-        if draft.name == self._retrying and self.failures:
-            self._pause()
-        elif draft.reason in _LAST_SAVES:  # it gets all its tries, whatever became of the periodic saves before it
-            if self.failures >= retries.MOST_FAILURES:
-                self.fatal = None
-            self._retrying, self.failures = draft.name, 0
+        if draft.reason in _LAST_SAVES:
+            self._before_last_save(draft.name)
         began = began or time.monotonic()
         try:
             parent = self.newest.name if self.newest else None
@@ -138,6 +134,14 @@ class CheckpointWriter:
                 message = "There is no memory for a copy of the state (%s), so saves pause training: %s."
                 log.warning(message, decimal(size), error)
             return None
+
+    def _before_last_save(self, name: str) -> None:
+        if name == self._retrying and self.failures:
+            self._pause()
+        else:  # it gets all its tries, whatever became of the periodic saves before it
+            if self.failures >= retries.MOST_FAILURES:
+                self.fatal = None
+            self._retrying, self.failures = name, 0
 
     def _pause(self) -> None:
         """In ticks, since a notice may come meanwhile and shorten it."""

@@ -88,7 +88,7 @@ class Client:
     def call(self, operation: str, **arguments: Any) -> Reply:
         return self.run(self.request(operation, **arguments))
 
-    async def request(self, operation: str, on_silence: OnSilence = None, **arguments: Any) -> Reply:
+    async def request(self, operation: str, on_silence: OnSilence = None, /, **arguments: Any) -> Reply:
         """A ``Body`` is a ``bytearray``, or a ``BytesIO`` whose position shows how the upload moves.
 
         With ``on_silence``, a request that seems stalled is not cut short while there is time, and that is called.

@@ -112,11 +112,11 @@ def test_torn_journals_and_garbled_records_do_not_stop_a_resume(tmp_path, stoppe
     for name in ("attempts/0002/accepts.json", "attempts/0002/owner.json", "attempts/0001/heartbeat.json"):
         (stopped / name).write_bytes(b'{"\xff')
     (stopped / "run.json").write_text("{")
-    with pytest.raises(expmgr.ExpmgrError, match="Delete that one file"):
-        attempt(tmp_path, plain())
+    with pytest.raises(expmgr.Preempted):
+        attempt(tmp_path, plain(), "batch:12=SIGTERM")
     (stopped / "run.json").unlink()
     run = attempt(tmp_path, plain())
-    assert run.attempts[-1].first_step == 10
+    assert [each.first_step for each in run.attempts[-2:]] == [10, 13]
     assert_same_run(run, reference)
 
 

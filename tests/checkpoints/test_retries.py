@@ -78,6 +78,8 @@ def test_it_gives_up_within_the_grace(saving, grace):
     assert saving.save("notice") is None
     assert len(saving.tries) >= 3 and saving.now <= grace
     assert f"{len(saving.tries)} saves in a row have failed" in str(saving.writer.fatal)
+    gave_up = saving.now
+    assert saving.save("crash") is None and saving.now == gave_up, "the error is not held up by a further pause"
 
 
 def test_a_notice_shortens_a_pause_that_has_begun(saving):
