@@ -3,6 +3,7 @@
 import io
 import re
 from collections.abc import Iterator
+from functools import cache
 from typing import Any, NamedTuple
 
 import yaml
@@ -59,7 +60,7 @@ def check_yaml(text: str, name: str) -> None:
     total = Size(0)
     # From a stream, so that an error quotes no line: it could hold a secret.
     for event in yaml.parse(io.StringIO(text), yaml.SafeLoader):
-        place = f"{name}, line {event.start_mark.line + 1}"
+        place = f"{name}, line {event.start_mark.line + 1 if event.start_mark else 1}"
         if isinstance(event, yaml.CollectionStartEvent):
             unclosed.append((event.anchor, Size(levels=1)))
             total = total.plus(Size(levels=len(unclosed)), nested=False)
@@ -98,6 +99,7 @@ def check_interpolations(written: Any) -> None:
 
     indexes: dict[Place, dict[str, Any]] = {}
 
+    @cache
     def find(wanted: Place) -> tuple[Place, Any] | None:
         place: Place = ()
         node: Any = written

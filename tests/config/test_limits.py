@@ -1,5 +1,7 @@
 """A config past the stated limits is refused in one line on every way in, and one within them is taken whole."""
 
+from textwrap import indent
+
 import pytest
 from omegaconf import OmegaConf
 
@@ -61,6 +63,8 @@ INTERPOLATIONS = {
     "text": (tower("x", "'" + "${#}" * 9 + "'"), MANY),
     "relative": (tower("1", "[" + "'${..#}', " * 9 + "]"), MANY),
     "selected": (tower("1", "[" + "'${oc.select:#,0}', " * 9 + "]"), MANY),
+    "by a detour": ("to: ${box}\nbox:\n" + indent(tower("1", "[" + "'${to.#}', " * 9 + "]"), " "), MANY),
+    "to nowhere": ("a0: 1\n" + "".join(f"a{n + 1}: ${{a{n}.x}}\n" for n in range(20)), "a1: "),
     "cycle": ("a: {x: '${b}'}\nb: {y: '${a}'}", DEEP),
     "chain": ("".join(f"a{n}: ${{a{n + 1}}}\n" for n in range(200)) + "a200: 1", DEEP),
 }
