@@ -10,7 +10,6 @@ import re
 import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from types import NoneType
 from typing import Any
 
 from expmgr.config.schema import HASHED_TRAINER_DEFAULTS, SETTINGS_SECTIONS, UNHASHED_TRAINER_DEFAULTS
@@ -104,7 +103,7 @@ def _limit(value: Any) -> float:
 
 
 def _is_same(old: Any, new: Any) -> bool:
-    if type(old) is type(new) and type(new) in (str, int, bool, NoneType) and old == new:
+    if old is new or (type(old) is type(new) and type(new) in (str, int) and old == new):
         return True
     if isinstance(new, str) and MASK in new:
         return old is not None and (new == MASK or (isinstance(old, str) and _is_masked(old, new)))

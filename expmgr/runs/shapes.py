@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_typ
 
 # Far more than a config may have, and far less than overflows the stack of whatever prints it.
 _DEEPEST = 100
+_NESTED = frozenset((dict, list))
 _UNFIT: Any = object()
 
 Fitter = Callable[[Any], Any]  # gives the value as declared, or _UNFIT
@@ -43,8 +44,14 @@ class Shape:
 
     def sound_part(self, content: Mapping[str, Any]) -> dict[str, Any]:
         """Without the fields, and the entries of their dicts, that are not as declared."""
-        fitter = self._fitters.get
-        return {name: fit for name, value in content.items() if (fit := fitter(name, _any)(value)) is not _UNFIT}
+        sound = dict(content)
+        for name, value in content.items():
+            if (fitter := self._fitters.get(name)) or type(value) in _NESTED:
+                if (fit := (fitter or _any)(value)) is _UNFIT:
+                    del sound[name]
+                else:
+                    sound[name] = fit
+        return sound
 
 
 @cache
@@ -82,6 +89,8 @@ def _fitter(kind: Any) -> Fitter:
     if origin is list:
         item = _fitter(arguments[0])
         return lambda value: value if type(value) is list and _UNFIT not in map(item, value) else _UNFIT
+    if origin is dict and arguments[1] is Any:
+        return _of_dict(_any)
     if origin is dict:
         entry = _fitter(arguments[1])
         return _of_dict(lambda value: {key: fit for key, one in value.items() if (fit := entry(one)) is not _UNFIT})
@@ -109,7 +118,8 @@ def _integer(value: Any) -> Any:
 
 
 def _any(value: Any, depth: int = 0) -> Any:
-    if type(value) not in (dict, list):
+    if type(value) not in _NESTED:
         return value
     items = value.values() if type(value) is dict else value
-    return _UNFIT if depth == _DEEPEST or any(_any(item, depth + 1) is _UNFIT for item in items) else value
+    inner = (_any(item, depth + 1) for item in items if type(item) in _NESTED)
+    return _UNFIT if depth == _DEEPEST or _UNFIT in inner else value
