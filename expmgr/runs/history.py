@@ -173,8 +173,9 @@ def _with_all_losses(attempts: Sequence[Attempt], files: Sequence[AttemptFiles])
 
 def _attempt(files: AttemptFiles, previous: AttemptFiles | None) -> Attempt:
     owner, before = files.owner, (previous or files).owner
+    last = {line.get("event"): line for line in files.events}
     started, training, notice, ended, saved, audit = (
-        last_event(files, kind) for kind in ("started", "training", "notice", "ended", "checkpoint", "audit")
+        last.get(kind, {}) for kind in ("started", "training", "notice", "ended", "checkpoint", "audit")
     )
     progress = ended or files.last_progress or {}
     first_step = training.get("step", started.get("step"))

@@ -127,7 +127,7 @@ def read_config(storage: Storage, number: int) -> dict[str, Any] | None:
 
 
 def sound_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return _SETTINGS_READ.sound_part(settings)
+    return _SETTINGS_READ.sound_part(settings, only_declared=True)
 
 
 def _read_object(storage: Storage, key: str) -> dict[str, Any] | None:

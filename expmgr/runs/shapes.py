@@ -42,10 +42,11 @@ class Shape:
     def __init__(self, declared: Mapping[str, Any]) -> None:
         self._fitters = {name: _fitter(kind) for name, kind in declared.items()}
 
-    def sound_part(self, content: Mapping[str, Any]) -> dict[str, Any]:
+    def sound_part(self, content: Mapping[str, Any], *, only_declared: bool = False) -> dict[str, Any]:
         """Without the fields, and the entries of their dicts, that are not as declared."""
         sound = dict(content)
-        for name, value in content.items():
+        for name in self._fitters.keys() & content.keys() if only_declared else content:
+            value = content[name]
             if (fitter := self._fitters.get(name)) or type(value) in _NESTED:
                 if (fit := (fitter or _any)(value)) is _UNFIT:
                     del sound[name]
