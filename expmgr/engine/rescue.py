@@ -11,7 +11,7 @@ from expmgr.engine.health import Training
 from expmgr.errors import ConfigError, ExpmgrError, MismatchError, TakenOverError
 from expmgr.lifecycle.group import Group
 from expmgr.lifecycle.scope import AttemptScope
-from expmgr.runs.records import attempt_folder
+from expmgr.runs.records import OWNER_FILE, attempt_folder
 
 log = logging.getLogger(__name__)
 
@@ -37,13 +37,18 @@ class Failure:
         return cls(str(error), rank, step, may_pass, is_crash=False)
 
 
+def describe(scope: AttemptScope, error: BaseException) -> str:
+    """With its traceback, and no secret."""
+    return scope.spec.secrets.scrub("".join(traceback.format_exception(error)))
+
+
 def keep_traceback(scope: AttemptScope, rank: int, error: BaseException) -> None:
     """Each rank writes its own, so that it is kept whatever has become of the others."""
     if scope.number and not isinstance(error, ExpmgrError):
-        text = scope.spec.secrets.scrub("".join(traceback.format_exception(error)))
+        text, folder = describe(scope, error), attempt_folder(scope.number)
         with suppress(OSError):  # the storage may be what has failed
-            key = f"{attempt_folder(scope.number)}/errors/rank-{rank}.txt"
-            scope.spec.storage.write(key, text.encode(errors="replace"))
+            if scope.spec.storage.exists(f"{folder}/{OWNER_FILE}"):  # a deleted run is not brought back
+                scope.spec.storage.write(f"{folder}/errors/rank-{rank}.txt", text.encode(errors="replace"))
 
 
 def rescue(
@@ -66,7 +71,7 @@ def rescue(
     first = cause or next(iter(errors), None)
     if first:
         where = f"On rank {first.rank}: " if group.size > 1 and first.is_crash and first.rank is not None else ""
-        if first.is_crash and (own is None or cause):
+        if first.is_crash and (own is None or cause) and (scope.is_leader or apart):
             log.error("%s%s", where, first.message)
     elif scope.is_leader:
         log.warning("No boundary has come since the notice, and time is running out.")

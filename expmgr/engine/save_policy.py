@@ -3,13 +3,11 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from expmgr.checkpoints.retries import RETRY_SECONDS
 from expmgr.config.schema import CheckpointConfig, KeepConfig
 from expmgr.runs.cadence import crosses
 from expmgr.runs.manifest import Manifest
 from expmgr.runs.retention import best_rule
-
-# After the first and the second failure in a row: long enough for a passing fault to pass.
-RETRY_SECONDS = (5.0, 30.0)
 
 
 class SaveContext(NamedTuple):

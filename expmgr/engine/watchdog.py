@@ -5,7 +5,6 @@ import os
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import closing, contextmanager
@@ -14,7 +13,7 @@ from typing import NoReturn, Protocol, TypeVar
 
 from expmgr.engine.activity import Activity, Phase
 from expmgr.engine.health import Health, HealthCheck, Trouble
-from expmgr.engine.rescue import Failure, keep_traceback, rescue
+from expmgr.engine.rescue import Failure, describe, keep_traceback, rescue
 from expmgr.errors import EXIT_FAILED, ExpmgrError
 from expmgr.lifecycle.agreement import agree_on_notice
 from expmgr.lifecycle.experiment import Experiment
@@ -84,7 +83,7 @@ class Watchdog:
             self._wake.set()
             self._thread.join()
         if self.scope.leaving and not isinstance(error, ExpmgrError):  # Python shows nothing of a SystemExit
-            print(self.scope.spec.secrets.scrub("".join(traceback.format_exception(error))), end="", file=sys.stderr)
+            print(describe(self.scope, error), end="", file=sys.stderr)
 
     def close(self) -> None:
         """Returns once all ranks have called it, or one has failed."""
@@ -124,7 +123,9 @@ class Watchdog:
                 self._together(partial(agree_on_notice, group, self.scope.monitor))
             if self._told_stall == bool(health.moves):
                 self._told_stall = not health.moves
-                self._tell_stall(self._together(partial(group.gather, self._stack())) if self._told_stall else None)
+                self._tell_stall(
+                    self._together(partial(group.gather, self.activity.stack())) if self._told_stall else None
+                )
             if health.trouble:
                 return self._end(group, self._cause(health.trouble))
             if not health.stays:
@@ -146,7 +147,7 @@ class Watchdog:
             health, is_silent = self._examine(), time.monotonic() - began > _SILENT_SECONDS
             if is_silent and not (health.moves or self._told_stall_alone):
                 self._told_stall_alone = True
-                self._tell_stall([self._stack(), "The other ranks do not all answer.\n"])
+                self._tell_stall([self.activity.stack()])
             if (health.must_leave and not health.busy) or (is_silent and (health.failed or not health.in_time)):
                 trouble = Trouble.LATE if health.must_leave else Trouble.FAILURE if health.failed else Trouble.STALL
                 raise _ApartError("the other ranks do not all answer", self._cause(trouble))
@@ -170,11 +171,8 @@ class Watchdog:
         message = f"Stalled: training has made no progress within preemption.stall_seconds, which is {limit or 0:g}."
         return Failure(message) if trouble is Trouble.STALL else None
 
-    def _stack(self) -> str:
-        return f"Rank {self.group.rank} is here:\n{self.activity.stack()}"
-
     def _tell_stall(self, stacks: list[str] | None) -> None:
-        """None tells that it is over."""
+        """The ranks' stacks in their order. None tells that the stall is over."""
         wait([_in_thread(partial(self.scope.record_stall, self._step, self.check.idle_seconds, stacks))], 1.0)
 
     def _end(self, group: Group, cause: Failure | None, apart: str | None = None) -> None:

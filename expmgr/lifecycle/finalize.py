@@ -11,7 +11,7 @@ from expmgr.platforms.base import Platform
 from expmgr.platforms.notices import Notice
 from expmgr.runs import history
 from expmgr.runs.attempt import ActiveAttempt
-from expmgr.runs.folder import RunFolder, open_folder
+from expmgr.runs.folder import RunFolder, find_folder
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ def requeue(attempt: ActiveAttempt | None, outcome: str, platform: Platform, set
 
 def _restart(attempt: ActiveAttempt, platform: Platform, settings: Settings) -> bool:
     try:
-        context = _failure_context(open_folder(attempt.storage.url).attempts, settings)
+        context = _failure_context(_attempts(attempt), settings)
     except (OSError, ExpmgrError):  # the storage may be what has failed
         context = None
     if not (context and context.faults):  # without a count there might be no end to it
@@ -135,6 +135,12 @@ def _restart_context(attempt: ActiveAttempt | None, outcome: str, settings: Sett
 
 def _fruitless_streak(attempt: ActiveAttempt) -> int:
     try:
-        return 0 if attempt.has_committed else history.fruitless_streak(open_folder(attempt.storage.url).attempts)
+        return 0 if attempt.has_committed else history.fruitless_streak(_attempts(attempt))
     except (OSError, ExpmgrError):  # the storage may be what has failed
         return 0
+
+
+def _attempts(attempt: ActiveAttempt) -> list[history.Attempt]:
+    """Through the attempt's own storage, which knows when the grace ends."""
+    run = find_folder(attempt.storage)
+    return run.attempts if run else []

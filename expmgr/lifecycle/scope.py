@@ -100,7 +100,8 @@ class AttemptScope:
         """Without ``stacks``, that it is over."""
         if (attempt := self._open_attempt) and stacks:
             attempt.journal.event("stalled", step=step, since=time.time() - seconds, seconds=seconds)
-            log.warning("Training has made no progress for %.0f s, at step %s.\n%s", seconds, step, "".join(stacks))
+            places = _by_place(stacks) + "\nThe other ranks do not all answer." * (len(stacks) < self._group.size)
+            log.warning("Training has made no progress for %.0f s, at step %s.\n%s", seconds, step, places)
             attempt.journal.sync()
         elif attempt:
             attempt.journal.event("progressing", step=step)
@@ -208,3 +209,11 @@ def attempt_scope(experiment: Experiment, *, world_size: int, local_rank: int) -
             raise scope.leaving
     if scope.drill:  # the rest of the script would test, export or upload a model of a few steps
         raise SystemExit(0)
+
+
+def _by_place(stacks: list[str]) -> str:
+    """Most ranks wait in the same place, and the one that does not is the one to look at."""
+    ranks: dict[str, list[str]] = {}
+    for rank, stack in enumerate(stacks):
+        ranks.setdefault(stack.rstrip(), []).append(str(rank))
+    return "\n".join(f"Stack of rank{'s' * (len(n) > 1)} {', '.join(n)}:\n{stack}" for stack, n in ranks.items())

@@ -112,7 +112,7 @@ def test_a_rank_that_raises_or_hangs_costs_no_step(lab, undisturbed_pair):
         assert "in _do" in Path(run.path, f"attempts/{len(run.attempts):04d}/errors/rank-{rank}.txt").read_text()
 
     leader, _ = together(lab, 2, *DDP, "preemption.stall_seconds=3", trouble="step:8@1=hang", expect=1)
-    assert re.search(r"Rank 0 is here:.*backward.*Rank 1 is here:.*in _do", leader.output, re.S)
+    assert re.search(r"Stack of rank 0:.*in advance.*Stack of rank 1:.*in _do", leader.output, re.S)
     together(lab, 2, *DDP, "preemption.grace_seconds=2", trouble="step:10@1=SIGTERM+hang", expect=75)
     together(lab, 2, *DDP, expect=0)
     assert [attempt.first_step for attempt in lab.run().attempts] == [0, 2, 3, 6, 8, 10]
