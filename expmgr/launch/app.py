@@ -40,7 +40,7 @@ def run_app(held: set[int]) -> None:
         with startup_signals.holding(held):
             own_folder, sys.argv[1:] = _rearranged(command[1:])
             hydra.main(config_path=own_folder or str(PACKAGED_CONF), config_name="expmgr", version_base="1.3")(task)()
-    except (ExpmgrError, CompactHydraException, OmegaConfBaseException, yaml.MarkedYAMLError) as error:
+    except (ExpmgrError, CompactHydraException, OmegaConfBaseException, yaml.MarkedYAMLError, RecursionError) as error:
         if getattr(error, "in_users_code", False):
             raise
         report(_explained(error))
@@ -78,6 +78,8 @@ def _explained(error: Exception) -> str:
         group, _, choice = str(error.missing_cfg_file).rpartition("/")
         hint = did_you_mean(choice, error.options) or f"There are: {', '.join(error.options)}."
         return f"{group}: there is no {choice}.yaml. {hint} Files of your own need --config-dir."
+    if isinstance(error, RecursionError):
+        return "a defaults list includes itself, or an override is nested too deeply. Break the cycle."
     cause = error.__cause__ or error.__context__
     if missing := re.match(r"Could not override '([^']+)'\.\s+To append to your config use \+", str(error)):
         key = missing[1]

@@ -90,7 +90,11 @@ def choose_resume_point(
     """The newest good checkpoint, and the damaged ones by what is wrong. ``run`` was opened after the claim."""
     catalog = run.catalog
     damaged, point = dict(catalog.damaged), None
+    finite_only = spec.settings.checkpoint.on_nan == "stop" and any(each.finite for each in catalog.accepted)
     for manifest in reversed(catalog.accepted):
+        if finite_only and not manifest.finite:
+            damaged[manifest.name] = "its weights are not finite, and checkpoint.on_nan is stop"
+            continue
         try:
             point = open_checkpoint(spec, manifest, copies)
             break

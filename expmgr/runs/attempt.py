@@ -33,6 +33,7 @@ from expmgr.storage import Log
 log = logging.getLogger(__name__)
 
 _BEATS_PER_SYNC = 3
+_SUMMARY = ("name", "step", "epoch", "reason", "parent", "metrics", "exact", "finite", "size")
 
 
 class ActiveAttempt:
@@ -88,10 +89,8 @@ class ActiveAttempt:
         # A new owner claims first and lists afterwards. So if none has claimed yet, any will see this commit.
         self.check_still_owner()
         self.kept.append(manifest)
-        summary = {key: getattr(manifest, key) for key in ("name", "step", "epoch", "reason", "parent", "metrics")}
-        self.journal.event(
-            "checkpoint", **summary, exact=manifest.exact, size=manifest.size, seconds=seconds, trained=trained
-        )
+        summary = {key: getattr(manifest, key) for key in _SUMMARY}
+        self.journal.event("checkpoint", **summary, seconds=seconds, trained=trained)
         try:
             self._prune()
         except OSError as error:

@@ -99,3 +99,10 @@ def test_the_deepest_config_that_is_allowed_is_read_alike_on_every_way_in(tmp_pa
         assert plain.resolved_and_not(config) == (deepest, deepest)
     with pytest.raises(ExpmgrError, match=DEEP):
         plain.values({"a": deepest})
+
+
+def test_a_defaults_list_that_includes_itself_is_refused_in_one_line(lab):
+    (lab.folder / "exp").mkdir()
+    (lab.folder / "exp/loop.yaml").write_text("defaults: [loop, _self_]")
+    launch = lab.python("-m", "expmgr.train", "--config-dir", ".", "+exp=loop").wait(1)
+    assert "includes itself" in launch.output and "Traceback" not in launch.output

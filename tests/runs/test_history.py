@@ -129,7 +129,7 @@ def test_a_line_without_numbers_gives_no_point(line):
     ("alive", "reason", "outcome", "lost"),
     [(True, "periodic", "running", 0), (False, "periodic", "lost", 3), (False, "final", "finished", 0)],
 )
-def test_an_attempt_without_a_on_fatal(alive, reason, outcome, lost):
+def test_an_attempt_without_a_last_word(alive, reason, outcome, lost):
     events = [
         {"event": "training", "time": 1, "step": 0},
         {"event": "checkpoint", "time": 2, "step": 4, "trained": 1, "reason": reason},
