@@ -1,4 +1,4 @@
-"""A checkpoint to and from one ordinary ``torch.save`` file."""
+"""A checkpoint to and from ordinary ``torch.save`` files."""
 
 import gc
 import io
@@ -18,8 +18,12 @@ from expmgr.console import Advance
 from expmgr.errors import ExpmgrError
 from expmgr.runs.digests import HashingSink
 from expmgr.runs.manifest import FileDigest
-from expmgr.state.trees import portable
+from expmgr.runs.packs import PACKS, is_pack_name
+from expmgr.state.trees import portable, replace_leaves
 from expmgr.storage import Storage
+
+# An incremental checkpoint's file holds its state under this key, so that no other program takes it for a whole one.
+INCREMENTAL = "expmgr_incremental"
 
 _GATHERED_BYTES = 1 << 18
 _USUAL = frozenset({int, float, bool, str, bytes, type(None), torch.Tensor, torch.nn.Parameter})
@@ -54,6 +58,25 @@ def write_state(storage: Storage, key: str, checkpoint: dict[str, Any], size: in
 
 
 def read_state(path: Path, *, trust_pickle: bool, name: str) -> dict[str, Any]:
+    """The whole state, also where the file is an incremental checkpoint's."""
+    state = read_file(path, trust_pickle=trust_pickle, name=name)
+    if INCREMENTAL not in state:
+        return state
+    folder, values = path.parent.parent.parent / PACKS, {}
+    for pack in {reference[0] for reference in state["shared"].values()}:
+        if not (is_pack_name(pack) and (folder / pack).is_file()):
+            raise ExpmgrError(
+                f"{name} is part of an incremental checkpoint. Name it where it lies in its run's folder."
+            )
+        values[pack] = read_file(folder / pack, trust_pickle=False, name=pack)["values"]
+    tensors = {
+        key: torch.empty(0, dtype=dtype, device="cpu").set_(values[pack][entry].untyped_storage(), *layout)
+        for key, (pack, entry, dtype, *layout) in state["shared"].items()
+    }
+    return dict(replace_leaves(state[INCREMENTAL], tensors))
+
+
+def read_file(path: Path, *, trust_pickle: bool, name: str) -> dict[str, Any]:
     """Maps the file, so tensors are read as they are copied into place."""
     try:
         with _safe_load(), collector_paused():

@@ -38,6 +38,8 @@ def write_shards(
     except dcp.CheckpointException as error:  # type: ignore[attr-defined]
         rank, (cause, _) = next(iter(error.failures.items()))
         raise OSError(f"rank {rank}: {cause}") from None
+    except RuntimeError as error:  # a rank has died
+        raise OSError(str(error)) from error
     digests = {name: digest for part in group.gather(files.digests) for name, digest in part.items()}
     if group.is_leader:
         key = f"{STATE_FILE}/{REST_FILE}"

@@ -10,7 +10,7 @@ import psutil
 import torch
 from rich.filesize import decimal
 
-from expmgr.state.trees import address_of, copy_leaf, map_leaves, tensors_in
+from expmgr.state.trees import address_of, copy_leaf, local_part, map_leaves, tensors_in
 
 _MEMORY_HEADROOM = 1.25
 
@@ -36,6 +36,10 @@ class Snapshot:
         self._held_bytes = 0
         self._refusal: str | None = None
 
+    @property
+    def is_filled(self) -> bool:
+        return self._filled.is_set()
+
     def take(self, checkpoint: dict[str, Any], late: Collection[str]) -> dict[str, Any]:
         """Copy a checkpoint, or raise ``NoRoomError``. Tensors under the ``late`` keys hold nothing until ``fill``."""
         if self._refusal:  # asking again would press on the machine's memory at every save
@@ -54,7 +58,8 @@ class Snapshot:
         self._copy(pairs[:at_once], self._side_stream(pairs))
         self._late = pairs[at_once:]
         self._late_versions = [live._version for _, live in self._late]
-        self._filled.clear()
+        if self._late:
+            self._filled.clear()
         return copy
 
     def fill(self) -> None:
@@ -84,6 +89,8 @@ class Snapshot:
         pairs: list[Pair] = []
 
         def place(leaf: Any) -> Any:
+            if hasattr(leaf, "to_local"):  # a distributed tensor: the copy keeps its place in the whole
+                return type(leaf)(place(local_part(leaf.detach())), leaf._spec, requires_grad=False)
             if (
                 type(leaf) not in (torch.Tensor, torch.nn.Parameter)
                 or leaf.layout != torch.strided
@@ -135,7 +142,7 @@ def bytes_for_a_copy(checkpoint: dict[str, Any]) -> int:
     """Tied weights count once. torch rounds each pinned buffer up to a power of two."""
     total = 0
     for tensor in {address_of(tensor) or id(tensor): tensor for tensor in tensors_in(checkpoint)}.values():
-        size = tensor.numel() * tensor.element_size()
+        size = local_part(tensor).numel() * tensor.element_size()
         total += 1 << (size - 1).bit_length() if size and _needs_pinning(tensor) else size
     return total
 

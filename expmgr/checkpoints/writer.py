@@ -6,18 +6,21 @@ from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from rich.filesize import decimal
 
 from expmgr.checkpoints import retries
 from expmgr.checkpoints.files import write_state
+from expmgr.checkpoints.incremental import PackWriter
 from expmgr.checkpoints.snapshot import NoRoomError, Snapshot, StateMovedError
 from expmgr.console import Advance, byte_progress
 from expmgr.errors import ExpmgrError
 from expmgr.runs.attempt import ActiveAttempt
 from expmgr.runs.catalog import CHECKPOINTS
 from expmgr.runs.manifest import STATE_FILE, FileDigest, Manifest, Position
+from expmgr.runs.records import FORMAT_VERSION, FORMAT_WITH_PACKS
 from expmgr.state.trees import portable, size_of
 
 log = logging.getLogger(__name__)
@@ -28,7 +31,13 @@ _LAST_SAVES = ("notice", "final")
 _CAUTION = 1.5
 _TICK_SECONDS = 0.05
 
-Write = Callable[[], dict[str, FileDigest]]
+
+class Written(NamedTuple):
+    files: dict[str, FileDigest]
+    packs: dict[str, FileDigest] | None = None
+
+
+Write = Callable[[], Written]
 
 
 class _AbandonedError(Exception):
@@ -38,7 +47,10 @@ class _AbandonedError(Exception):
 class CheckpointWriter:
     """Owns the save that is under way on rank 0. It raises nothing: all ranks learn of a failure as they next agree."""
 
-    def __init__(self, attempt: ActiveAttempt, resumed: Manifest | None, save_seconds: float) -> None:
+    def __init__(
+        self, attempt: ActiveAttempt, resumed: Manifest | None, state: Path | None, save_seconds: float
+    ) -> None:
+        self._packs = PackWriter(attempt.storage, resumed, state)
         self._attempt = attempt
         self.newest = resumed
         self.seconds = save_seconds  # what the last save took
@@ -51,6 +63,10 @@ class CheckpointWriter:
         self._retrying: str | None = None  # the name of a last save that has been tried
         self._storage_failed = False  # in the last try: only such a fault passes with time
         self._abandon = self._said_no_room = self._copy_all_at_once = False
+
+    @property
+    def is_copying(self) -> bool:
+        return not self._snapshot.is_filled
 
     def wait(self) -> None:
         if self._pending:
@@ -72,8 +88,8 @@ class CheckpointWriter:
     ) -> Future[Manifest | None]:
         """The future's result is the committed manifest, or None after a failure.
 
-        With ``late`` it writes in the background, and the caller promises to leave those keys' tensors alone until
-        ``wait_until_copied``.
+        A draft in the format with packs is written incrementally. With ``late`` it writes in the background, and the
+        caller promises to leave those keys' tensors alone until ``wait_until_copied``.
         """
         size, began = size_of(checkpoint), time.monotonic()
         if late is None or (copy := self._take_snapshot(checkpoint, size, late)) is None:
@@ -85,10 +101,15 @@ class CheckpointWriter:
             if self._abandon:
                 raise _AbandonedError
 
-        def write() -> dict[str, FileDigest]:
+        def write() -> Written:
             self._snapshot.fill()
-            return self._write(draft, copy, size, check_wanted)
+            return self._write(draft, copy, check_wanted)
 
+        return self.commit_in_background(draft, trained, write, began)
+
+    def commit_in_background(
+        self, draft: Manifest, trained: float, write: Write, began: float | None = None
+    ) -> Future[Manifest | None]:
         self.in_flight, thread = draft, ThreadPoolExecutor(1, "expmgr-save")
         self._pending = thread.submit(self.commit, draft, trained, write, began)
         thread.shutdown(wait=False)
@@ -101,14 +122,18 @@ class CheckpointWriter:
         began = began or time.monotonic()
         try:
             parent = self.newest.name if self.newest else None
-            manifest = replace(draft, files=write(), parent=parent, created=time.time())
+            files, packs = write()
+            version = FORMAT_WITH_PACKS if packs else FORMAT_VERSION
+            manifest = replace(
+                draft, files=files, packs=packs or {}, format=version, parent=parent, created=time.time()
+            )
             self._attempt.commit(manifest, seconds=time.monotonic() - began, trained=trained)
         except Exception as error:
             self._failed(draft, error)
             return None
         else:
             self.newest, self.failures, self.seconds = manifest, 0, time.monotonic() - began
-            log.info("Saved %s (%s, %s in %.2f s).", draft.name, draft.reason, decimal(manifest.size), self.seconds)
+            log.info("Saved %s (%s, %s).", draft.name, draft.reason, _amounts(manifest, self.seconds))
             return manifest
         finally:
             self.in_flight, self.last_try = None, time.monotonic()
@@ -116,9 +141,9 @@ class CheckpointWriter:
     def _write_in_foreground(
         self, draft: Manifest, checkpoint: dict[str, Any], trained: float, size: int
     ) -> Manifest | None:
-        def write() -> dict[str, FileDigest]:
+        def write() -> Written:
             with byte_progress(f"Saving {draft.name}", size) as advance:
-                return self._write(draft, checkpoint, size, advance)
+                return self._write(draft, checkpoint, advance)
 
         while True:
             manifest = self.commit(draft, trained, write)
@@ -154,10 +179,16 @@ class CheckpointWriter:
     def _spare_seconds(self) -> float:
         return time.monotonic() - self.last_try + self._attempt.storage.seconds_left() - _CAUTION * self.seconds
 
-    def _write(self, draft: Manifest, checkpoint: dict[str, Any], size: int, advance: Advance) -> dict[str, FileDigest]:
+    def _write(self, draft: Manifest, checkpoint: dict[str, Any], advance: Advance) -> Written:
         self._attempt.check_still_owner()  # or this would begin to rebuild a deleted folder
+        checkpoint, packs = portable(checkpoint), None
+        if draft.format == FORMAT_WITH_PACKS:
+            self._attempt.allow_packs()
+            checkpoint, packs = self._packs.write(draft.name, checkpoint, advance)
         key = f"{CHECKPOINTS}/{draft.name}/{STATE_FILE}"
-        return {STATE_FILE: write_state(self._attempt.storage, key, portable(checkpoint), size, advance)}
+        return Written(
+            {STATE_FILE: write_state(self._attempt.storage, key, checkpoint, size_of(checkpoint), advance)}, packs
+        )
 
     def _failed(self, draft: Manifest, error: Exception) -> None:
         self.last_try = time.monotonic()
@@ -186,3 +217,9 @@ class CheckpointWriter:
                 f"{self.failures} saves in a row have failed, the last with: {cause}. "
                 f"Make room in {self._attempt.storage.url} or mend the cause, then launch the same command again."
             )
+
+
+def _amounts(manifest: Manifest, seconds: float) -> str:
+    new = sum(file.size for name, file in manifest.packs.items() if name.startswith(f"{manifest.name}."))
+    old = sum(file.size for file in manifest.packs.values()) - new
+    return f"{decimal(manifest.size + new)} in {seconds:.2f} s" + f", beside {decimal(old)} stored before" * bool(old)

@@ -165,7 +165,7 @@ def prune(
     plan = pruning.plan(run, last=keep_last, best=keep_best, milestones=not drop_milestones, uploads=upload_seconds)
     if not dry_run:
         pruning.carry_out(run, plan)
-    freed = sum(manifest.size for manifest in plan.remove)
+    freed = sum(manifest.size for manifest in plan.remove) + sum(plan.packs.values())
     if as_json:
         names = {"removed": [m.name for m in plan.remove], "kept": [m.name for m in plan.keep]}
         print_json(
@@ -176,6 +176,7 @@ def prune(
     rows = [(m.name, verb, wording.size(m.size), f"saved as {m.reason}") for m in plan.remove]
     rows += [(m.name, "kept", wording.size(m.size), f"saved as {m.reason}") for m in plan.keep]
     rows += [(folder, verb, "", "left by an unfinished save") for folder in plan.debris]
+    rows += [(pack, verb, wording.size(size), "tensors that nothing kept needs") for pack, size in plan.packs.items()]
     rows += [(folder, "damaged", "", problem) for folder, problem in plan.damaged.items()]
     if rows:
         print_table(("CHECKPOINT", "ACTION", "SIZE", "NOTE"), sorted(rows), right=["SIZE"])

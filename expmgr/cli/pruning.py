@@ -11,8 +11,9 @@ from expmgr.runs import history, ownership
 from expmgr.runs.catalog import CHECKPOINTS, remove_checkpoint
 from expmgr.runs.folder import PRUNES, RunFolder
 from expmgr.runs.manifest import MANIFEST_FILE, STATE_FILE, Manifest, parse_name
+from expmgr.runs.packs import remove_packs, unused_packs
 from expmgr.runs.records import ACCEPTS_FILE, attempt_folder, encode
-from expmgr.runs.retention import KeepMilestones, KeepUploaded, Rule, rules_for, superseded
+from expmgr.runs.retention import KeepUploaded, rules_for, superseded
 from expmgr.storage import NO_ROOM
 
 log = logging.getLogger(__name__)
@@ -24,6 +25,7 @@ class PrunePlan:
     keep: list[Manifest]
     damaged: dict[str, str]  # left for the next attempt, which reports them
     debris: list[str]
+    packs: dict[str, int]  # that nothing kept needs, with their sizes
 
 
 def plan(run: RunFolder, *, last: int | None, best: int | None, milestones: bool, uploads: float) -> PrunePlan:
@@ -31,8 +33,7 @@ def plan(run: RunFolder, *, last: int | None, best: int | None, milestones: bool
     if run.state == "running":
         _refuse_while_starting(run)
     keep = replace(run.keep, last=last or run.keep.last, best=run.keep.best if best is None else best)
-    checked_rules = [rule for rule in rules_for(keep) if not isinstance(rule, KeepMilestones)]
-    rules: list[Rule] = [*checked_rules, KeepMilestones()] if milestones else [*checked_rules]
+    checked_rules, rules = rules_for(keep, milestones=False), rules_for(keep, milestones=milestones)
     if uploads:
         rules.append(KeepUploaded(time.time() - uploads))
 
@@ -47,9 +48,9 @@ def plan(run: RunFolder, *, last: int | None, best: int | None, milestones: bool
     damaged = {
         name: problem for name, problem in without_pruned(run, run.catalog.damaged | problems).items() if problem
     }
-    return PrunePlan(
-        remove, [manifest for manifest in candidates if manifest not in remove], damaged, _dead_debris(run)
-    )
+    removed = {manifest.name for manifest in remove}
+    kept = [manifest for manifest in candidates if manifest.name not in removed]
+    return PrunePlan(remove, kept, damaged, _dead_debris(run), {} if damaged else _dead_packs(run, removed))
 
 
 def carry_out(run: RunFolder, plan: PrunePlan) -> None:
@@ -63,7 +64,8 @@ def carry_out(run: RunFolder, plan: PrunePlan) -> None:
     for name in names:
         remove_checkpoint(run.storage, name)
         recorded = recorded or _record(run, names)
-    if not recorded:
+    remove_packs(run.storage, plan.packs)
+    if not (recorded or _record(run, names)):
         log.warning(
             "%s still has no room for a record of what was removed, so `expmgr verify` will call these checkpoints "
             "gone until the run's next save. Free more space before you launch it.",
@@ -90,13 +92,21 @@ def _refuse_while_starting(run: RunFolder) -> None:
 
 def _dead_debris(run: RunFolder) -> list[str]:
     """An attempt that is only silent may yet commit what it is writing."""
-    over = {
-        files.number
-        for files in run.files
-        if history.last_event(files, "ended") or ownership.is_known_dead(files.owner)
-    }
+    over = {files.number for files in run.files if _is_over(files)}
     debris = run.reopened().catalog.debris  # listed after that, or it could hold a last commit
     return [name for name in debris if (parsed := parse_name(name)) and parsed[1] in over and _has_data(run, name)]
+
+
+def _dead_packs(run: RunFolder, removed: set[str]) -> dict[str, int]:
+    """While an attempt may be alive, its packs are its own affair."""
+    if not (run.files and _is_over(run.files[-1])):
+        return {}
+    used = {pack for each in run.reopened().catalog.accepted if each.name not in removed for pack in each.packs}
+    return unused_packs(run.storage, used, run.files[-1].number)
+
+
+def _is_over(files: history.AttemptFiles) -> bool:
+    return bool(history.last_event(files, "ended")) or ownership.is_known_dead(files.owner)
 
 
 def _has_data(run: RunFolder, name: str) -> bool:

@@ -106,6 +106,7 @@ class CheckpointConfig:
     on_crash: bool = True
     on_nan: str = "warn"
     background: bool = True
+    incremental: bool = False
     every_steps: int | None = None
     every_seconds: Any = "auto"
     keep: KeepConfig = field(default_factory=KeepConfig)

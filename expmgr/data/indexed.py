@@ -17,6 +17,8 @@ from expmgr.data.source import END, Fetched, LoaderContext, Pass, Source, fields
 from expmgr.platforms.signals import signals_blocked
 from expmgr.state.randomness import RandomStream, derive_seed, digest_generators, seeded
 
+_BATCHES_AT_A_TIME = 32
+
 Task = tuple[int, Any]  # a seed, and the indices to load under it
 
 
@@ -151,13 +153,15 @@ class IndexedSource(Source):
             )
             return
         stream = RandomStream(self._order_seed(place), self._sampler_generators)
+        # Nothing can tell when torch's own samplers are read, and swapping the generators for each batch is dear.
+        at_a_time = _BATCHES_AT_A_TIME if self._order else 1
         with stream:
             drawn = islice(iter(self._sampler), place.done, None)
-            following = next(drawn, END)
-        while following is not END:
+            following = list(islice(drawn, at_a_time))
+        while following:
             with stream:
-                current, following = following, next(drawn, END)
-            yield current
+                current, following = following, list(islice(drawn, at_a_time))
+            yield from current
 
     def _carried_batches(self, place: Pass, carried: dict[str, Any]) -> Iterable[list[int]]:
         order, size, world_size = carried["order"], len(self.loader.dataset), self.context.world_size

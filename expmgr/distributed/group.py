@@ -1,6 +1,6 @@
 """Agreement among ranks, over a CPU group of its own: it costs the accelerator no synchronisation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -32,9 +32,17 @@ class RankGroup(Group):
             ) from error
 
     def all_reduce_max(self, values: Sequence[int]) -> list[int]:
+        return self.start_all_reduce_max(values)()
+
+    def start_all_reduce_max(self, values: Sequence[int]) -> Callable[[], list[int]]:
         agreed = torch.tensor(values, dtype=torch.int64, device="cpu")
-        dist.all_reduce(agreed, dist.ReduceOp.MAX, self.process_group)
-        return agreed.tolist()
+        work = dist.all_reduce(agreed, dist.ReduceOp.MAX, self.process_group, async_op=True)
+
+        def result() -> list[int]:
+            work.wait()
+            return agreed.tolist()
+
+        return result
 
     def broadcast(self, value: T) -> T:
         box = [value]

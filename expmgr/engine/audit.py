@@ -8,6 +8,7 @@ import torch
 
 from expmgr.console import count
 from expmgr.engine import repeats
+from expmgr.engine.advice import advise_on_size
 from expmgr.engine.core import Engine
 from expmgr.engine.roles import Role
 from expmgr.errors import MismatchError
@@ -53,6 +54,8 @@ class Audit:
         self._shapes = structure.shapes_of(self._index)
         for reason in self._index.inexact_reasons(device):
             self._engine.role.inexact(reason)
+        if self._engine.group.is_leader:
+            advise_on_size(self._engine.spec.settings.checkpoint, self._index)
 
     def describe_structure(self, optimizers: Iterable[torch.optim.Optimizer]) -> dict[str, Any]:
         """For a checkpoint's header. Warns, once, if a newly built model could not take this state."""

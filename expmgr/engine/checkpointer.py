@@ -1,5 +1,6 @@
 """Saving as all ranks do it together: each captures its state, and rank 0 commits."""
 
+import logging
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -7,6 +8,8 @@ from typing import NamedTuple
 
 from expmgr.checkpoints import shards
 from expmgr.checkpoints.files import collector_paused, write_state
+from expmgr.checkpoints.snapshot import NoRoomError, Snapshot
+from expmgr.checkpoints.writer import Written
 from expmgr.config.schema import CheckpointConfig
 from expmgr.engine.activity import Phase
 from expmgr.engine.adapter import KEY, CapturedState, TrainerAdapter, Tree
@@ -20,6 +23,8 @@ from expmgr.runs.manifest import STATE_FILE, FileDigest, Manifest, Position
 from expmgr.state.rollback import CannotRollBackError
 from expmgr.state.trees import portable, size_of
 from expmgr.storage import Storage
+
+log = logging.getLogger(__name__)
 
 
 class SaveRequest(NamedTuple):
@@ -41,7 +46,10 @@ class Checkpointer:
         plan: StartPlan,
         storage: Storage,
         config: CheckpointConfig,
+        writers: Group | None = None,
     ) -> None:
+        """``writers`` are the ranks again, for writing shards while training goes on in ``group``."""
+        self._writers, self._snapshot, self._said_no_room = writers or group, Snapshot(), False
         self._adapter, self._group, self._role, self._timer = adapter, group, role, timer
         self._plan, self._storage, self._config = plan, storage, config
         self._fence = DeviceFence(adapter.device)
@@ -66,6 +74,7 @@ class Checkpointer:
         """A failure is the writer's to report and the save policy's to retry."""
         with self._timer.paused(), collector_paused():
             if self._is_needed(request.position):
+                self._timer.save_begins()
                 self._save(request, captured, background=self._config.background)
 
     def save_for_certain(self, request: SaveRequest, captured: CapturedState | None = None) -> None:
@@ -109,9 +118,11 @@ class Checkpointer:
             checkpoint = self._assemble(position, captured, led)
             draft = replace(led.broadcast(self.draft(SaveRequest(position, reason))), exact=self._role.is_exact)
             with self._timer.activity.doing(Phase.WRITING):
-                if group.size > 1:
+                if led.leader != group.leader:
                     write = partial(self._write_on_leader, led, draft, checkpoint)
                     self._role.write_together(draft, checkpoint, self._timer.trained, write)
+                elif group.size > 1:
+                    self._role.write(draft, checkpoint, self._timer.trained, None)
                 else:
                     self._write(draft, checkpoint, None)
         if failure := group.broadcast(self._role.failure()):
@@ -152,14 +163,33 @@ class Checkpointer:
         return captured.shared | {KEY: captured.header | {"stage": position.stage.name.lower(), "ranks": ranks}}
 
     def _write(self, draft: Manifest, checkpoint: Tree, late: list[str] | None) -> None:
-        if split := self._adapter.split_shards(checkpoint):
-            folder = self._storage.child(f"{CHECKPOINTS}/{draft.name}")
-            write = partial(shards.write_shards, folder, *map(portable, split), group=self._group)
-            self._role.write_together(draft, split[1], self._timer.trained, write)
-        else:
-            self._role.write(draft, checkpoint, self._timer.trained, late)
+        if (split := self._adapter.split_shards(checkpoint)) is None:
+            return self._role.write(draft, checkpoint, self._timer.trained, late)
+        self._role.wait_until_written()
+        copy = self._copy_of_shards(*split) if late is not None else None
+        sharded, rest = map(portable, copy or split)
+        folder = self._storage.child(f"{CHECKPOINTS}/{draft.name}")
 
-    def _write_on_leader(self, group: Group, draft: Manifest, checkpoint: Tree) -> dict[str, FileDigest]:
+        def write() -> Written:
+            return Written(shards.write_shards(folder, sharded, rest, group=self._writers))
+
+        return self._role.write_together(draft, rest, self._timer.trained, write, background=copy is not None)
+
+    def _copy_of_shards(self, sharded: Tree, rest: Tree) -> tuple[Tree, Tree] | None:
+        """None unless every rank has room for one."""
+        copy = None
+        try:
+            copy = self._snapshot.take({"sharded": sharded, "rest": rest}, ())
+        except NoRoomError as error:
+            if not self._said_no_room:
+                self._said_no_room = True
+                message = "Rank %d has no memory for a copy of its shards, so saves pause training: %s."
+                log.warning(message, self._group.rank, error)
+        if self._group.all_reduce_max([copy is None])[0] or copy is None:
+            return None
+        return copy["sharded"], copy["rest"]
+
+    def _write_on_leader(self, group: Group, draft: Manifest, checkpoint: Tree) -> Written:
         """Whichever rank has the state writes it. Rank 0 still commits it."""
         written: FileDigest | str = ""
         if group.is_leader:
@@ -170,4 +200,4 @@ class Checkpointer:
                 written = f"rank {group.rank}: {error}"
         if isinstance(written := group.broadcast(written), str):
             raise OSError(written)
-        return {STATE_FILE: written}
+        return Written({STATE_FILE: written})

@@ -3,12 +3,16 @@
 import logging
 import math
 from enum import IntEnum
+from functools import partial
 from typing import NoReturn
 
 from expmgr.config.schema import Settings
+from expmgr.engine import save_policy
 from expmgr.engine.activity import Phase
 from expmgr.engine.adapter import CapturedState, TrainerAdapter
+from expmgr.engine.ballot import Ballot, Vote, stride_for
 from expmgr.engine.checkpointer import Checkpointer, SaveRequest
+from expmgr.engine.mark_budget import FIRST_BOUNDARIES, MarkBudget
 from expmgr.engine.roles import Role
 from expmgr.engine.step_timer import StepTimer
 from expmgr.lifecycle.agreement import agree_on_notice
@@ -51,18 +55,20 @@ class StepCoordinator:
         self._adapter, self._checkpointer, self._group, self._role = adapter, checkpointer, group, role
         self._monitor, self._timer, self._settings = monitor, timer, settings
         self._first_step = self._previous_step = 0  # where this attempt began, and at the last boundary
-        self._seen_boundary = False
+        self._boundaries = 0
+        self._ballot, self._agreed, self._marks = Ballot(group), Vote(), MarkBudget()
+        self._due = Verdict.GO_ON  # a save that this rank wants, until the others have heard
+        self._may_have_scored = False
         self._scored_step: int | None = None  # the step whose weights the monitored metric was last measured on
         self._window = self._window_left = 0  # batches in an optimizer step, and until the next one
-        self._polls_in_windows = True
         self._validation_polls = 0.0
         self._stuck_at: Position | None = None
-        self._told_notice = self._told_slow = self._told_no_monitor = False
+        self._told_notice = self._told_slow = self._told_no_monitor = self._told_marks = False
 
     @property
     def has_stepped(self) -> bool:
         """Whether an optimizer has stepped since the last boundary. An attempt starts as if one had."""
-        return not self._seen_boundary or self._adapter.step > self._previous_step
+        return not self._boundaries or self._adapter.step > self._previous_step
 
     def training_begins(self) -> None:
         self._first_step = self._previous_step = self._adapter.step
@@ -70,25 +76,34 @@ class StepCoordinator:
         self._timer.activity.beat(Phase.SLOW)
         self._role.training_begins(self._first_step)
 
-    def at_boundary(self, window: int = 1) -> None:
-        """Before the first of the ``window`` batches of an optimizer step."""
+    def at_boundary(self, window: int = 1, *, may_have_scored: bool = False) -> None:
+        """Before the first of the ``window`` batches of an optimizer step.
+
+        ``may_have_scored`` is for a front end in which rank 0 alone can call ``scored``, at any step.
+        """
         position, config = Position(self._adapter.step), self._settings.checkpoint
         self._note_progress(trains=True)
-        self._seen_boundary, self._window, self._window_left = True, window, window
-        verdict = self._agree(self._save_due(position))
+        self._boundaries, self._window, self._window_left = self._boundaries + 1, window, window
+        self._marks.at_boundary(window * self._timer.usual_seconds)
+        # These saves belong to this very step, and every rank can see them coming.
+        on_time = save_policy.is_scheduled(config, self._previous_step, position.step)
+        on_time |= bool(config.keep.monitor) and (may_have_scored or self._may_have_scored)
+        self._due, self._may_have_scored = max(self._due, self._save_due(position)), False
+        verdict = self._agree(self._due, at_once=on_time)
         if verdict >= Verdict.LEAVE:
             self._leave(position)
         if verdict:
+            self._due = Verdict.GO_ON
             self._checkpointer.save_and_go_on(self._request(position, "best" if verdict > Verdict.SAVE else "periodic"))
         self._previous_step = position.step
         if config.enabled and (config.on_crash or window > 1):
-            self._checkpointer.mark(position)
+            self._mark(position)
 
     def inside_window(self) -> None:
         """Before each of an optimizer step's other batches."""
         self._note_progress(trains=True)
         self._window_left = max(1, self._window_left - 1)
-        if self._polls_in_windows:
+        if self._agreed.long_window or self._group.size == 1:
             self._between_boundaries(self._window_left * self._timer.batch_seconds)
 
     def before_update(self, why: str = "the optimizer had begun to change the weights") -> None:
@@ -108,7 +123,7 @@ class StepCoordinator:
         self._validation_polls = batches
         if at_boundary:
             position = Position(self._adapter.step, Stage.PREVAL)
-            if self._agree() >= Verdict.LEAVE:
+            if self._agree(at_once=True) >= Verdict.LEAVE:
                 self._leave(position)
             if self._settings.checkpoint.enabled:
                 self._checkpointer.mark(position)
@@ -121,7 +136,7 @@ class StepCoordinator:
             self._between_boundaries(math.inf)
 
     def after_validation(self, *, at_boundary: bool) -> None:
-        self._validation_polls = 0
+        self._validation_polls, self._may_have_scored = 0, True
         self.scored()
         self._warn_if_no_monitor()
         if at_boundary:
@@ -139,7 +154,8 @@ class StepCoordinator:
         """
         position = Position(self._adapter.step, Stage.PREVAL)
         self._note_progress()
-        verdict = self._agree(urgent=seconds is not None and self._is_too_long(seconds), ahead=seconds or 0.0)
+        urgent = seconds is not None and self._is_too_long(seconds)
+        verdict = self._agree(urgent=urgent, ahead=seconds or 0.0, at_once=True)
         if verdict is Verdict.LEAVE_NOW:
             self._leave(position)
         if verdict is Verdict.LEAVE and self._group.broadcast(seconds is None):
@@ -159,6 +175,8 @@ class StepCoordinator:
         self._note_progress()
         self._warn_if_no_monitor()
         self._role.record_result(self._adapter.metrics())
+        if self._group.all_reduce_max([bool(self._role.undelivered)])[0]:
+            self._deliver_reasons()
         self._checkpointer.raise_if_failed()  # a check may have failed in the last step
         self._checkpointer.save_for_certain(self._request(Position(self._adapter.step, Stage.FINAL), "final"))
         self._role.training_ended()
@@ -166,6 +184,7 @@ class StepCoordinator:
 
     def epoch_ends(self) -> None:
         self.before_update("the hooks that end an epoch had begun")
+        self._may_have_scored = True
         self._timer.activity.beat(Phase.SLOW)
 
     def _between_boundaries(self, seconds_to_next: float) -> None:
@@ -179,20 +198,43 @@ class StepCoordinator:
                     self._leave(position, marked)
                 self._stuck_at = position
 
-    def _agree(self, due: Verdict = Verdict.GO_ON, *, urgent: bool = False, ahead: float = 0.0) -> Verdict:
-        """The one collective of an ordinary step. ``ahead`` is work that comes before the next, beside batches."""
-        monitor, own = self._monitor, due
-        ahead += (self._window_left + 1) * self._timer.batch_seconds
-        monitor.check_deadline(_CAUTION * (ahead + self._role.save_seconds))
-        if monitor.inbox.notice:
+    def _mark(self, position: Position) -> None:
+        """Where only a crash would use it, a mark is made as often as the budget allows."""
+        stride = self._agreed.mark_stride
+        is_needed = self._window > 1 and (self._agreed.long_window or self._settings.checkpoint.keep.monitor)
+        if is_needed or self._boundaries % stride == 0:
+            return self._marks.spend(partial(self._checkpointer.mark, position))
+        if self._group.is_leader and not self._told_marks:
+            self._told_marks = True
+            log.info(
+                "Keeping a way back to the last boundary takes %.2g ms, which is too much for steps this short. It is "
+                "kept at one step in %d, and a crash in another goes back to the last checkpoint.",
+                1000 * self._marks.seconds,
+                stride,
+            )
+        return self._adapter.unmark(f"steps are so short that only one boundary in {stride} is kept within reach")
+
+    def _vote(self, due: Verdict, urgent: bool) -> Vote:
+        own, undelivered, long_window = due, bool(self._role.undelivered), self._window_may_be_too_long()
+        if self._monitor.inbox.notice:
             own = Verdict.LEAVE_NOW if urgent else Verdict.LEAVE
         if self._role.failure():
             own = Verdict.FAIL
-        flags = [own, self._window_may_be_too_long(), bool(self._role.undelivered)]
-        agreed, polls, undelivered = self._group.all_reduce_max(flags)
-        if undelivered:
+        is_quiet = not (own or self._due or undelivered or long_window) and self._boundaries > FIRST_BOUNDARIES
+        stride = stride_for(self._window * self._timer.batch_seconds) if is_quiet else 0
+        return Vote(own, undelivered, long_window, self._marks.stride, -stride)
+
+    def _agree(
+        self, due: Verdict = Verdict.GO_ON, *, urgent: bool = False, ahead: float = 0.0, at_once: bool = False
+    ) -> Verdict:
+        """The one collective of an ordinary step. ``ahead`` is work that comes before the next, beside batches."""
+        monitor = self._monitor
+        ahead += (self._window_left + 1 + self._ballot.delay * self._window) * self._timer.batch_seconds
+        monitor.check_deadline(_CAUTION * (ahead + self._role.save_seconds))
+        self._agreed = self._ballot.cast(partial(self._vote, due, urgent), at_once=at_once)
+        if self._agreed.undelivered:
             self._deliver_reasons()
-        verdict, self._polls_in_windows = Verdict(agreed), bool(polls)
+        verdict = Verdict(self._agreed.verdict)
         if verdict is Verdict.FAIL:
             self._checkpointer.raise_if_failed()
         if verdict >= Verdict.LEAVE and not self._told_notice:
@@ -213,7 +255,7 @@ class StepCoordinator:
 
     def _window_may_be_too_long(self) -> bool:
         """If not, ranks need not wait for each other inside it, which accumulation is meant to spare them."""
-        if self._group.size == 1 or self._adapter.step == self._first_step or self._monitor.inbox.notice:
+        if self._adapter.step == self._first_step or self._monitor.inbox.notice:
             return True
         window = self._window * self._timer.batch_seconds
         return window + self._role.save_seconds >= self._monitor.grace_seconds / (2 * _CAUTION)
@@ -237,9 +279,8 @@ class StepCoordinator:
             return Verdict.GO_ON
         if self._scored_step == position.step and self._is_among_best(position):
             return Verdict.SAVE_BEST
-        return (
-            Verdict.SAVE if self._role.is_save_due(self._previous_step, position.step) or requested else Verdict.GO_ON
-        )
+        is_due = self._role.is_save_due(self._previous_step, position.step, self._timer.save_pause)
+        return Verdict.SAVE if is_due or requested else Verdict.GO_ON
 
     def _is_among_best(self, position: Position) -> bool:
         return self._role.is_among_best(lambda: self._checkpointer.draft(self._request(position, "best")))
@@ -250,8 +291,9 @@ class StepCoordinator:
         self._warn_if_slow()
 
     def _wait_for_snapshot(self) -> None:
-        with self._timer.paused():
-            self._role.wait_until_copied()
+        if self._role.is_copying:
+            with self._timer.paused():
+                self._role.wait_until_copied()
 
     def _warn_if_slow(self) -> None:
         batch, save, grace = self._timer.usual_seconds, self._role.save_seconds, self._monitor.grace_seconds

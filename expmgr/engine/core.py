@@ -28,7 +28,7 @@ class Engine:
         """``parts`` are the objects whose source files the result depends on."""
         scope, self.watchdog = watchdog.scope, watchdog
         self.scope, self.spec, self.timer = scope, scope.spec, StepTimer(activity=watchdog.activity)
-        self.group = scope.hold(_joined(watchdog)) if world_size > 1 else Group()
+        self.group, self._writers = scope.hold(_joined(watchdog)) if world_size > 1 else (Group(), Group())
         self.plan = scope.acquire(self.group, parts=parts, hardware=_describe_hardware(device))
         self.role = Leader(scope.attempt, self.plan, self.spec.settings) if scope.attempt else Role(self.spec.settings)
         self.probe = scope.drill and Probe(scope.drill, scope, self.group, self.role, self.plan.attempt, device)
@@ -44,7 +44,9 @@ class Engine:
 
     def checkpointer(self, adapter: TrainerAdapter) -> Checkpointer:
         config = self.spec.settings.checkpoint
-        return Checkpointer(adapter, self.group, self.role, self.timer, self.plan, self.spec.storage, config)
+        return Checkpointer(
+            adapter, self.group, self.role, self.timer, self.plan, self.spec.storage, config, self._writers
+        )
 
     def coordinator(self, adapter: TrainerAdapter) -> StepCoordinator:
         checkpointer, monitor = self.checkpointer(adapter), self.scope.monitor
@@ -55,17 +57,18 @@ class Engine:
 
 
 @contextmanager
-def _joined(watchdog: Watchdog) -> Iterator[RankGroup]:
-    group, its_group, host = RankGroup(), RankGroup(), socket.gethostname()
+def _joined(watchdog: Watchdog) -> Iterator[tuple[RankGroup, RankGroup]]:
+    """Each thread that makes collectives needs a group of its own: training, the writing of shards, the watchdog."""
+    group, writers, its_group, host = RankGroup(), RankGroup(), RankGroup(), socket.gethostname()
     watchdog.scope.started_by_a_rank = (host, os.getppid()) in group.all_gather((host, os.getpid()))
     watchdog.group = its_group
     try:
-        yield group
+        yield group, writers
     finally:
         watchdog.close()
-        if watchdog.parted_in_order:  # otherwise a collective may still be waiting in either
-            its_group.close()
-            group.close()
+        if watchdog.parted_in_order:  # otherwise a collective may still be waiting in one
+            for each in (its_group, writers, group):
+                each.close()
 
 
 def _describe_hardware(device: torch.device) -> str:

@@ -1,6 +1,7 @@
 """A training as the watchdog sees it, and the save that is made once it has raised or is stuck."""
 
 from expmgr.config.schema import CheckpointConfig
+from expmgr.engine.activity import Phase
 from expmgr.engine.adapter import TrainerAdapter
 from expmgr.engine.checkpointer import Checkpointer
 from expmgr.engine.roles import Role
@@ -48,6 +49,9 @@ class LastBoundary:
         self._role.record_progress(self._adapter.step, self._timer.trained)
         wanted = self._config.enabled and (self._config.on_crash or reason == "notice")
         try:
+            if not isinstance(group, str):  # a background save is committed before the attempt ends
+                with self._timer.activity.doing(Phase.WRITING):
+                    self._role.wait_until_written()
             if wanted and not self._role.has_ended:
                 if isinstance(group, str):
                     raise CannotRollBackError(group)

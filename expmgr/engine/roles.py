@@ -3,9 +3,11 @@
 import logging
 import math
 import shlex
+import threading
 import time
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from expmgr.checkpoints.files import UnsafeStateError, check_loadable, unusual_parts
@@ -20,6 +22,7 @@ from expmgr.runs import cadence
 from expmgr.runs.attempt import ActiveAttempt
 from expmgr.runs.catalog import CHECKPOINTS
 from expmgr.runs.manifest import STATE_FILE, Manifest, Position
+from expmgr.runs.records import FORMAT_WITH_PACKS
 from expmgr.runs.replay import ReplayCheck, is_loss, open_replay_check
 
 log = logging.getLogger(__name__)
@@ -33,6 +36,7 @@ class Role:
         self.undelivered: list[str] = []  # this rank's reasons for inexactness, until rank 0 has been told
         self.has_ended = False
         self._told: set[str] = set()
+        self._writing: threading.Thread | None = None
 
     @property
     def save_seconds(self) -> float:
@@ -42,6 +46,11 @@ class Role:
     @property
     def is_exact(self) -> bool:
         return True
+
+    @property
+    def is_copying(self) -> bool:
+        """Whether a background save still reads live tensors."""
+        return False
 
     def failure(self) -> ExpmgrError | None:
         """The error that must end the attempt on all ranks."""
@@ -80,7 +89,8 @@ class Role:
     def training_ended(self) -> None:
         self.has_ended = True
 
-    def is_save_due(self, previous_step: int, step: int) -> bool:
+    def is_save_due(self, previous_step: int, step: int, pause: float | None) -> bool:
+        """``pause`` is what this attempt's last save has cost training."""
         return False
 
     def is_among_best(self, candidate: Callable[[], Manifest]) -> bool:
@@ -95,13 +105,24 @@ class Role:
     def write(self, draft: Manifest, checkpoint: dict[str, Any], trained: float, late: Collection[str] | None) -> None:
         """In the background unless ``late`` is None. That names the keys which may be copied after this returns."""
 
-    def write_together(self, draft: Manifest, rest: dict[str, Any], trained: float, write: Write) -> None:
-        with suppress(OSError):  # rank 0 is told of it too
-            write()
+    def write_together(
+        self, draft: Manifest, rest: dict[str, Any], trained: float, write: Write, *, background: bool = False
+    ) -> None:
+        def write_own_part() -> None:
+            with suppress(OSError):  # rank 0 is told of it too
+                write()
+
+        if background:
+            self._writing = threading.Thread(target=write_own_part, name="expmgr-save")
+            self._writing.start()
+        else:
+            write_own_part()
 
     def wait_until_copied(self) -> None: ...
 
-    def wait_until_written(self) -> None: ...
+    def wait_until_written(self) -> None:
+        if self._writing:
+            self._writing.join()
 
 
 class Leader(Role):
@@ -110,7 +131,7 @@ class Leader(Role):
     def __init__(self, attempt: ActiveAttempt, plan: StartPlan, settings: Settings) -> None:
         super().__init__(settings)
         self._attempt, self._plan = attempt, plan
-        self._writer = CheckpointWriter(attempt, plan.checkpoint, plan.last_save_seconds)
+        self._writer = CheckpointWriter(attempt, plan.checkpoint, plan.state, plan.last_save_seconds)
         self._began = time.monotonic()
         self._first_position = Position(0)
         self._checked_kinds: set[type] = set()
@@ -128,6 +149,10 @@ class Leader(Role):
     @property
     def is_exact(self) -> bool:
         return not self._attempt.inexact_reasons
+
+    @property
+    def is_copying(self) -> bool:
+        return self._writer.is_copying
 
     def failure(self) -> ExpmgrError | None:
         if self._attempt.taken_over:
@@ -195,14 +220,14 @@ class Leader(Role):
     def training_ended(self) -> None:
         self.has_ended = self._attempt.trained_to_the_end = True
 
-    def is_save_due(self, previous_step: int, step: int) -> bool:
+    def is_save_due(self, previous_step: int, step: int, pause: float | None) -> bool:
         writer = self._writer
         if self._must_look:
             self._must_look = False
             return True
         has_checkpoint, saving = bool(self._attempt.kept), writer.in_flight is not None
         waited = time.monotonic() - max(writer.last_try, self._began)
-        interval = self._seconds_between_saves() if has_checkpoint and not saving else None
+        interval = self._seconds_between_saves(pause) if has_checkpoint and not saving else None
         context = save_policy.SaveContext(
             previous_step, step, has_checkpoint, saving, writer.failures, waited, interval
         )
@@ -210,7 +235,7 @@ class Leader(Role):
 
     def is_among_best(self, candidate: Callable[[], Manifest]) -> bool:
         in_flight = self._writer.in_flight  # read first: it moves to `kept` as it is committed
-        rivals = filter(None, (*self._attempt.kept, in_flight))
+        rivals = filter(None, (*self._attempt.contenders, in_flight))
         return save_policy.is_among_best(self._settings.checkpoint.keep, rivals, candidate())
 
     def needs(self, position: Position) -> bool:
@@ -223,17 +248,25 @@ class Leader(Role):
     def write(self, draft: Manifest, checkpoint: dict[str, Any], trained: float, late: Collection[str] | None) -> None:
         if self._may_write(draft, checkpoint):
             first = not self._attempt.kept and draft.reason == "periodic"  # a storage that fails should show at once
+            if self._settings.checkpoint.incremental and not self._is_for_users(draft):
+                draft = replace(draft, format=FORMAT_WITH_PACKS)
             self._writer.write(draft, checkpoint, trained, None if first else late)
 
-    def write_together(self, draft: Manifest, rest: dict[str, Any], trained: float, write: Write) -> None:
+    def write_together(
+        self, draft: Manifest, rest: dict[str, Any], trained: float, write: Write, *, background: bool = False
+    ) -> None:
         self._may_write(draft, rest)  # the other ranks are already writing
-        self._writer.commit(draft, trained, write)
+        (self._writer.commit_in_background if background else self._writer.commit)(draft, trained, write)
 
     def wait_until_copied(self) -> None:
         self._writer.wait_until_copied()
 
     def wait_until_written(self) -> None:
         self._writer.wait()
+
+    def _is_for_users(self, draft: Manifest) -> bool:
+        """Such a checkpoint is opened by other programs, and so must be one whole file."""
+        return draft.milestone or draft.reason in ("best", "final") or self.is_among_best(lambda: draft)
 
     def _may_write(self, draft: Manifest, checkpoint: dict[str, Any]) -> bool:
         """Whether it can be saved at all. One that a safe load refuses is written, and never passed off as good."""
@@ -287,15 +320,17 @@ class Leader(Role):
                 message = "Checked the steps trained again, up to step %d: the loss matches in %s."
                 log.info(message, replay.last, count(replay.matched, "logged value"))
 
-    def _seconds_between_saves(self) -> float | None:
+    def _seconds_between_saves(self, pause: float | None) -> float | None:
         if (configured := self._settings.checkpoint.every_seconds) != "auto":
             return None if configured is None else float(configured)
-        if self._interval_chosen_for != self._writer.seconds:
-            self._interval_chosen_for = cost = self._writer.seconds
+        if self._interval_chosen_for != (cost := self._writer.seconds if pause is None else pause):
+            self._interval_chosen_for = cost
             between_losses = cadence.seconds_between_losses(self._plan.earlier, time.monotonic() - self._began)
             self._interval = cadence.young_daly_interval(cost, between_losses)
             if abs(self._interval - self._announced_interval) > self._announced_interval / 2:
                 self._announced_interval = self._interval
-                message = "Saving every %.0f s, for saves of %.2f s and an attempt lost every %.0f min."
+                message = (
+                    "Saving every %.0f s, for saves that pause training for %.2f s and an attempt lost every %.0f min."
+                )
                 log.info(message, self._interval, cost, between_losses / 60)
         return self._interval

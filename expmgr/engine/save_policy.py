@@ -1,4 +1,4 @@
-"""Whether a save is due. Pure, and asked only on rank 0, so no two clocks can disagree."""
+"""Whether a save is due. Pure. What goes by the clock is asked only on rank 0, so no two clocks can disagree."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -20,8 +20,13 @@ class SaveContext(NamedTuple):
     interval: float | None  # seconds between saves
 
 
+def is_scheduled(config: CheckpointConfig, previous_step: int, step: int) -> bool:
+    """By the step alone, which every rank knows."""
+    return crosses(config.every_steps, previous_step, step) or crosses(config.keep.every_steps, previous_step, step)
+
+
 def is_due(config: CheckpointConfig, context: SaveContext) -> bool:
-    if any(crosses(n, context.previous_step, context.step) for n in (config.every_steps, config.keep.every_steps)):
+    if is_scheduled(config, context.previous_step, context.step):
         return True
     if context.saving:
         return False

@@ -22,6 +22,7 @@ class StepTimer:
     def restart(self) -> None:
         self.batch_seconds = 0.0  # on the slow side of recent batches
         self.paused_seconds = self._last_batch = 0.0
+        self._paused_before_save: float | None = None
         self._recent: deque[float] = deque(maxlen=_RECENT)
         self._began, self._training_batches, self._is_first = self._clock(), 0, True
 
@@ -34,6 +35,14 @@ class StepTimer:
     def usual_seconds(self) -> float:
         """What each of the last few batches has taken at least."""
         return min(self._recent) if len(self._recent) == _RECENT else 0.0
+
+    @property
+    def save_pause(self) -> float | None:
+        """What the last save has held training up for, which in the background is far less than it takes."""
+        return None if self._paused_before_save is None else self.paused_seconds - self._paused_before_save
+
+    def save_begins(self) -> None:
+        self._paused_before_save = self.paused_seconds
 
     def batch_starts(self, *, trains: bool = False) -> None:
         """The first training batch tells nothing of the others, since it may compile or start workers."""

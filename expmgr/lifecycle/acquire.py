@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,6 +39,7 @@ class StartPlan:
 
 def acquire(
     spec: RunSpec,
+    seen: RunFolder | None,
     owner: Owner,
     platform: Platform,
     monitor: PreemptionMonitor,
@@ -47,9 +48,9 @@ def acquire(
 ) -> StartPlan:
     """``on_claim`` gets the attempt at once, so that whatever goes wrong afterwards can be recorded.
 
-    The plan's local copy of the state lasts as long as ``copies``.
+    The plan's local copy of the state lasts as long as ``copies``. ``seen`` is the run as it was last read.
     """
-    run = find_folder(spec.storage)
+    run = find_folder(spec.storage, seen)
     if run is None and platform.restarted and platform.job_id:
         resolution.refuse_stray_requeue(spec, platform.job_id)
     if run:
@@ -59,11 +60,11 @@ def acquire(
     attempt = None
     with monitor.reacting(None):  # a claim is never left half made
         record = run.record if run else claim.ensure_run(spec, origin)
-        if number := claim.claim(spec, owner, patience=monitor.grace_seconds, check_notice=monitor.check):
+        if number := claim.claim(spec, owner, seen=run, patience=monitor.grace_seconds, check_notice=monitor.check):
             attempt = ActiveAttempt(spec, record.uid, number, platform.upload_seconds if spec.storage.local_path else 0)
             on_claim(attempt)
             attempt.open(lambda: monitor.inbox.post(Notice("expmgr stop", deliberate=True)))
-    run = find_folder(spec.storage)
+    run = find_folder(spec.storage, run)
     assert run
     if attempt is None:
         return _open_finished(spec, run, owner, copies)
@@ -73,6 +74,8 @@ def acquire(
     point, skipped = claim.choose_resume_point(spec, run, attempt, copies)
     step = point.manifest.step if point else (origin.step if origin and origin.load == "all" else 0)
     attempt.journal.event("started", step=step, resumed_from=point and point.manifest.name, skipped=skipped)
+    with suppress(OSError):  # it is only a help to readers
+        run.summarize()
     if point:
         _announce_resume(spec, run, owner, attempt, point.manifest)
         return StartPlan(record.uid, number, point.manifest, False, point.state, earlier, save_seconds)

@@ -3,17 +3,13 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 
-from expmgr.errors import DamagedCheckpointError, ExpmgrError
+from expmgr.errors import ExpmgrError
 from expmgr.lifecycle.acquire import StartPlan
-from expmgr.lifecycle.claim import open_checkpoint
+from expmgr.lifecycle.fetching import state_for_rank
 from expmgr.lifecycle.group import Group
 from expmgr.platforms.monitor import PreemptionMonitor
 from expmgr.platforms.notices import Notice, NoticeReceived
-from expmgr.runs.catalog import CHECKPOINTS
-from expmgr.runs.forks import open_origin
-from expmgr.runs.manifest import STATE_FILE, Manifest
 from expmgr.runs.spec import RunSpec
 
 
@@ -39,11 +35,7 @@ def agree_on_plan(
         raise plan
     _leave_if_noticed(group, monitor)
     assert isinstance(plan, StartPlan)
-    if group.is_leader or plan.state is None:
-        return plan
-    if plan.checkpoint:
-        return replace(plan, state=_fetch(spec, plan.checkpoint, group.rank, copies))
-    return replace(plan, state=open_origin(str(spec.settings.resume.checkpoint), spec.settings.resume.load, copies)[1])
+    return replace(plan, state=state_for_rank(spec, plan, group, copies)) if plan.state else plan
 
 
 def agree_on_notice(group: Group, monitor: PreemptionMonitor) -> Notice:
@@ -59,15 +51,3 @@ def _leave_if_noticed(group: Group, monitor: PreemptionMonitor) -> None:
     if group.all_reduce_max([monitor.inbox.notice is not None])[0]:
         agree_on_notice(group, monitor)
         raise NoticeReceived
-
-
-def _fetch(spec: RunSpec, checkpoint: Manifest, rank: int, copies: ExitStack) -> Path:
-    """Rank 0 has checked the checkpoint where it lies. Only a download is checked again."""
-    if (folder := spec.storage.local_path) is None:
-        try:
-            return open_checkpoint(spec, checkpoint, copies).state
-        except DamagedCheckpointError as error:
-            raise ExpmgrError(f"Rank {rank} fetched {checkpoint.name}, and {error}. Launch again.") from None
-    if not (path := folder / CHECKPOINTS / checkpoint.name / STATE_FILE).exists():
-        raise ExpmgrError(f"Rank {rank} cannot see {path}. Choose a run.root that all machines share.")
-    return path

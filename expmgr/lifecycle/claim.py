@@ -15,7 +15,7 @@ from expmgr.runs.catalog import CHECKPOINTS, GONE
 from expmgr.runs.digests import check_sizes, verified_copy
 from expmgr.runs.folder import RunFolder, find_folder
 from expmgr.runs.manifest import STATE_FILE, Manifest
-from expmgr.runs.records import RUN_FILE, Origin, Owner, RunRecord, attempt_folder, encode
+from expmgr.runs.records import FORMAT_WITH_PACKS, RUN_FILE, Origin, Owner, RunRecord, attempt_folder, encode
 from expmgr.runs.run_record import read_run_record, uid_of_checkpoints
 from expmgr.runs.spec import RunSpec
 
@@ -41,12 +41,14 @@ def ensure_run(spec: RunSpec, origin: Origin | None) -> RunRecord:
     return record
 
 
-def claim(spec: RunSpec, owner: Owner, *, patience: float, check_notice: Callable[[], None]) -> int | None:
+def claim(
+    spec: RunSpec, owner: Owner, *, seen: RunFolder | None = None, patience: float, check_notice: Callable[[], None]
+) -> int | None:
     """Become the run's owner, and return the attempt's number. None: the run has turned out to be finished."""
     refused: dict[int, float] = {}  # since when, by the attempt's number
     while True:
         number = ownership.wait_until_free(spec.storage, patience, check_notice)
-        run = find_folder(spec.storage)
+        run = seen = find_folder(spec.storage, seen)
         assert run
         if run.attempts or refused:  # another launch may have changed the run while this one waited
             resolution.check_launch(spec, run, owner.world_size)
@@ -108,7 +110,7 @@ def choose_resume_point(
         )
     for name, problem in sorted(damaged.items()):
         log.warning("Skipping checkpoint %s: %s.", name, problem)
-    attempt.accept(catalog, damaged)
+    attempt.accept(catalog, damaged, has_packs=run.record.format >= FORMAT_WITH_PACKS)
     return point, damaged
 
 

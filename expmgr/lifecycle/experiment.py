@@ -35,6 +35,7 @@ class Experiment:
         self._unresolved, self._ignore = unresolved, tuple(ignore)
         self._default_name = hydra_job.experiment_choice() or "default"
         self.config = plain.decoded(self._written)  # with its secrets, so never stored
+        self._last_seen: RunFolder | None = None
         self.spec = self.name_run()
         try:
             self.spec.root.child(self.spec.name).check_writable()
@@ -70,8 +71,13 @@ class Experiment:
     def check_launch(self, world_size: int) -> RunFolder | None:
         """Refuse a launch that may not go on with the run that it names. Returns that run, if it exists."""
         with explained_io_errors(self.spec.storage.url):
-            run = find_folder(self.spec.storage)
+            run = self._last_seen = find_folder(self.spec.storage, self._last_seen)
             resolution.check_launch(self.spec, run, world_size)
+        return run
+
+    def take_last_seen(self) -> RunFolder | None:
+        """What ``check_launch`` has read, for the attempt that follows it. The next attempt reads all anew."""
+        run, self._last_seen = self._last_seen, None
         return run
 
     def is_finished(self, world_size: int, *, announce: bool) -> bool:

@@ -1,7 +1,7 @@
 """The collectives that the ranks agree through. Every rank must make the same calls in the same order."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Self, TypeVar
 
 T = TypeVar("T")
@@ -25,6 +25,10 @@ class Group:
 
     def all_reduce_max(self, values: Sequence[int]) -> list[int]:
         return list(values)
+
+    def start_all_reduce_max(self, values: Sequence[int]) -> Callable[[], list[int]]:
+        """Returns at once, with a function that waits for the result."""
+        return lambda: list(values)
 
     def broadcast(self, value: T) -> T:
         """The leader's value."""

@@ -59,6 +59,7 @@ class AttemptScope:
     def acquire(self, group: Group, *, parts: Iterable[object], hardware: str) -> StartPlan:
         """Claim the run, with all ranks. ``parts`` are the objects whose source files the result depends on."""
         experiment, platform, self._group = self.experiment, self.experiment.platform, group
+        seen = experiment.take_last_seen()
 
         def decide() -> StartPlan:
             self.monitor.warn_of_launcher()
@@ -74,7 +75,7 @@ class AttemptScope:
                 hardware=hardware,
             )
             with explained_io_errors(self.spec.storage.url):
-                return acquire(self.spec, owner, platform, self.monitor, self._claimed, self._copies)
+                return acquire(self.spec, seen, owner, platform, self.monitor, self._claimed, self._copies)
 
         plan = agree_on_plan(self.spec, group, self.monitor, decide, self._copies)
         self.number = plan.attempt

@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 
 import yaml
@@ -15,9 +15,11 @@ from expmgr.runs import ownership
 from expmgr.runs.catalog import CHECKPOINTS, Catalog, remove_checkpoint
 from expmgr.runs.journal import Journal
 from expmgr.runs.manifest import MANIFEST_FILE, Manifest
+from expmgr.runs.packs import PACKS, remove_packs, unused_packs
 from expmgr.runs.records import (
     ACCEPTS_FILE,
     CONFIG_FILE,
+    FORMAT_WITH_PACKS,
     HEARTBEAT_FILE,
     OWNER_FILE,
     STOP_FILE,
@@ -27,6 +29,7 @@ from expmgr.runs.records import (
     read_owner,
 )
 from expmgr.runs.retention import KeepUploaded, rules_for, superseded
+from expmgr.runs.run_record import raise_format
 from expmgr.runs.spec import RunSpec
 from expmgr.storage import Log
 
@@ -42,6 +45,10 @@ class ActiveAttempt:
         self.storage, self.run_uid, self.number = spec.storage, run_uid, number
         self.journal = Journal(self.storage, number)
         self.kept: list[Manifest] = []
+        # All of those but the ones that stay only as milestones, of which a long run has thousands.
+        self.contenders: list[Manifest] = []
+        self._last_packs: Collection[str] = ()  # the next incremental save builds on them
+        self._has_packs = False
         self._owner = read_owner(self.storage, number)
         self._superseded = self._deleted = self._noticed = False
         self.trained_to_the_end = False  # and the final checkpoint, if there is to be one, is committed
@@ -60,7 +67,7 @@ class ActiveAttempt:
 
     @property
     def has_committed(self) -> bool:
-        return any(manifest.attempt == self.number for manifest in self.kept)
+        return bool(self.kept) and self.kept[-1].attempt == self.number
 
     def open(self, on_stop_request: Callable[[], None]) -> None:
         self._log.attach()
@@ -69,16 +76,27 @@ class ActiveAttempt:
         config = yaml.safe_dump(self._spec.config, sort_keys=False, allow_unicode=True)
         self.storage.write(f"{self._folder}/{CONFIG_FILE}", config.encode())
 
-    def accept(self, catalog: Catalog, damaged: Iterable[str]) -> None:
+    def accept(self, catalog: Catalog, damaged: Iterable[str], *, has_packs: bool = False) -> None:
         """Fix the lineage that this attempt builds on. Damaged checkpoints stay until a commit supersedes them."""
         self._damaged = list(damaged)
         self.kept = [manifest for manifest in catalog.accepted if manifest.name not in self._damaged]
+        self.contenders = list(self.kept)
+        self._last_packs = self.kept[-1].packs if self.kept else ()
         self.check_still_owner()
         names = [manifest.name for manifest in self.kept]
         self.storage.write(f"{self._folder}/{ACCEPTS_FILE}", encode({"checkpoints": names}))
         self.storage.clear_partial(CHECKPOINTS)
         for name in catalog.debris:
             remove_checkpoint(self.storage, name)
+        if has_packs:
+            self._has_packs = True
+            self.storage.clear_partial(PACKS)
+
+    def allow_packs(self) -> None:
+        """Before the first is written."""
+        if not self._has_packs:
+            raise_format(self.storage, FORMAT_WITH_PACKS)
+            self._has_packs = True
 
     def commit(self, manifest: Manifest, *, seconds: float, trained: float) -> None:
         """Make a checkpoint exist whose files are already durable, then apply retention."""
@@ -89,6 +107,8 @@ class ActiveAttempt:
         # A new owner claims first and lists afterwards. So if none has claimed yet, any will see this commit.
         self.check_still_owner()
         self.kept.append(manifest)
+        self.contenders = [*self.contenders, manifest]
+        self._last_packs = () if manifest.reason == "final" else manifest.packs or self._last_packs
         summary = {key: getattr(manifest, key) for key in _SUMMARY}
         self.journal.event("checkpoint", **summary, seconds=seconds, trained=trained)
         try:
@@ -165,16 +185,22 @@ class ActiveAttempt:
         return self._deleted and not any(map(self.storage.exists, claims))
 
     def _prune(self) -> None:
-        rules = rules_for(self._spec.settings.checkpoint.keep)
+        rules = rules_for(self._spec.settings.checkpoint.keep, milestones=False)
         if self._upload_seconds:
             rules.append(KeepUploaded(time.time() - self._upload_seconds))
-        names = [*self._damaged, *(manifest.name for manifest in superseded(self.kept, rules))]
+        beaten = {manifest.name: manifest for manifest in superseded(self.contenders, rules)}
+        names = [*self._damaged, *(name for name, manifest in beaten.items() if not manifest.milestone)]
         if names:
             self.journal.event("pruned", names=names)
         self.journal.sync()
         for name in names:
             remove_checkpoint(self.storage, name)
-        self._damaged, self.kept = [], [manifest for manifest in self.kept if manifest.name not in names]
+        self._damaged, self.contenders = [], [each for each in self.contenders if each.name not in beaten]
+        if gone := {id(manifest) for manifest in beaten.values() if not manifest.milestone}:
+            self.kept = [manifest for manifest in self.kept if id(manifest) not in gone]
+        if self._has_packs:  # a milestone has none
+            used = {*self._last_packs, *(name for manifest in self.contenders for name in manifest.packs)}
+            remove_packs(self.storage, unused_packs(self.storage, used, self.number))
 
     def _beat(self, on_stop_request: Callable[[], None]) -> None:
         beats = 0

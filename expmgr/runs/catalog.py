@@ -1,7 +1,7 @@
 """What a run's checkpoints folder holds, and how a checkpoint is taken out of it."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from expmgr.errors import DamagedCheckpointError
@@ -30,11 +30,13 @@ def read_catalog(
     committed: Collection[str] = (),
     pruned: Collection[str] = (),
     built_on: Collection[str] = (),
+    known: Mapping[str, Manifest] | None = None,
 ) -> Catalog:
     """``committed`` names what the journal saw committed and not pruned: without a manifest, that is damage.
 
     What was ``pruned`` counts again if it is back whole, as from a backup. What the journal shows the run to be
-    ``built_on`` counts whatever ``accepts.json`` says, since damage there must not turn it into debris.
+    ``built_on`` counts whatever ``accepts.json`` says, since damage there must not turn it into debris. Manifests
+    that are ``known`` are not read again.
     """
     fence, accepts = _latest_acceptance(run)
     catalog = Catalog()
@@ -44,7 +46,7 @@ def read_catalog(
             continue
         in_lineage = parsed[1] >= fence or name in accepts or name in built_on
         try:
-            manifest = read_manifest(run.child(f"{CHECKPOINTS}/{name}"))
+            manifest = (name in names and (known or {}).get(name)) or read_manifest(run.child(f"{CHECKPOINTS}/{name}"))
         except (FileNotFoundError, DamagedCheckpointError) as error:
             missing = "its manifest is missing" if name in names else GONE
             if in_lineage and (name in committed or isinstance(error, DamagedCheckpointError)):

@@ -10,6 +10,7 @@ import xxhash
 from expmgr.console import Advance, byte_progress
 from expmgr.errors import DamagedCheckpointError
 from expmgr.runs.manifest import FileDigest, Manifest
+from expmgr.runs.packs import PACKS
 from expmgr.storage import Sink, Storage
 from expmgr.storage.nfs import retry_stale
 
@@ -70,7 +71,9 @@ def _of_blocks(size: int, digests: Iterable[bytes]) -> FileDigest:
 
 def check_sizes(checkpoint: Storage, manifest: Manifest) -> None:
     sizes = checkpoint.files("")
-    for name, expected in manifest.files.items():
+    if manifest.packs:
+        sizes |= {f"{PACKS}/{name}": size for name, size in checkpoint.parent().parent().files(PACKS).items()}
+    for name, expected in (manifest.files | _packs_of(manifest)).items():
         if name not in sizes:
             raise DamagedCheckpointError(f"{name} is missing")
         if sizes[name] != expected.size:
@@ -79,14 +82,23 @@ def check_sizes(checkpoint: Storage, manifest: Manifest) -> None:
 
 @contextmanager
 def verified_copy(checkpoint: Storage, manifest: Manifest) -> Iterator[Path]:
-    """A local folder with the checkpoint's files, each found equal to its digest."""
+    """A local folder with the checkpoint's files, each found equal to its digest. Its packs lie as in a run folder."""
     check_sizes(checkpoint, manifest)
-    sizes = {name: file.size for name, file in manifest.files.items()}
+    top, inside = checkpoint, ""
+    if manifest.packs:
+        top = checkpoint.parent().parent()
+        inside = f"{checkpoint.url.removeprefix(top.url).lstrip('/')}/"
+    files = {inside + name: file for name, file in manifest.files.items()} | _packs_of(manifest)
+    sizes = {key: file.size for key, file in files.items()}
     with ExitStack() as stack:
-        with byte_progress(f"Fetching {manifest.name}", manifest.size) as advance:
-            folder = stack.enter_context(checkpoint.local_copy("", sizes, advance))
-        with byte_progress(f"Checking {manifest.name}", manifest.size) as advance:
-            for name, expected in manifest.files.items():
-                if digest_file(folder / name, advance) != expected:
-                    raise DamagedCheckpointError(f"{name} does not match its digest")
-        yield folder
+        with byte_progress(f"Fetching {manifest.name}", sum(sizes.values())) as advance:
+            folder = stack.enter_context(top.local_copy("", sizes, advance))
+        with byte_progress(f"Checking {manifest.name}", sum(sizes.values())) as advance:
+            for key, expected in files.items():
+                if digest_file(folder / key, advance) != expected:
+                    raise DamagedCheckpointError(f"{key.removeprefix(inside)} does not match its digest")
+        yield folder / inside
+
+
+def _packs_of(manifest: Manifest) -> dict[str, FileDigest]:
+    return {f"{PACKS}/{name}": file for name, file in manifest.packs.items()}

@@ -1,6 +1,5 @@
 """A run folder, opened for reading."""
 
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property, partial
@@ -10,11 +9,12 @@ from typing import Any, NamedTuple
 from expmgr.config.schema import KeepConfig
 from expmgr.config.tree import flatten
 from expmgr.errors import ExpmgrError
-from expmgr.runs import history, ownership
+from expmgr.runs import history, summary
+from expmgr.runs.attempt_reader import AttemptReader
 from expmgr.runs.catalog import CHECKPOINTS, Catalog, read_catalog
 from expmgr.runs.curves import FirstValues
 from expmgr.runs.history import Attempt, AttemptFiles, Checkpoint
-from expmgr.runs.journal import EVENTS, METRICS, JournalReader
+from expmgr.runs.journal import METRICS, JournalReader
 from expmgr.runs.manifest import STATE_FILE, Manifest
 from expmgr.runs.records import (
     RUN_FILE,
@@ -24,7 +24,6 @@ from expmgr.runs.records import (
     attempt_numbers,
     read_config,
     read_json,
-    read_owner,
     sound_settings,
 )
 from expmgr.runs.retention import KeepBest
@@ -46,8 +45,12 @@ class RunFolder:
     """A run's files as they stood when first asked, and the history that they tell. ``Run`` is its public view."""
 
     def __init__(self, storage: Storage, record: RunRecord) -> None:
-        self.storage, self._stored = storage, record
+        self.storage, self.stored = storage, record
+        # What `reopened` passes on.
         self._settled: dict[int, AttemptFiles] = {}
+        self._readers: dict[int, AttemptReader] = {}
+        self._manifests: dict[str, Manifest] = {}
+        self._summarized = 0  # attempts
         self.path: str = storage.url
         self.name: str = record.name
         self.id: str = record.id
@@ -56,11 +59,11 @@ class RunFolder:
     @cached_property
     def record(self) -> RunRecord:
         """Not read before it is needed, since it costs a manifest that ``ls`` can do without."""
-        return with_confirmed_uid(self.storage, self._stored)
+        return with_confirmed_uid(self.storage, self.stored)
 
     @property
     def updated(self) -> float:
-        return self.attempts[-1].ended if self.attempts else self._stored.created
+        return self.attempts[-1].ended if self.attempts else self.stored.created
 
     @cached_property
     def attempts(self) -> list[Attempt]:
@@ -136,13 +139,17 @@ class RunFolder:
     @cached_property
     def files(self) -> list[AttemptFiles]:
         numbers = attempt_numbers(self.storage)
+        if not (self._settled or self.storage.local_path) and len(numbers) > summary.WORTHWHILE:
+            self._settled = summary.read_summary(self.storage)
+            self._summarized = len(self._settled)
         found = (self._settled.get(number) or self._read_attempt(number, number == numbers[-1]) for number in numbers)
         return [files for files in found if files]
 
     @cached_property
     def catalog(self) -> Catalog:
         committed = history.unpruned(self.files)
-        read = partial(read_catalog, self.storage, self.record.uid, built_on=history.built_on(self.files))
+        built_on = history.built_on(self.files)
+        read = partial(read_catalog, self.storage, self.record.uid, built_on=built_on, known=self._manifests)
         catalog = read(committed)
         # A prune is recorded before it removes anything, so by now its record is there.
         while catalog.damaged and (pruned := committed & self.pruned_by_command()):
@@ -157,12 +164,21 @@ class RunFolder:
         records = (read_json(self.storage, f"{PRUNES}/{key}") or {} for key in self.storage.files(PRUNES))
         return {name for record in records for name in record.get("names", [])}
 
-    def reopened(self) -> "RunFolder":
-        """The run as it stands now, without reading old attempts again. The last but one may be a stale owner's."""
-        run = RunFolder(self.storage, self.record)
-        run.record = self.record
-        run._settled = {files.number: files for files in vars(self).get("files", [])[:-2]}
+    def reopened(self, storage: Storage | None = None) -> "RunFolder":
+        """The run as it stands now, without reading again what cannot have changed."""
+        run = RunFolder(storage or self.storage, self.stored)
+        run.record, run._summarized = self.record, self._summarized
+        run._settled = self._settled | {files.number: files for files in _settled(vars(self).get("files", []))}
+        if run.storage is self.storage:  # another has its own deadline
+            run._readers = {number: reader for number, reader in self._readers.items() if number not in run._settled}
+        run._manifests = {each.name: each for each in self.catalog.accepted} if "catalog" in vars(self) else {}
         return run
+
+    def summarize(self) -> None:
+        """For the run's owner, and only where that saves later readers enough."""
+        settled = _settled(self.files)
+        if not self.storage.local_path and len(settled) - self._summarized >= summary.WORTHWHILE:
+            summary.write_summary(self.storage, settled)
 
     @property
     def owner(self) -> Owner | None:
@@ -186,23 +202,22 @@ class RunFolder:
             yield sound_settings(flatten(read_config(self.storage, files.number) or {}))
 
     def _read_attempt(self, number: int, is_last: bool) -> AttemptFiles | None:
-        owner = read_owner(self.storage, number)
-        # Liveness first: an owner that ends between the two reads must not look lost.
-        dead = not is_last or owner is None or ownership.is_known_dead(owner)
-        events = list(JournalReader(self.storage, number, EVENTS).read())
-        if owner is None and not events:
-            return None
-        owner = owner or Owner(started=events[0]["time"], host="unknown", pid=0)
-        if any(line.get("event") == "ended" for line in events):
-            return AttemptFiles(number, owner, events)
-        beat = ownership.last_heartbeat(self.storage, number, owner)
-        alive = not dead and time.time() - beat < ownership.LEASE_SECONDS
-        return AttemptFiles(number, owner, events, JournalReader(self.storage, number, METRICS).last(), beat, alive)
+        return self._readers.setdefault(number, AttemptReader(self.storage, number)).read(is_last=is_last)
 
     def _describe(self, manifest: Manifest) -> Checkpoint:
         shared = ("name", "step", "attempt", "reason", "parent", "epoch", "metrics", "exact", "size", "created")
         path = f"{self.path}/{CHECKPOINTS}/{manifest.name}/{STATE_FILE}"
-        return Checkpoint(path=path, finite=manifest.finite, **{key: getattr(manifest, key) for key in shared})
+        return Checkpoint(
+            path=path,
+            finite=manifest.finite,
+            incremental=bool(manifest.packs),
+            **{key: getattr(manifest, key) for key in shared},
+        )
+
+
+def _settled(attempts: list[AttemptFiles]) -> list[AttemptFiles]:
+    """Those that get no more lines. The last but one may be a stale owner's."""
+    return attempts[:-2]
 
 
 def open_folder(path: str | Path) -> RunFolder:
@@ -213,8 +228,11 @@ def open_folder(path: str | Path) -> RunFolder:
     return run
 
 
-def find_folder(storage: Storage) -> RunFolder | None:
+def find_folder(storage: Storage, earlier: RunFolder | None = None) -> RunFolder | None:
+    """What an ``earlier`` look has found is not read again, if this is still that run."""
     record = read_run_record(storage)
+    if earlier and (earlier.path, earlier.stored) == (storage.url, record):
+        return earlier.reopened(storage)
     return RunFolder(storage, record) if record else None
 
 

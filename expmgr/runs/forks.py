@@ -39,7 +39,8 @@ def open_origin(location: str, load: str, copies: ExitStack) -> tuple[Origin, Pa
     except DamagedCheckpointError as error:
         raise ConfigError(_KEY, f"{folder} is damaged: {error}. Choose another checkpoint.") from None
     run = read_run_record(open_storage(folder.rpartition(f"/{CHECKPOINTS}/")[0] or folder))
-    digest = xxhash.xxh3_128_hexdigest(repr(sorted(file.digest for file in manifest.files.values())).encode())
+    files = (manifest.files | manifest.packs).values()
+    digest = xxhash.xxh3_128_hexdigest(repr(sorted(file.digest for file in files)).encode())
     name, run_id = (run.name, run.id) if run else (None, None)
     return Origin(folder, load, digest, name, run_id, manifest.run_uid, manifest.name, manifest.step), state
 

@@ -42,6 +42,7 @@ class Checkpoint:
     size: int
     created: float
     finite: bool = True  # false once training has diverged to NaN or infinity
+    incremental: bool = False  # its file holds only what had changed, and only expmgr can load it
 
 
 @dataclass(frozen=True)
@@ -181,6 +182,7 @@ def _attempt(files: AttemptFiles, previous: AttemptFiles | None) -> Attempt:
     first_step = training.get("step", started.get("step"))
     steps = [step for step in (first_step, progress.get("step"), saved.get("step")) if step is not None]
     heard = [owner.started, files.last_heartbeat, progress.get("time", 0), *(line["time"] for line in files.events)]
+    last_heard: float = ended["time"] if ended else max(heard)
     saved_after_notice = notice and saved and saved["time"] >= notice["received"]
     unended = "running" if files.alive else "finished" if saved.get("reason") == "final" else "lost"
     unchecked = {"checked": 0, "differs": []} if started.get("resumed_from") else None
@@ -190,7 +192,7 @@ def _attempt(files: AttemptFiles, previous: AttemptFiles | None) -> Attempt:
         outcome=ended.get("outcome", unended),
         started=owner.started,
         # The clock may have been set back meanwhile, but no attempt is shorter than its training.
-        ended=max(ended.get("time", max(heard)), owner.started + trained),
+        ended=max(last_heard, owner.started + trained),
         host=owner.host,
         job_id=owner.job_id,
         world_size=owner.world_size,

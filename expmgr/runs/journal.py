@@ -64,6 +64,8 @@ class JournalReader:
         self._storage = run.child(f"{attempt_folder(attempt)}/{stream}")
         self._decode = event_lines if stream == EVENTS else metric_lines
         self._offsets: dict[str, int] = {}
+        self._listed: list[tuple[str, int]] = []
+        self._last: tuple[tuple[str, int], Line] | None = None  # the newest segment when asked, and the answer
 
     def read(self) -> Iterator[Line]:
         names = [name for name, size in self._segments() if size > self._offsets.get(name, 0)]
@@ -73,9 +75,13 @@ class JournalReader:
             self._offsets[name] = self._offsets.get(name, 0) + len(whole)
 
     def last(self) -> Line | None:
-        for name, size in reversed(self._segments()):
+        segments = self._segments()
+        if self._last and [self._last[0]] == segments[-1:]:
+            return self._last[1]
+        for name, size in reversed(segments):
             for start in dict.fromkeys((max(0, size - _TAIL_BYTES), 0)):
                 for line in self._decode(self._storage.read(name, start).split(b"\n")[-2::-1]):
+                    self._last = segments[-1], line
                     return line
         return None
 
@@ -96,8 +102,13 @@ class JournalReader:
         return [line for line in lines if line["step"] > step]
 
     def _segments(self) -> list[tuple[str, int]]:
-        segments = [(name, size) for name, size in self._storage.files("").items() if name.endswith(_SUFFIX)]
-        return sorted(segments, key=lambda segment: (len(segment[0]), segment[0]))
+        """In a bucket they never change, and a week makes 40,000, so only those after the last one are listed."""
+        last = self._listed[-1][0] if self._listed and self._storage.local_path is None else ""
+        if len(last) != len(f"{0:06d}{_SUFFIX}") or last.startswith("999"):  # a longer number would sort before it
+            last, self._listed = "", []
+        found = [(name, size) for name, size in self._storage.files("", after=last).items() if name.endswith(_SUFFIX)]
+        self._listed += sorted(found, key=lambda segment: (len(segment[0]), segment[0]))
+        return self._listed
 
     def _fetch(self, names: list[str]) -> Iterator[bytes]:
         def fetch(name: str) -> bytes:

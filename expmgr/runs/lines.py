@@ -64,11 +64,17 @@ _UNKNOWN_EVENT = _Kind()
 _METRICS = _Kind(trained=(Seconds, 0.0), x=(int, _OPTIONAL), values=(dict[str, float | bool], _OPTIONAL))
 
 
+def checked_event(content: Line) -> Line | None:
+    name = content.get("event")
+    return _EVENTS.get(name, _UNKNOWN_EVENT).checked(content) if isinstance(name, str) else None
+
+
+def checked_metrics(content: Line) -> Line | None:
+    return _METRICS.checked(content)
+
+
 def event_lines(lines: Iterable[bytes]) -> Iterator[Line]:
-    for content in filter(None, map(parse_object, lines)):
-        name = content.get("event")
-        if isinstance(name, str) and (line := _EVENTS.get(name, _UNKNOWN_EVENT).checked(content)):
-            yield line
+    return filter(None, map(checked_event, filter(None, map(parse_object, lines))))
 
 
 def metric_lines(lines: Iterable[bytes]) -> Iterator[Line]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from expmgr.errors import DamagedCheckpointError
+from expmgr.runs.packs import is_pack_name
 from expmgr.runs.records import FORMAT_VERSION, check_format, encode
 from expmgr.runs.shapes import Count, Shape, Time, build, parse_object
 
@@ -66,6 +67,7 @@ class Manifest:
     finite: bool = True  # no value that training keeps finite has become NaN or infinite
     created: Time = 0.0
     files: dict[str, FileDigest] = field(default_factory=dict)
+    packs: dict[str, FileDigest] = field(default_factory=dict)  # an incremental one's shared files
     format: int = FORMAT_VERSION
 
     @property
@@ -86,7 +88,7 @@ class Manifest:
         return sum(file.size for file in self.files.values())
 
     def to_bytes(self) -> bytes:
-        content = asdict(self)
+        content = {key: value for key, value in asdict(self).items() if value or key != "packs"}
         return encode(content | {"checksum": _checksum(content)})
 
     @classmethod
@@ -102,6 +104,8 @@ class Manifest:
             raise DamagedCheckpointError("its manifest is garbled")
         if any(".." in name.split("/") or name.split("/")[0] != STATE_FILE for name in manifest.files):
             raise DamagedCheckpointError("its manifest names files outside the checkpoint")
+        if len(manifest.packs) != len(content.get("packs") or ()) or not all(map(is_pack_name, manifest.packs)):
+            raise DamagedCheckpointError("its manifest is garbled")
         return manifest
 
 

@@ -14,6 +14,7 @@ from expmgr.runs.shapes import Between, Count, Shape, Time, build, parse_object
 from expmgr.storage import Storage
 
 FORMAT_VERSION = 1
+FORMAT_WITH_PACKS = 2  # only for a run that has had an incremental checkpoint
 RUN_FILE = "run.json"
 OWNER_FILE = "owner.json"
 CONFIG_FILE = "config.yaml"
@@ -111,7 +112,11 @@ def read_json(storage: Storage, key: str) -> dict[str, Any] | None:
 
 
 def read_owner(storage: Storage, number: int) -> Owner | None:
-    owner: Owner | None = build(Owner, _read_object(storage, f"{attempt_folder(number)}/{OWNER_FILE}") or {})
+    return owner_from(_read_object(storage, f"{attempt_folder(number)}/{OWNER_FILE}") or {})
+
+
+def owner_from(content: dict[str, Any]) -> Owner | None:
+    owner: Owner | None = build(Owner, content)
     return owner and replace(owner, settings=sound_settings(owner.settings))
 
 
@@ -138,8 +143,8 @@ def _read_object(storage: Storage, key: str) -> dict[str, Any] | None:
 
 
 def check_format(version: int, location: str) -> None:
-    if version > FORMAT_VERSION:
+    if version > FORMAT_WITH_PACKS:
         raise ExpmgrError(
-            f"{location} is in run folder format {version}, and this expmgr reads up to format {FORMAT_VERSION}. "
+            f"{location} is in run folder format {version}, and this expmgr reads up to format {FORMAT_WITH_PACKS}. "
             "Upgrade expmgr."
         )

@@ -76,8 +76,9 @@ def best_rule(keep: KeepConfig) -> KeepBest:
     return KeepBest(keep.best, keep.monitor, keep.mode)
 
 
-def rules_for(keep: KeepConfig) -> list[Rule]:
-    return [KeepLast(keep.last), KeepLastOrdinary(), KeepLastFinite(), best_rule(keep), KeepMilestones()]
+def rules_for(keep: KeepConfig, *, milestones: bool = True) -> list[Rule]:
+    rules: list[Rule] = [KeepLast(keep.last), KeepLastOrdinary(), KeepLastFinite(), best_rule(keep)]
+    return [*rules, KeepMilestones()] if milestones else rules
 
 
 def superseded(checkpoints: Iterable[Manifest], rules: Iterable[Rule]) -> list[Manifest]:

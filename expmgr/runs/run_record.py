@@ -7,7 +7,7 @@ from typing import Any
 
 from expmgr.errors import DamagedCheckpointError, ExpmgrError
 from expmgr.runs.catalog import CHECKPOINTS, read_manifest
-from expmgr.runs.records import FORMAT_VERSION, RUN_FILE, RunRecord, attempt_numbers, check_format, read_owner
+from expmgr.runs.records import FORMAT_VERSION, RUN_FILE, RunRecord, attempt_numbers, check_format, encode, read_owner
 from expmgr.runs.shapes import build, parse_object, shape_of
 from expmgr.storage import Storage
 
@@ -30,6 +30,13 @@ def read_run_record(storage: Storage) -> RunRecord | None:
             f"{storage.url}/{RUN_FILE} is garbled. Delete that one file, and the next launch writes it again."
         )
     return record
+
+
+def raise_format(storage: Storage, version: int) -> None:
+    """Before the run gets files that an earlier release would misread. All else in the record stays as it is."""
+    content = parse_object(storage.read(RUN_FILE)) or {}
+    if content.get("format") != version:
+        storage.write(RUN_FILE, encode(content | {"format": version}))
 
 
 def with_confirmed_uid(storage: Storage, record: RunRecord) -> RunRecord:

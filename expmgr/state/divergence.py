@@ -19,16 +19,23 @@ class DivergenceCheck:
 
     def __init__(self, index: ModuleIndex) -> None:
         self._index = index
+        self._sound: dict[str, tuple[int, int]] = {}  # frozen weights that were found finite, as they were then
         trained = {name for name, weights in index.parameters.items() if weights.requires_grad}
         # Weights that are still to be loaded may be uninitialised memory, so a NaN in them excuses nothing.
         self._as_built = {(name, kind) for name, kind in self._faults() if kind != "nan" or name not in trained}
+        self._sound = {}
 
     def is_finite(self) -> bool:
         return all(fault in self._as_built for fault in self._faults())
 
     def _faults(self) -> Iterator[tuple[str, str]]:
         parameters = self._index.parameters
-        for name, tensor in _suspects({**self._index.buffers(), **parameters}):
+        # Reading a large frozen model again would take as long as the rest of an incremental save.
+        frozen = {name: (id(p), p._version) for name, p in parameters.items() if not (p.requires_grad or is_lazy(p))}
+        unread = {name: p for name, p in parameters.items() if self._sound.get(name, ()) != frozen.get(name)}
+        suspects = dict(_suspects({**self._index.buffers(), **unread}))
+        self._sound = {name: stamp for name, stamp in frozen.items() if name not in suspects}
+        for name, tensor in suspects.items():
             if tensor.isnan().any():
                 yield name, "nan"
             if name in parameters and tensor.isinf().any():

@@ -8,7 +8,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn.parameter import is_lazy
 
 from expmgr.state.rank_state import RankState
-from expmgr.state.trees import LazyCopier, address_of, local_part, map_leaves, tensors_in
+from expmgr.state.trees import Copy, LazyCopier, address_of, local_part, map_leaves, tensors_in
 
 
 class ModuleIndex:
@@ -28,6 +28,8 @@ class ModuleIndex:
         self.parameters = {name: p for prefix, root in roots for name, p in root.named_parameters(prefix=prefix)}
         # Those of torchmetrics, which is not imported for this.
         self.metrics: dict[str, Any] = {n: m for n, m in self.modules.items() if _is_metric(m)}
+        plain = torch.nn.Module.get_extra_state
+        self.with_extra_state = [m for m in self.modules.values() if type(m).get_extra_state is not plain]
 
     def buffers(self) -> dict[str, torch.Tensor]:
         return {name: b for prefix, root in self._roots.items() for name, b in root.named_buffers(prefix=prefix)}
@@ -64,8 +66,8 @@ class ModuleIndex:
     def frozen(self) -> list[str]:
         return [name for name, parameter in self.parameters.items() if not parameter.requires_grad]
 
-    def capture_metrics(self) -> dict[str, dict[str, Any]]:
-        return {name: self._capture_metric(metric) for name, metric in self.metrics.items()}
+    def capture_metrics(self, copy: Copy) -> dict[str, dict[str, Any]]:
+        return {name: self._capture_metric(metric, copy) for name, metric in self.metrics.items()}
 
     def restore_metrics(self, saved: Mapping[str, Mapping[str, Any]]) -> None:
         for name in saved.keys() & self.metrics.keys():
@@ -86,10 +88,10 @@ class ModuleIndex:
         for name, value in own.buffers.items():
             buffers[name].detach().copy_(value)
 
-    def _capture_metric(self, metric: Any) -> dict[str, Any]:
+    def _capture_metric(self, metric: Any, copy: Copy) -> dict[str, Any]:
         # A list of predictions only grows, so its tensors need no copies.
         state = {
-            name: list(value) if isinstance(value, list) else self._copier.copy((id(metric), name), value)
+            name: list(value) if isinstance(value, list) else self._copier.copy((id(metric), name), value, copy)
             for name, value in metric.metric_state.items()
         }
         return state | {"_update_count": metric._update_count, "_computed": None}

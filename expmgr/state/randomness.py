@@ -1,9 +1,10 @@
 """Random number generators: saving the global ones, and lending all of them out under a seed."""
 
+import ctypes
 import os
 import random
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
@@ -13,7 +14,39 @@ import xxhash
 
 GENERATOR_TYPES = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 
-_GLOBAL = (torch.default_generator, random, np.random)
+_TWISTER_WORDS = 624
+_NUMPYS: Any = np.random.mtrand._rand
+
+
+class _GlobalNumpy:
+    """NumPy's global generator, whose own ``get_state`` and ``set_state`` would take 3% of a fast step."""
+
+    def get_state(self) -> Any:
+        """The twister's words and place as bytes, and the normal draw that is kept for the next call, if any."""
+        if type(generator := _NUMPYS._bit_generator) is not np.random.MT19937:
+            return np.random.get_state(legacy=False)
+        address, size = generator.ctypes.state_address, 4 * (_TWISTER_WORDS + 1)
+        raw, draw = ctypes.string_at(address, size), np.random.standard_normal()
+        state = raw, draw if ctypes.string_at(address, size) == raw else None  # only a kept draw moves nothing
+        self.set_state(state)
+        return state
+
+    def set_state(self, state: Any) -> None:
+        if isinstance(state, dict):
+            np.random.set_state(state)
+        elif state[1] is None:
+            np.random.seed(0)  # forgets a kept draw
+            ctypes.memmove(_NUMPYS._bit_generator.ctypes.state_address, state[0], len(state[0]))
+        else:
+            *words, place = memoryview(state[0]).cast("I").tolist()
+            _NUMPYS.set_state(("MT19937", words, place, 1, state[1]))  # a list is read 20 times as fast as an array
+
+    def seed(self, seed: int) -> None:
+        np.random.seed(seed)
+
+
+_NUMPY = _GlobalNumpy()
+_GLOBAL = (torch.default_generator, random, _NUMPY)
 
 
 def seed_everything(seed: int) -> None:
@@ -33,11 +66,12 @@ def derive_seed(*parts: int | str) -> int:
 
 def capture_rng(device: torch.device) -> dict[str, Any]:
     """In a form that ``weights_only=True`` loads."""
-    name, keys, *rest = get_state(np.random)
+    raw, kept = _NUMPY.get_state()
+    words = np.frombuffer(raw, np.uint32).astype(np.int64)
     state = {
         "torch": torch.get_rng_state(),
         "python": random.getstate(),
-        "numpy": (name, torch.from_numpy(keys.astype(np.int64)), *rest),
+        "numpy": ("MT19937", torch.from_numpy(words[:-1]), int(words[-1]), int(kept is not None), kept or 0.0),
     }
     if device.type != "cpu":
         state[device.type] = torch.get_device_module(device).get_rng_state(device)
@@ -53,16 +87,18 @@ def restore_rng(state: dict[str, Any], device: torch.device) -> None:
         torch.get_device_module(device).set_rng_state(state[device.type], device)
 
 
-@contextmanager
-def seeded(seed: int, owned: Sequence[Any] = ()) -> Iterator[None]:
+class seeded:
     """Inside, the global CPU generators and the ``owned`` ones start from ``seed``. Outside, they have not moved."""
-    generators = (*_GLOBAL, *owned)
-    outer = [get_state(generator) for generator in generators]
-    _seed_all(generators, seed)
-    try:
-        yield
-    finally:
-        _set_all(generators, outer)
+
+    def __init__(self, seed: int, owned: Sequence[Any] = ()) -> None:
+        self._seed, self._generators = seed, (*_GLOBAL, *owned)
+
+    def __enter__(self) -> None:
+        self._outer = [get_state(generator) for generator in self._generators]
+        _seed_all(self._generators, self._seed)
+
+    def __exit__(self, *_: object) -> None:
+        _set_all(self._generators, self._outer)
 
 
 class RandomStream:
@@ -90,6 +126,8 @@ def digest_generators(generators: Iterable[Any]) -> int:
 
 
 def get_state(generator: Any) -> Any:
+    if generator is random:  # asking a module for what it lacks is slow
+        return random.getstate()
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     return generator.get_state() if hasattr(generator, "get_state") else generator.getstate()
@@ -98,7 +136,7 @@ def get_state(generator: Any) -> Any:
 def set_state(generator: Any, state: Any) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
-    elif hasattr(generator, "set_state"):
+    elif generator is not random and hasattr(generator, "set_state"):
         generator.set_state(state)
     else:
         generator.setstate(state)

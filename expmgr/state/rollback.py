@@ -6,13 +6,14 @@ enough to save that boundary later: after a crash, in mid-validation, or in a lo
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch.nn.parameter import is_lazy
 
 from expmgr.runs.manifest import Position, Stage
+from expmgr.state.copies import copy_together
 from expmgr.state.modules import ModuleIndex
 from expmgr.state.trees import copy_leaf, first_unequal_path, local_part, map_leaves
 
@@ -29,7 +30,7 @@ class CannotRollBackError(Exception):
 @dataclass
 class Mark(Generic[Own]):
     position: Position
-    own: Own  # the front end's, which has copied it
+    own: Own  # the front end's. What it has passed through `keep` needs `as_marked`
     states: dict[str, Any]  # of the small objects, such as callbacks and schedules
     groups: list[list[dict[str, Any]]]
     buffers: list[tuple[torch.nn.Module, str, torch.Tensor]]
@@ -39,11 +40,16 @@ class Mark(Generic[Own]):
     samples: list[torch.Tensor] | None
     parameters: int  # how many of the watched tensors, from the first
     is_self_contained: bool  # of the large tensors, none but parameters and buffers were left uncopied
+    copies: dict[int, tuple[torch.Tensor, torch.Tensor]]  # by the original's id: that, and its copy
+
+    def as_marked(self, tree: Any) -> Any:
+        """The trees in a mark hold the live tensors, since putting the copies in their place can wait."""
+        return map_leaves(tree, lambda leaf: self.copies[id(leaf)][1] if id(leaf) in self.copies else leaf)
 
     def put_back_settings(self, optimizer_states: Iterable[dict[str, Any]]) -> None:
         for optimizer, groups in zip(optimizer_states, self.groups, strict=True):
             for group, settings in zip(optimizer["param_groups"], groups, strict=False):
-                group.update(settings)
+                group.update(self.as_marked(settings))
 
 
 class Rollback(Generic[Own]):
@@ -56,6 +62,7 @@ class Rollback(Generic[Own]):
         self._buffer_versions: dict[tuple[int, str], int] = {}
         self._moving_buffers: set[tuple[int, str]] = set()
         self._materialised = False
+        self._to_copy: list[torch.Tensor] = []
 
     @property
     def position(self) -> Position | None:
@@ -72,6 +79,14 @@ class Rollback(Generic[Own]):
     def clear(self) -> None:
         """Before any part of a new mark is made."""
         self._mark, self._why_not = None, self._why_not or "the boundary was still being marked"
+        self._to_copy = []
+
+    def keep(self, leaf: Any) -> Any:
+        """In place of a copy, between ``clear`` and ``mark``, which copies all such tensors at once."""
+        if type(leaf) is not torch.Tensor:
+            return copy_leaf(leaf)
+        self._to_copy.append(leaf)
+        return leaf
 
     def is_possible(self) -> bool:
         """Not before every lazy layer has its shape."""
@@ -84,25 +99,27 @@ class Rollback(Generic[Own]):
         watched = list[torch.Tensor](self._index.parameters.values())
 
         def hold(leaf: Any) -> Any:
-            if (
-                isinstance(leaf, torch.Tensor)
-                and not is_lazy(leaf)
-                and leaf.numel() * leaf.element_size() > _COPIED_BYTES
-            ):
+            if isinstance(leaf, torch.Tensor) and not is_lazy(leaf) and _is_large(leaf):
                 watched.append(leaf)
                 return leaf
-            return copy_leaf(leaf)
+            return self.keep(leaf)
 
         parameters, states = len(watched), map_leaves(states, hold)
+        is_self_contained = len(watched) == parameters
+        groups = [[map_leaves(group_settings(group), hold) for group in o.param_groups] for o in optimizers]
+        buffers = self._hold_buffers(watched)
+        extra_states = [(module, map_leaves(module.get_extra_state(), hold)) for module in self._index.with_extra_state]
+        copies = copy_together(self._to_copy)
         self._mark = Mark(
             position=position,
             own=own,
             states=states,
             parameters=parameters,
-            is_self_contained=len(watched) == parameters,
-            groups=[[map_leaves(group_settings(group), hold) for group in o.param_groups] for o in optimizers],
-            buffers=list(self._hold_buffers(watched)),
-            extra_states=[(m, map_leaves(m.get_extra_state(), hold)) for m in self._with_extra_state()],
+            is_self_contained=is_self_contained,
+            groups=groups,
+            buffers=buffers,
+            extra_states=extra_states,
+            copies={id(tensor): (tensor, copies[id(tensor)]) for tensor in self._to_copy},
             watched=watched,
             versions=[tensor._version for tensor in watched],
             # Averaged weights are swapped in for validation through `.data`, which no version counter sees.
@@ -118,9 +135,9 @@ class Rollback(Generic[Own]):
             raise CannotRollBackError(self._why_not)
         live_buffers = [(module, name, module._buffers[name]) for module, name, _ in mark.buffers]
         live_extras = [(module, map_leaves(module.get_extra_state(), copy_leaf)) for module, _ in mark.extra_states]
-        _install(mark.buffers, mark.extra_states)
+        _install(mark.as_marked(mark.buffers), mark.as_marked(mark.extra_states))
         try:
-            yield mark
+            yield replace(mark, states=mark.as_marked(mark.states))
         finally:
             _install(live_buffers, live_extras)
         first = mark.parameters if only_own else 0
@@ -129,23 +146,26 @@ class Rollback(Generic[Own]):
         ):
             raise CannotRollBackError("weights or other large tensors have been changed in place since the boundary")
 
-    def _hold_buffers(self, watched: list[torch.Tensor]) -> Iterator[tuple[torch.nn.Module, str, torch.Tensor]]:
-        for module in self._index.modules.values():
-            for name, buffer in module._buffers.items():
-                if buffer is None or name in module._non_persistent_buffers_set:
-                    continue
-                key = id(module), name
-                if self._buffer_versions.setdefault(key, buffer._version) != buffer._version:
-                    self._moving_buffers.add(key)
-                if buffer.numel() * buffer.element_size() <= _COPIED_BYTES or key in self._moving_buffers:
-                    yield module, name, buffer.detach().clone()
-                else:
-                    watched.append(buffer)
-                    yield module, name, buffer
+    def _hold_buffers(self, watched: list[torch.Tensor]) -> list[tuple[torch.nn.Module, str, torch.Tensor]]:
+        buffers = [
+            (module, name, buffer)
+            for module in self._index.modules.values()
+            for name, buffer in module._buffers.items()
+            if buffer is not None and name not in module._non_persistent_buffers_set
+        ]
+        for module, name, buffer in buffers:
+            at_rest = _is_large(buffer) and not self._has_moved((id(module), name), buffer)
+            (watched if at_rest else self._to_copy).append(buffer)
+        return buffers
 
-    def _with_extra_state(self) -> Iterator[torch.nn.Module]:
-        plain = torch.nn.Module.get_extra_state
-        return (module for module in self._index.modules.values() if type(module).get_extra_state is not plain)
+    def _has_moved(self, key: tuple[int, str], buffer: torch.Tensor) -> bool:
+        if self._buffer_versions.setdefault(key, buffer._version) != buffer._version:
+            self._moving_buffers.add(key)
+        return key in self._moving_buffers
+
+
+def _is_large(tensor: torch.Tensor) -> bool:
+    return tensor.numel() * tensor.element_size() > _COPIED_BYTES
 
 
 def group_settings(group: dict[str, Any]) -> dict[str, Any]:

@@ -17,6 +17,8 @@ _ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
 _CONTAINERS = frozenset({dict, list, tuple, OrderedDict, Counter})
 _LARGE = 1 << 14
 
+Copy = Callable[[Any], Any]  # of one leaf
+
 
 def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
     """Rebuild the containers, passing on every leaf that is not a plain number or string."""
@@ -24,7 +26,7 @@ def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
     if kind in _ATOMS:
         return tree
     if kind is dict:
-        return {key: map_leaves(value, change) for key, value in tree.items()}
+        return {key: item if type(item) in _ATOMS else map_leaves(item, change) for key, item in tree.items()}
     if kind is list or kind is tuple:
         return kind([item if type(item) in _ATOMS else map_leaves(item, change) for item in tree])
     if kind is OrderedDict or kind is Counter:
@@ -101,9 +103,9 @@ class LazyCopier:
     def __init__(self) -> None:
         self._last: dict[Any, tuple[torch.Tensor, int, torch.Tensor]] = {}
 
-    def copy(self, key: Any, value: Any) -> Any:
+    def copy(self, key: Any, value: Any, copy_small: Copy) -> Any:
         if not isinstance(value, torch.Tensor) or value.is_inference() or value.numel() < _LARGE:
-            return copied(value)
+            return map_leaves(value, copy_small)
         last = self._last.get(key)
         if last is None or last[0] is not value or last[1] != value._version:
             last = self._last[key] = value, value._version, copy_leaf(value)

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from expmgr.storage.deadline import Deadline
 from expmgr.storage.nfs import retry_stale
@@ -17,6 +17,8 @@ from expmgr.storage.nfs import retry_stale
 _LONGEST_WAIT = 0.05
 _SHARE_OF_TIME = 0.005
 _MOST_CREDIT = 0.25
+# After the first few, lines that come quicker than this are written together: waking the thread costs a fast step 2%.
+_FIRST_LINES, _GATHERING_SECONDS = 64, 0.05
 
 
 class AppendedFile:
@@ -28,7 +30,9 @@ class AppendedFile:
         self._unsynced, self._written = bytearray(), 0
         self._synced_size, self._stale = os.fstat(self._descriptor).st_size, False
         self._writing, self._syncing = threading.RLock(), threading.RLock()
-        self._requests: SimpleQueue[threading.Lock | None] = SimpleQueue()  # each is released once it is served
+        # A lock is released once it is served. True asks for a write in a moment, and False ends the thread.
+        self._requests: SimpleQueue[threading.Lock | bool] = SimpleQueue()
+        self._lines, self._last_line, self._gathering = 0, 0.0, False
         self._last_request = threading.Lock()
         self._credit, self._credited = _MOST_CREDIT, time.monotonic()
         threading.Thread(target=self._serve, name="expmgr-journal", daemon=True).start()
@@ -39,6 +43,12 @@ class AppendedFile:
                 os.write(self._descriptor, data)
             return
         self._appended.append(data)
+        self._lines, before, self._last_line = self._lines + 1, self._last_line, time.monotonic()
+        if self._lines > _FIRST_LINES and self._last_line - before < _GATHERING_SECONDS:
+            if not self._gathering:
+                self._gathering = True
+                self._requests.put(True)
+            return
         keeps_up, request = not self._last_request.locked(), threading.Lock()
         request.acquire()
         self._requests.put(request)
@@ -51,7 +61,7 @@ class AppendedFile:
             retry_stale(self._sync, self._deadline)
 
     def close(self) -> None:
-        self._requests.put(None)
+        self._requests.put(False)
         with self._syncing, self._writing:
             with suppress(OSError):
                 self._write_out()
@@ -70,9 +80,16 @@ class AppendedFile:
 
     def _serve(self) -> None:
         while request := self._requests.get():
+            if request is True:
+                with suppress(Empty):
+                    request = self._requests.get(timeout=_GATHERING_SECONDS)
+                self._gathering = False
+            if request is False:
+                return
             with suppress(OSError):  # a full disk is reported by sync
                 self._write_out()
-            request.release()
+            if request is not True:
+                request.release()
 
     def _sync(self) -> None:
         with self._writing:

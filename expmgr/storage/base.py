@@ -45,6 +45,8 @@ class Storage(Protocol):
 
     def child(self, key: str) -> "Storage": ...
 
+    def parent(self) -> "Storage": ...
+
     def check_writable(self) -> None:
         """Unless a run can be kept here, raise an ``OSError`` whose text a user can act on. Leaves nothing behind."""
 
@@ -57,8 +59,11 @@ class Storage(Protocol):
     def size(self, key: str) -> int | None:
         """None where there is no such file."""
 
-    def files(self, folder: str) -> dict[str, int]:
-        """The size of every file at any depth, by its key relative to ``folder``. ``""`` is the top."""
+    def files(self, folder: str, after: str = "") -> dict[str, int]:
+        """The size of every file at any depth, by its key relative to ``folder``. ``""`` is the top.
+
+        Only keys that sort ``after`` that one are given.
+        """
 
     def folders(self, folder: str) -> list[str]:
         """The sorted names of the folders directly inside."""

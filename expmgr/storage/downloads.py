@@ -34,6 +34,24 @@ def download_folder() -> Iterator[Path]:
         _remove(folder)
 
 
+def is_download(path: Path) -> bool:
+    return _top_of(path) is not None
+
+
+@contextmanager
+def linked_download(path: Path) -> Iterator[Path]:
+    """The same path in a download of this process's own, whose files are hard links to those of the other."""
+    top = _top_of(path)
+    assert top
+    with download_folder() as folder:
+        shutil.copytree(top, folder, copy_function=os.link, dirs_exist_ok=True)
+        yield folder / path.relative_to(top)
+
+
+def _top_of(path: Path) -> Path | None:
+    return next((each for each in path.parents if each.name == _FILES and each.parent.name.startswith(_PREFIX)), None)
+
+
 def _clear_abandoned(machine: list[str]) -> None:
     for folder in Path(tempfile.gettempdir()).glob(f"{_PREFIX}-*"):
         # A TMPDIR may be shared with machines whose locks do not reach this one.

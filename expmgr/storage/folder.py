@@ -32,6 +32,9 @@ class Folder:
     def child(self, key: str) -> "Folder":
         return Folder(self.local_path / key, self._deadline)
 
+    def parent(self) -> "Folder":
+        return Folder(self.local_path.parent, self._deadline)
+
     def check_writable(self) -> None:
         existing = next(path for path in (self.local_path, *self.local_path.parents) if os.path.lexists(path))
         check_mount(existing, self._deadline)
@@ -57,7 +60,7 @@ class Folder:
             return None
         return status.st_size if stat.S_ISREG(status.st_mode) else None
 
-    def files(self, folder: str) -> dict[str, int]:
+    def files(self, folder: str, after: str = "") -> dict[str, int]:
         sizes: dict[str, int] = {}
         for entry in self._entries(folder):
             if entry.is_dir():
@@ -66,7 +69,7 @@ class Folder:
             elif not _PARTIAL.fullmatch(entry.name):
                 with suppress(FileNotFoundError):
                     sizes[entry.name] = self._look_up(f"{folder}/{entry.name}", os.stat).st_size
-        return sizes
+        return {key: size for key, size in sizes.items() if key > after}
 
     def folders(self, folder: str) -> list[str]:
         return sorted(entry.name for entry in self._entries(folder) if entry.is_dir())

@@ -42,6 +42,11 @@ class Bucket:
         child._prefix += _as_prefix(key)
         return child
 
+    def parent(self) -> "Bucket":
+        parent = copy.copy(self)
+        parent._prefix = _as_prefix(self._prefix.removesuffix("/").rpartition("/")[0])
+        return parent
+
     def check_writable(self) -> None:
         next(self._pages("", MaxKeys=1))  # without the right to list, a missing file cannot be told from a refusal
         probe = f".probe.{secrets.token_hex(4)}.expmgr-partial"
@@ -78,10 +83,11 @@ class Bucket:
         first = next(self._pages(key, MaxKeys=1)).get("Contents", [])
         return next((int(item["Size"]) for item in first if item["Key"] == self._prefix + key), None)
 
-    def files(self, folder: str) -> dict[str, int]:
+    def files(self, folder: str, after: str = "") -> dict[str, int]:
         top = self._prefix + _as_prefix(folder)
         # Consoles and some tools store an empty object for each folder.
-        found = ((key, size) for key, size in self._objects(folder) if not (key.endswith("/") or MARKER.fullmatch(key)))
+        objects = self._objects(folder, **{"StartAfter": top + after} if after else {})
+        found = ((key, size) for key, size in objects if not (key.endswith("/") or MARKER.fullmatch(key)))
         return {key.removeprefix(top): size for key, size in found}
 
     def folders(self, folder: str) -> list[str]:
@@ -140,8 +146,8 @@ class Bucket:
     def seconds_left(self) -> float:
         return self._client.seconds_left()
 
-    def _objects(self, folder: str) -> Iterator[tuple[str, int]]:
-        for page in self._pages(_as_prefix(folder)):
+    def _objects(self, folder: str, **options: object) -> Iterator[tuple[str, int]]:
+        for page in self._pages(_as_prefix(folder), **options):
             yield from ((item["Key"], item["Size"]) for item in page.get("Contents", []))
 
     def _pages(self, start_of_key: str, **options: object) -> Iterator[Reply]:

@@ -1,6 +1,7 @@
 """The publisher's child process: follows a run folder until its parent says to finish, or dies."""
 
 import faulthandler
+import gc
 import json
 import os
 import select
@@ -8,11 +9,13 @@ import sys
 import threading
 import time
 import traceback
+from contextlib import suppress
 from typing import NoReturn
 
 # Low enough to yield to training, and high enough to finish in time on a busy machine: it cannot be raised again.
 _NICENESS = 5
 _ORPHAN_SECONDS = 10.0
+_UNUSED = ("pandas", "scipy", "pyarrow")
 _PARENT_CHECK_SECONDS = 0.5
 
 
@@ -27,11 +30,13 @@ def follow(run_url: str, parent: int, poll_seconds: float) -> NoReturn:
     finishing = threading.Event()
     threading.Thread(target=_watch, args=[parent, finishing], daemon=True).start()
 
+    gc.disable()  # a quarter of the start-up would go into looking for garbage
     # Only now, because these take seconds, in which the parent may die.
+    _import_mlflow()
     from expmgr.errors import ExpmgrError
     from expmgr.tracking.projection import Projection
 
-    projection, pause = Projection(run_url, None), poll_seconds / 8
+    projection, pause = Projection(run_url, None, thorough=False), poll_seconds / 8
     while True:
         last = finishing.is_set()
         try:
@@ -45,8 +50,24 @@ def follow(run_url: str, parent: int, poll_seconds: float) -> NoReturn:
                 print(json.dumps({"delivered": True}), file=reports)
         if last:
             os._exit(0)
+        if not gc.isenabled():
+            gc.freeze()
+            gc.enable()
         finishing.wait(pause)
         pause = min(2 * pause, poll_seconds)
+
+
+def _import_mlflow() -> None:
+    """Without what it imports if it can, which takes the processor from training. A store's plugin may need that."""
+    from expmgr.tracking import store
+
+    is_builtin = os.environ.get("MLFLOW_TRACKING_URI", "sqlite").startswith(("sqlite", "http"))
+    hidden = [name for name in _UNUSED if is_builtin and name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    with suppress(ImportError):  # another release of MLflow may insist on one, and is then imported in full
+        store.resolve_uri(None)
+    for name in hidden:
+        del sys.modules[name]
 
 
 def _watch(parent: int, finishing: threading.Event) -> NoReturn:

@@ -4,7 +4,7 @@ import re
 import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -35,8 +35,9 @@ _LONGEST_PROBLEM = 300
 
 
 class Projection:
-    def __init__(self, run_url: str, tracking_uri: str | None) -> None:
-        self._run_url = run_url
+    def __init__(self, run_url: str, tracking_uri: str | None, *, thorough: bool = True) -> None:
+        """Unless ``thorough``, the metrics of attempts that MLflow shows as delivered are not read again."""
+        self._run_url, self._thorough = run_url, thorough
         self._tracking_uri = store.resolve_uri(tracking_uri)
         self.destination = mask_uri(self._tracking_uri).partition("?")[0]  # a query can hold a password too
         self._session: _Session | None = None
@@ -61,7 +62,7 @@ class Projection:
     )
     def _publish(self) -> str:
         session, self._session = self._session, None  # after a failure nothing is known of what arrived
-        session = session or _Session(store.connect(self._tracking_uri), open_folder(self._run_url))
+        session = session or _Session(store.connect(self._tracking_uri), open_folder(self._run_url), self._thorough)
         run_id = session.publish()
         self._session = session
         return run_id
@@ -87,12 +88,12 @@ class _Remote:
 class _Session:
     """Passes that have all succeeded, each of which builds on what the last one learnt."""
 
-    def __init__(self, client: "MlflowClient", run: RunFolder) -> None:
-        self._client, self._run = client, run
+    def __init__(self, client: "MlflowClient", run: RunFolder, thorough: bool) -> None:
+        self._client, self._run, self._thorough = client, run, thorough
         self._uid = re.sub(r"\W", "_", run.record.uid)  # the only text that goes into a search filter
         self._experiment = self._find_experiment()
         self._remotes: dict[int, _Remote] = {}
-        self._unsent = UnsentMetrics(run.storage)
+        self._unsent: UnsentMetrics | None = None
         self._uploaded: object = None
 
     def publish(self) -> str:
@@ -106,11 +107,16 @@ class _Session:
 
         delivered = {key: sample.step for key, sample in parent.latest.items()}
         pages = {number: f"#/experiments/{self._experiment}/runs/{r.id}" for number, r in self._remotes.items()}
-        view = run_view(run, pages[_PARENT], pages, totals_from=delivered.get(f"{OWN_METRICS}goodput", 0))
-        # A final status comes last, so that it vouches for the rest.
+        totalled = delivered.get(f"{OWN_METRICS}goodput", 0)
+        view = run_view(run, pages[_PARENT], pages, totals_from=totalled)
+        # An attempt's totals come after its metrics, and a final status last, so that each vouches for the rest.
+        if view.end_time is None:
+            self._update(parent, replace(view, samples=[]))
+        # The last such attempt may have been taken for lost, and have gone on.
+        self._unsent = self._unsent or UnsentMetrics(run.storage, 0 if self._thorough else totalled - 1, delivered)
+        self._send(parent.id, self._unsent.read(numbers, delivered))
         if view.end_time is None:
             self._update(parent, view)
-        self._send(parent.id, self._unsent.read(numbers, delivered))
         self._upload(parent.id)
         if view.end_time is not None:
             self._update(parent, view)
@@ -138,7 +144,7 @@ class _Session:
                 found[number] = self._create(number, starts[number], found.get(_PARENT))
             found |= self._search()
         if _PARENT in self._remotes and self._remotes[_PARENT].id != found[_PARENT].id:
-            self._unsent, self._uploaded = UnsentMetrics(self._run.storage), None
+            self._unsent, self._uploaded = None, None
         self._remotes = found
 
     def _create(self, number: int, started: float, parent: _Remote | None) -> _Remote:

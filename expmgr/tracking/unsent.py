@@ -15,7 +15,9 @@ _fit_key = lru_cache(maxsize=1 << 16)(fit_key)
 class UnsentMetrics:
     """Reads each line once, and never returns to an earlier attempt. After a failed delivery, make a new one."""
 
-    def __init__(self, run: Storage) -> None:
+    def __init__(self, run: Storage, sent_through: int = 0, delivered: Mapping[str, int] | None = None) -> None:
+        """The attempts up to ``sent_through`` are not read. What was ``delivered`` stands in for them."""
+        self._sent_through, self._floor = sent_through, dict(delivered or {}) if sent_through > 0 else {}
         self._run, self._first = run, FirstValues()
         self._attempt = 0
         self._reader = JournalReader(run, 0, METRICS)
@@ -28,6 +30,8 @@ class UnsentMetrics:
         that MLflow already has, and their steps must not be sent again when they are trained again.
         """
         for number in attempts:
+            if number <= self._sent_through:
+                continue
             if number > self._attempt:
                 self._attempt, self._reader = number, JournalReader(self._run, number, METRICS)
             if number < self._attempt:
@@ -35,7 +39,7 @@ class UnsentMetrics:
             for line in self._reader.read():
                 for name, value in self._first.admit(number, line).items():
                     key, step = _fit_key(name), int(line["x"])
-                    if not -(2**63) <= step < 2**63:
+                    if not self._floor.get(key, -(2**63) - 1) < step < 2**63:
                         continue
                     highest = self._highest[key] = max(step, self._highest.get(key, step))
                     # The highest step says nothing about a user's own x axis where that runs backwards.

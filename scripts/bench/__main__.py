@@ -5,13 +5,17 @@ import tempfile
 import warnings
 from pathlib import Path
 
-from scripts.bench import background, bucket, disk, launches, reading
+from scripts.bench import background, bucket, disk, fine_tuning, launches, long_runs, ranks, reading, steps
 from scripts.bench.subject import SIZES
 from scripts.bench.table import Results
 
 AT_EVERY_SIZE = {"save": disk.saves, "load": disk.loads}
-AT_ONE_SIZE = {"background": background.run, "s3": bucket.run}
-WITH_PROCESSES = {
+AT_ONE_SIZE = {"background": background.run, "s3": bucket.run, "incremental": fine_tuning.run, "shards": ranks.shards}
+UNSIZED = {
+    "short-step": steps.run,
+    "agreement": ranks.agreement,
+    "milestones": long_runs.milestones,
+    "requests": long_runs.requests,
     "step": launches.cost_per_step,
     "start": launches.start_up,
     "night": launches.interruptions,
@@ -20,7 +24,7 @@ WITH_PROCESSES = {
 
 
 def main() -> None:
-    parts = AT_EVERY_SIZE | AT_ONE_SIZE | WITH_PROCESSES
+    parts = AT_EVERY_SIZE | AT_ONE_SIZE | UNSIZED
     parser = argparse.ArgumentParser(prog="python -m scripts.bench")
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=["1GB", "100MB", "4GB", "small-tensors"])
@@ -35,7 +39,7 @@ def main() -> None:
         sizes = given.sizes if part in AT_EVERY_SIZE else given.sizes[:1]
         for size in sizes:
             with tempfile.TemporaryDirectory(prefix=".bench-", dir=given.folder) as scratch:
-                sized = [] if part in WITH_PROCESSES else [size]
+                sized = [] if part in UNSIZED else [size]
                 parts[part](results, Path(scratch).absolute(), *sized, given.rounds)
 
 

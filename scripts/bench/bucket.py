@@ -18,7 +18,7 @@ from expmgr.runs.digests import verified_copy
 from expmgr.runs.folder import open_folder
 from expmgr.runs.manifest import Position
 from scripts.bench.disk import payload, resume_rows, timed
-from scripts.bench.subject import at_a_boundary
+from scripts.bench.subject import Subject, at_a_boundary
 from scripts.bench.table import Results
 from tests.helpers.servers import running_s3
 
@@ -77,7 +77,7 @@ def run(results: Results, scratch: Path, size: str, rounds: int) -> None:
                 f"Save to MinIO, {size}", "s", rounds, {n: lambda w=w: timed(w) for n, w in rows.items()}
             )
 
-        at_a_boundary(size, f"{url}/runs", measure)
+        at_a_boundary(Subject(size), f"{url}/runs", measure)
         run = expmgr.open_run(f"{url}/runs/bench/run")
         newest = open_folder(run.path).catalog.accepted[-1]
 

@@ -120,7 +120,7 @@ def saves(results: Results, scratch: Path, size: str, rounds: int) -> None:
         memory = {n: lambda n=n: alone(extra_memory, n) for n in ("Lightning save_checkpoint", "expmgr, on notice")}
         results.interleave(f"Extra memory for a save, {title}", "MB", 1, memory)
 
-    at_a_boundary(size, scratch / "runs", measure)
+    at_a_boundary(Subject(size), scratch / "runs", measure)
 
 
 class Stopwatch(lightning.Callback):
@@ -160,7 +160,9 @@ def resume_rows(size: str, root, stock_file: str, before: Callable[[str], None] 
 
 def loads(results: Results, scratch: Path, size: str, rounds: int) -> None:
     stock_file = str(scratch / "stock.ckpt")
-    at_a_boundary(size, scratch / "runs", lambda trainer, _: trainer.save_checkpoint(stock_file, weights_only=False))
+    at_a_boundary(
+        Subject(size), scratch / "runs", lambda trainer, _: trainer.save_checkpoint(stock_file, weights_only=False)
+    )
     os.sync()
 
     def evict(path: str) -> None:

@@ -104,12 +104,12 @@ def start_up(results: Results, scratch: Path, rounds: int, done: tuple[int, ...]
 
 
 def interruptions(results: Results, scratch: Path, rounds: int, steps: int = 600) -> None:
-    chance = random.Random(0)
-    schedule = [(kind, chance.randint(60, 120)) for kind in (signal.SIGTERM, signal.SIGKILL, signal.SIGTERM) * 2]
     rows: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     job = (steps, "--every", 50)
     undisturbed = {tool: launch(tool, scratch / "undisturbed", *job).weights for tool in TOOLS}
-    for _ in range(max(1, rounds // 3)):
+    for seed in range(min(rounds, 3)):
+        chance = random.Random(seed)
+        schedule = [(kind, chance.randint(60, 120)) for kind in (signal.SIGTERM, signal.SIGKILL, signal.SIGTERM) * 2]
         for tool in TOOLS:
             launches = []
             for blow in [*schedule, None]:

@@ -12,12 +12,13 @@ from expmgr.examples.gpt import GPT
 
 # Width and layers. The state is three times the weights, and "small tensors" has 10,000 of them.
 SIZES = {"100MB": (384, 5), "1GB": (1024, 7), "4GB": (2048, 7), "small-tensors": (32, 208), "smoke": (32, 1)}
+_SHAPES = SIZES | {"1GB of weights": (1728, 7)}
 QUIET = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False}
 
 
 class Subject(GPT):
     def __init__(self, size: str) -> None:
-        width, layers = SIZES[size]
+        width, layers = _SHAPES[size]
         super().__init__(context=64, width=width, layers=layers, lr=1e-4)
 
     def on_fit_end(self) -> None:
@@ -40,7 +41,7 @@ class Done(BaseException):
     """Ends a fit that has served its purpose."""
 
 
-def at_a_boundary(size: str, root, work: Callable) -> None:
+def at_a_boundary(model: Subject, root, work: Callable, **checkpoint) -> None:
     """Call ``work(trainer, checkpointer)`` within expmgr's fit, after a step, with the run's first save made."""
 
     class Pause(lightning.Callback):
@@ -50,6 +51,6 @@ def at_a_boundary(size: str, root, work: Callable) -> None:
                 work(trainer, driver.engine.checkpointer(driver.adapter))
                 raise Done
 
-    manager = manager_in(root, checkpoint={"keep": {"last": 1}})
+    manager = manager_in(root, checkpoint={"keep": {"last": 1}} | checkpoint)
     with suppress(Done):
-        manager.fit(manager.trainer(max_steps=100, callbacks=[Pause()], **QUIET), Subject(size), batches())
+        manager.fit(manager.trainer(max_steps=100, callbacks=[Pause()], **QUIET), model, batches())

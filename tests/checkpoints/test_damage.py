@@ -171,6 +171,7 @@ def test_a_kill_before_every_single_change_to_the_folder(lab):
     """From creating the run, through claim, commit and retention, to the end. Each kill gets a run of its own."""
     (lab.folder / "killer.py").write_text(KILLER)
     job = ["trainer.max_steps=3", "checkpoint.keep.last=1", "checkpoint.every_steps=2", "trainer.limit_val_batches=0"]
+    job += ["checkpoint.incremental=true", "+model.ballast=20000"]  # the final checkpoint is a whole one
     lab.train(*job, "run.root=undisturbed", expect=0)
     kills = 0
     while lab.python("killer.py", kills, *TINY, *job).wait().status == -9:
@@ -182,6 +183,7 @@ def test_a_kill_before_every_single_change_to_the_folder(lab):
         assert not run.attempts[-1].skipped
         if committed < 3:  # a finished run has no further attempt to clear up after its last
             assert len(list(Path(run.path, "checkpoints").rglob("*"))) == 3
+            assert not list(Path(run.path).glob("packs/*"))
         shutil.rmtree(lab.folder / "runs")
         kills += 1
     assert kills > 30

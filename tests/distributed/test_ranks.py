@@ -240,8 +240,11 @@ def test_shards_resume_exactly_and_fall_back_from_damage(lab):
     (newest / "__1_0.distcp").write_bytes(shard)
     leader, _ = together(lab, 2, *sharded(2), trouble="val:16@0=SIGTERM", expect=75)
     assert "__1_0.distcp does not match its digest" in leader.output
+    # Written in the background, while the next step changes the weights.
+    together(lab, 2, *sharded(2), "checkpoint.every_steps=1", trouble="step:10=raise", expect=1)
     together(lab, 2, *sharded(2), expect=0)
 
+    assert lab.run().attempts[-1].first_step == 10
     assert_same_run(lab.run(), lab.run("undisturbed"))
     assert final_state(lab.run())["shards"]["optimizer_0"]["state"]
     assert len(list(newest.parent.parent.iterdir())) == 2
@@ -268,3 +271,17 @@ def test_over_nccl(lab, undisturbed):
     lab.train(*gpus, "checkpoint.every_steps=2", trouble="step:7@1=SIGKILL", expect=1)
     lab.train(*gpus, expect=0)
     assert_same_run(lab.run(), undisturbed(*gpus))
+
+
+@pytest.mark.slow
+def test_short_steps_through_a_notice_and_a_crash(lab):
+    """Past the first few dozen steps of an attempt the ranks no longer agree at each."""
+    job = (*DDP, "data.size=1200", "trainer.max_epochs=1", "trainer.accumulate_grad_batches=1")
+    job += ("trainer.val_check_interval=1.0", "checkpoint.every_steps=37")
+    together(lab, 2, *job, "run.root=undisturbed", expect=0)
+    together(lab, 2, *job, trouble="step:40@1=SIGTERM", expect=75)
+    assert 41 <= lab.run().step <= 57
+    together(lab, 2, *job, trouble="step:120@1=raise", expect=1)
+    together(lab, 2, *job, expect=0)
+    assert {37, 74, 111, 148} <= {checkpoint.step for checkpoint in lab.run().lineage}
+    assert_same_run(lab.run(), lab.run("undisturbed"))

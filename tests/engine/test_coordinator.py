@@ -7,6 +7,7 @@ import torch
 
 from expmgr.config.checks import parse_settings
 from expmgr.engine.adapter import CapturedState
+from expmgr.engine.ballot import Vote
 from expmgr.engine.checkpointer import Checkpointer
 from expmgr.engine.coordinator import StepCoordinator, Verdict
 from expmgr.engine.last_boundary import LastBoundary
@@ -56,11 +57,18 @@ class FakeAdapter:
 class FakeGroup(Group):
     """Rank 0 of two. The other rank's part in each all-reduce is ``peer``."""
 
-    size, peer, notice, reductions = 2, (0, 0, 0), None, 0
+    size, peer, notice, reductions, sent_ahead = 2, Vote(long_window=False, haste=-99), None, 0, 0
 
     def all_reduce_max(self, values):
         self.reductions += 1
-        return [max(pair) for pair in zip(values, self.peer, strict=True)] if len(values) == 3 else list(values)
+        return self._with_peer(values)
+
+    def start_all_reduce_max(self, values):
+        self.sent_ahead, agreed = self.sent_ahead + 1, self._with_peer(values)
+        return lambda: agreed
+
+    def _with_peer(self, values):
+        return list(map(max, values, self.peer) if isinstance(values, Vote) else values)
 
     def gather(self, value):
         return [value, self.notice]
@@ -76,7 +84,7 @@ class FakeRole(Role):
     def failure(self):
         return self.error
 
-    def is_save_due(self, previous_step, step):
+    def is_save_due(self, previous_step, step, pause):
         return step in self.due
 
     def is_among_best(self, candidate):
@@ -185,7 +193,7 @@ def test_a_time_limit_leaves_room_for_a_step_and_a_save():
 def test_another_ranks_notice_is_everyones():
     rig = Rig(FakeGroup())
     rig.steps(2)
-    rig.group.peer, rig.group.notice = (Verdict.LEAVE, 1, 0), Notice("SIGUSR1", received=1.5)
+    rig.group.peer, rig.group.notice = Vote(Verdict.LEAVE), Notice("SIGUSR1", received=1.5)
     with pytest.raises(NoticeReceived):
         rig.steps(1)
     assert (rig.saves[0][:3], rig.role.notices) == ((2, "ready", "notice"), [("SIGUSR1", 31.5)])
@@ -246,3 +254,32 @@ def test_a_slow_first_batch_tells_nothing_of_the_grace():
     assert not rig.role.warnings
     rig.steps(4, batch_seconds=30)
     assert "A batch (30.0 s) and a save (1.0 s) do not fit" in rig.role.warnings[0]
+
+
+@pytest.mark.parametrize(("batch_seconds", "blocking", "sent_ahead"), [(0.01, 0, 10), (0.2, 0, 80), (1, 80, 0)])
+def test_ranks_do_not_wait_for_each_other_while_steps_are_short(batch_seconds, blocking, sent_ahead):
+    rig = Rig(FakeGroup())
+    rig.steps(40, batch_seconds=batch_seconds)
+    rig.group.reductions = rig.group.sent_ahead = 0
+    rig.steps(80, batch_seconds=batch_seconds)
+    assert (rig.group.reductions, rig.group.sent_ahead) == (blocking, sent_ahead)
+
+
+@pytest.mark.parametrize("offset", range(8))
+def test_with_short_steps_a_scheduled_save_is_on_time_and_all_else_a_few_steps_late(offset):
+    rig = Rig(FakeGroup(), checkpoint={"every_steps": 50 + offset})
+    rig.role.due = {50 + offset, 70}
+    rig.steps(90, batch_seconds=0.01)
+    rig.group.peer, rig.group.notice = Vote(Verdict.LEAVE), Notice("SIGUSR1", received=rig.now)
+    with pytest.raises(NoticeReceived):
+        rig.steps(17, batch_seconds=0.01)
+    scheduled, by_the_clock, _ = (save[0] for save in rig.saves)
+    assert scheduled == 50 + offset and 70 <= by_the_clock <= 86
+
+
+def test_the_interval_is_told_what_a_save_has_paused_training_for():
+    rig, pauses = Rig(), []
+    rig.role.is_save_due = lambda previous, step, pause: pauses.append(pause) or step == 1
+    rig.role.write = lambda *_: setattr(rig, "now", rig.now + 0.25)
+    rig.steps(4)
+    assert pauses == [None, None, 0.25, 0.25]

@@ -69,3 +69,14 @@ def test_the_loop_ends_on_the_same_loss_after_a_notice(lab):
     (lab.folder / "runs").rename(lab.folder / "resumed")
     assert resumed == lab.python(*command).wait(expect=0).output.splitlines()[-1]
     assert float(resumed.split()[1]) < 0.1
+
+
+@pytest.mark.system
+def test_lora_stores_the_frozen_model_once(lab):
+    (lab.folder / "text.txt").write_text(TEXT)
+    job = ["-m", "expmgr.train", "+exp=lora", *QUICK, "data.path=text.txt", "data.context=8", "trainer.max_steps=3"]
+    job += ["+callbacks.trouble._target_=tests.helpers.tiny.Troubled"]
+    lab.python(*job, trouble="step:1=SIGTERM").wait(expect=75)
+    assert lab.run().latest_checkpoint.size < 2e6
+    assert "all match" in lab.python(*job).wait(expect=0).output
+    assert lab.run().latest_checkpoint.size > 3e8

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +21,7 @@ from expmgr.runs.folder import RunFolder, open_folder
 from expmgr.runs.manifest import STATE_FILE, Manifest
 from expmgr.runs.records import Origin, Owner, attempt_numbers
 from expmgr.runs.spec import RunSpec
+from expmgr.storage import open_storage
 
 OFFLINE = {"AWS_EC2_METADATA_DISABLED": "true", "MLFLOW_DISABLE_TELEMETRY": "true"}
 HOSTILE = "<img src=x onerror=alert(1)> **bold** [link](http://127.0.0.1:9/) | `code` [red]x[/red] ' \" \\ \x1b[31m"
@@ -176,6 +178,21 @@ def hostile_run(root: Path | str) -> ScriptedRun:
     attempt.event("notice", source="</title></svg><script>alert(2)</script>", received=run.clock.now)
     attempt.end("failed", f"{HOSTILE}\n\n# heading caf\udce9")
     return run
+
+
+def repeat_attempt(url: str, attempts: int) -> None:
+    """Give a run of one attempt that many, as if each had been preempted as soon as it began to train."""
+    run = open_storage(url)
+    (first,) = open_folder(url).files
+    newest = open_folder(url).latest_checkpoint
+    files = {name: run.read(f"attempts/0001/{name}") for name in ("owner.json", "config.yaml", "log/000001.txt")}
+    lines = [line | {"step": newest.step} for line in first.events if line["event"] not in ("checkpoint", "pruned")]
+    lines[0]["resumed_from"] = newest.name
+    files |= {f"events/{n:06d}.jsonl": json.dumps(line).encode() + b"\n" for n, line in enumerate(lines, 1)}
+    files["accepts.json"] = json.dumps({"checkpoints": [each.name for each in open_folder(url).checkpoints]}).encode()
+    keys = [(number, name) for number in range(2, attempts + 1) for name in files]
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda key: run.write(f"attempts/{key[0]:04d}/{key[1]}", files[key[1]]), keys))
 
 
 def expmgr(*arguments: object, cwd: Path | None = None, status: int = 0, **env: str) -> subprocess.CompletedProcess:

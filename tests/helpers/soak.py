@@ -79,6 +79,7 @@ class Soak:
     def _strike(self, kind, setup, chance, lab, root, proxy, step):
         checkpoint = {"every_steps": chance.choice([1, 2, 5]), "background": chance.random() < 0.5}
         checkpoint["keep"] = {"last": chance.choice([1, 2]), "monitor": "val_loss"}
+        checkpoint["incremental"] = chance.random() < 0.5
         settings = {"checkpoint": checkpoint, "workers": chance.choice([0, 0, 0, 1])}
         step, rank = step + chance.randint(1, 3), f"@{chance.randrange(setup.ranks)}"
         batch = step if setup.loop else 2 * step + chance.randrange(2)

@@ -4,8 +4,8 @@ import json
 
 
 def test_the_in_process_rows_run(lab):
-    parts = ["--parts", "save", "load", "background", "--sizes", "smoke", "--rounds", "1"]
+    parts = ["--parts", "save", "load", "background", "incremental", "--sizes", "smoke", "--rounds", "1"]
     lab.python("-m", "scripts.bench", *parts, env={"BENCH_JSON": "bench.json"}).wait(expect=0)
     sections = json.loads((lab.folder / "bench.json").read_text())
-    assert len(sections) == 8
+    assert len(sections) == 10
     assert all(any("expmgr" in name for name in section["rows"]) for section in sections.values())

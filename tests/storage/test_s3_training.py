@@ -1,22 +1,17 @@
 """Real training with its root in a bucket."""
 
+import re
 import signal
 
 import pytest
 
-from expmgr.runs.folder import open_folder
+from tests.distributed.test_ranks import DDP, sharded, together
 from tests.helpers.faulty_proxy import TRANSIENT, faulty_proxy
 from tests.helpers.harness import Lab, assert_same_run, curves
 from tests.helpers.mlflow_stores import new_database, shown
 from tests.helpers.servers import require
 
 TWO_PARTS = "+model.ballast=5000000"
-SHARDED = (
-    "model._target_=tests.helpers.tiny.ShardedModel",
-    "trainer.devices=2",
-    "trainer.strategy={_target_:lightning.pytorch.strategies.ModelParallelStrategy,"
-    "data_parallel_size:2,tensor_parallel_size:1}",
-)
 
 
 @pytest.fixture
@@ -48,12 +43,18 @@ def test_a_new_machine_resumes_exactly_and_continues_the_mlflow_run(root, tmp_pa
 
 
 @pytest.mark.slow
-def test_shards_resume_exactly(any_root, lab, undisturbed):
-    lab.train(*SHARDED, f"run.root={any_root}", trouble="step:4@1=SIGTERM", expect=75)
-    files = open_folder(lab.run(any_root).path).catalog.accepted[-1].files
-    assert {"state.ckpt/__0_0.distcp", "state.ckpt/__1_0.distcp"} <= set(files)
-    lab.train(*SHARDED, f"run.root={any_root}", expect=0)
-    assert_same_run(lab.run(any_root), undisturbed(*SHARDED))
+@pytest.mark.parametrize(("job", "files"), [(DDP, 1), (sharded(2), 4)], ids=["DDP", "FSDP2"])
+def test_the_ranks_of_a_machine_resume_exactly_from_one_download(root, proxy, lab, monkeypatch, job, files):
+    together(lab, 2, *job, "run.root=undisturbed", expect=0)
+    together(lab, 2, *job, f"run.root={root}", trouble="step:4@1=SIGTERM", expect=75)
+    (temporary := lab.folder / "tmp").mkdir()
+    with monkeypatch.context() as patch:
+        patch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+        patch.setenv("TMPDIR", str(temporary))
+        together(lab, 2, *job, f"run.root={root}", expect=0)
+    assert len([request for request in proxy.requests if re.match(r"GET [^?]*state\.ckpt", request)]) == files
+    assert not list(temporary.glob("expmgr-download*"))
+    assert_same_run(lab.run(root), lab.run("undisturbed"))
 
 
 @pytest.mark.slow

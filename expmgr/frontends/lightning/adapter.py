@@ -21,7 +21,7 @@ from expmgr.state.modules import ModuleIndex
 from expmgr.state.randomness import capture_rng
 from expmgr.state.rank_state import RankState, maybe_unlike
 from expmgr.state.rollback import CannotRollBackError, Rollback, sample
-from expmgr.state.trees import copy_leaf, first_unequal_path, map_leaves, paths_off_the_cpu, tensors_in
+from expmgr.state.trees import Copy, copy_leaf, first_unequal_path, map_leaves, paths_off_the_cpu, tensors_in
 
 log = logging.getLogger(__name__)
 
@@ -146,7 +146,7 @@ class LightningAdapter:
         if self._hook_state_is_marked:
             states |= self._added_by_hooks(self._dump())
         self.audit.attributes.mark(thorough=validating)
-        own = self._rank_state(), progress.capture_loop(trainer.fit_loop)
+        own = self._rank_state(self._rollback.keep), progress.capture_loop(trainer.fit_loop)
         return self._rollback.mark(position, own, states, trainer.optimizers)
 
     def unmark(self, why: str) -> None:
@@ -162,6 +162,7 @@ class LightningAdapter:
         ):
             raise CannotRollBackError(f"{key!r}, which on_save_checkpoint adds, may have changed since the boundary")
         own, checkpoint["loops"]["fit_loop"] = mark.own
+        own = replace(own, logging=mark.as_marked(own.logging))
         mark.put_back_settings(checkpoint["optimizer_states"])
         captured = self._complete(checkpoint | mark.states, own, self.audit.attributes.capture_marked())
         return captured._replace(finite=finite)
@@ -180,7 +181,7 @@ class LightningAdapter:
         # In place of OmegaConf's class. Given any string, Lightning loads them as a dict with attribute access.
         return checkpoint | {key: "AttributeDict" for key in hyperparameters.TYPE_KEYS if key in checkpoint}
 
-    def _rank_state(self) -> LightningRankState:
+    def _rank_state(self, copy: Copy = copy_leaf) -> LightningRankState:
         """Copies of all that a batch or a validation can change."""
         return LightningRankState(
             rng=capture_rng(self.device),
@@ -188,7 +189,7 @@ class LightningAdapter:
             eval_mode=self.index.eval_mode(),
             loaders=self.loaders.state() if self.loaders else None,
             loader_epochs=progress.loader_epochs(self.trainer),
-            logging=progress.capture_logging(self.trainer) | {"metrics": self.index.capture_metrics()},
+            logging=progress.capture_logging(self.trainer, copy) | {"metrics": self.index.capture_metrics(copy)},
             should_stop=self.trainer.should_stop,
         )
 

@@ -63,6 +63,7 @@ class CheckpointCallback(_ExpmgrCallback):
         on_crash: After an exception, save the last boundary where that is safe.
         on_nan: What follows a save that finds weights which are not finite: ``warn``, or ``stop`` the attempt.
         background: Write periodic checkpoints while training goes on.
+        incremental: Store tensors that have not changed once, and not in every checkpoint.
         every_steps: Optimizer steps between saves.
         every_seconds: Seconds between saves, or ``auto`` to choose them from what a save costs.
         keep: Which checkpoints stay: ``last``, ``best``, ``monitor``, ``mode`` and ``every_steps``.
@@ -84,12 +85,14 @@ class CheckpointCallback(_ExpmgrCallback):
         on_crash: bool = True,
         on_nan: Literal["warn", "stop"] = "warn",
         background: bool = True,
+        incremental: bool = False,
         every_steps: int | None = None,
         every_seconds: float | Literal["auto"] | None = "auto",
         keep: Mapping[str, Any] | None = None,
     ) -> None:
         checkpoint: dict[str, Any] = {"enabled": enabled, "on_crash": on_crash, "background": background, "keep": keep}
         checkpoint |= {"every_steps": every_steps, "every_seconds": every_seconds, "on_nan": on_nan}
+        checkpoint |= {"incremental": incremental}
         run = {"name": name, "id": id, "tag": tag, "root": root, "ignore": ignore}
         config = {"seed": seed, "identity": identity or {}, "run": run, "resume": resume, "mlflow": mlflow}
         self._experiment = Experiment(plain.values(config | {"checkpoint": checkpoint}), {})

@@ -9,7 +9,7 @@ import torch
 
 from expmgr.frontends.lightning.compat import ResultMetadata, Trainer, extended, package_of
 from expmgr.frontends.lightning.loops import switch_off_restart
-from expmgr.state.trees import copied
+from expmgr.state.trees import Copy, map_leaves
 
 _SUMS = ("value", "cumulated_batch_size")
 _BOOKKEEPING = ("_forward_cache", "_computed", "_update_count", "has_reset")
@@ -64,11 +64,11 @@ def latest_metrics(trainer: Trainer) -> dict[str, float]:
     return {name: float(value) for name, value in metrics if torch.as_tensor(value).numel() == 1}
 
 
-def capture_logging(trainer: Trainer) -> dict[str, Any]:
+def capture_logging(trainer: Trainer, copy: Copy) -> dict[str, Any]:
     epoch_loop = trainer.fit_loop.epoch_loop
     return {
-        "connector": {name: copied(getattr(trainer._logger_connector, name)) for name in _CONNECTOR},
-        "results": {key: _capture_result(result) for key, result in epoch_loop._results.items()},
+        "connector": {name: map_leaves(getattr(trainer._logger_connector, name), copy) for name in _CONNECTOR},
+        "results": {key: _capture_result(result, copy) for key, result in epoch_loop._results.items()},
         "validation_batches": dict(epoch_loop.val_loop._seen_batches_per_dataloader),
     }
 
@@ -103,7 +103,7 @@ def _counters(progress: Any) -> dict[str, Any]:
     return {name: value if isinstance(value, int) else _counters(value) for name, value in vars(progress).items()}
 
 
-def _capture_result(result: Any) -> dict[str, Any]:
+def _capture_result(result: Any, copy: Copy) -> dict[str, Any]:
     names = (*_SUMS, *_BOOKKEEPING) if result.is_tensor else _BOOKKEEPING
     return {
         "meta": {name: getattr(result.meta, name) for name in _plain_fields(result.meta.__class__)},
@@ -111,7 +111,7 @@ def _capture_result(result: Any) -> dict[str, Any]:
         "sync": result.meta.sync.should,
         "rank_zero_only": result.meta.sync.rank_zero_only,
         "is_tensor": result.is_tensor,
-        "values": {name: copied(vars(result)[name]) for name in names if name in vars(result)},
+        "values": {name: map_leaves(vars(result)[name], copy) for name in names if name in vars(result)},
     }
 
 

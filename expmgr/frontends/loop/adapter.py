@@ -22,7 +22,16 @@ from expmgr.state.modules import ModuleIndex
 from expmgr.state.randomness import capture_rng, restore_rng
 from expmgr.state.rank_state import RankState, maybe_unlike
 from expmgr.state.rollback import Rollback
-from expmgr.state.trees import back_on_device, copied, local_part, paths_off_the_cpu, tensors_in, update_in_place
+from expmgr.state.trees import (
+    Copy,
+    back_on_device,
+    copied,
+    copy_leaf,
+    local_part,
+    paths_off_the_cpu,
+    tensors_in,
+    update_in_place,
+)
 
 
 class Cursor(NamedTuple):
@@ -139,7 +148,8 @@ class LoopAdapter:
         elif self._rollback.is_possible():
             states = {name: item.state_dict() for name, item in self._objects.others.items()} | {KEY: self.values}
             self.audit.attributes.mark(thorough=False)
-            self._rollback.mark(position, self._rank_state(), states, list(self._objects.optimizers.values()))
+            own = self._rank_state(self._rollback.keep)
+            self._rollback.mark(position, own, states, list(self._objects.optimizers.values()))
 
     def unmark(self, why: str) -> None:
         self._rollback.forget(why)
@@ -147,7 +157,8 @@ class LoopAdapter:
     def capture_marked(self, *, only_own: bool = False) -> CapturedState:
         with self._rollback.rolled_back(only_own=only_own) as mark:
             states = self._objects.states(leader=self._group.is_leader) | mark.states
-            own, finite = replace(mark.own, buffers=self._own_buffers()), only_own or self._divergence.is_finite()
+            own = replace(mark.own, buffers=self._own_buffers(), metrics=mark.as_marked(mark.own.metrics))
+            finite = only_own or self._divergence.is_finite()
         mark.put_back_settings(states[name] for name in self._objects.optimizers)
         own = replace(own, values=states.pop(KEY), attributes=self.audit.attributes.capture_marked())
         captured = self._complete(states, own)
@@ -188,7 +199,7 @@ class LoopAdapter:
         if saved["seed"] == self._seed:  # a fork with a seed of its own is meant to differ
             restore_rng(own.rng, self.device)
 
-    def _rank_state(self) -> LoopRankState:
+    def _rank_state(self, copy: Copy = copy_leaf) -> LoopRankState:
         return LoopRankState(
             rng=capture_rng(self.device),
             epoch_rng=self._epoch_rng,
@@ -196,7 +207,7 @@ class LoopAdapter:
             eval_mode=self._index.eval_mode(),
             cursor=self.cursor,
             loaders=self.slots.state(),
-            metrics=self._index.capture_metrics(),
+            metrics=self._index.capture_metrics(copy),
             values={},
         )
 

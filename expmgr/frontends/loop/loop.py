@@ -225,7 +225,7 @@ class Loop:
         if self._pass_ended is not None:
             self._between_passes = max(time.monotonic() - self._pass_ended, self._between_passes or 0.0)
         self._pass_ended, self._steps_outside_passes = None, 0
-        self._coordinator.at_boundary()
+        self._coordinator.at_boundary(may_have_scored=True)
 
     def _read_checkpoint(self) -> Tree:
         engine = self._engine

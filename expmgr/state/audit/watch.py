@@ -11,6 +11,7 @@ import torch
 
 from expmgr.state.audit.describe import FEW_ITEMS
 from expmgr.state.audit.walk import Slot
+from expmgr.state.copies import copy_together
 from expmgr.state.randomness import GENERATOR_TYPES
 from expmgr.state.trees import size_of
 
@@ -25,6 +26,7 @@ class Watch:
         self._tables: dict[int, tuple[dict[str, Any], set[str]]] = {}
         self._copies: dict[int, dict[str, Any]] = {}
         self._uncopied: list[tuple[Any, int | None]] = []
+        self._tensors: dict[int, torch.Tensor] = {}  # copies, by the id of the original
         self.originals: dict[int, int] = {}  # the id of each copied value's original
 
     def add(self, table: dict[str, Any], *names: str) -> None:
@@ -32,6 +34,8 @@ class Watch:
 
     def mark(self) -> None:
         self._uncopied, self.originals = [], {}
+        values = (table.get(name) for table, names in self._tables.values() for name in names)
+        self._tensors = copy_together(v for v in values if type(v) is torch.Tensor and size_of(v) <= _COPIED_BYTES)
         self._copies = {
             key: table | {name: self._copy(table[name]) for name in names if name in table}
             for key, (table, names) in self._tables.items()
@@ -73,7 +77,7 @@ class Watch:
             if size_of(value) > _COPIED_BYTES:
                 self._uncopied.append((value, None if value.is_inference() else value._version))
                 return value
-            duplicate = value.detach().clone()
+            duplicate = self._tensors.pop(id(value)) if id(value) in self._tensors else value.detach().clone()
         elif isinstance(value, np.ndarray) and value.nbytes > _COPIED_BYTES:
             self._uncopied.append((value, None))
             return value

@@ -1,0 +1,162 @@
+"""Incremental checkpoints: what has not changed is stored once, in packs. Only a tensor's bytes tell that.
+
+The unit is a tensor's whole memory, as in ``torch.save``, so tied weights and views stay as they were.
+"""
+
+import ctypes
+import itertools
+import os
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import xxhash
+
+from expmgr.checkpoints.files import INCREMENTAL, read_file, write_state
+from expmgr.console import Advance
+from expmgr.runs.manifest import FileDigest, Manifest
+from expmgr.runs.packs import PACKS, pack_name
+from expmgr.state.trees import leaves_by_path, replace_leaves, size_of
+from expmgr.storage import Storage
+
+_LEAST_BYTES = 1 << 10  # below this, the reference takes about as much room
+# Less than this, or than this share of what has changed, is not worth a file that later checkpoints depend on.
+_LEAST_PACK_BYTES, _LEAST_PACK_SHARE = 1 << 16, 0.02
+_BLOCK_BYTES = 16 << 20
+_MOST_THREADS = 8
+
+
+class _Place(NamedTuple):
+    pack: str
+    entry: int
+
+
+@dataclass
+class _Memory:
+    """One allocation, and the tensors that look into it, by their paths."""
+
+    storage: torch.UntypedStorage
+    tensors: dict[tuple[Any, ...], torch.Tensor] = field(default_factory=dict)
+    digest: str = ""
+    place: _Place | None = None
+
+    @property
+    def values(self) -> torch.Tensor:
+        return torch.empty(0, dtype=torch.uint8, device=self.storage.device).set_(self.storage)
+
+
+class _Pack(NamedTuple):
+    file: FileDigest
+    digests: list[str]
+
+
+class PackWriter:
+    """Owns the knowledge of which tensors are stored already. It trusts only packs that it wrote or saw verified."""
+
+    def __init__(self, run: Storage, resumed: Manifest | None, state: Path | None) -> None:
+        """``state`` is the verified copy of ``resumed``."""
+        self._run, self._packs = run, dict[str, _Pack]()
+        self._numbers = itertools.count()  # a save that is tried again must not replace what its first try wrote
+        self._seen: set[str] | None = None  # the digests at the last save
+        if resumed and state and resumed.packs:
+            self._seen = set()
+            for name, file in resumed.packs.items():
+                content = read_file(state.parents[2] / PACKS / name, trust_pickle=False, name=name)
+                self._packs[name] = _Pack(file, content["digests"])
+
+    def write(self, name: str, checkpoint: dict[str, Any], advance: Advance) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Write what packs are needed. Returns what is left for the checkpoint's own file, and its packs' digests."""
+        memories = _memories_of(checkpoint)
+        _digest(memories)
+        self._find_stored(memories)
+        for group in self._new_packs(memories):
+            self._write_pack(pack_name(name, next(self._numbers)), group, advance)
+        self._seen = {memory.digest for memory in memories}
+        shared = {
+            path: (*memory.place, tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
+            for memory in memories
+            if memory.place
+            for path, tensor in memory.tensors.items()
+        }
+        used = {reference[0] for reference in shared.values()}
+        self._packs = {pack: content for pack, content in self._packs.items() if pack in used}
+        own = {INCREMENTAL: replace_leaves(checkpoint, dict.fromkeys(shared)), "shared": shared}
+        return own if shared else checkpoint, {pack: content.file for pack, content in self._packs.items()}
+
+    def _find_stored(self, memories: list[_Memory]) -> None:
+        """An entry serves one memory only, or two that happen to be equal would be one after a resume."""
+        sizes = self._run.files(PACKS) if self._packs else {}
+        self._packs = {name: pack for name, pack in self._packs.items() if sizes.get(name) == pack.file.size}
+        free, in_use = defaultdict[str, list[_Place]](list), Counter[str]()
+        for name, pack in self._packs.items():
+            for entry, digest in enumerate(pack.digests):
+                free[digest].append(_Place(name, entry))
+        for memory in memories:
+            if free[memory.digest]:
+                memory.place = free[memory.digest].pop()
+                in_use[memory.place.pack] += memory.storage.nbytes()
+        # A pack that is mostly out of date is given up, so that a few tensors cannot hold its space for good.
+        worn = {name for name, size in in_use.items() if 2 * size < self._bytes_in(name)}
+        for memory in memories:
+            if memory.place and memory.place.pack in worn:
+                memory.place, self._seen = None, (self._seen or set()) | {memory.digest}
+
+    def _bytes_in(self, pack: str) -> int:
+        return sum(int(digest.partition(":")[0]) for digest in self._packs[pack].digests)
+
+    def _new_packs(self, memories: list[_Memory]) -> Collection[list[_Memory]]:
+        """Of what has held still since the last save. At the first, of all: weights and optimizer state apart."""
+        groups = defaultdict[Any, list[_Memory]](list)
+        changed = 0
+        for memory in (memory for memory in memories if memory.place is None):
+            if self._seen is None or memory.digest in self._seen:
+                groups[next(iter(memory.tensors))[0]].append(memory)
+            else:
+                changed += memory.storage.nbytes()
+        least = max(_LEAST_PACK_BYTES, changed * _LEAST_PACK_SHARE)
+        return [group for group in groups.values() if sum(memory.storage.nbytes() for memory in group) >= least]
+
+    def _write_pack(self, name: str, memories: list[_Memory], advance: Advance) -> None:
+        digests = [memory.digest for memory in memories]
+        content = {"digests": digests, "values": [memory.values for memory in memories]}
+        file = write_state(self._run, f"{PACKS}/{name}", content, size_of(content), advance)
+        self._packs[name] = _Pack(file, digests)
+        for entry, memory in enumerate(memories):
+            memory.place = _Place(name, entry)
+
+
+def _memories_of(checkpoint: Mapping[str, Any]) -> list[_Memory]:
+    found: dict[object, _Memory] = {}
+    for path, leaf in leaves_by_path(checkpoint).items():
+        if _is_plain(leaf) and (storage := leaf.untyped_storage()).nbytes() >= _LEAST_BYTES:
+            found.setdefault((leaf.device, storage.data_ptr(), storage.nbytes()), _Memory(storage)).tensors[path] = leaf
+    return list(found.values())
+
+
+def _is_plain(leaf: Any) -> bool:
+    """Whether its bytes, type and layout are all that there is to it."""
+    if type(leaf) is not torch.Tensor or leaf.layout != torch.strided or not (leaf.is_cpu or leaf.is_cuda):
+        return False
+    marks = (leaf.is_quantized, leaf.is_nested, leaf.requires_grad, leaf.is_conj(), leaf.is_neg(), vars(leaf))
+    return not any(marks)
+
+
+def _digest(memories: list[_Memory]) -> None:
+    """Block by block, so that every core helps with one large tensor, and little is fetched from a GPU at a time."""
+    device = next((memory.storage.device for memory in memories if memory.storage.is_cuda), None)
+    stream = device and torch.cuda.current_stream(device)  # which another thread would not inherit
+
+    def digest_block(block: torch.Tensor) -> bytes:
+        with torch.cuda.stream(stream) if stream else nullcontext():
+            raw = block.cpu()
+        return xxhash.xxh3_128_digest((ctypes.c_char * len(raw)).from_address(raw.data_ptr()))
+
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+        pending = [pool.map(digest_block, memory.values.split(_BLOCK_BYTES)) for memory in memories]
+        for memory, blocks in zip(memories, pending, strict=True):
+            memory.digest = f"{memory.storage.nbytes()}:{xxhash.xxh3_128_hexdigest(b''.join(blocks))}"

@@ -1,0 +1,63 @@
+"""The ranks' agreement, kept off the critical path while steps are short and no rank has anything to say."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from expmgr.lifecycle.group import Group
+
+_LONGEST_SHORT_STEP = 0.25
+_SECONDS_BETWEEN_ROUNDS = 0.1
+_MOST_STRIDE = 8  # which bounds the delay where steps suddenly slow down
+
+
+class Vote(NamedTuple):
+    """One rank's, or with each field at its highest, that of all."""
+
+    verdict: int = 0
+    undelivered: int = False  # has something for rank 0's journal
+    long_window: int = True  # an accumulation window may outlast the grace
+    mark_stride: int = 1
+    haste: int = 0  # 0 asks to agree at every call, and -N at every Nth
+
+
+def stride_for(step_seconds: float) -> int:
+    """How many calls may share one exchange. 0 where a step is long enough to hide a blocking one."""
+    if not 0 < step_seconds <= _LONGEST_SHORT_STEP:
+        return 0
+    return min(max(1, int(_SECONDS_BETWEEN_ROUNDS / step_seconds)), _MOST_STRIDE)
+
+
+class Ballot:
+    """Owns the exchange that is under way. All ranks must make the same calls.
+
+    A vote that is sent ahead is read one round later, and can only make the ranks agree at once from then on. So what
+    they act on is never stale.
+    """
+
+    def __init__(self, group: Group) -> None:
+        self._group, self._standing, self._calls = group, Vote(), 0
+        self._sent: Callable[[], list[int]] | None = None
+
+    @property
+    def delay(self) -> int:
+        """The most calls that pass before all ranks have heard one."""
+        return -2 * self._standing.haste
+
+    def cast(self, vote: Callable[[], Vote], *, at_once: bool) -> Vote:
+        if self._group.size == 1:
+            return vote()
+        self._calls += 1
+        if self._calls < -self._standing.haste and not at_once:
+            return self._standing
+        sent, self._sent, self._calls = self._sent, None, 0
+        if sent:
+            self._stand_on(Vote(*sent()))
+        if self._standing.haste and not at_once:
+            self._sent = self._group.start_all_reduce_max(vote())
+            return self._standing
+        agreed = Vote(*self._group.all_reduce_max(vote()))
+        self._stand_on(agreed)
+        return agreed
+
+    def _stand_on(self, agreed: Vote) -> None:
+        self._standing = agreed._replace(verdict=0, undelivered=False)

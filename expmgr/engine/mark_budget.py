@@ -1,0 +1,34 @@
+"""How often a boundary can be kept within reach, if that may take only a small share of training's time."""
+
+import math
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable
+
+_SHARE = 0.02
+_SHORTEST_STEP = 0.004  # a quicker step gets the budget of this one, which is what a GPU's host sees
+# So many boundaries are marked whatever that costs: it must be measured, and most crashes come early.
+FIRST_BOUNDARIES = 32
+
+
+class MarkBudget:
+    """Owns the cost of the last few marks."""
+
+    def __init__(self, clock: Callable[[], float] = time.thread_time) -> None:
+        self._clock = clock  # not the wall's, which also runs while another process has the core
+        self._costs: deque[float] = deque(maxlen=9)
+        self._boundaries = 0
+        self.seconds = 0.0  # that a mark usually takes
+        self.stride = 1  # this rank can afford one in so many
+
+    def spend(self, mark: Callable[[], None]) -> None:
+        began = self._clock()
+        mark()
+        self._costs.append(self._clock() - began)
+
+    def at_boundary(self, step_seconds: float) -> None:
+        self._boundaries += 1
+        if self._boundaries % FIRST_BOUNDARIES == 0 and self._costs:
+            self.seconds = statistics.median(self._costs)
+            self.stride = max(1, math.ceil(self.seconds / (_SHARE * max(step_seconds, _SHORTEST_STEP))))

@@ -1,0 +1,55 @@
+"""Every rank gets a verified local copy of the state that it starts from, and each machine downloads it once."""
+
+import os
+import socket
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+from expmgr.errors import DamagedCheckpointError, ExpmgrError
+from expmgr.lifecycle.acquire import StartPlan
+from expmgr.lifecycle.claim import open_checkpoint
+from expmgr.lifecycle.group import Group
+from expmgr.runs.forks import open_origin
+from expmgr.runs.spec import RunSpec
+from expmgr.storage.downloads import is_download, linked_download
+
+
+def state_for_rank(spec: RunSpec, plan: StartPlan, group: Group, copies: ExitStack) -> Path:
+    """A collective. ``plan.state`` is rank 0's copy."""
+    assert plan.state
+
+    def fetch() -> Path:
+        if plan.checkpoint is None:
+            return open_origin(str(spec.settings.resume.checkpoint), spec.settings.resume.load, copies)[1]
+        try:
+            return open_checkpoint(spec, plan.checkpoint, copies).state
+        except DamagedCheckpointError as error:
+            raise ExpmgrError(f"Rank {group.rank} fetched {plan.checkpoint.name}, and {error}. Launch again.") from None
+
+    if is_download(plan.state):
+        return _shared(plan.state, fetch, group, copies)
+    if group.is_leader:
+        return plan.state
+    if plan.checkpoint is None:
+        return fetch()
+    # Rank 0 has checked the checkpoint where it lies.
+    assert spec.storage.local_path
+    if not (path := spec.storage.local_path.joinpath(*plan.state.parts[-3:])).exists():
+        raise ExpmgrError(f"Rank {group.rank} cannot see {path}. Choose a run.root that all machines share.")
+    return path
+
+
+def _shared(leaders: Path, fetch: Callable[[], Path], group: Group, copies: ExitStack) -> Path:
+    """Ranks link to the files of their machine's first rank, so each can let go of them in its own time."""
+    hosts = group.all_gather(socket.gethostname())
+    first = hosts.index(hosts[group.rank])
+    own = leaders if group.is_leader else fetch() if group.rank == first else None
+    theirs = group.all_gather(own and os.fspath(own))[first]
+    if own is None:
+        try:
+            own = copies.enter_context(linked_download(Path(str(theirs))))
+        except OSError:  # containers may share a host's name and not its TMPDIR
+            own = fetch()
+    group.all_reduce_max([0])  # no copy goes before all have linked to it
+    return own

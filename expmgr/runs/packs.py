@@ -1,0 +1,30 @@
+"""Files of tensors that several incremental checkpoints share. One stays for as long as a manifest lists it."""
+
+import re
+from collections.abc import Collection
+
+from expmgr.storage import Storage
+
+PACKS = "packs"
+
+# After the checkpoint that wrote it, so that no two attempts ever use one name.
+_NAME = re.compile(r"step-[0-9]{9,}-a([0-9]{4,})(?:-[a-z]+)?\.[0-9]+\.pt")
+
+
+def pack_name(checkpoint: str, number: int) -> str:
+    return f"{checkpoint}.{number}.pt"
+
+
+def is_pack_name(name: str) -> bool:
+    return _NAME.fullmatch(name) is not None
+
+
+def unused_packs(run: Storage, used: Collection[str], last_attempt: int) -> dict[str, int]:
+    """Their sizes by name. Those of later attempts are left out, since their manifests may be still to come."""
+    found = ((_NAME.fullmatch(name), size) for name, size in run.files(PACKS).items() if name not in used)
+    return {match[0]: size for match, size in found if match and int(match[1]) <= last_attempt}
+
+
+def remove_packs(run: Storage, names: Collection[str]) -> None:
+    for name in names:
+        run.delete(f"{PACKS}/{name}")

@@ -1,0 +1,23 @@
+"""Copies of many tensors at the price of a few operations, each of which is a kernel launch on a GPU."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+
+from expmgr.state.trees import copy_leaf
+
+
+def copy_together(tensors: Iterable[torch.Tensor]) -> dict[int, torch.Tensor]:
+    """Each copy by the id of its original. It takes one operation for each kind of tensor."""
+    kinds = defaultdict[object, list[torch.Tensor]](list)
+    copies = {}
+    for key, tensor in {id(tensor): tensor for tensor in tensors}.items():
+        if type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_quantized:
+            kinds[tensor.dtype, tensor.is_cpu].append(tensor)
+        else:
+            copies[key] = copy_leaf(tensor)
+    with torch.no_grad():
+        for alike in kinds.values():
+            copies.update(zip(map(id, alike), torch._foreach_clone(alike), strict=True))
+    return copies

@@ -1,0 +1,72 @@
+"""Work that must not grow with a run's age."""
+
+import pytest
+
+from expmgr.runs.manifest import Manifest
+from expmgr.storage import open_storage
+from expmgr.tracking.projection import Projection
+from tests.helpers.faulty_proxy import faulty_proxy
+from tests.helpers.harness import assert_same_run
+from tests.helpers.mlflow_stores import new_database, shown
+from tests.helpers.scripted_runs import ScriptedRun, expmgr_json, repeat_attempt
+
+
+@pytest.fixture
+def proxy(s3_server):
+    with faulty_proxy(s3_server.port) as proxy:
+        yield proxy
+
+
+def test_a_launch_and_show_do_not_read_old_attempts(bucket_url, proxy, lab, undisturbed):
+    root, through = f"{bucket_url}/runs", {"AWS_ENDPOINT_URL": proxy.endpoint}
+    lab.train(f"run.root={root}", trouble="step:1=SIGTERM", expect=75)
+    run = lab.run(root)
+    repeat_attempt(run.path, 40)
+    lab.train(f"run.root={root}", trouble="step:3=SIGTERM", expect=75)
+    lab.train(f"run.root={root}", trouble="step:5=SIGTERM", expect=75, env=through)
+    assert len(proxy.requests) < 150
+    proxy.requests.clear()
+    report = expmgr_json("show", run.path, **through)
+    assert len(proxy.requests) < 40 and len(report["attempts"]) == 42
+
+    storage = open_storage(run.path)
+    summary = storage.read("summary.json.gz")
+    storage.write("summary.json.gz", summary[:200] + bytes([summary[200] ^ 1]) + summary[201:])
+    assert expmgr_json("show", run.path) == report
+    lab.train(f"run.root={root}", expect=0)
+    assert_same_run(lab.run(root), undisturbed())
+
+
+def test_a_poll_asks_only_for_what_is_new(bucket_url, proxy, tmp_path, monkeypatch):
+    run, uri, counts = ScriptedRun(bucket_url), new_database(tmp_path), []
+    for step in (2, 4, 6):
+        run.launch().train(step).preempt()
+    Projection(run.url, uri).publish()
+    attempt = run.launch(live=True)
+    attempt.writer._closing.set()
+    monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+    projection = Projection(run.url, uri, thorough=False)
+    for saves in (1, 1, 20, 1):
+        for _ in range(saves):
+            attempt.train(attempt.step + 1).save(milestone=True)
+        before = len(proxy.requests)
+        projection.publish()
+        counts.append(len(proxy.requests) - before)
+    assert counts[1] == counts[3]
+    assert all("start-after" in request for request in proxy.requests[before:] if "metrics%2F&" in request + "&")
+    assert not [request for request in proxy.requests if "0001/metrics" in request]
+    assert [step for step, _ in shown(uri, "demo").curve("loss")] == list(range(1, attempt.step + 1))
+    attempt.finish()
+
+
+def test_a_save_does_not_look_at_old_milestones(tmp_path, monkeypatch):
+    run, looks, counts = ScriptedRun(tmp_path), [], []
+    attempt, name = run.launch(), Manifest.name.fget
+    monkeypatch.setattr(Manifest, "name", property(lambda manifest: looks.append(1) or name(manifest)))
+    for step in range(1, 41):
+        looks.clear()
+        attempt.train(step).save(milestone=step % 2 == 0)
+        counts.append(len(looks))
+    attempt.finish()
+    assert counts[-2:] == counts[4:6]
+    assert len(run.open().checkpoints) == 21
