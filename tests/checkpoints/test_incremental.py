@@ -77,7 +77,7 @@ def test_a_change_that_no_counter_sees_is_saved(tmp_path):
 
     run = after_stops(tmp_path / "a", build, ["batch:6", "batch:14"], settings=incremental())
     assert_same_run(run, attempt(tmp_path / "b", build))
-    assert [each.step for each in run.lineage if each.size > FROZEN_BYTES] == [6, 7, 8, 24]
+    assert [each.step for each in run.lineage if each.size > FROZEN_BYTES] == [6, 7, 24]
     assert len(packs(run)) == 1
 
 
