@@ -4,11 +4,21 @@ import math
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from itertools import chain, cycle, islice
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, RandomSampler, SequentialSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    TensorDataset,
+    default_collate,
+)
 
 from expmgr.data.attributes import Attributes
 from expmgr.data.digests import Contents
@@ -226,7 +236,9 @@ class _Fetch(Dataset[Any]):
         seed, indices = task
         if self.searched_by != os.getpid():  # a worker_init_fn may have made new ones
             self.searched_by, self._generators = os.getpid(), owned_generators(self._dataset, self.collate)
-        with seeded(seed, self._generators):
+        # Torch's own code draws nothing as it stacks rows, and swapping the generators costs a fast step 3%.
+        only_stacks = type(self._dataset) in (torch.Tensor, TensorDataset) and self.collate is default_collate
+        with nullcontext() if only_stacks else seeded(seed, self._generators):
             if not self._batched:
                 return self.collate(self._dataset[indices])
             if getattr(self._dataset, "__getitems__", None):

@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-_SHARE = 0.02
+_SHARE = 0.01
 _SHORTEST_STEP = 0.004  # a quicker step gets the budget of this one, which is what a GPU's host sees
 # So many boundaries are marked whatever that costs: it must be measured, and most crashes come early.
 FIRST_BOUNDARIES = 32

@@ -23,6 +23,8 @@ _TAIL_BYTES = 1 << 16
 # After this many lines that tell only the step, one a second is enough to count what a kill has cost.
 _UNTHROTTLED_STEPS = 1000
 
+_to_json = json.JSONEncoder(separators=(",", ":")).encode
+
 
 class Journal:
     def __init__(self, run: Storage, attempt: int) -> None:
@@ -33,17 +35,17 @@ class Journal:
         self.training_seconds = 0.0
 
     def event(self, kind: str, **details: Any) -> None:
-        self._events.append(_encode({"event": kind, "time": time.time(), **details}))
+        self._events.append(f"{_to_json({'event': kind, 'time': time.time(), **details})}\n".encode())
 
     def metrics(self, values: Mapping[str, float], step: int) -> None:
         """``step`` is the logger's x axis, which need not be the optimizer step."""
-        self._metrics.append(_encode(self._progress_line() | {"x": step, "values": values}))
+        self._metrics.append(f'{{{self._progress()},"x":{step},"values":{_to_json(values)}}}\n'.encode())
 
     def progress(self, step: int, training_seconds: float) -> None:
         moved, self.step, self.training_seconds = step != self.step, step, training_seconds
         if moved and (self._progress_lines < _UNTHROTTLED_STEPS or time.monotonic() - self._progress_time >= 1):
             self._progress_lines, self._progress_time = self._progress_lines + 1, time.monotonic()
-            self._metrics.append(_encode(self._progress_line()))
+            self._metrics.append(f"{{{self._progress()}}}\n".encode())
 
     def sync(self) -> None:
         self._metrics.sync()
@@ -53,8 +55,10 @@ class Journal:
         self._metrics.close()
         self._events.close()
 
-    def _progress_line(self) -> Line:
-        return {"time": round(time.time(), 3), "step": self.step, "trained": round(self.training_seconds, 3)}
+    def _progress(self) -> str:
+        """Written out by hand, since the JSON encoder would cost a fast step 1%."""
+        step = "null" if self.step is None else self.step
+        return f'"time":{time.time():.3f},"step":{step},"trained":{self.training_seconds:.3f}'
 
 
 class JournalReader:
@@ -119,7 +123,3 @@ class JournalReader:
         else:  # many small objects in a bucket
             with ThreadPoolExecutor(16) as pool:
                 yield from pool.map(fetch, names)
-
-
-def _encode(line: Line) -> bytes:
-    return json.dumps(line, separators=(",", ":")).encode() + b"\n"

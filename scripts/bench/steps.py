@@ -1,29 +1,34 @@
 """What protection costs a step as short as a GPU's host sees it."""
 
+import logging
+import multiprocessing
 import time
-from functools import partial
+import warnings
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import lightning
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from scripts.bench.subject import QUIET, manager_in, stock_trainer
 from scripts.bench.table import Results
 
 SHAPES = {"plain": {}, "53 BatchNorms and 5 metrics": {"norms": 53, "metrics": 5}, "a 32 MB queue": {"queue": 65536}}
-STEP_SECONDS, WARM_UP, STEPS = 0.004, 70, 170
+SHAPES["a Dataset class without workers"] = {"data": "rows"}
+STEP_SECONDS, WARM_UP, TURN, TURNS = 0.004, 80, 10, 50
+STEPS = WARM_UP + TURN * TURNS + 1
 
 
 class Model(lightning.LightningModule):
     """The BatchNorms are idle, as they are for a host that has handed them to its GPU."""
 
-    def __init__(self, depth: int, norms: int = 0, metrics: int = 1, queue: int = 1) -> None:
+    def __init__(self, clock: "Clock", depth: int, norms: int = 0, metrics: int = 1, queue: int = 1) -> None:
         super().__init__()
         self.layers = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(depth)))
         self.idle = torch.nn.ModuleList(torch.nn.BatchNorm2d(64) for _ in range(norms))
         self.register_buffer("queue", torch.zeros(queue, 128))
-        self.names, self.clock = [f"loss{number}" for number in range(metrics)], Clock()
+        self.names, self.clock = [f"loss{number}" for number in range(metrics)], clock
 
     def forward(self, x: torch.Tensor, index: int) -> torch.Tensor:
         self.clock.tick(index)
@@ -42,27 +47,39 @@ class Model(lightning.LightningModule):
 
 
 class Clock:
-    """The mean, by the wall: a median would hide work that is done only now and then, or in another thread."""
+    """Tells how long each turn of a few steps took by the wall, and waits for the next turn."""
+
+    def __init__(self, referee: Connection) -> None:
+        self._referee, self._began = referee, 0.0
 
     def tick(self, index: int) -> None:
-        if index == WARM_UP:
-            self.began = time.perf_counter()
-        elif index == STEPS - 1:
-            self.seconds = (time.perf_counter() - self.began) / (index - WARM_UP)
+        if index >= WARM_UP and (index - WARM_UP) % TURN == 0:
+            self._referee.send(time.perf_counter() - self._began)
+            self._referee.recv()
+            self._began = time.perf_counter()
 
 
-def _data() -> DataLoader:
-    return DataLoader(torch.ones(64 * STEPS, 256), 64, shuffle=True)
+class Rows(Dataset):
+    """It might draw random numbers, so each batch is loaded under a seed."""
+
+    def __init__(self, rows: torch.Tensor) -> None:
+        self.rows = rows
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        return self.rows[index]
 
 
-def _lightning(model: Model, root: Path | None) -> None:
+def _lightning(model: Model, data: DataLoader, root: Path | None) -> None:
     if root is None:
-        return stock_trainer(max_epochs=1).fit(model, _data())
+        return stock_trainer(max_epochs=1).fit(model, data)
     manager = manager_in(root)
-    return manager.fit(manager.trainer(max_epochs=1, **QUIET), model, _data())
+    return manager.fit(manager.trainer(max_epochs=1, **QUIET), model, data)
 
 
-def _loop(model: Model, root: Path | None) -> None:
+def _loop(model: Model, data: DataLoader, root: Path | None) -> None:
     optimizer = model.configure_optimizers()
 
     def train(batches, step) -> None:
@@ -74,30 +91,51 @@ def _loop(model: Model, root: Path | None) -> None:
             step(**dict.fromkeys(model.names, loss))
 
     if root is None:
-        return train(_data(), lambda **_: None)
+        return train(data, lambda **_: None)
     with manager_in(root).loop(model=model, optimizer=optimizer) as loop:
-        return train(loop.batches(_data()), loop.step)
+        return train(loop.batches(data), loop.step)
 
 
 def run(results: Results, scratch: Path, rounds: int) -> None:
-    """Each figure is a fit under expmgr over the mean of the plain ones before and after it."""
-    threads, roots = torch.get_num_threads(), (scratch / str(number) for number in range(10**6))
-    torch.set_num_threads(1)
-
-    def seconds(front_end, depth: int, shape: dict, root: Path | None = None) -> float:
-        front_end(model := Model(depth, **shape), root)
-        return model.clock.seconds
-
+    roots = (scratch / str(number) for number in range(10**6))
     for name, front_end in {"Lightning": _lightning, "a bare loop": _loop}.items():
-        shallow, deep = (seconds(front_end, depth, {}) for depth in (2, 8))
-        depth, ratios = max(1, round(2 + 6 * (STEP_SECONDS - shallow) / (deep - shallow))), {}
+        depth, ratios = 8, {}
+        for _ in range(2):  # a step's time is not quite in proportion to the depth
+            seconds, _ = _in_turns(front_end, [(depth, {}, None)] * 2)
+            depth = max(1, round(depth * STEP_SECONDS / seconds))
         for label, shape in SHAPES.items():
-            measure = partial(seconds, front_end, depth, shape)
-            plain, samples = [measure()], []
-            for _ in range(3 * rounds):
-                ours = measure(next(roots))
-                plain.append(measure())
-                samples.append(2 * ours / sum(plain[-2:]))
-            ratios[f"expmgr, {label}, on {1000 * sorted(plain)[len(plain) // 2]:.1f} ms"] = samples
+            pairs = [_in_turns(front_end, [(depth, shape, None), (depth, shape, next(roots))]) for _ in range(rounds)]
+            usual = sorted(plain for plain, _ in pairs)[rounds // 2]
+            ratios[f"expmgr, {label}, on {1000 * usual:.1f} ms"] = [ours / plain for plain, ours in pairs]
         results.add(f"A short step against {name}", "times", ratios)
-    torch.set_num_threads(threads)
+
+
+def _in_turns(front_end, jobs: list[tuple[int, dict, Path | None]]) -> list[float]:
+    """Each job's mean step: a median would hide what is done only now and then. Taking turns, all meet one noise."""
+    context, ends, processes = multiprocessing.get_context("forkserver"), [], []
+    context.set_forkserver_preload([__name__])
+    for job in jobs:
+        ours, theirs = context.Pipe()
+        processes.append(context.Process(target=_train, args=(front_end, theirs, *job)))
+        processes[-1].start()
+        theirs.close()
+        ours.recv()
+        ends.append(ours)
+    totals = [0.0] * len(jobs)
+    for _ in range(TURNS):
+        for number, end in enumerate(ends):
+            end.send(None)
+            totals[number] += end.recv()
+    for end, process in zip(ends, processes, strict=True):
+        end.send(None)
+        process.join()
+    return [total / (TURN * TURNS) for total in totals]
+
+
+def _train(front_end, referee: Connection, depth: int, shape: dict, root: Path | None) -> None:
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    rows = torch.ones(64 * STEPS, 256)
+    data = DataLoader(Rows(rows) if shape.pop("data", None) else rows, 64, shuffle=True)
+    front_end(Model(Clock(referee), depth, **shape), data, root)

@@ -20,6 +20,8 @@ class Driver(Callback):
     """Owns a claimed fit's loaders and its progress through a resume. Called by the loops, and as a callback."""
 
     belongs_to_expmgr = True
+    # Lightning passes over a hook that cannot be called. Calling these empty ones would cost a fast step 1%.
+    on_before_zero_grad = on_before_backward = on_after_backward = None  # type: ignore[assignment]
 
     def __init__(self, trainer: Trainer, engine: Engine, data: Any) -> None:
         self._trainer, self.engine, spec, plan = trainer, engine, engine.spec, engine.plan

@@ -61,7 +61,8 @@ def managed_fit(experiment: Experiment, trainer: Trainer, arguments: FitArgument
                 return dict(driver.load())
 
             stack.enter_context(connectors.connected(trainer, start, mask))
-            stack.enter_context(_first_callback(trainer, extended(pl.Callback, KeepSavedConfig)(spec)))
+            if any(is_a(callback, "SaveConfigCallback") for callback in callbacks_of(trainer)):
+                stack.enter_context(_first_callback(trainer, extended(pl.Callback, KeepSavedConfig)(spec)))
             if drilled:
                 stack.enter_context(_first_callback(trainer, drilled))
             journal = stack.enter_context(loggers.journaled(trainer, version=spec.id))
