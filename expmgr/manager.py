@@ -62,12 +62,14 @@ class ExperimentManager:
         """A Lightning ``Trainer`` from the config and these arguments. The plain values among them name the run too."""
         from expmgr.frontends.lightning.building import TrainerBuilder
         from expmgr.frontends.lightning.drilled import confine_loggers
+        from expmgr.frontends.lightning.evaluation import record_results
 
         self._arguments = plain.trainer_arguments(arguments)
         folder = self._experiment.name_run(self._arguments).storage.local_path
         self._builder = TrainerBuilder(self._experiment.config, arguments, str(folder / "files") if folder else None)
         if self._experiment.drill:
             confine_loggers(self._builder.trainer, self._experiment.drill)
+        record_results(self._builder.trainer, self._experiment)
         return self._builder.trainer
 
     def fit(

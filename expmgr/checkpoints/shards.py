@@ -3,6 +3,8 @@
 import io
 import os
 import pickle
+import tempfile
+import warnings
 from collections.abc import Generator
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,6 +24,7 @@ from expmgr.state.trees import size_of
 from expmgr.storage import Storage
 
 REST_FILE = "meta.pt"
+PLACES = "shards"  # in a loop's header: the path of each sharded tensor, with its dtype
 
 _INDEX_FILE = ".metadata"
 _INDEX_CLASSES = ("torch.distributed.checkpoint.metadata", "torch.distributed.checkpoint.filesystem")
@@ -51,6 +54,19 @@ def read_shards(folder: Path, tensors: dict[str, torch.Tensor], group: Group) ->
     """Fill the tensors with this rank's parts, however the saved ones were dealt out."""
     reader = dcp.FileSystemReader(folder)  # type: ignore[attr-defined]
     dcp.load(tensors, storage_reader=reader, process_group=process_group(group))  # type: ignore[attr-defined]
+
+
+def join_shards(folder: Path) -> dict[str, Any]:
+    """Every tensor whole, in this one process."""
+    from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+    with tempfile.TemporaryDirectory(prefix="expmgr-") as scratch, warnings.catch_warnings(action="ignore"):
+        dcp_to_torch_save(folder, f"{scratch}/joined")
+        return dict(torch.load(f"{scratch}/joined", weights_only=False, mmap=True))
+
+
+def dotted(path: tuple[Any, ...]) -> str:
+    return ".".join(map(str, path))
 
 
 def check_index(folder: Path) -> None:

@@ -1,32 +1,73 @@
-"""What ``ls`` and ``show`` print for people."""
+"""What the commands print for people."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from expmgr.cli.output import print_table, say
-from expmgr.reports import wording
+from expmgr.cli.listing import Entry
+from expmgr.cli.output import complain, print_table, say
+from expmgr.console import count
+from expmgr.reports import comparison, wording
+from expmgr.runs.code_diff import DIFF_FILE
 from expmgr.runs.folder import RunFolder
 from expmgr.runs.history import Attempt
 
 _MOST_PRUNED = 8
+_MOST_SETTINGS, _LONGEST_VALUE = 6, 32
+_MOST_LINES = 80
 
 
-def print_runs(runs: Sequence[RunFolder]) -> None:
-    columns = ("NAME", "ID", "STATE", "STEP", "ATTEMPTS", "STEPS LOST", "GOODPUT", "UPDATED")
-    rows = [
-        (
-            run.name,
-            run.id,
-            _outcome(run.attempts[-1]) if run.attempts else run.state,
-            f"{run.step:,}",
-            str(len(run.attempts)),
-            f"{run.steps_lost:,}",
-            f"{run.goodput:.0%}",
-            _ago(time.time() - run.updated),
-        )
-        for run in runs
-    ]
-    print_table(columns, rows, right=columns[3:], spare=("STEPS LOST", "ATTEMPTS", "GOODPUT"))
+def print_runs(entries: Sequence[Entry], settings: Sequence[Mapping[str, Any]], metrics: Sequence[str]) -> None:
+    """Without ``metrics``, those that the runs monitor. ``settings`` are each run's values of the keys that differ."""
+    monitored = list(dict.fromkeys(filter(None, (entry.run.keep.monitor for entry in entries))))
+    rows = []
+    for entry, own in zip(entries, settings, strict=True):
+        run = entry.run
+        row = {"NAME": run.name, "ID": run.id, "STATE": _outcome(run.attempts[-1]) if run.attempts else run.state}
+        row["STEP"] = f"{run.step:,}"
+        for name in metrics or monitored:
+            row[name] = _score(entry.metrics.get(name))
+            row[f"best {name}"] = _score(entry.best if name == run.keep.monitor else None)
+        row |= {
+            "ATTEMPTS": str(len(run.attempts)),
+            "STEPS LOST": f"{run.steps_lost:,}",
+            "GOODPUT": f"{run.goodput:.0%}",
+        }
+        shown = {key: _shortened(wording.setting(value)) for key, value in [*own.items()][:_MOST_SETTINGS]}
+        more = f" and {len(own) - len(shown)} more" * (len(own) > len(shown))
+        rows.append(row | {"UPDATED": _ago(time.time() - run.updated), "SETTINGS": wording.settings(shown) + more})
+    columns = list(rows[0])
+    spare = ("STEPS LOST", "ATTEMPTS", "GOODPUT", "UPDATED")
+    print_table(columns, [list(row.values()) for row in rows], right=columns[3:-1], spare=spare)
+
+
+def print_comparison(first: RunFolder, second: RunFolder) -> None:
+    labels = [f"{run.name}/{run.id}" for run in (first, second)]
+    labels = [first.path, f"{second.path} "] if labels[0] == labels[1] else labels
+    sections = comparison.compare(first, second)
+    for section, differing in sections.items():
+        if differing:
+            show = _score if section == "results" else lambda value: "" if value is None else wording.setting(value)
+            rows = [(key, *(show(value) or "(none)" for value in values)) for key, values in differing.items()]
+            print_table((section.upper(), *labels), rows)
+            say()
+    if same := [section for section, differing in sections.items() if not differing]:
+        say(f"The same in both: {', '.join(same)}.")
+    if "uncommitted changes" in sections["code"]:
+        for label, run in zip(labels, (first, second), strict=True):
+            if lines := comparison.uncommitted_changes(run).expandtabs().splitlines():
+                say(f"\nUncommitted changes of {label}", "bold")
+                say("\n".join(lines[:_MOST_LINES]))
+                if len(lines) > _MOST_LINES:
+                    say(f"and {len(lines) - _MOST_LINES:,} more lines, in its last attempt's {DIFF_FILE}", "dim")
+
+
+def print_removal(run: RunFolder, size: int, forks: Sequence[RunFolder], *, stderr: bool) -> None:
+    tell = complain if stderr else say
+    tell(f"{run.path}: {count(len(run.checkpoints), 'checkpoint')}, {wording.size(size)}. {wording.headline(run)}")
+    for fork in forks:
+        fate = "has checkpoints of its own, and stays" if fork.checkpoints else "has no checkpoint, and needs this run"
+        tell(f"Its fork {fork.name}/{fork.id} {fate}.")
 
 
 def print_run(run: RunFolder) -> None:
@@ -34,8 +75,10 @@ def print_run(run: RunFolder) -> None:
     say(wording.headline(run))
     if run.origin:
         say(wording.fork(run.origin))
-    if discarded := wording.discarded(run):
-        say(discarded, "yellow")
+    for warning in filter(None, (wording.replaced(run), wording.discarded(run))):
+        say(warning, "yellow")
+    for result in wording.results(run):
+        say(result)
     if run.attempts:
         say()
         _print_attempts(run)
@@ -97,6 +140,15 @@ def _print_lineage(run: RunFolder) -> None:
 def _outcome(attempt: Attempt) -> str:
     since = attempt.stalled_since
     return attempt.outcome if since is None else f"stalled {_roughly(time.time() - since)}"
+
+
+def _score(value: Any) -> str:
+    return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def _shortened(text: str) -> str:
+    """The end of a path or of a class's name says most."""
+    return text if len(text) <= _LONGEST_VALUE else "…" + text[1 - _LONGEST_VALUE :]
 
 
 def _ago(seconds: float) -> str:

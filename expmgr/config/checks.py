@@ -10,12 +10,14 @@ from typing import Any, cast
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from expmgr.config.durations import seconds_in
 from expmgr.config.schema import SETTINGS_SECTIONS, TRAINER_DEFAULTS, Settings
 from expmgr.config.tree import flatten
 from expmgr.errors import ConfigError, ConfigErrors
 
 MAX_NAME_BYTES = 200
 
+_A_DURATION = "a number above 0 or a duration, as in 90, 10m or 04:00:00"
 _UNCATCHABLE = {signal.SIGKILL, signal.SIGSTOP}
 # A handler that returns from one of these runs the faulting instruction again, or fires with every loader worker.
 _NOT_NOTICES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGCHLD}
@@ -26,10 +28,13 @@ def parse_settings(config: Mapping[str, Any], found: Iterable[ConfigError] = ())
     typed, mistakes = OmegaConf.structured(Settings), list(found)
     for key, value in _assignments({name: config.get(name) for name in SETTINGS_SECTIONS}, asdict(Settings())):
         try:
-            OmegaConf.update(typed, key, value, merge=False)
+            OmegaConf.update(typed, key, seconds_in(value) if key.endswith("_seconds") else value, merge=False)
         except OmegaConfBaseException as error:
             mistakes.append(explain(error))
     settings = cast(Settings, OmegaConf.to_object(typed))
+    for name, value in vars(settings.preemption).items():
+        if name.endswith("_seconds") and _is_number(value):  # 30 and 30.0 are the same setting
+            setattr(settings.preemption, name, float(value))
     try:
         settings.preemption.signals = [number.name for number in parse_signals(settings.preemption.signals)]
     except ConfigError as error:
@@ -127,7 +132,8 @@ def _check_settings(settings: Settings) -> Iterator[ConfigError | None]:
     yield _require(settings.run.root != "", "run.root", "", "a folder or s3://bucket/prefix")
     choices: list[tuple[str, Any, tuple[Any, ...]]] = [
         ("resume.mode", settings.resume.mode, ("auto", "require", "never")),
-        ("resume.load", settings.resume.load, ("all", "weights")),
+        ("resume.load", settings.resume.load, ("all", "state", "weights")),
+        ("run.test", settings.run.test, (None, "best", "last")),
         ("resume.on_mismatch", settings.resume.on_mismatch, ("warn", "refuse")),
         ("resume.streams", settings.resume.streams, ("auto", "state", "replay")),
         ("preemption.requeue", preemption.requeue, ("auto", True, False)),
@@ -138,24 +144,42 @@ def _check_settings(settings: Settings) -> Iterator[ConfigError | None]:
     for key, value, allowed in choices:
         spelled = ", ".join("null" if choice is None else str(choice).lower() for choice in allowed)
         yield _require(value in allowed, key, value, f"one of {spelled}")
+    for name in ("grace_seconds", "max_seconds", "stall_seconds"):
+        seconds = getattr(preemption, name)
+        valid = seconds is None or (_is_number(seconds) and seconds > 0)
+        yield _require(valid, f"preemption.{name}", seconds, f"{_A_DURATION}, or null")
     for key, amount in (
-        ("preemption.grace_seconds", preemption.grace_seconds),
-        ("preemption.max_seconds", preemption.max_seconds),
-        ("preemption.stall_seconds", preemption.stall_seconds),
         ("checkpoint.every_steps", checkpoint.every_steps),
         ("checkpoint.keep.every_steps", keep.every_steps),
     ):
         yield _require(amount is None or amount > 0, key, amount, "a number above 0, or null")
     seconds = checkpoint.every_seconds
     valid = seconds in ("auto", None) or (_is_number(seconds) and seconds > 0)
-    yield _require(valid, "checkpoint.every_seconds", seconds, "a number above 0, auto or null")
+    yield _require(valid, "checkpoint.every_seconds", seconds, f"{_A_DURATION}, or auto or null")
     yield _require(
         keep.last >= 1, "checkpoint.keep.last", keep.last, "1 or more: the newest checkpoint is the resume point"
     )
     yield _require(keep.best >= 0, "checkpoint.keep.best", keep.best, "0 or more")
     yield _require(preemption.max_restarts >= 0, "preemption.max_restarts", preemption.max_restarts, "0 or more")
-    if settings.resume.load == "weights" and settings.resume.checkpoint is None:
-        yield ConfigError("resume.load", "'weights' needs a checkpoint to take them from. Set resume.checkpoint.")
+    yield _require(settings.mlflow.experiment != "", "mlflow.experiment", "", "a name, or null")
+    yield from _check_combinations(settings)
+
+
+def _check_combinations(settings: Settings) -> Iterator[ConfigError | None]:
+    resume, checkpoint = settings.resume, settings.checkpoint
+    if resume.load in ("weights", "state") and resume.checkpoint is None:
+        yield ConfigError("resume.load", f"{resume.load!r} needs a checkpoint to start from. Set resume.checkpoint.")
+    yield _require(resume.skip_batches >= 0, "resume.skip_batches", resume.skip_batches, "0 or more")
+    if resume.skip_batches > 0 and resume.checkpoint is None:
+        yield ConfigError("resume.skip_batches", "only a fork skips batches. Set resume.checkpoint, as in RUN@1000.")
+    if resume.skip_batches > 0 and not resume.exact:
+        yield ConfigError("resume.skip_batches", "needs the loaders to keep their place. Remove resume.exact=false.")
+    if checkpoint.keep_objects and not resume.trust_pickle:
+        problem = "stores objects that only an unsafe load can read. Set resume.trust_pickle=true as well."
+        yield ConfigError("checkpoint.keep_objects", problem)
+    if settings.run.test == "best" and not (checkpoint.enabled and checkpoint.keep.monitor and checkpoint.keep.best):
+        problem = "'best' needs a best checkpoint to be kept. Set checkpoint.keep.monitor, or use run.test=last."
+        yield ConfigError("run.test", problem)
 
 
 def _is_number(value: Any) -> bool:

@@ -12,8 +12,8 @@ from hydra.types import RunMode
 
 from expmgr.config.secrets import Secrets
 
-# Reaches jobs that a launcher runs in other processes.
-SWEEP_DIGEST = "EXPMGR_SWEEP"
+# These reach jobs that a launcher runs in other processes.
+SWEEP_DIGEST, SWEPT_KEYS = "EXPMGR_SWEEP", "EXPMGR_SWEPT_KEYS"
 
 
 def experiment_choice() -> str | None:
@@ -32,6 +32,15 @@ def sweep_label() -> str | None:
     ):
         return None
     return f"{experiment_choice() or 'sweep'}-{os.environ[SWEEP_DIGEST]}"
+
+
+def swept_values(secrets: Secrets) -> dict[str, str]:
+    """This job's values of the keys that its sweep varies, as they were typed."""
+    if not sweep_label():
+        return {}
+    overrides = (text.lstrip("+").partition("=") for text in secrets.mask_command(HydraConfig.get().overrides.task))
+    values = {key.partition("@")[0]: value for key, _, value in overrides}
+    return {key: values[key] for key in os.environ.get(SWEPT_KEYS, "").split() if key in values}
 
 
 def launch_folder() -> Path:

@@ -2,7 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, is_dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    Duration = float | None
+else:  # Hydra must let "10m" through, which `parse_settings` then turns into seconds
+    Duration = Any
 
 # Lightning's defaults as of 2.6. Ids hash what differs from this table, so an entry must never change.
 HASHED_TRAINER_DEFAULTS: dict[str, Any] = {
@@ -64,6 +69,7 @@ class RunConfig:
     tag: str | None = None
     ignore: list[str] = field(default_factory=list)
     secrets: list[str] = field(default_factory=list)
+    test: str | None = None
 
 
 @dataclass
@@ -71,6 +77,7 @@ class ResumeConfig:
     mode: str = "auto"
     checkpoint: str | None = None
     load: str = "all"
+    skip_batches: int = 0
     allow_resize: bool = False
     trust_pickle: bool = False
     exact: bool = True
@@ -83,11 +90,11 @@ class ResumeConfig:
 class PreemptionConfig:
     enabled: bool = True
     signals: Any = field(default_factory=lambda: ["SIGTERM", "SIGUSR1"])
-    grace_seconds: float | None = None
-    max_seconds: float | None = None
+    grace_seconds: Duration = None
+    max_seconds: Duration = None
     requeue: Any = "auto"
     cloud: str | None = None
-    stall_seconds: float | None = None
+    stall_seconds: Duration = None
     max_restarts: int = 0
 
 
@@ -107,6 +114,7 @@ class CheckpointConfig:
     on_nan: str = "warn"
     background: bool = True
     incremental: bool = False
+    keep_objects: bool = False
     every_steps: int | None = None
     every_seconds: Any = "auto"
     keep: KeepConfig = field(default_factory=KeepConfig)
@@ -116,6 +124,7 @@ class CheckpointConfig:
 class MlflowConfig:
     enabled: bool = True
     tracking_uri: str | None = None
+    experiment: str | None = None  # the run's name
 
 
 @dataclass

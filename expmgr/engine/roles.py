@@ -86,6 +86,9 @@ class Role:
 
     def record_result(self, metrics: Mapping[str, float]) -> None: ...
 
+    def record_in_effect(self, settings: Mapping[str, Any]) -> None:
+        """The values, by the config's keys, that a fork has taken from its source in place of its own."""
+
     def training_ended(self) -> None:
         self.has_ended = True
 
@@ -217,6 +220,9 @@ class Leader(Role):
     def record_result(self, metrics: Mapping[str, float]) -> None:
         self._attempt.journal.event("result", metrics=metrics)
 
+    def record_in_effect(self, settings: Mapping[str, Any]) -> None:
+        self._attempt.journal.event("in_effect", settings=settings)
+
     def training_ended(self) -> None:
         self.has_ended = self._attempt.trained_to_the_end = True
 
@@ -240,7 +246,10 @@ class Leader(Role):
 
     def needs(self, position: Position) -> bool:
         self._writer.wait()
-        return position > (self._writer.newest.position if self._writer.newest else self._first_position)
+        if self._writer.newest:
+            return position > self._writer.newest.position
+        # A fork saves where it starts, and from then on can do without its source.
+        return position >= self._first_position if self._plan.forks else position > self._first_position
 
     def make_way(self, position: Position, seconds_left: float) -> None:
         self._writer.make_way(position, seconds_left)

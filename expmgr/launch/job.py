@@ -13,7 +13,7 @@ from omegaconf import DictConfig
 from expmgr import ExperimentManager
 from expmgr.config import hydra_job, plain
 from expmgr.config.checks import parse_settings, unknown_key
-from expmgr.config.schema import default_config
+from expmgr.config.schema import Settings, default_config
 from expmgr.config.secrets import Secrets
 from expmgr.config.tree import flatten, is_under, sources
 from expmgr.errors import EXIT_FAILED, ConfigError, ExpmgrError
@@ -43,12 +43,32 @@ def _run(config: DictConfig) -> float | None:
             sweeps.refuse_shared_id(manager.path, secrets)
             _quieten_lightning()
             trainer = manager.trainer()
-            parts = None if manager.is_finished(trainer) else _build(config)
+            finished = manager.is_finished(trainer)
+            parts = None if finished and _is_tested(manager, settings) else _build(config)
         if parts:
             with _in_users_code():
-                manager.fit(trainer, parts[0], datamodule=parts[1])
+                _train_and_test(manager, trainer, *parts, settings.run.test)
     monitor = settings.checkpoint.keep.monitor
     return final_metrics(open_folder(manager.path)).get(monitor) if monitor else None
+
+
+def _train_and_test(manager: ExperimentManager, trainer: Any, model: Any, data: Any, weights: str | None) -> None:
+    from expmgr.frontends.lightning.compat import overrides
+
+    if weights and not overrides(model, "test_step"):
+        raise ConfigError("run.test", f"{type(model).__name__} has no test_step. Give it one, or remove run.test.")
+    manager.fit(trainer, model, datamodule=data)
+    if weights:
+        trainer.test(model, datamodule=data, ckpt_path=manager.best_checkpoint if weights == "best" else None)
+
+
+def _is_tested(manager: ExperimentManager, settings: Settings) -> bool:
+    """Or need not be."""
+    if settings.run.test is None:
+        return True
+    run = open_folder(manager.path)
+    step = best.step if settings.run.test == "best" and (best := run.best_checkpoint) else run.step
+    return any((result.stage, result.step) == ("test", step) for result in run.results)
 
 
 def _unused(variables: list[str], unresolved: dict[str, Any]) -> list[ConfigError]:

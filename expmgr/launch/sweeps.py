@@ -10,6 +10,7 @@ from typing import Any
 import xxhash
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
 from hydra.core.utils import JobReturn
 from hydra.experimental.callback import Callback
 from hydra.types import RunMode
@@ -46,7 +47,10 @@ class SweepCallback(Callback):
         masked = secrets.mask_config(swept, {}).items()
         deciding = {key: values for key, values in masked if key == "run.tag" or not is_under(key, operating)}
         os.environ[hydra_job.SWEEP_DIGEST] = xxhash.xxh32_hexdigest(json.dumps(deciding, sort_keys=True).encode())
-        self._stack.callback(os.environ.pop, hydra_job.SWEEP_DIGEST, None)
+        varied = (override.key_or_group for override in _overrides(config) if override.is_sweep_override())
+        os.environ[hydra_job.SWEPT_KEYS] = " ".join(varied)
+        for name in (hydra_job.SWEEP_DIGEST, hydra_job.SWEPT_KEYS):
+            self._stack.callback(os.environ.pop, name, None)
         if secrets.values:
             self._stack.enter_context(scrubbed_logs(secrets))
             # Every sweeper dumps the whole config here, and none can be told not to.
@@ -87,13 +91,17 @@ def refuse_shared_id(run_path: str, secrets: Secrets) -> None:
         )
 
 
-def _swept_values(config: DictConfig) -> dict[str, list[str]]:
+def _overrides(config: DictConfig) -> list[Override]:
     arguments = list(config.hydra.overrides.task)
     with suppress(OmegaConfBaseException):
         arguments += [f"{key}={values}" for key, values in (config.hydra.sweeper.get("params") or {}).items()]
+    return OverridesParser.create().parse_overrides(arguments)
+
+
+def _swept_values(config: DictConfig) -> dict[str, list[str]]:
     return {
         override.key_or_group: sorted(override.sweep_string_iterator())
         if override.is_choice_sweep()
         else [str(override.input_line).partition("=")[2]]
-        for override in OverridesParser.create().parse_overrides(arguments)
+        for override in _overrides(config)
     }

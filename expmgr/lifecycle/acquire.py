@@ -3,22 +3,24 @@
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from expmgr.console import count
-from expmgr.errors import ExpmgrError
+from expmgr.errors import ConfigError, ExpmgrError
 from expmgr.lifecycle import claim, finalize
 from expmgr.platforms.base import Platform
 from expmgr.platforms.monitor import PreemptionMonitor
 from expmgr.platforms.notices import Notice
 from expmgr.runs import history, resolution
 from expmgr.runs.attempt import ActiveAttempt
+from expmgr.runs.code_diff import keep_uncommitted_changes
 from expmgr.runs.folder import RunFolder, find_folder
 from expmgr.runs.forks import open_origin
 from expmgr.runs.history import Attempt
 from expmgr.runs.manifest import Manifest
 from expmgr.runs.records import Origin, Owner
+from expmgr.runs.run_record import amend_run_record
 from expmgr.runs.spec import RunSpec
 
 log = logging.getLogger(__name__)
@@ -35,6 +37,7 @@ class StartPlan:
     state: Path | None = None  # this rank's verified copy of it
     earlier: Sequence[Attempt] = ()
     last_save_seconds: float = 0.0
+    source: str | None = None  # of a fork: where that state lies, which `RUN@latest` alone would not settle
 
 
 def acquire(
@@ -64,6 +67,8 @@ def acquire(
             attempt = ActiveAttempt(spec, record.uid, number, platform.upload_seconds if spec.storage.local_path else 0)
             on_claim(attempt)
             attempt.open(lambda: monitor.inbox.post(Notice("expmgr stop", deliberate=True)))
+            if owner.git_commit:
+                keep_uncommitted_changes(spec.storage, number, spec.secrets, owner.code)
     run = find_folder(spec.storage, run)
     assert run
     if attempt is None:
@@ -72,17 +77,20 @@ def acquire(
     saves = [line for files in run.files for line in history.events(files, "checkpoint")]
     save_seconds = saves[-1]["seconds"] if saves else 0.0
     point, skipped = claim.choose_resume_point(spec, run, attempt, copies)
-    step = point.manifest.step if point else (origin.step if origin and origin.load == "all" else 0)
+    step = point.manifest.step if point else (origin.step if origin and origin.load != "weights" else 0)
     attempt.journal.event("started", step=step, resumed_from=point and point.manifest.name, skipped=skipped)
     with suppress(OSError):  # it is only a help to readers
         run.summarize()
     if point:
         _announce_resume(spec, run, owner, attempt, point.manifest)
         return StartPlan(record.uid, number, point.manifest, False, point.state, earlier, save_seconds)
+    if origin and origin != run.origin:  # nothing was trained from the one before
+        amend_run_record(spec.storage, origin=asdict(origin))
     _announce_start(spec, origin, again=bool(earlier))
     if hint:
         log.warning("%s", hint)
-    return StartPlan(record.uid, number, None, origin is not None, origin_state, earlier, save_seconds)
+    source = origin.path if origin else None
+    return StartPlan(record.uid, number, None, origin is not None, origin_state, earlier, save_seconds, source)
 
 
 def announce_finished(run: RunFolder, code: dict[str, str]) -> None:
@@ -96,10 +104,16 @@ def _open_origin(spec: RunSpec, run: RunFolder | None, copies: ExitStack) -> tup
     resume = spec.settings.resume
     if resume.checkpoint is None or (run and (run.lineage or resolution.is_finished(spec, run))):
         return None, None
-    origin, state = open_origin(resume.checkpoint, resume.load, copies)
-    if run and run.origin and run.origin.digest != origin.digest:
+    first = run.origin if run else None
+    if run and first and first.checkpoint:  # @latest may mean another by now
+        with suppress(ConfigError):
+            origin, state = open_origin(first.path, resume.load, spec.root, copies)
+            if origin.digest == first.digest:
+                return origin, state
+    origin, state = open_origin(resume.checkpoint, resume.load, spec.root, copies)
+    if run and first and first.digest != origin.digest and any(a.last_step != a.first_step for a in run.attempts):
         raise ExpmgrError(
-            f"{origin.path} has changed since run {spec.label} was started from it. "
+            f"{first.path} has changed since run {spec.label} was started from it. "
             "Put the earlier file back, or set run.tag to start a new run from this one."
         )
     return origin, state

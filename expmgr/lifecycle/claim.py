@@ -2,7 +2,6 @@
 
 import logging
 import time
-import uuid
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -33,7 +32,7 @@ class ResumePoint:
 def ensure_run(spec: RunSpec, origin: Origin | None) -> RunRecord:
     """Of several launches at once, one creates the run and the others read what it wrote."""
     # Where only run.json was lost, the checkpoints still know which run they belong to.
-    uid = uid_of_checkpoints(spec.storage) or uuid.uuid4().hex
+    uid = uid_of_checkpoints(spec.storage) or spec.fresh_uid
     with suppress(FileExistsError):
         spec.storage.create(RUN_FILE, encode(RunRecord(spec.name, spec.id, uid, time.time(), spec.identity, origin)))
     if (record := read_run_record(spec.storage)) is None:

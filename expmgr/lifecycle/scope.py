@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TypeVar
 
+from expmgr.config import hydra_job
 from expmgr.console import outlive_output
 from expmgr.errors import Interrupted, Preempted, explained_io_errors
 from expmgr.lifecycle import finalize
@@ -16,6 +17,7 @@ from expmgr.lifecycle.agreement import agree_on_notice, agree_on_plan
 from expmgr.lifecycle.drill_orders import END_NOTICE
 from expmgr.lifecycle.experiment import Experiment
 from expmgr.lifecycle.group import Group
+from expmgr.lifecycle.outputs import Outputs
 from expmgr.platforms.monitor import PreemptionMonitor, remember_peers
 from expmgr.platforms.notices import Notice, NoticeReceived
 from expmgr.runs import provenance
@@ -46,6 +48,8 @@ class AttemptScope:
         self.training = False  # from then on there is work to lose
         self.experiment, self._held, self._group = experiment, held, Group()
         self._copies = held.enter_context(ExitStack())
+        self.outputs = Outputs(self.spec.storage, self.spec.settings.mlflow)
+        held.callback(setattr, self.outputs, "attempt", None)
         self._publisher = Publisher(self.spec.storage.url, self.spec.settings.mlflow.tracking_uri)
 
     @property
@@ -69,6 +73,7 @@ class AttemptScope:
                 started=experiment.started,
                 code=code_digests(parts),
                 sweep=experiment.sweep,
+                swept=hydra_job.swept_values(self.spec.secrets),
                 platform=platform.name,
                 job_id=platform.job_id,
                 world_size=group.size,
@@ -78,7 +83,7 @@ class AttemptScope:
                 return acquire(self.spec, seen, owner, platform, self.monitor, self._claimed, self._copies)
 
         plan = agree_on_plan(self.spec, group, self.monitor, decide, self._copies)
-        self.number = plan.attempt
+        self.number = self.outputs.attempt = plan.attempt
         return plan
 
     def training_begins(self) -> None:
@@ -193,6 +198,7 @@ def attempt_scope(experiment: Experiment, *, world_size: int, local_rank: int) -
         remember_peers()
     with monitor.watching(first_on_machine=local_rank == 0), ExitStack() as held:
         scope = AttemptScope(experiment, monitor, held, alone=alone)
+        held.enter_context(scope.outputs.catching_mlflow_calls())
         held.callback(scope.spec.storage.give_up_at, None)
         try:
             # While nothing could be lost a lone process leaves at once. Ranks must first agree.

@@ -27,6 +27,8 @@ def full_report(run: RunFolder) -> dict[str, Any]:
     latest, best = run.latest_checkpoint, run.best_checkpoint
     return overview(run) | {
         "origin": run.origin and vars(run.origin),
+        "replaced_settings": run.replaced_settings,
+        "results": [vars(result) for result in run.results],
         "attempts": [vars(attempt) for attempt in run.attempts],
         "checkpoints": [vars(checkpoint) for checkpoint in run.checkpoints],
         "lineage": [vars(checkpoint) for checkpoint in run.lineage],

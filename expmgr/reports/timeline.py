@@ -8,7 +8,7 @@ from itertools import pairwise
 from expmgr.runs.history import Attempt, Checkpoint
 
 WIDTH, HEIGHT = 960, 300
-LEFT, RIGHT, TOP, BOTTOM = 64, 948, 34, 270
+LEFT, RIGHT, TOP, BOTTOM = 92, 948, 34, 270
 
 # A night in the queue must not squeeze the attempts into slivers: all waits together get at most this share.
 _WAIT_SHARE = 0.25

@@ -1,6 +1,10 @@
 """A run's history in words, the same in MLflow, on the history page and in the terminal. All of it is plain text."""
 
+import json
+from collections import Counter
+from collections.abc import Mapping
 from datetime import UTC, datetime
+from typing import Any
 
 from expmgr.console import count
 from expmgr.runs.curves import discarded_values
@@ -41,15 +45,46 @@ def scores(metrics: dict[str, float], first: str | None = None, most: int = 3) -
 def headline(run: RunFolder) -> str:
     if not run.attempts:
         return "Not launched yet."
+    step = run.attempts[-1].last_step if run.state == "failed" else None  # where it raised, not where it would resume
     return (
-        f"{run.state.capitalize()} at step {run.step:,}: {count(len(run.attempts), 'attempt')}, "
+        f"{run.state.capitalize()} at step {step or run.step:,}: {count(len(run.attempts), 'attempt')}, "
         f"{count(run.preemptions, 'preemption')}, {count(run.steps_lost, 'step')} lost, goodput {run.goodput:.0%}."
     )
 
 
 def fork(origin: Origin) -> str:
     source = f"{origin.checkpoint} of run {origin.run_name}/{origin.run_id}" if origin.run_id else origin.path
-    return f"Forked from {'the weights of ' if origin.load == 'weights' else ''}{source}."
+    return f"Forked from {f'the {origin.load} of ' * (origin.load != 'all')}{source}."
+
+
+def replaced_settings(run: RunFolder) -> str:
+    asked = run.stored.identity
+    changes = run.replaced_settings.items()
+    return "; ".join(f"{key} is {value}" + f" instead of {asked.get(key)}" * (key in asked) for key, value in changes)
+
+
+def replaced(run: RunFolder) -> str:
+    changes = replaced_settings(run)
+    return changes and f"The source's optimizer settings are in effect: {changes}."
+
+
+def settings(values: Mapping[str, Any]) -> str:
+    """Each key by its last part, where that tells it from the others."""
+    last = Counter(key.rpartition(".")[2] for key in values)
+    named = (
+        (key if last[(short := key.rpartition(".")[2])] > 1 or short == "_target_" else short, values[key])
+        for key in values
+    )
+    return " ".join(f"{name}={setting(value)}" for name, value in named)
+
+
+def setting(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def results(run: RunFolder) -> list[str]:
+    stages = {"test": "Tested", "validate": "Validated"}
+    return [f"{stages.get(r.stage, 'Logged')} at step {r.step:,}: {scores(r.metrics, most=12)}" for r in run.results]
 
 
 def steps(attempt: Attempt) -> str:
@@ -61,7 +96,12 @@ def place(attempt: Attempt) -> str:
 
 
 def reason(checkpoint: Checkpoint) -> str:
-    return checkpoint.reason + ", not exact" * (not checkpoint.exact) + ", not finite" * (not checkpoint.finite)
+    marks = {
+        "incremental": checkpoint.incremental,
+        "not exact": not checkpoint.exact,
+        "not finite": not checkpoint.finite,
+    }
+    return ", ".join([checkpoint.reason, *(mark for mark, holds in marks.items() if holds)])
 
 
 def notice(attempt: Attempt) -> str:

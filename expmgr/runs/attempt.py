@@ -29,7 +29,7 @@ from expmgr.runs.records import (
     read_owner,
 )
 from expmgr.runs.retention import KeepUploaded, rules_for, superseded
-from expmgr.runs.run_record import raise_format
+from expmgr.runs.run_record import amend_run_record
 from expmgr.runs.spec import RunSpec
 from expmgr.storage import Log
 
@@ -93,9 +93,9 @@ class ActiveAttempt:
             self.storage.clear_partial(PACKS)
 
     def allow_packs(self) -> None:
-        """Before the first is written."""
+        """Before the first is written, since an earlier release would misread the run."""
         if not self._has_packs:
-            raise_format(self.storage, FORMAT_WITH_PACKS)
+            amend_run_record(self.storage, format=FORMAT_WITH_PACKS)
             self._has_packs = True
 
     def commit(self, manifest: Manifest, *, seconds: float, trained: float) -> None:

@@ -42,7 +42,7 @@ def code_digests(parts: Iterable[object]) -> dict[str, str]:
     seen, bytes_left = set(pending), _MOST_BYTES
     while pending and len(digests) < _MOST_FILES and bytes_left > 0:
         name = pending.popleft()
-        if _may_matter(name) and (file := _file_of(name)) and _is_users_own(file):
+        if _may_matter(name) and (file := file_of(name)) and _is_users_own(file):
             with suppress(OSError):
                 source = file.read_bytes()
                 digests[name], bytes_left = _digest(source), bytes_left - len(source)
@@ -55,7 +55,7 @@ def code_digests(parts: Iterable[object]) -> dict[str, str]:
 def module_digests(names: Iterable[str]) -> dict[str, str]:
     digests = {}
     for name in sorted(names):
-        if file := _file_of(name):  # else it has no source, as in a notebook
+        if file := file_of(name):  # else it has no source, as in a notebook
             with suppress(OSError):
                 digests[name] = _digest(file.read_bytes())
     return digests
@@ -140,7 +140,7 @@ def _package_of(name: str, file: Path) -> str:
     return name if file.stem == "__init__" else name.rpartition(".")[0]
 
 
-def _file_of(name: str) -> Path | None:
+def file_of(name: str) -> Path | None:
     if name in sys.modules:
         file = _attributes(sys.modules[name]).get("__file__")
         return Path(file) if isinstance(file, str) else None

@@ -1,5 +1,6 @@
 """A run folder, opened for reading."""
 
+import bisect
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property, partial
@@ -26,6 +27,7 @@ from expmgr.runs.records import (
     read_json,
     sound_settings,
 )
+from expmgr.runs.results import Result, distinct_values, read_results
 from expmgr.runs.retention import KeepBest
 from expmgr.runs.run_record import read_run_record, with_confirmed_uid
 from expmgr.storage import Storage, open_storage
@@ -134,7 +136,25 @@ class RunFolder:
             for line in JournalReader(self.storage, files.number, METRICS).read():
                 for name, value in first.admit(files.number, line).items():
                     curves.setdefault(name, []).append(Point(line["x"], value, line["time"], files.number))
+        for name, value, result in distinct_values(self.results):
+            point = Point(result.step, value, result.time, self.files[-1].number if self.files else 0)
+            bisect.insort(curves.setdefault(name, []), point, key=lambda point: point.step)
         return curves
+
+    @cached_property
+    def results(self) -> list[Result]:
+        return read_results(self.storage)
+
+    @property
+    def replaced_settings(self) -> dict[str, Any]:
+        """The values that a fork has taken from its source, by the keys of its config that they replace."""
+        lines = (line for files in reversed(self.files) for line in history.events(files, "in_effect"))
+        return dict(next(lines, {}).get("settings", {}))
+
+    @property
+    def settings_in_effect(self) -> dict[str, Any]:
+        """The keys that decide the result, as last trained with."""
+        return ((self.owner.identity if self.owner else {}) or self.stored.identity) | self.replaced_settings
 
     @cached_property
     def files(self) -> list[AttemptFiles]:

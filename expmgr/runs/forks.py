@@ -10,19 +10,19 @@ from expmgr.console import byte_progress
 from expmgr.errors import ConfigError, DamagedCheckpointError, ExpmgrError
 from expmgr.runs.catalog import CHECKPOINTS, read_manifest
 from expmgr.runs.digests import digest_file, verified_copy
-from expmgr.runs.folder import find_folder
+from expmgr.runs.finding import find_checkpoint
 from expmgr.runs.manifest import MANIFEST_FILE, STATE_FILE, parse_name
 from expmgr.runs.records import Origin
 from expmgr.runs.run_record import read_run_record
-from expmgr.storage import open_storage
+from expmgr.storage import Storage, open_storage
 
 _KEY = "resume.checkpoint"
 
 
-def open_origin(location: str, load: str, copies: ExitStack) -> tuple[Origin, Path]:
+def open_origin(wanted: str, load: str, root: Storage, copies: ExitStack) -> tuple[Origin, Path]:
     """Where the state comes from, and a local copy of it that lasts as long as ``copies``."""
     try:
-        url = open_storage(location).url
+        url = _locate(wanted, root)
     except ExpmgrError as error:
         raise ConfigError(_KEY, str(error)) from None
     folder = posixpath.dirname(url) if posixpath.basename(url) in (STATE_FILE, MANIFEST_FILE) else url
@@ -45,11 +45,16 @@ def open_origin(location: str, load: str, copies: ExitStack) -> tuple[Origin, Pa
     return Origin(folder, load, digest, name, run_id, manifest.run_uid, manifest.name, manifest.step), state
 
 
+def _locate(wanted: str, root: Storage) -> str:
+    """A file or a checkpoint's folder stands for itself. Anything else names a run."""
+    url = open_storage(wanted).url
+    folder, name = posixpath.split(url)
+    if parse_name(name) or name.endswith((".ckpt", MANIFEST_FILE)) or open_storage(folder).size(name) is not None:
+        return url
+    return str(find_checkpoint(wanted, root)[1].path)
+
+
 def _open_plain_file(url: str, load: str, copies: ExitStack) -> tuple[Origin, Path]:
-    if run := find_folder(open_storage(url)):
-        latest = run.latest_checkpoint
-        example = f", such as {latest.path}" if latest else ""
-        raise ConfigError(_KEY, f"{url} is a run, whose newest checkpoint changes. Name one checkpoint{example}.")
     parent, name = open_storage(posixpath.dirname(url)), posixpath.basename(url)
     size = parent.size(name)
     if size is None:

@@ -53,6 +53,8 @@ def identity_of(config: Mapping[str, Any], ignore: Iterable[str] = ()) -> Identi
     if flat.get("resume.checkpoint") is not None:
         identity["resume.checkpoint"] = _starting_point(flat["resume.checkpoint"])
         identity["resume.load"] = flat.get("resume.load", "all")
+        if flat.get("resume.skip_batches"):
+            identity["resume.skip_batches"] = flat["resume.skip_batches"]
     return {key: _canonical(value) for key, value in sorted(without(identity, ignore).items())}
 
 

@@ -52,6 +52,7 @@ _EVENTS = {
     "stalled": _Kind(since=(Time, _REQUIRED), seconds=(Seconds, 0.0)),
     "progressing": _Kind(),
     "error": _Kind(rank=(Count, _REQUIRED), message=(str, _REQUIRED)),
+    "in_effect": _Kind(settings=(dict[str, Any], _REQUIRED)),
     "result": _Kind(metrics=(dict[str, float], {})),
     "ended": _Kind(
         outcome=(Literal["finished", "preempted", "interrupted", "failed", "lost"], _OPTIONAL),

@@ -32,6 +32,7 @@ _SETTINGS_READ = Shape(
     {
         "run.ignore": list[str],
         "mlflow.tracking_uri": str | None,
+        "mlflow.experiment": str | None,
         "checkpoint.keep.last": Annotated[int, Between(1, 2**63)],
         "checkpoint.keep.best": Count,
         "checkpoint.keep.monitor": str | None,
@@ -85,6 +86,7 @@ class Owner:
     settings: dict[str, Any] = field(default_factory=dict)  # by dotted key, all that is not in the identity
     code: dict[str, str] = field(default_factory=dict)  # module name to digest
     sweep: str | None = None
+    swept: dict[str, str] = field(default_factory=dict)  # this job's values of the keys that its sweep varies
 
 
 def attempt_folder(number: int) -> str:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from expmgr.runs.folder import Point, RunFolder, open_folder
 from expmgr.runs.history import Attempt, Checkpoint
+from expmgr.runs.mlflow_link import read_link
 from expmgr.runs.records import Origin
 
 
@@ -67,8 +68,14 @@ class Run:
         """By ``checkpoint.keep.monitor``."""
         return self._folder.best_checkpoint
 
+    @property
+    def mlflow_run_id(self) -> str | None:
+        """Of the store that it was last published to. None for the first seconds of its first attempt."""
+        link = read_link(self._folder.storage)
+        return link.run_id if link else None
+
     def metrics(self) -> dict[str, list[Point]]:
-        """One curve for each metric. Of a step that was trained twice, the first value stands."""
+        """One curve for each metric, test results too. Of a step that was trained twice, the first value stands."""
         return self._folder.metrics()
 
 

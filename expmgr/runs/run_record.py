@@ -32,11 +32,11 @@ def read_run_record(storage: Storage) -> RunRecord | None:
     return record
 
 
-def raise_format(storage: Storage, version: int) -> None:
-    """Before the run gets files that an earlier release would misread. All else in the record stays as it is."""
+def amend_run_record(storage: Storage, **fields: Any) -> None:
+    """For the run's owner. All else in the record stays as it is, also what this release does not know."""
     content = parse_object(storage.read(RUN_FILE)) or {}
-    if content.get("format") != version:
-        storage.write(RUN_FILE, encode(content | {"format": version}))
+    if content | fields != content:
+        storage.write(RUN_FILE, encode(content | fields))
 
 
 def with_confirmed_uid(storage: Storage, record: RunRecord) -> RunRecord:

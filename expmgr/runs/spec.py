@@ -1,5 +1,6 @@
 """What one launch asks for: a checked config, and the run that it names."""
 
+import uuid
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -26,6 +27,8 @@ class RunSpec:
     # What the id is made from. These still have the forms of secret that release 0.1 hashed, so are never stored.
     hashed: Identity = field(repr=False)
     hashed_trainer: dict[str, Any] = field(repr=False)
+    # For the run if it turns out to be new. Loggers that go by the uid are opened before the run is made.
+    fresh_uid: str = field(default_factory=lambda: uuid.uuid4().hex, compare=False)
 
     @classmethod
     def of(

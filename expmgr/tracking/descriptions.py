@@ -1,10 +1,11 @@
 """The Markdown at the top of a run's page in MLflow, and of each attempt's."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from expmgr.console import count
 from expmgr.reports import wording
+from expmgr.reports.family import Family
 from expmgr.runs.folder import RunFolder
 from expmgr.runs.history import Attempt
 from expmgr.tracking.limits import TAG_LENGTH, fit_value
@@ -15,15 +16,40 @@ _COLUMNS = ("Attempt", "Outcome", "Steps", "Lost", "Notice", "Resumed from", "Au
 # Character references, because the UI's renderer honours a backslash before only some of these.
 _MARKUP = re.compile(r"[\\`*_\[\]<>&|~#!:@$]|(?<=www)\.", re.IGNORECASE)
 _LONGEST_TEXT = 300
+_MOST_FORKS = 20
+# Around expmgr's part. A link without a text shows as nothing.
+_OPEN, _CLOSE = "[](#expmgr)", "[](#your-notes-go-below)"
+_OUR_TABLE = "| Attempt&emsp; |"
+_OUR_LINE = re.compile(
+    r"^(\*\*.*\*\* \[Open the timeline\].*|\*\*Error:\*\* .*|\|.*&emsp; \|.*|\|(:--\|){8,}|Forked from .*"
+    r"|A resume was not exact.*|The timeline also has .*"
+    r"|- (Attempt \d+\. |(Error|Not exact|\w+ changed|Warning|Skipped \S+|Differs after the resume)&#58;).*)$\n?",
+    re.MULTILINE,
+)
 
 
-def describe_run(run: RunFolder, page: str, attempt_pages: Mapping[int, str]) -> str:
-    """``page`` is the run's address in the UI. Where a tag cannot hold every attempt, the oldest are left out."""
-    head = [f"**{wording.headline(run)}** [Open the timeline]({page}/artifacts/{HISTORY_PAGE})"]
-    if run.origin:
-        head.append(escape(wording.fork(run.origin)))
-    if discarded := wording.discarded(run):
-        head.append(escape(discarded))
+def with_block(note: str, describe: Callable[[int], str]) -> str:
+    """The description with expmgr's part renewed. What the user has typed around that stays."""
+    before, opened, rest = note.partition(_OPEN)
+    _, closed, after = rest.partition(_CLOSE)
+    if not (opened and closed):  # it is new, release 0.1 wrote it, or the user has deleted a mark
+        bare = note.replace(_OPEN, "").replace(_CLOSE, "")
+        own = (_OUR_LINE.sub("", bare) if _OUR_TABLE in bare else bare).strip()
+        before, after = "", own and f"\n\n{own}"
+    room = TAG_LENGTH - len(f"{before}{_OPEN}\n\n{_CLOSE}{after}")
+    return f"{before}{_OPEN}{fit_value(describe(room), room)}\n\n{_CLOSE}{after}" if room > 0 else note
+
+
+def describe_run(run: RunFolder, page: str, attempt_pages: Mapping[int, str], family: Family, room: int) -> str:
+    """Until it is expanded, the UI shows a few lines and takes clicks only on the first. So the newest leads.
+
+    ``page`` is the run's address in the UI. Where there is no room for every attempt, the oldest are left out.
+    """
+    timeline = f"[Open the timeline]({page}/artifacts/{HISTORY_PAGE})"
+    head = [" ".join([f"**{wording.headline(run)}**", timeline, *_links(run, family)])]
+    if run.state == "failed" and run.attempts[-1].error:
+        head.append(f"**Error:** {escape(run.attempts[-1].error)}")
+    notes = [escape(text) for text in (wording.replaced(run), wording.discarded(run)) if text]
     rows: list[str] = []
     remarks: list[str] = []
 
@@ -31,21 +57,30 @@ def describe_run(run: RunFolder, page: str, attempt_pages: Mapping[int, str]) ->
         left_out = len(run.attempts) - len(rows)
         more = f"The timeline also has {count(left_out, 'earlier attempt')}." if left_out else ""
         table = _table(rows) if rows else ""
-        return "\n\n".join(filter(None, [*head, table, more, "\n".join(remarks)]))
+        return "\n\n".join(filter(None, [*head, table, more, *notes, "\n".join(remarks)]))
 
     for attempt in reversed(run.attempts):
         noted = "; ".join(wording.remarks(attempt))
-        more_rows = [_attempt_row(attempt, attempt_pages[attempt.number]), *rows]
-        more_remarks = [f"- Attempt {attempt.number}. {escape(noted)}", *remarks] if noted else remarks
-        if len(compose(more_rows, more_remarks)) > TAG_LENGTH:
+        more_rows = [*rows, _attempt_row(attempt, attempt_pages[attempt.number])]
+        more_remarks = [*remarks, f"- Attempt {attempt.number}. {escape(noted)}"] if noted else remarks
+        if len(compose(more_rows, more_remarks)) > room:
             break
         rows, remarks = more_rows, more_remarks
     return compose(rows, remarks)
 
 
-def describe_attempt(attempt: Attempt) -> str:
+def describe_attempt(attempt: Attempt, room: int) -> str:
     table = _table([_attempt_row(attempt, None)])
-    return "\n".join([table, "", *(f"- {escape(remark)}" for remark in wording.remarks(attempt))]).rstrip()
+    return "\n".join(["", "", table, "", *(f"- {escape(remark)}" for remark in wording.remarks(attempt))]).rstrip()
+
+
+def _links(run: RunFolder, family: Family) -> Iterator[str]:
+    if run.origin:
+        text = escape(wording.fork(run.origin))
+        yield f"[{text}]({family.source.page})" if family.source else text
+    if forks := family.forks:
+        links = ", ".join(f"[{escape(fork.label)}]({fork.page})" for fork in forks[-_MOST_FORKS:])
+        yield f"Forks: {links}" + f" and {len(forks) - _MOST_FORKS:,} more" * (len(forks) > _MOST_FORKS) + "."
 
 
 def escape(text: str) -> str:

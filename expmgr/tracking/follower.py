@@ -40,7 +40,7 @@ def follow(run_url: str, parent: int, poll_seconds: float) -> NoReturn:
     while True:
         last = finishing.is_set()
         try:
-            projection.publish()
+            projection.publish(wait=last)
         except ExpmgrError as error:
             if os.getppid() == parent:
                 trace = "".join(traceback.format_exception(error.__context__ or error))

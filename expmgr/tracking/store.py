@@ -31,15 +31,27 @@ def resolve_uri(tracking_uri: str | None) -> str:
     return tracking_uri or mlflow.get_tracking_uri()
 
 
+def from_anywhere(tracking_uri: str) -> str:
+    """The same store, for a process in another working folder."""
+    return f"sqlite:///{path}" if (path := database_file(tracking_uri)) and "?" not in tracking_uri else tracking_uri
+
+
+def database_file(tracking_uri: str) -> Path | None:
+    if not tracking_uri.startswith("sqlite"):
+        return None
+    from sqlalchemy import make_url
+
+    url = make_url(tracking_uri)
+    return (
+        Path(url.database).resolve() if url.database and url.database != ":memory:" and "uri" not in url.query else None
+    )
+
+
 def connect(tracking_uri: str) -> "MlflowClient":
     from mlflow import MlflowClient
 
-    if tracking_uri.startswith("sqlite"):
-        from sqlalchemy import make_url
-
-        url = make_url(tracking_uri)
-        if url.database and url.database != ":memory:" and "uri" not in url.query:
-            _ensure_database(Path(url.database).resolve())
+    if path := database_file(tracking_uri):
+        _ensure_database(path)
     return MlflowClient(tracking_uri)
 
 

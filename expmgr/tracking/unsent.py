@@ -5,11 +5,16 @@ from functools import lru_cache
 
 from expmgr.runs.curves import FirstValues
 from expmgr.runs.journal import METRICS, JournalReader
+from expmgr.runs.results import Result, distinct_values
 from expmgr.storage import Storage
 from expmgr.tracking.limits import fit_key
 from expmgr.tracking.views import Sample, milliseconds
 
 _fit_key = lru_cache(maxsize=1 << 16)(fit_key)
+
+
+def result_samples(results: list[Result]) -> list[Sample]:
+    return [Sample(fit_key(name), value, milliseconds(r.time), r.step) for name, value, r in distinct_values(results)]
 
 
 class UnsentMetrics:

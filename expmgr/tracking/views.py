@@ -1,22 +1,26 @@
 """What MLflow should show for a run and for each attempt. The same folder always gives the same view."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from expmgr.reports import wording
+from expmgr.reports.family import Family
 from expmgr.runs import history
 from expmgr.runs.folder import RunFolder
 from expmgr.runs.history import Attempt
 from expmgr.runs.records import Owner
 from expmgr.tracking.descriptions import describe_attempt, describe_run
-from expmgr.tracking.limits import OWN_METRICS, PARAM_LENGTH, TAG_LENGTH, fit_key, fit_value
+from expmgr.tracking.limits import KEY_LENGTH, OWN_METRICS, PARAM_LENGTH, TAG_LENGTH, fit_key, fit_value
 
-UID_TAG, ATTEMPT_TAG = "expmgr.uid", "expmgr.attempt"
+UID_TAG, ATTEMPT_TAG, BRANCH_TAG, GENERATION_TAG = "expmgr.uid", "expmgr.attempt", "expmgr.branch", "expmgr.generation"
+SOURCE_TAG, SOURCE_STEP_TAG, RELATIVES_TAG = "expmgr.source_uid", "expmgr.source_step", "expmgr.relatives"
 
 # FAILED is kept for errors: a run that was only stopped can go on.
 _STATUS = {"new": "SCHEDULED", "running": "RUNNING", "finished": "FINISHED", "failed": "FAILED"}
+_LONGEST_SWEPT = 100
 
 
 class Sample(NamedTuple):
@@ -30,23 +34,42 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True)
 class View:
-    status: str
+    state: str
+    name: str
+    describe: Callable[[int], str]  # in at most so many characters
     end_time: int | None
     params: dict[str, str]
     tags: dict[str, str]
     samples: list[Sample]
+
+    @property
+    def status(self) -> str:
+        return _STATUS.get(self.state, "KILLED")
+
+
+def short_id(run_id: str) -> str:
+    return run_id[:8]
+
+
+def run_name(run: RunFolder, attempt: int | None = None) -> str:
+    """A sweep's job is named for what it varies too, unless the user has given it an id."""
+    if attempt is not None:
+        return f"{run.id} attempt {attempt}"
+    first = run.files[0].owner if run.files else None
+    if not (first and first.swept) or first.settings.get("run.id"):
+        return run.id
+    return f"{fit_value(wording.settings(first.swept), _LONGEST_SWEPT)} · {run.id}"
 
 
 def milliseconds(seconds: float) -> int:
     return round(seconds * 1000)
 
 
-def run_view(run: RunFolder, page: str, attempt_pages: Mapping[int, str], *, totals_from: int) -> View:
+def run_view(run: RunFolder, page: str, attempt_pages: Mapping[int, str], family: Family, *, totals_from: int) -> View:
     """Totals have one sample for each attempt that has ended, from attempt ``totals_from`` on."""
     latest, best, origin = run.latest_checkpoint, run.best_checkpoint, run.origin
     owners = [files.owner for files in reversed(run.files)]
     tags = {
-        "mlflow.note.content": describe_run(run, page, attempt_pages),
         **(_source(run.owner) if run.owner else {}),
         "expmgr.id": run.id,
         "expmgr.state": run.state,
@@ -55,6 +78,10 @@ def run_view(run: RunFolder, page: str, attempt_pages: Mapping[int, str], *, tot
         "expmgr.latest_checkpoint": latest and latest.path,
         "expmgr.best_checkpoint": best and best.path,
         "expmgr.forked_from": origin and origin.path,
+        SOURCE_TAG: origin and origin.run_uid,
+        SOURCE_STEP_TAG: origin and origin.step,
+        RELATIVES_TAG: " ".join(short_id(each.id) for each in filter(None, [family.source, *family.forks])),
+        "expmgr.replaced_settings": wording.replaced_settings(run),
         "expmgr.inexact": "; ".join(dict.fromkeys(reason for attempt in run.attempts for reason in attempt.inexact)),
         "expmgr.discarded_values": wording.discarded_steps(run),
         "expmgr.changed_config": "; ".join(change for attempt in run.attempts for change in attempt.changed_config),
@@ -65,11 +92,18 @@ def run_view(run: RunFolder, page: str, attempt_pages: Mapping[int, str], *, tot
         for name, value in totals.items()
     ]
     ended = run.attempts[-1].ended if run.attempts else None
-    # The identity that the run began with, because a param can never change.
-    return _view(run.state, ended, run.record.identity, tags, samples)
+    describe = partial(describe_run, run, page, attempt_pages, family)
+    return _view(run.state, run_name(run), describe, ended, _params(run), tags, samples)
 
 
-def attempt_view(attempt: Attempt, owner: Owner, parent_id: str) -> View:
+def _params(run: RunFolder) -> dict[str, Any]:
+    """As the run began, since a param can never change. A fork has none until it is known which are replaced."""
+    if run.origin and run.origin.load == "all" and all(attempt.training_started is None for attempt in run.attempts):
+        return {}
+    return run.record.identity | run.replaced_settings
+
+
+def attempt_view(run: RunFolder, attempt: Attempt, owner: Owner, parent_id: str) -> View:
     facts = {
         "outcome": attempt.outcome,
         "host": attempt.host,
@@ -88,22 +122,36 @@ def attempt_view(attempt: Attempt, owner: Owner, parent_id: str) -> View:
         "changed_settings": "; ".join(attempt.changed_settings),
         "changed_code": "; ".join(attempt.changed_code),
     }
-    tags = {"mlflow.parentRunId": parent_id, "mlflow.note.content": describe_attempt(attempt), **_source(owner)}
+    tags = {"mlflow.parentRunId": parent_id, **_source(owner)}
     tags |= {f"expmgr.{name}": value for name, value in facts.items()}
     samples = []
     if attempt.outcome != "running" and (seconds := attempt.notice_to_checkpoint_seconds) is not None:
         samples.append(Sample(f"{OWN_METRICS}notice_to_checkpoint_seconds", seconds, milliseconds(attempt.ended), 0))
     params = owner.settings | {f"versions.{package}": version for package, version in owner.versions.items()}
-    return _view(attempt.outcome, attempt.ended, params, tags, samples)
+    name, describe = run_name(run, attempt.number), partial(describe_attempt, attempt)
+    return _view(attempt.outcome, name, describe, attempt.ended, params, tags, samples)
 
 
 def _source(owner: Owner) -> dict[str, Any]:
-    return {"mlflow.source.name": shlex.join(owner.command), "mlflow.source.git.commit": owner.git_commit}
+    """The UI takes the source for a path, and shows only what follows its last slash. So it gets a look-alike."""
+    command = shlex.join(owner.command)
+    shown = command.replace("/", "\N{DIVISION SLASH}").replace("\\", "\N{SET MINUS}")
+    return {"mlflow.source.name": shown, "expmgr.command": command, "mlflow.source.git.commit": owner.git_commit}
 
 
-def _view(state: str, ended: float | None, params: dict[str, Any], tags: dict[str, Any], samples: list[Sample]) -> View:
+def _view(
+    state: str,
+    name: str,
+    describe: Callable[[int], str],
+    ended: float | None,
+    params: dict[str, Any],
+    tags: dict[str, Any],
+    samples: list[Sample],
+) -> View:
     return View(
-        status=_STATUS.get(state, "KILLED"),
+        state=state,
+        name=fit_value(name, KEY_LENGTH),
+        describe=describe,
         end_time=None if ended is None or state == "running" else milliseconds(ended),
         params={fit_key(key): fit_value(value, PARAM_LENGTH) for key, value in params.items()},
         tags={key: fit_value(value, TAG_LENGTH) for key, value in tags.items() if value not in (None, "")},

@@ -66,12 +66,12 @@ def requests(results: Results, scratch: Path, rounds: int) -> None:
             os.environ.update(through)
             projection = Projection(run.url, new_database(scratch / f"mlflow{segments}"), thorough=False)
             projection.publish()
-            os.environ.update(server.environment)
             polls[f"a journal of {segments} objects"] = samples = []
             for _ in range(rounds):
                 attempt.train(attempt.step + 1).writer.journal.sync()
                 samples.append(counted(projection.publish))
             attempt.finish()
+            os.environ.update(server.environment)
         results.add("S3 requests for a poll of the publisher", "requests", polls)
 
 

@@ -75,7 +75,8 @@ def test_a_change_that_no_counter_sees_is_saved(tmp_path):
     def build():
         return Averaging(ballast=FROZEN_BYTES // 4), {"datamodule": tiny.Data()}
 
-    run = after_stops(tmp_path / "a", build, ["batch:6", "batch:14"], settings=incremental())
+    settings = incremental(background=False)  # or the notice might cut the save of step 6 short
+    run = after_stops(tmp_path / "a", build, ["batch:6", "batch:14"], settings=settings)
     assert_same_run(run, attempt(tmp_path / "b", build))
     assert [each.step for each in run.lineage if each.size > FROZEN_BYTES] == [6, 7, 24]
     assert len(packs(run)) == 1

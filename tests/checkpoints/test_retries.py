@@ -30,7 +30,7 @@ class Saving:
         monkeypatch.setattr(writing, "write_state", self._write_or_fail)
         self.run = ScriptedRun(root, data={"password": SECRET})
         self.attempt = self.run.launch().writer
-        self.writer = writing.CheckpointWriter(self.attempt, None, save_seconds=0.1)
+        self.writer = writing.CheckpointWriter(self.attempt, None, None, save_seconds=0.1)
 
     def save(self, reason, step=1, late=None):
         draft = Manifest(self.run.record.uid, step, 1, reason=reason)

@@ -70,7 +70,7 @@ def test_ls_lists_the_runs_of_a_root(any_root):
     ]
     header, first, _ = expmgr("ls", "--root", any_root).stdout.splitlines()
     assert header.split()[:3] == ["NAME", "ID", "STATE"]
-    assert first.split()[:7] == ["demo", night.id, "finished", "50", "3", "7", "68%"]
+    assert first.split()[:9] == ["demo", night.id, "finished", "50", "0.7", "0.5", "3", "7", "68%"]
 
 
 def test_a_locale_without_unicode_gets_the_same_tables(night, monkeypatch):

@@ -55,7 +55,7 @@ def test_a_mistake(lab, override):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["+exp=lmm"], "exp: there is no lmm.yaml. There are: gpt2, llm."),
+        (["+exp=lmm"], "exp: there is no lmm.yaml. There are: gpt2, llm, lora."),
         ([], "Choose an experiment, such as +exp=llm."),
         (["--config-dir", "nowhere", "+exp=llm"], "--config-dir: there is no folder"),
         (["+exp=llm", "data.path=missing.txt"], "data.path: missing.txt cannot be read"),

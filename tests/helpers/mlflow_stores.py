@@ -119,4 +119,4 @@ def shown(uri: str, experiment_name: str = "demo") -> Shown:
 def artifacts(uri: str, run_id: str) -> dict[str, str]:
     with tempfile.TemporaryDirectory() as folder:
         client_of(uri).download_artifacts(run_id, "", folder)
-        return {path.name: path.read_text() for path in Path(folder).iterdir()}
+        return {str(path.relative_to(folder)): path.read_text() for path in Path(folder).rglob("*") if path.is_file()}

@@ -40,7 +40,12 @@ class Data(lightning.LightningDataModule):
     def val_dataloader(self):
         return DataLoader(Samples(10, seed=1), **self.options)
 
+    def test_dataloader(self):
+        return DataLoader(Samples(10, seed=2).rows, 5)
+
     def on_after_batch_transfer(self, batch, dataloader_idx):
+        if self.trainer.testing:
+            return batch
         if self.trainer.training:
             reached("transfer", self.trainer.fit_loop.total_batch_idx + 1)
         return batch | {"x": batch["x"] + 0.01 * torch.randn_like(batch["x"])}
@@ -94,6 +99,9 @@ class Model(lightning.LightningModule):
         loss = (self(batch["x"]) - batch["y"]).square().mean() + 0.01 * torch.rand(())
         self.log("val_loss", loss, batch_size=len(batch["y"]), sync_dist=True)
 
+    def test_step(self, x):
+        self.log("test_loss", (self(x) - x.sum(1, keepdim=True)).square().mean(), sync_dist=True)
+
     def on_validation_end(self):
         if not self.trainer.sanity_checking:
             reached("val_end", self.batches + 1)
@@ -117,9 +125,9 @@ class ShardedModel(Model):
     """For ``+trainer.strategy={_target_:lightning.pytorch.strategies.ModelParallelStrategy,...}``."""
 
     def configure_model(self):
-        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.fsdp import FSDPModule, fully_shard
 
-        if self.device_mesh:
+        if self.device_mesh and not isinstance(self.layers, FSDPModule):
             fully_shard(self.layers, mesh=self.device_mesh["data_parallel"])
 
 

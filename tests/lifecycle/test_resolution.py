@@ -85,7 +85,7 @@ def test_a_fork_goes_on_exactly_and_outlives_its_source(lab, undisturbed):
 
 def test_a_fork_is_told_whose_learning_rate_applies(lab, undisturbed):
     fork = (f"resume.checkpoint={undisturbed().latest_checkpoint.path}", "model.lr=0.0")
-    assert "learning rate 0.01 instead of 0.0" in lab.train(*fork, "run.root=all", expect=0).output
+    assert "model.lr is 0.01 instead of 0.0" in lab.train(*fork, "run.root=all", expect=0).output
     lab.train(*fork, "resume.load=weights", expect=0)
     assert (lab.run().attempts[0].first_step, lab.run().step) == (0, 12)
     weights = [final_state(run)["state_dict"]["layers.0.weight"] for run in (lab.run(), undisturbed())]

@@ -19,6 +19,7 @@ from expmgr.cli import commands
 from expmgr.errors import ExpmgrError
 from expmgr.lifecycle import claim
 from expmgr.reports import report
+from expmgr.reports.family import Family
 from expmgr.reports.page import history_page
 from expmgr.runs import cadence, history, ownership, resolution
 from expmgr.runs.attempt import ActiveAttempt
@@ -123,11 +124,14 @@ def read_everything(root: Path, run: RunFolder) -> None:
     assert "</html>" in history_page(run) and 0 <= run.goodput <= 1
     assert all(attempt.started <= attempt.ended for attempt in run.attempts)
     numbers = [attempt.number for attempt in run.attempts]
-    views = [run_view(run, "page", dict.fromkeys(numbers, "page"), totals_from=0)]
-    views += [attempt_view(attempt, files.owner, "id") for attempt, files in zip(run.attempts, run.files, strict=True)]
+    views = [run_view(run, "page", dict.fromkeys(numbers, "page"), Family(), totals_from=0)]
+    views += [
+        attempt_view(run, attempt, files.owner, "id") for attempt, files in zip(run.attempts, run.files, strict=True)
+    ]
     samples = [*UnsentMetrics(run.storage).read(numbers, {}), *(sample for view in views for sample in view.samples)]
     assert all(0 <= sample.timestamp < 2**63 and abs(sample.step) <= 2**63 for sample in samples)
     assert all(isinstance(text, str) for view in views for text in (view.tags | view.params).values())
+    assert all(view.describe(8000) for view in views)
     assert all(isinstance(point.step, int) for curve in run.metrics().values() for point in curve)
 
 

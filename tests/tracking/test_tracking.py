@@ -8,6 +8,7 @@ import signal
 import sqlite3
 import sys
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -60,7 +61,7 @@ def test_a_rough_night_is_one_run_with_a_child_for_each_attempt(any_root, uri):
     assert [child.params["preemption.grace_seconds"] for child in (first, third)] == ["null", "60.0"]
     assert third.tags["expmgr.changed_settings"] == "preemption.grace_seconds: (unset) -> 60.0"
     table = parent.description.replace("&emsp;", "")
-    assert f"| [2](<{run.id} attempt 2>) | lost | 20 → 37 | 7 |  | step-000000020-a0001 |" in table
+    assert f"| [2](<{run.id} attempt 2 (lost)>) | lost | 20 → 37 | 7 |  | step-000000020-a0001 |" in table
 
     files = artifacts(uri, parent.id)
     assert files.keys() == {"config.yaml", "history.html", "lineage.json"}
@@ -213,7 +214,7 @@ def test_a_deleted_run_comes_back_and_a_deleted_experiment_is_named(tmp_path, ur
     before = shown(uri)
     client.delete_run(before.id)
     assert projection.publish() != before.id
-    assert shown(uri) == before
+    assert shown(uri) == replace(before, tags=before.tags | {"expmgr.generation": "1"})
 
     client.delete_experiment(before.experiment)
     with pytest.raises(ExpmgrError, match=f"mlflow experiments restore -x {before.experiment}"):
@@ -243,7 +244,7 @@ def test_hostile_text_is_published_as_text(tmp_path, uri):
     parent = shown(uri, run.name)
     assert parent.curve(limits.fit_key(HOSTILE)) == [(1, 1), (2, 2), (3, 3)]
     assert parent.attempts[0].tags["expmgr.host"] == HOSTILE
-    assert parent.attempts[0].tags["mlflow.source.name"].endswith(r"'caf\udce9\x00'")
+    assert parent.attempts[0].tags["expmgr.command"].endswith(r"'caf\udce9\x00'")
     for description in (parent.description, parent.attempts[0].description):
         assert not [markup for markup in ("<img", "<script", "**bold", "[link]", "`", "\n#") if markup in description]
         assert {line.count("|") for line in description.splitlines() if line.startswith("|")} == {10}
@@ -265,8 +266,8 @@ def test_the_description_keeps_the_newest_attempts_that_fit(tmp_path, uri):
     publish(run, uri)
     description = client_of(uri).get_run(shown(uri).id).data.tags["mlflow.note.content"]
     rows = [line for line in description.splitlines() if line.startswith("| [")]
-    assert 0 < len(rows) < 25 and rows[-1].startswith("| [25]") and rows[-1].endswith(" |")
-    assert description.endswith(f"The timeline also has {25 - len(rows)} earlier attempts.")
+    assert 0 < len(rows) < 25 and rows[0].startswith("| [25]") and rows[-1].endswith(" |")
+    assert f"The timeline also has {25 - len(rows)} earlier attempts." in description
 
 
 def test_values_that_are_not_finite_arrive_once(tmp_path, uri):

@@ -1,6 +1,5 @@
 """A Trainer as the engine sees it. Its state is Lightning's checkpoint, and beside that what Lightning leaves out."""
 
-import logging
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
@@ -11,7 +10,7 @@ from expmgr.data.feed import Loaders
 from expmgr.engine.adapter import CapturedState, Tree
 from expmgr.engine.audit import Audit
 from expmgr.engine.core import Engine
-from expmgr.frontends.lightning import hyperparameters, progress
+from expmgr.frontends.lightning import hyperparameters, own_loggers, progress
 from expmgr.frontends.lightning.audited import audited_objects
 from expmgr.frontends.lightning.compat import Trainer, callbacks_of, datamodule_of, is_a, overrides
 from expmgr.lifecycle.group import Group
@@ -22,8 +21,6 @@ from expmgr.state.randomness import capture_rng
 from expmgr.state.rank_state import RankState, maybe_unlike
 from expmgr.state.rollback import CannotRollBackError, Rollback, sample
 from expmgr.state.trees import Copy, copy_leaf, first_unequal_path, map_leaves, paths_off_the_cpu, tensors_in
-
-log = logging.getLogger(__name__)
 
 # Loading copies their tensors to wherever the live ones are.
 _PLACED_BY_TORCH = ("state_dict", "optimizer_states")
@@ -61,7 +58,10 @@ class LightningAdapter:
         self.validation_metrics: set[str] = set()
         self._rollback = Rollback[tuple[LightningRankState, Tree]](self.index)
         self._epoch_rng: Tree = {}
-        self._dropped: set[str] = set()
+        self._keeps_objects = engine.spec.settings.checkpoint.keep_objects
+        if self.group.is_leader and engine.plan.attempt and engine.spec.settings.checkpoint.enabled:
+            for owner in () if self._keeps_objects else (trainer.lightning_module, datamodule_of(trainer)):
+                hyperparameters.warn_of_objects(owner)
         self._hook_state: Tree = {}  # a sample of what the save hooks added at the last ordinary save
         self._hook_state_may_have_moved = self._hook_state_is_marked = False
 
@@ -109,6 +109,7 @@ class LightningAdapter:
         self._hook_state_may_have_moved = not self._hook_state_is_marked
 
     def capture(self) -> CapturedState:
+        own_loggers.flush(self.trainer)
         self.index.refresh()
         checkpoint = self._dump()
         self._hook_state = self._sample_hook_state(checkpoint)
@@ -175,11 +176,7 @@ class LightningAdapter:
     def _dump(self) -> Tree:
         """Lightning's own part."""
         checkpoint = self.trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
-        for key in hyperparameters.KEYS:
-            if key in checkpoint:
-                checkpoint[key] = hyperparameters.plain_hyperparameters(checkpoint[key], self._secrets, self._drop)
-        # In place of OmegaConf's class. Given any string, Lightning loads them as a dict with attribute access.
-        return checkpoint | {key: "AttributeDict" for key in hyperparameters.TYPE_KEYS if key in checkpoint}
+        return checkpoint if self._keeps_objects else hyperparameters.with_plain_values(checkpoint, self._secrets)
 
     def _rank_state(self, copy: Copy = copy_leaf) -> LightningRankState:
         """Copies of all that a batch or a validation can change."""
@@ -221,9 +218,3 @@ class LightningAdapter:
     def _sample_hook_state(self, checkpoint: Tree) -> Tree:
         added = self._added_by_hooks(checkpoint)
         return dict(map_leaves(added, lambda leaf: sample(leaf) if torch.is_tensor(leaf) else copy_leaf(leaf)))
-
-    def _drop(self, name: str) -> None:
-        if name not in self._dropped and self.group.is_leader:
-            self._dropped.add(name)
-            message = "Hyperparameter %r is an object, so checkpoints leave it out. Pass it to load_from_checkpoint."
-            log.info(message, name)

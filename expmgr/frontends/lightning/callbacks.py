@@ -18,7 +18,7 @@ import pytorch_lightning
 from expmgr.config import plain
 from expmgr.config.checks import parse_settings
 from expmgr.errors import ConfigError
-from expmgr.frontends.lightning import drilled, naming, support
+from expmgr.frontends.lightning import drilled, evaluation, naming, support
 from expmgr.frontends.lightning.compat import callbacks_of
 from expmgr.frontends.lightning.fit import FitArguments, is_managed, managed_fit
 from expmgr.lifecycle.experiment import Experiment
@@ -64,6 +64,7 @@ class CheckpointCallback(_ExpmgrCallback):
         on_nan: What follows a save that finds weights which are not finite: ``warn``, or ``stop`` the attempt.
         background: Write periodic checkpoints while training goes on.
         incremental: Store tensors that have not changed once, and not in every checkpoint.
+        keep_objects: Store hyperparameters that are objects. Needs ``resume={"trust_pickle": True}``.
         every_steps: Optimizer steps between saves.
         every_seconds: Seconds between saves, or ``auto`` to choose them from what a save costs.
         keep: Which checkpoints stay: ``last``, ``best``, ``monitor``, ``mode`` and ``every_steps``.
@@ -86,13 +87,14 @@ class CheckpointCallback(_ExpmgrCallback):
         on_nan: Literal["warn", "stop"] = "warn",
         background: bool = True,
         incremental: bool = False,
+        keep_objects: bool = False,
         every_steps: int | None = None,
-        every_seconds: float | Literal["auto"] | None = "auto",
+        every_seconds: float | str | None = "auto",
         keep: Mapping[str, Any] | None = None,
     ) -> None:
         checkpoint: dict[str, Any] = {"enabled": enabled, "on_crash": on_crash, "background": background, "keep": keep}
         checkpoint |= {"every_steps": every_steps, "every_seconds": every_seconds, "on_nan": on_nan}
-        checkpoint |= {"incremental": incremental}
+        checkpoint |= {"incremental": incremental, "keep_objects": keep_objects}
         run = {"name": name, "id": id, "tag": tag, "root": root, "ignore": ignore}
         config = {"seed": seed, "identity": identity or {}, "run": run, "resume": resume, "mlflow": mlflow}
         self._experiment = Experiment(plain.values(config | {"checkpoint": checkpoint}), {})
@@ -115,6 +117,8 @@ class CheckpointCallback(_ExpmgrCallback):
 class PreemptionCallback(_ExpmgrCallback):
     """Turns a signal, a time limit or a cloud's warning into a save, a requeue and exit status 75.
 
+    A time is a number of seconds, or a duration such as ``"10m"`` or ``"04:00:00"``.
+
     Args:
         enabled: False installs no signal handler, and turns off time limits and cloud notices.
         signals: The signals that announce a preemption.
@@ -131,11 +135,11 @@ class PreemptionCallback(_ExpmgrCallback):
         *,
         enabled: bool = True,
         signals: list[str | int] | str | int | None = None,
-        grace_seconds: float | None = None,
-        max_seconds: float | None = None,
+        grace_seconds: float | str | None = None,
+        max_seconds: float | str | None = None,
         requeue: bool | Literal["auto"] = "auto",
         cloud: Literal["aws", "gcp", "azure"] | None = None,
-        stall_seconds: float | None = None,
+        stall_seconds: float | str | None = None,
         max_restarts: int = 0,
     ) -> None:
         section: dict[str, Any] = {"enabled": enabled, "requeue": requeue, "cloud": cloud}
@@ -198,5 +202,6 @@ def _wrap_fit(trainer_class: Any) -> None:
     trainer_class.fit = fit
 
 
-_wrap_fit(lightning.pytorch.Trainer)
-_wrap_fit(pytorch_lightning.Trainer)
+for _trainer_class in (lightning.pytorch.Trainer, pytorch_lightning.Trainer):
+    _wrap_fit(_trainer_class)
+    evaluation.wrap_trainer_class(_trainer_class)

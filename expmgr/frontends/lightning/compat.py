@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
     from lightning.pytorch.callbacks import RichProgressBar
     from lightning.pytorch.loggers.csv_logs import ExperimentWriter
-    from lightning.pytorch.loggers.logger import DummyLogger
+    from lightning.pytorch.loggers.logger import DummyLogger, Logger
     from lightning.pytorch.loops.evaluation_loop import _EvaluationLoop as EvaluationLoop
     from lightning.pytorch.loops.fetchers import _DataFetcher as DataFetcher
     from lightning.pytorch.loops.fit_loop import _FitLoop as FitLoop
@@ -28,12 +28,12 @@ else:
     Callback = LightningDataModule = LightningModule = Trainer = RichProgressBar = ExperimentWriter = object
     DummyLogger = EvaluationLoop = DataFetcher = FitLoop = EpochLoop = CheckpointConnector = object
     ResultMetadata = SignalConnector = object
-    ScriptLauncher = ABC  # `recast` needs a mixin to descend from what the class itself does
+    Logger = ScriptLauncher = ABC  # `recast` needs a mixin to descend from what the class itself does
 
 __all__ = [
     "Callback", "CheckpointConnector", "DataFetcher", "DummyLogger", "EpochLoop", "EvaluationLoop", "ExperimentWriter",
-    "FitLoop", "LightningDataModule", "LightningModule", "ResultMetadata", "RichProgressBar", "ScriptLauncher",
-    "SignalConnector", "Trainer",
+    "FitLoop", "LightningDataModule", "LightningModule", "Logger", "ResultMetadata", "RichProgressBar",
+    "ScriptLauncher", "SignalConnector", "Trainer",
 ]  # fmt: skip
 
 NEW, OLD = "lightning.pytorch", "pytorch_lightning"

@@ -8,6 +8,7 @@ import torch
 from expmgr.data.feed import Loaders
 from expmgr.distributed import ddp
 from expmgr.engine.core import Engine
+from expmgr.engine.forking import Fork
 from expmgr.frontends.lightning import progress, support
 from expmgr.frontends.lightning.adapter import LightningAdapter
 from expmgr.frontends.lightning.audited import subject_of
@@ -33,8 +34,9 @@ class Driver(Callback):
         self._data = data
         self.adapter.audit.refuse_repeat({"model": trainer.lightning_module}, subject_of(trainer, data))
         self._coordinator = engine.coordinator(self.adapter)
+        self.fork = Fork(engine)
         self._restorer = plan.state and Restorer(
-            self.adapter, plan.state, spec.settings.resume, name=engine.state_name, forks=plan.forks
+            self.adapter, plan.state, spec.settings.resume, name=engine.state_name, fork=self.fork
         )
         self.resuming: Stage | None = None  # the stage of a checkpoint that is loaded and not yet gone on from
 

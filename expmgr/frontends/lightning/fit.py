@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from expmgr.engine.core import Engine
 from expmgr.engine.watchdog import watched_attempt
-from expmgr.frontends.lightning import children, connectors, loggers, loops, support
+from expmgr.frontends.lightning import children, connectors, evaluation, loggers, loops, own_loggers, support
 from expmgr.frontends.lightning.compat import Callback, Trainer, callbacks_of, extended, is_a, package_of
 from expmgr.frontends.lightning.drilled import Drilled
 from expmgr.frontends.lightning.driver import Driver
@@ -55,6 +55,8 @@ def managed_fit(experiment: Experiment, trainer: Trainer, arguments: FitArgument
                 driver = stack.enter_context(extended(pl.Callback, Driver)(trainer, engine, data))
                 stack.enter_context(loops.driven(trainer, driver))
                 stack.enter_context(_first_callback(trainer, driver))
+                if engine.plan.earlier:
+                    stack.enter_context(own_loggers.without_repeats(trainer))
                 journal.record = engine.role.record_metrics
                 if drilled:
                     drilled.probe = engine.probe
@@ -65,7 +67,8 @@ def managed_fit(experiment: Experiment, trainer: Trainer, arguments: FitArgument
                 stack.enter_context(_first_callback(trainer, extended(pl.Callback, KeepSavedConfig)(spec)))
             if drilled:
                 stack.enter_context(_first_callback(trainer, drilled))
-            journal = stack.enter_context(loggers.journaled(trainer, version=spec.id))
+            own_loggers.keep_in_one_place(trainer, spec)
+            journal = stack.enter_context(loggers.journaled(trainer, watchdog.scope.outputs))
             for owner in (arguments.model, data if is_a(data, "LightningDataModule") else None):
                 stack.enter_context(loggers.logged_hyperparameters(owner, mask))
             stack.callback(setattr, trainer, "num_sanity_val_steps", trainer.num_sanity_val_steps)
@@ -76,6 +79,7 @@ def managed_fit(experiment: Experiment, trainer: Trainer, arguments: FitArgument
                 if isinstance(error.__context__, KeyboardInterrupt):
                     raise error.__context__ from None
                 raise
+    evaluation.record_results(trainer, experiment, fitted=watchdog.scope.outputs)
 
 
 @contextmanager

@@ -3,8 +3,10 @@
 import argparse
 import dataclasses
 import enum
+import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -13,7 +15,9 @@ import torch
 from omegaconf import ListConfig
 
 from expmgr.config.secrets import MASK, Secrets
-from expmgr.state.trees import first_unequal_path
+from expmgr.state.trees import first_unequal_path, leaves_by_path
+
+log = logging.getLogger(__name__)
 
 TYPE_KEYS = ("hparams_type", "datamodule_hparams_type")
 KEYS = ("hyper_parameters", "datamodule_hyper_parameters")
@@ -23,22 +27,50 @@ class _NotPlainError(Exception):
     pass
 
 
-def plain_hyperparameters(given: Mapping[str, Any], secrets: Secrets, dropped: Callable[[str], None]) -> dict[str, Any]:
+def with_plain_values(checkpoint: dict[str, Any], secrets: Secrets) -> dict[str, Any]:
     """A resume builds the model from its config, so what has no plain form can be left out."""
-    plain = {}
-    for name, value in given.items():
-        try:
-            plain[name] = _plain(value, secrets)
-        except _NotPlainError:
-            dropped(name)
-    return secrets.mask_config(plain, {})
+    plain = {key: _plain_part(checkpoint[key], secrets) for key in KEYS if key in checkpoint}
+    # In place of OmegaConf's class. Given any string, Lightning loads them as a dict with attribute access.
+    return checkpoint | plain | {key: "AttributeDict" for key in TYPE_KEYS if key in checkpoint}
+
+
+def warn_of_objects(owner: Any) -> None:
+    """``load_from_checkpoint`` would build another model without a word, from the constructor's defaults."""
+    given = dict(getattr(owner, "hparams", {}))
+    plain = _plain_part(given, Secrets())
+    left_out = [name for name in given if name not in plain]
+    changed = [name for name in plain if any(map(_loses_its_class, leaves_by_path(given[name]).values()))]
+    parts = [
+        f"{verb} {', '.join(names)}"
+        for verb, names in (("leave out", left_out), ("keep only the plain values of", changed))
+        if names
+    ]
+    if parts:
+        log.warning(
+            "Some hyperparameters of %s are objects, so checkpoints %s. Pass those to load_from_checkpoint, or store "
+            "them with checkpoint.keep_objects=true and resume.trust_pickle=true.",
+            type(owner).__name__,
+            " and ".join(parts),
+        )
 
 
 def without_secrets(given: Any, secrets: Secrets) -> Any:
     """For the user's own loggers and checkpoints: only the values that hold a secret are replaced."""
-    masked = plain_hyperparameters(given, secrets, lambda _: None).items()
+    masked = _plain_part(given, secrets).items()
     changed = {name: value for name, value in masked if first_unequal_path(value, _plain(given[name], None))}
     return dict(given) | changed if changed else given
+
+
+def _plain_part(given: Mapping[str, Any], secrets: Secrets) -> dict[str, Any]:
+    plain = {}
+    for name, value in given.items():
+        with suppress(_NotPlainError):
+            plain[name] = _plain(value, secrets)
+    return secrets.mask_config(plain, {})
+
+
+def _loses_its_class(value: Any) -> bool:
+    return isinstance(value, enum.Enum | argparse.Namespace | partial) or dataclasses.is_dataclass(value)
 
 
 def _plain(value: Any, secrets: Secrets | None) -> Any:

@@ -1,24 +1,50 @@
-"""Training logs to the journal, from which everything else is made. The user's own loggers go on where they were."""
+"""Training logs to the journal, from which everything else is made."""
 
-import csv
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
-from expmgr.frontends.lightning.compat import DummyLogger, ExperimentWriter, Trainer, extended, is_a, package_of
+from expmgr.frontends.lightning.compat import DummyLogger, Trainer, extended, package_of
+from expmgr.frontends.lightning.logged_files import LoggedFiles
+from expmgr.lifecycle.outputs import Outputs
 
 
 class JournalLogger(DummyLogger):
-    """Where it is the only logger, a module's ``self.logger.experiment.add_image(...)`` does nothing."""
+    """Where it is the only logger it is a module's ``self.logger``, and takes figures and files too."""
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, trainer: Trainer, outputs: Outputs) -> None:
         super().__init__()
-        self._folder = folder
+        self._folder, self._outputs = trainer.default_root_dir, outputs
         self.record: Callable[[Mapping[str, float], int | None], None] | None = None  # set once the run is claimed
+        if trainer.is_global_zero:
+            self._experiment = LoggedFiles(outputs, self.log_metrics)  # type: ignore[assignment]
 
     @property
     def save_dir(self) -> str:
         return self._folder
+
+    @property
+    def run_id(self) -> str | None:
+        """As ``MLFlowLogger``'s."""
+        found = self._outputs.locate_in_mlflow()
+        return found and found[1]
+
+    def log_image(self, key: str, images: list[Any], step: int | None = None, **_: Any) -> None:
+        """As ``WandbLogger``'s."""
+        for index, image in enumerate(images):
+            name, files = key + f"-{index}" * (len(images) > 1), self.experiment
+            if isinstance(image, str | Path):
+                files.log_artifact(None, image, key)
+            elif hasattr(image, "savefig"):
+                files.add_figure(name, image, step, close=False)
+            else:
+                files.add_image(name, image, step, dataformats="CHW" if hasattr(image, "detach") else "HWC")
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        if name.startswith("log_"):
+            return lambda *_, **__: self.experiment.refuse(name)
+        return super().__getattr__(name)
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         values = {}
@@ -30,11 +56,9 @@ class JournalLogger(DummyLogger):
 
 
 @contextmanager
-def journaled(trainer: Trainer, version: str) -> Iterator[JournalLogger]:
+def journaled(trainer: Trainer, outputs: Outputs) -> Iterator[JournalLogger]:
     """For the block, add the journal to the trainer's loggers: last, so that ``self.logger`` is still the user's."""
-    for logger in trainer.loggers if trainer.is_global_zero else ():
-        _continue(logger, version)
-    journal = extended(package_of(trainer).loggers.logger.DummyLogger, JournalLogger)(trainer.default_root_dir)
+    journal = extended(package_of(trainer).loggers.logger.DummyLogger, JournalLogger)(trainer, outputs)
     trainer.loggers = [*trainer.loggers, journal]
     try:
         yield journal
@@ -54,19 +78,3 @@ def logged_hyperparameters(owner: Any, change: Callable[[Any], Any]) -> Iterator
     finally:
         if original:
             owner._hparams_initial = original
-
-
-def _continue(logger: Any, version: str) -> None:
-    """Have a file logger write on in the same place, where by itself it starts a new version or wipes the old."""
-    if (is_a(logger, "CSVLogger") or is_a(logger, "TensorBoardLogger")) and logger._version is None:
-        logger._version = version
-    if is_a(logger, "CSVLogger") and logger._experiment is None:
-        writer = extended(package_of(logger).loggers.csv_logs.ExperimentWriter, _ContinuedCsv)
-        logger._experiment = writer(logger.log_dir)
-
-
-class _ContinuedCsv(ExperimentWriter):
-    def _check_log_dir_exists(self) -> None:
-        if self._fs.isfile(self.metrics_file_path):
-            with self._fs.open(self.metrics_file_path, "r", newline="") as file:
-                self.metrics_keys = next(csv.reader(file), [])

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_unflatten
 
 from expmgr.data.feed import BatchFeed, Loaders
 from expmgr.data.source import END
+from expmgr.errors import ConfigError
 from expmgr.frontends.lightning.compat import (
     DataFetcher,
     EpochLoop,
@@ -52,6 +53,11 @@ def switch_off_restart(loop: Any) -> None:
     for inner in vars(loop).values():
         if is_a(inner, "_Loop"):
             switch_off_restart(inner)
+
+
+def move_on(counters: Any, batches: int) -> None:
+    for name, value in vars(counters).items():
+        setattr(counters, name, value + batches)
 
 
 def ask_for_loaders_as_before(trainer: Trainer, train_epoch: float, val_epoch: float) -> None:
@@ -148,6 +154,8 @@ class _DrivenEpochLoop(EpochLoop):
             self.on_advance_end(data_fetcher)
 
     def advance(self, data_fetcher: DataFetcher) -> None:
+        if self.driver.fork.to_skip:
+            self._skip_batches(data_fetcher)
         if isinstance(data_fetcher, _FeedFetcher):
             data_fetcher.feed.next_is_due = True
         if not self.restarting:  # only ever set by a checkpoint that expmgr did not write
@@ -161,6 +169,18 @@ class _DrivenEpochLoop(EpochLoop):
         self.driver.before_validation(window_ended)
         super().on_advance_end(data_fetcher)
         return self.driver.after_validation(window_ended)
+
+    def _skip_batches(self, fetcher: DataFetcher) -> None:
+        if not isinstance(fetcher, _FeedFetcher):
+            raise ConfigError("resume.skip_batches", "training_step takes dataloader_iter. Skip them there instead.")
+        limit = self.trainer.num_training_batches
+        skipped = self.driver.fork.skip(fetcher.feed, limit - self.batch_progress.current.ready)
+        fetcher.fetched += skipped
+        move_on(self.batch_progress.current, skipped)
+        if fetcher.feed.exhausted or self.batch_progress.current.ready >= limit:
+            self.batch_progress.is_last_batch = True
+            self.update_lr_schedulers("epoch", update_plateau_schedulers=False)  # as after an epoch's last batch
+            raise StopIteration
 
     def _broadcast_sigterm_tensor(self) -> None:
         """expmgr's own agreement takes the place of this one."""

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from expmgr.frontends.lightning.compat import ResultMetadata, Trainer, extended, package_of
-from expmgr.frontends.lightning.loops import switch_off_restart
+from expmgr.frontends.lightning.loops import move_on, switch_off_restart
 from expmgr.state.trees import Copy, map_leaves
 
 _SUMS = ("value", "cumulated_batch_size")
@@ -36,7 +36,7 @@ def restore_loop(trainer: Trainer, state: dict[str, Any]) -> None:
 def move_to_batch(trainer: Trainer, batches_done: int) -> None:
     """After a resize, the same share of the epoch is another number of batches."""
     current = trainer.fit_loop.epoch_loop.batch_progress.current
-    current.increment_by(batches_done - current.completed)
+    move_on(current, batches_done - current.completed)
 
 
 def loader_epochs(trainer: Trainer) -> tuple[float, float]:

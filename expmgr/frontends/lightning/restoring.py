@@ -8,12 +8,14 @@ from expmgr.checkpoints import shards
 from expmgr.checkpoints.files import read_state
 from expmgr.config.schema import ResumeConfig
 from expmgr.engine.adapter import KEY
+from expmgr.engine.forking import Fork
 from expmgr.errors import ConfigError, ExpmgrError
-from expmgr.frontends.lightning import connectors, learning_rates, loops, progress
+from expmgr.frontends.lightning import connectors, loops, progress, schedules
 from expmgr.frontends.lightning.adapter import LightningAdapter, LightningRankState
 from expmgr.frontends.lightning.compat import callbacks_of, datamodule_of, is_a, overrides
 from expmgr.runs.manifest import Stage
 from expmgr.state import structure
+from expmgr.state.optimizer_settings import ConfiguredSettings
 from expmgr.state.randomness import restore_rng
 from expmgr.state.trees import back_on_device, copied, to_device
 
@@ -24,17 +26,19 @@ _COPIED_BY_LIGHTNING = ("state_dict", "optimizer_states", "callbacks")
 class Restorer:
     """Owns the saved state while a resume goes through its stages, in the order of the methods here."""
 
-    def __init__(self, adapter: LightningAdapter, path: Path, config: ResumeConfig, *, name: str, forks: bool) -> None:
+    def __init__(self, adapter: LightningAdapter, path: Path, config: ResumeConfig, *, name: str, fork: Fork) -> None:
         self._adapter, self._trainer = adapter, adapter.trainer
-        self._path, self._config, self._name, self._forks = path, config, name, forks
+        self._path, self._config, self._name = path, config, name
+        self._fork, self._forks = fork, fork.load is not None
+        self._saved_schedules: list[int | None] = []
         self._saved: dict[str, Any] = {}
         self._fit_loop: dict[str, Any] = {}
-        self._configured: learning_rates.Configured | None = None
+        self._configured: ConfiguredSettings | None = None
         self.stage: Stage | None = None  # stays None for a file that expmgr did not write, and for weights alone
 
     def load(self) -> dict[str, Any]:
         """The checkpoint for Lightning to restore from."""
-        if self._forks and self._config.load == "weights":
+        if self._fork.load == "weights":
             self._load_weights()
             return {}
         self.note_configuration()  # a sharded model's optimizers are already there, and about to be loaded
@@ -48,12 +52,14 @@ class Restorer:
 
     def note_configuration(self) -> None:
         if self._trainer.optimizers:
-            self._configured = learning_rates.Configured(self._trainer)
+            self._configured = schedules.configured_settings(self._trainer)
 
     def prepare(self) -> None:
         """Once Lightning has restored its part, and before the start hooks run again."""
-        if self._forks and self._configured:
-            self._configured.warn_if_replaced()
+        if self._fork.load == "all" and self._configured:
+            self._fork.keep_loaded_settings(self._configured)
+        if self.stage is None:
+            self._take_new_settings()
         if self.stage is not None:
             self._adapter.audit.note_loading(self._own)
             self._adapter.audit.restore(self._own)  # the loaders and the start hooks may go by these attributes
@@ -86,7 +92,8 @@ class Restorer:
                 callback.load_state_dict(copied(own.callbacks[callback.state_key]))
         adapter.audit.restore(own)
         if (extended := tuple(self._saved["limits"]) != adapter.limits) and self._configured and not self._forks:
-            self._configured.follow_new_schedules()
+            schedules.lengthen(trainer, self._configured)
+        self._take_new_settings()
         adapter.audit.conclude(own, len(self._saved["ranks"]), extended=extended)
         placed = self._place_loaders()
         self._restore_generators()
@@ -108,6 +115,12 @@ class Restorer:
     def _has_same_seed(self) -> bool:
         """A fork with a seed of its own is meant to differ."""
         return bool(self._saved["seed"] == self._adapter.seed)
+
+    def _take_new_settings(self) -> None:
+        if self._fork.load == "state" and self._configured:
+            in_epoch = self.stage is not Stage.FINAL and self._trainer.fit_loop.epoch_loop.batch_idx >= 0
+            steps = schedules.steps_so_far(self._trainer, self._saved_schedules, in_epoch=in_epoch)
+            self._fork.take_new_settings(self._configured, steps)
 
     def _load_again(self, *, always: bool) -> None:
         trainer, index, form = self._trainer, self._adapter.index, self._saved.get("structure", {})
@@ -166,6 +179,9 @@ class Restorer:
             checkpoint["optimizer_states"] = []
         # Nothing small may keep the mapped file, and so its space on disk, alive.
         checkpoint = {k: v if k in _COPIED_BY_LIGHTNING else copied(v) for k, v in checkpoint.items()}
+        if self._fork.load == "state" and "lr_schedulers" in checkpoint:  # the new ones may be of another kind
+            self._saved_schedules = [state.get("last_epoch") for state in checkpoint["lr_schedulers"]]
+            checkpoint["lr_schedulers"] = []
         if KEY in checkpoint:
             checkpoint[KEY]["is_own"] = not self._forks
             checkpoint = back_on_device(checkpoint, checkpoint[KEY].get("on_device", ()), self._adapter.device)

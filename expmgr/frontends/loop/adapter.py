@@ -164,14 +164,15 @@ class LoopAdapter:
         captured = self._complete(states, own)
         return captured._replace(finite=finite)
 
-    def load(self, checkpoint: Tree, source: str) -> LoopRankState:
+    def load(self, checkpoint: Tree, source: str, *, schedules: bool) -> LoopRankState:
         """What the script can see: the objects, the step and ``loop.state``."""
         saved = checkpoint[KEY]
         own = LoopRankState.of_rank(saved, self._group.rank, self.device)
         own.cursor = Cursor(*own.cursor)
         structure.prune_again(self._index, saved["structure"])
         structure.regroup(self._index, list(self._objects.optimizers.values()), saved["structure"])
-        self._objects.load(back_on_device(checkpoint, saved["on_device"], self.device) | own.objects, source)
+        states = back_on_device(checkpoint, saved["on_device"], self.device) | own.objects
+        self._objects.load(states, source, schedules=schedules)
         self.step, self.lengths = saved["step"], dict(saved["lengths"]) | self.lengths
         self.logbook.load(saved["logged"])
         update_in_place(self.values, copied(own.values))

@@ -42,6 +42,10 @@ class Logbook:
         self._latest, self._unread = dict(state), []
 
 
+def as_numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
+    return {name: float(_scalar(name, value)) for name, value in metrics.items()}
+
+
 def _scalar(name: str, value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         value = value.detach()

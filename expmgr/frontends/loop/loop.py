@@ -20,15 +20,17 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from expmgr.data.source import END
 from expmgr.distributed import ddp
-from expmgr.engine.adapter import KEY, Tree
 from expmgr.engine.core import Engine
+from expmgr.engine.forking import Fork
 from expmgr.engine.watchdog import watched_attempt
-from expmgr.errors import ConfigError, ExpmgrError
-from expmgr.frontends.loop.adapter import Cursor, LoopAdapter, LoopRankState
+from expmgr.errors import ExpmgrError
+from expmgr.frontends.loop.adapter import Cursor, LoopAdapter
 from expmgr.frontends.loop.drilled import Drilled
+from expmgr.frontends.loop.logbook import as_numbers
 from expmgr.frontends.loop.objects import StatefulObjects
 from expmgr.frontends.loop.omissions import Omissions
 from expmgr.frontends.loop.passes import Slot, as_the_script_expects
+from expmgr.frontends.loop.restoring import Restorer
 from expmgr.lifecycle.experiment import Experiment
 
 log = logging.getLogger(__name__)
@@ -50,11 +52,13 @@ class Loop:
         self.state, self.batch_index = self._adapter.values, 0
         self._finished = engine.plan.attempt is None
         self._phases, self._calls = itertools.count(), itertools.count()
-        self._in_epoch = False
+        self._in_epoch = self._has_ended = False
         self._open_passes = self._steps_outside_passes = 0
         self._pass_ended: float | None = None
         self._between_passes: float | None = None  # seconds that the code between two passes has taken
-        self._saved = self._load()  # until the script has come back to where that was saved
+        self._fork = Fork(engine)
+        self._restorer = Restorer(objects, self._adapter, engine, self._fork)
+        self._saved = self._restorer.load()  # until the script has come back to where that was saved
         self._done_phases = self._saved.cursor.phase if self._saved else -1
         if self._saved is None or self._saved.cursor.epoch is None or self._finished:  # no iterator leads back there
             self._done_phases += 1
@@ -120,8 +124,16 @@ class Loop:
             log.warning("Steps outside loop.batches are saved only at the end of their epoch, even after a notice.")
 
     def log(self, **metrics: Any) -> None:
-        """Log values without taking a step, such as a validation's. It need only be called on rank 0."""
-        if metrics and not (self._finished or self._saved):
+        """Log values without taking a step, such as a validation's. It need only be called on rank 0.
+
+        After the ``with`` block they are the run's results, and are stored once however often the script is launched.
+        """
+        if self._has_ended:
+            if metrics and self._engine.group.is_leader:
+                outputs = self._engine.scope.outputs
+                outputs.record("script", self.global_step, as_numbers(metrics))
+                outputs.publish_until_exit()
+        elif metrics and not (self._finished or self._saved):
             self._adapter.logbook.add(self.global_step, metrics)
             if self._engine.spec.settings.checkpoint.keep.monitor in metrics:
                 self._coordinator.scored()
@@ -197,6 +209,7 @@ class Loop:
         self._resume()
         feed = slot.open(given, adapter.epoch, resumed=resumed and self._engine.spec.settings.resume.exact)
         slot.trains, first_step = trains, self.global_step
+        skipped = trains and self._fork.skip(feed) > 0
         if trains and not coordinator.has_stepped:
             coordinator.save_if_best()
         while not feed.exhausted:
@@ -216,7 +229,7 @@ class Loop:
             if drilled:
                 drilled.batch_ends()
             slot.trains = slot.trains or self.global_step > first_step
-        slot.trains = resumed or self.global_step > first_step
+        slot.trains = resumed or skipped or self.global_step > first_step
         if slot.trains and coordinator.has_stepped:
             coordinator.before_unwatched_code(self._between_passes)
             self._pass_ended = time.monotonic()
@@ -227,44 +240,17 @@ class Loop:
         self._pass_ended, self._steps_outside_passes = None, 0
         self._coordinator.at_boundary(may_have_scored=True)
 
-    def _read_checkpoint(self) -> Tree:
-        engine = self._engine
-        assert engine.plan.state
-        trust = engine.spec.settings.resume.trust_pickle
-        return self._objects.read(engine.plan.state, engine.group, source=engine.state_name, trust_pickle=trust)
-
-    def _load(self) -> LoopRankState | None:
-        plan, source = self._engine.plan, self._engine.state_name
-        if plan.state is None:
-            return None
-        checkpoint = self._read_checkpoint()
-        if plan.forks and self._engine.spec.settings.resume.load == "weights":
-            self._objects.load(checkpoint, source, only_modules=True)
-            return None
-        if "lengths" not in checkpoint.get(KEY, {}):
-            fix = "Add resume.load=weights." if plan.forks else "Set a tag, so that this loop names a run of its own."
-            raise ConfigError("resume.checkpoint" if plan.forks else "run", f"{source} is not a loop's. {fix}")
-        own = self._adapter.load(checkpoint, source)
-        self._adapter.load_places(checkpoint[KEY], own)
-        self._adapter.cursor = own.cursor
-        return own
-
     def _resume(self, *, astray: bool = False) -> None:
         """The script is back where it was saved, or is ``astray``: it has got past that place without coming to it."""
         if self._saved:
             self._saved = None
             if astray:
                 self._engine.role.inexact("the script did not come back to the loop.batches in which it was saved")
-            self._restore()
+            self._restorer.finish()
         if not (self._finished or self._engine.scope.training):
             self._engine.scope.training_begins()
             self._adapter.training_begins()
             self._coordinator.training_begins()
-
-    def _restore(self) -> None:
-        checkpoint = self._read_checkpoint()
-        own = self._adapter.load(checkpoint, self._engine.state_name)
-        self._adapter.restore(checkpoint[KEY], own, forks=self._engine.plan.forks)
 
     @contextmanager
     def _running(self) -> Iterator[None]:
@@ -282,10 +268,11 @@ class Loop:
                 self._engine.watchdog.conclude(error)  # while the loaders are still open
                 raise
             if self._finished:
-                self._restore()  # the code inside the block has run again
+                self._restorer.finish()  # the code inside the block has run again
             else:
                 self._resume(astray=True)
                 coordinator.training_ended()
+        self._has_ended = True
 
 
 def _warn_of_counters(batches: object) -> None:

@@ -16,8 +16,6 @@ from expmgr.lifecycle.group import Group
 from expmgr.state.modules import drop_state, release_mapped_file
 from expmgr.state.trees import copied, leaves_by_path, replace_leaves
 
-_SHARDS = "shards"
-
 
 class StatefulObjects:
     """Owns the script's objects. Wrappers are taken off, so a checkpoint is the same with DDP, Fabric or neither."""
@@ -33,6 +31,7 @@ class StatefulObjects:
         self.modules = {name: item for name, item in self.all.items() if isinstance(item, torch.nn.Module)}
         self.optimizers = {name: item for name, item in self.all.items() if isinstance(item, torch.optim.Optimizer)}
         self.others = {name: item for name, item in self.all.items() if name not in self.modules | self.optimizers}
+        self.schedulers = {name: item for name, item in self.others.items() if _is_a_schedule(item)}
 
     @property
     def device(self) -> torch.device:
@@ -48,11 +47,12 @@ class StatefulObjects:
                 states[name] = item.state_dict()
         return states
 
-    def load(self, checkpoint: Tree, source: str, *, only_modules: bool = False) -> None:
+    def load(self, checkpoint: Tree, source: str, *, only_modules: bool = False, schedules: bool = True) -> None:
         if only_modules and len(self.modules) == 1 and "state_dict" in checkpoint:  # one of Lightning's
             checkpoint = dict.fromkeys(self.modules, checkpoint["state_dict"])
         drop_state(() if only_modules else self.optimizers.values())
-        for name, item in (self.modules if only_modules else self.modules | self.optimizers | self.others).items():
+        others = {name: item for name, item in self.others.items() if schedules or name not in self.schedulers}
+        for name, item in (self.modules if only_modules else self.modules | self.optimizers | others).items():
             if name not in checkpoint:
                 held = ", ".join(key for key in checkpoint if key != KEY)
                 raise ExpmgrError(f"{source} holds no {name!r}, only {held}. Give loop() the names that it had then.")
@@ -72,15 +72,15 @@ class StatefulObjects:
         if not trust_pickle:
             shards.check_index(path)
         rest = read_state(path / shards.REST_FILE, trust_pickle=trust_pickle, name=source)
-        if _SHARDS not in rest.get(KEY, {}):
+        if shards.PLACES not in rest.get(KEY, {}):
             raise ExpmgrError(f"{source} was sharded by Lightning. Load it with ModelParallelStrategy.")
         live = leaves_by_path({name: item.state_dict() for name, item in (self.modules | self.others).items()})
         tensors = {
             key: torch.empty_like(self._laid_out_like(key, live, source), dtype=dtype, requires_grad=False)
-            for key, dtype in rest[KEY][_SHARDS].items()
+            for key, dtype in rest[KEY][shards.PLACES].items()
             if key[0] in self.all
         }
-        shards.read_shards(path, {_dotted(key): tensor for key, tensor in tensors.items()}, group)
+        shards.read_shards(path, {shards.dotted(key): tensor for key, tensor in tensors.items()}, group)
         return dict(replace_leaves(rest, tensors))
 
     def _laid_out_like(self, key: tuple[Any, ...], live: Mapping[tuple[Any, ...], Any], source: str) -> torch.Tensor:
@@ -91,7 +91,9 @@ class StatefulObjects:
         else:
             like = live.get(key)
         if not isinstance(like, torch.Tensor):
-            raise ExpmgrError(f"{source} holds {_dotted(key)}, which the script's objects lack. Build them as before.")
+            raise ExpmgrError(
+                f"{source} holds {shards.dotted(key)}, which the script's objects lack. Build them as before."
+            )
         return like
 
 
@@ -101,12 +103,12 @@ def split_shards(checkpoint: Tree) -> tuple[Tree, Tree] | None:
     if not sharded:
         return None
     rest = replace_leaves(checkpoint, dict.fromkeys(sharded))
-    rest[KEY] = rest[KEY] | {_SHARDS: {key: tensor.dtype for key, tensor in sharded.items()}}
-    return {_dotted(key): tensor for key, tensor in sharded.items()}, rest
+    rest[KEY] = rest[KEY] | {shards.PLACES: {key: tensor.dtype for key, tensor in sharded.items()}}
+    return {shards.dotted(key): tensor for key, tensor in sharded.items()}, rest
 
 
-def _dotted(key: tuple[Any, ...]) -> str:
-    return ".".join(map(str, key))
+def _is_a_schedule(item: Any) -> bool:
+    return isinstance(getattr(item, "optimizer", None), torch.optim.Optimizer) and hasattr(item, "step")
 
 
 def _unwrapped(item: Any) -> Any:

@@ -1,20 +1,18 @@
 """From what was typed to the runs that it means."""
 
+import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from expmgr.errors import ExpmgrError
-from expmgr.platforms import detect_platform
 from expmgr.runs.folder import RunFolder, find_folder, open_folder, run_folders
+from expmgr.runs.history import Checkpoint
 from expmgr.runs.records import RUN_FILE
 from expmgr.storage import Storage, open_storage
 
 _BUCKET_READERS = 16
 _MOST_LISTED = 10
-
-
-def open_root(root: str | None) -> Storage:
-    return open_storage(root or detect_platform().default_root)
+_SELECTOR = re.compile(r"(.+)@(best|latest|[0-9][0-9_,]{0,20})", re.DOTALL)
 
 
 def find(wanted: str, root: Storage) -> RunFolder:
@@ -40,6 +38,36 @@ def find(wanted: str, root: Storage) -> RunFolder:
         listed = ", ".join(matches[:_MOST_LISTED]) + (", ..." if len(matches) > _MOST_LISTED else "")
         raise ExpmgrError(f"{wanted!r} matches {len(matches)} runs. Name one of them: {listed}")
     return open_folder(root.child(matches[0]).url)
+
+
+def find_checkpoint(wanted: str, root: Storage) -> tuple[RunFolder, Checkpoint]:
+    """``wanted`` is ``RUN``, ``RUN@latest``, ``RUN@best`` or ``RUN@STEP``."""
+    selected = _SELECTOR.fullmatch(wanted)
+    name, which = selected.groups() if selected else (wanted, "latest")
+    try:
+        run = find(name, root)
+    except ExpmgrError as error:
+        if "@" in name and not selected:
+            raise ExpmgrError(f"{error} After an @ comes best, latest or a step.") from None
+        raise
+    label, kept = f"{run.name}/{run.id}", run.checkpoints
+    if not kept:
+        raise ExpmgrError(f"Run {label} has no checkpoint. `expmgr show {label}` tells its history.")
+    if which == "latest":
+        return run, kept[-1]
+    if which == "best":
+        if best := run.best_checkpoint:
+            return run, best
+        why = f"none has a value for {run.keep.monitor!r}" if run.keep.monitor else "it has no checkpoint.keep.monitor"
+        raise ExpmgrError(f"Run {label} has no best checkpoint, because {why}. Name a step, or @latest.")
+    step = int(re.sub("[_,]", "", which))
+    if at_step := [checkpoint for checkpoint in kept if checkpoint.step == step]:
+        return run, at_step[-1]
+    nearest = sorted(sorted({each.step for each in kept}, key=lambda other: abs(other - step))[:_MOST_LISTED])
+    raise ExpmgrError(
+        f"Run {label} keeps no checkpoint of step {step}. The nearest are of steps {', '.join(map(str, nearest))}. "
+        "checkpoint.keep.every_steps keeps more."
+    )
 
 
 def all_runs(root: Storage) -> Iterator[RunFolder | ExpmgrError]:

@@ -1,0 +1,45 @@
+"""``expmgr export``: where the file may go, and the way to it from a checkpoint in any storage."""
+
+import os
+import sys
+from pathlib import Path
+
+from expmgr.errors import DamagedCheckpointError, ExpmgrError
+from expmgr.runs.catalog import CHECKPOINTS, read_manifest
+from expmgr.runs.digests import verified_copy
+from expmgr.runs.folder import RunFolder
+from expmgr.runs.history import Checkpoint
+from expmgr.runs.manifest import STATE_FILE
+
+
+def target_file(given: Path, run: RunFolder, *, force: bool) -> Path:
+    file = given.expanduser().resolve()
+    if given.parts and given.parts[0].endswith(":"):
+        raise ExpmgrError("An export is written to this machine. Name a local file, and upload that.")
+    if file.is_dir():
+        raise ExpmgrError(f"{given} is a folder. Name a file, such as model.ckpt or model.safetensors.")
+    if run.storage.local_path and file.is_relative_to((run.storage.local_path / CHECKPOINTS).resolve()):
+        raise ExpmgrError(f"{given} is among the run's own checkpoints. Name a file elsewhere.")
+    if file.exists() and not force:
+        raise ExpmgrError(f"{given} exists. Name another file, or pass --force to replace it.")
+    return file
+
+
+def write(run: RunFolder, checkpoint: Checkpoint, file: Path, *, trust_pickle: bool) -> None:
+    from expmgr.checkpoints.export import export, read_whole
+
+    if trust_pickle:  # the objects' classes are found as `python -m` would find them
+        sys.path.insert(0, os.getcwd())
+    folder = run.storage.child(f"{CHECKPOINTS}/{checkpoint.name}")
+    try:
+        with verified_copy(folder, read_manifest(folder)) as copy:
+            export(read_whole(copy / STATE_FILE, trust_pickle=trust_pickle, name=checkpoint.name), file)
+    except DamagedCheckpointError as error:
+        raise ExpmgrError(
+            f"{checkpoint.name} is damaged: {error}. `expmgr verify {run.id}` lists the good ones."
+        ) from None
+    except (ImportError, AttributeError) as error:
+        problem = f"{checkpoint.name} holds an object whose class cannot be imported: {error}."
+        raise ExpmgrError(f"{problem} Run this in your project's folder and environment.") from None
+    except ExpmgrError as error:
+        raise ExpmgrError(str(error).replace("set resume.trust_pickle=true", "pass --trust-pickle")) from None

@@ -1,0 +1,97 @@
+"""The user's own loggers go on where they were, and show a step that is trained again only once."""
+
+import csv
+import io
+import struct
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+from expmgr.frontends.lightning.compat import ExperimentWriter, Logger, Trainer, extended, is_a, package_of, recast
+from expmgr.runs.run_record import read_run_record
+from expmgr.runs.spec import RunSpec
+
+_LARGEST_SCALAR_EVENT = 1024
+
+
+def keep_in_one_place(trainer: Trainer, spec: RunSpec) -> None:
+    """Before they are opened. By itself each would start a new version or a new run, or wipe the old."""
+    for logger in trainer.loggers if trainer.is_global_zero else ():
+        _continue(logger, spec)
+
+
+@contextmanager
+def without_repeats(trainer: Trainer) -> Iterator[None]:
+    """For a run that has been trained before. As in the journal, the first value of a step stands."""
+    with ExitStack() as stack:
+        for logger in trainer.loggers if trainer.is_global_zero else ():
+            if read := _csv_values if is_a(logger, "CSVLogger") else is_a(logger, "TensorBoardLogger") and _tb_values:
+                last_steps: dict[str, int] = {}
+                for name, step in read(logger):
+                    last_steps[name] = max(step, last_steps.get(name, step))
+                stack.enter_context(recast(logger, _OnlyNewSteps, last_steps=last_steps))
+        yield
+
+
+def flush(trainer: Trainer) -> None:
+    """At a save, since those steps are never trained again. TensorBoard holds its values back for two minutes."""
+    for logger in trainer.loggers:
+        if is_a(logger, "TensorBoardLogger") and (writer := vars(logger)["_experiment"]):
+            writer.flush()
+
+
+def _continue(logger: Any, spec: RunSpec) -> None:
+    if (is_a(logger, "CSVLogger") or is_a(logger, "TensorBoardLogger")) and logger._version is None:
+        logger._version = spec.id
+    if is_a(logger, "CSVLogger") and logger._experiment is None:
+        writer = extended(package_of(logger).loggers.csv_logs.ExperimentWriter, _ContinuedCsv)
+        logger._experiment = writer(logger.log_dir)
+    if is_a(logger, "WandbLogger") and logger._experiment is None and logger._id is None:
+        # Not the run's id: W&B never takes an id again once its run was deleted.
+        record = read_run_record(spec.storage)
+        logger._id = logger._wandb_init["id"] = record.uid if record else spec.fresh_uid
+
+
+class _ContinuedCsv(ExperimentWriter):
+    def _check_log_dir_exists(self) -> None:
+        if self._fs.isfile(self.metrics_file_path):
+            with self._fs.open(self.metrics_file_path, "r", newline="") as file:
+                self.metrics_keys = next(csv.reader(file), [])
+
+
+class _OnlyNewSteps(Logger):
+    last_steps: dict[str, int]
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        prefix = f"{vars(self)['_prefix']}-" if vars(self).get("_prefix") else ""
+        new = {k: v for k, v in metrics.items() if step is None or step > self.last_steps.get(prefix + k, step - 1)}
+        if new.keys() - {"epoch"}:  # Lightning adds that to every row
+            if "epoch" in metrics and is_a(self, "CSVLogger"):
+                new["epoch"] = metrics["epoch"]
+            super().log_metrics(new, step)  # type: ignore[safe-super]
+
+
+def _csv_values(logger: Any) -> Iterator[tuple[str, int]]:
+    with suppress(FileNotFoundError), logger._fs.open(logger.experiment.metrics_file_path, "r", newline="") as file:
+        for row in csv.DictReader(file):
+            with suppress(ValueError, TypeError):  # a row that a kill has cut short
+                yield from [(name, int(row["step"])) for name, value in row.items() if value]
+
+
+def _tb_values(logger: Any) -> Iterator[tuple[str, int]]:
+    """TensorBoard's own reader checks every picture's bytes in Python, which would hold a resume up for minutes."""
+    events = import_module(
+        "tensorboard.compat.proto.event_pb2" if find_spec("tensorboard") else "tensorboardX.proto.event_pb2"
+    )
+    damage = import_module("google.protobuf.message").DecodeError
+    for path in (path for path in logger._fs.find(logger.log_dir, maxdepth=1) if "tfevents" in path):
+        with logger._fs.open(path, "rb") as file, suppress(struct.error, damage):
+            while True:  # a record is its length, a checksum, the event, and another checksum
+                (length,) = struct.unpack("<Q4x", file.read(12))
+                if length > _LARGEST_SCALAR_EVENT:
+                    file.seek(min(length, 1 << 40) + 4, io.SEEK_CUR)
+                else:
+                    event = events.Event.FromString(*struct.unpack(f"{length}s4x", file.read(length + 4)))
+                    yield from ((value.tag, event.step) for value in event.summary.value)

@@ -1,0 +1,76 @@
+"""Runs side by side: their scores, and the settings in which they differ."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import xxhash
+
+from expmgr.runs import history
+from expmgr.runs.code_diff import read_diff
+from expmgr.runs.folder import RunFolder
+from expmgr.runs.identity import differences
+from expmgr.runs.records import Owner
+from expmgr.runs.results import distinct_values
+
+
+def latest_metrics(run: RunFolder) -> dict[str, float]:
+    """Each metric's last value, as far as that is known without reading the whole journal."""
+    latest: dict[str, float] = {}
+    for files in run.files:
+        for line in files.events:
+            latest |= line["metrics"] if line.get("event") in ("checkpoint", "result") else {}
+        latest |= (files.last_progress or {}).get("values", {})
+    # A test of earlier weights, such as the best, counts only where training has no value of that name.
+    tested = {name: (value, result.step) for name, value, result in distinct_values(run.results)}
+    return latest | {name: value for name, (value, step) in tested.items() if name not in latest or step >= run.step}
+
+
+def best_score(run: RunFolder) -> float | None:
+    """Of ``checkpoint.keep.monitor``, among the checkpoints."""
+    saves = (line["metrics"] for files in run.files for line in history.events(files, "checkpoint"))
+    scores = [score for metrics in saves if (score := metrics.get(run.keep.monitor)) is not None and score == score]
+    return (min if run.keep.mode == "min" else max)(scores, default=None)
+
+
+def differing_keys(runs: Sequence[RunFolder]) -> list[str]:
+    """A key that only some runs have counts among those of one name: other experiments have other keys anyway."""
+    values, holders, sizes = (
+        defaultdict[str, set[str]](set),
+        defaultdict[tuple[str, str], int](int),
+        defaultdict[str, int](int),
+    )
+    for run in runs:
+        sizes[run.name] += 1
+        for key, value in run.settings_in_effect.items():
+            values[key].add(repr(value))
+            holders[run.name, key] += 1
+    partial = {key for (name, key), number in holders.items() if number < sizes[name]}
+    return sorted(key for key, seen in values.items() if len(seen) > 1 or key in partial)
+
+
+def compare(first: RunFolder, second: RunFolder) -> dict[str, dict[str, list[Any]]]:
+    """By section and key, both runs' values where they differ. Results are given whether they differ or not."""
+    one, other = _facts(first), _facts(second)
+    compared = {
+        section: {change.key: [change.old, change.new] for change in differences(one[section], other[section])}
+        for section in one
+    }
+    results = [{"state": run.state, "step": run.step} | latest_metrics(run) for run in (first, second)]
+    return compared | {"results": {key: [each.get(key) for each in results] for key in results[0] | results[1]}}
+
+
+def uncommitted_changes(run: RunFolder) -> str:
+    number = next((files.number for files in reversed(run.files) if files.owner.pid), None)
+    return read_diff(run.storage, number) if number else ""
+
+
+def _facts(run: RunFolder) -> dict[str, Mapping[str, Any]]:
+    owner, changes = run.owner or Owner(0, "", 0), uncommitted_changes(run)
+    code = {"git commit": owner.git_commit, "uncommitted changes": changes and xxhash.xxh32_hexdigest(changes.encode())}
+    return {
+        "config": run.settings_in_effect,
+        "settings": {key: value for key, value in owner.settings.items() if value is not None},
+        "code": {key: value or None for key, value in code.items()} | owner.code,
+        "versions": owner.versions | {"hardware": owner.hardware, "world size": owner.world_size},
+    }

@@ -1,0 +1,44 @@
+"""Figures and files that the user's code logs. They are kept in the run folder, and published from there."""
+
+import posixpath
+import time
+from pathlib import Path
+
+from expmgr.errors import ExpmgrError
+from expmgr.runs.records import encode
+from expmgr.runs.shapes import parse_object
+from expmgr.storage import Storage
+
+ARTIFACTS = "artifacts"
+
+# A listing shows any other change by the size. This file has the time at which each was replaced by one as large.
+_REPLACED_FILE = "artifacts.json"
+_CHUNK_BYTES = 8 << 20
+
+Stamp = tuple[int, object]
+
+
+def save_artifact(run: Storage, name: str, source: Path) -> None:
+    """A file of the same name is replaced, so a step that is trained again leaves nothing twice."""
+    path, size = posixpath.normpath(name).lstrip("/"), source.stat().st_size
+    if path.partition("/")[0] in ("", ".", ".."):
+        raise ExpmgrError(f"{name!r} leads out of the run's artifacts. Give a relative name, such as plots/loss.png.")
+    is_as_large = run.size(f"{ARTIFACTS}/{path}") == size
+    with source.open("rb") as file, run.stream(f"{ARTIFACTS}/{path}", size) as sink:
+        while chunk := file.read(_CHUNK_BYTES):
+            sink.write(chunk)
+    if is_as_large:
+        run.write(_REPLACED_FILE, encode(_replaced(run) | {path: time.time()}))
+
+
+def list_artifacts(run: Storage) -> dict[str, Stamp]:
+    """By name, a stamp that changes whenever the file does: its size, and the time of a replacement or None."""
+    replaced = _replaced(run)  # first, so that it never vouches for a newer file than is listed
+    return {name: (size, replaced.get(name)) for name, size in run.files(ARTIFACTS).items()}
+
+
+def _replaced(run: Storage) -> dict[str, object]:
+    try:
+        return parse_object(run.read(_REPLACED_FILE)) or {}
+    except FileNotFoundError:
+        return {}

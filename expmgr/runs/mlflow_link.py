@@ -1,0 +1,29 @@
+"""Where a run was last published. Only a pointer: MLflow finds a run by its uid, with or without this file."""
+
+from dataclasses import dataclass
+
+from expmgr.runs.records import encode
+from expmgr.runs.shapes import Count, build, parse_object
+from expmgr.storage import Storage
+
+LINK_FILE = "mlflow.json"
+
+
+@dataclass(frozen=True)
+class MlflowLink:
+    tracking_uri: str  # with its secrets masked
+    run_id: str
+    attempt: Count  # the newest at that time
+
+
+def read_link(run: Storage) -> MlflowLink | None:
+    try:
+        link: MlflowLink | None = build(MlflowLink, parse_object(run.read(LINK_FILE)) or {})
+    except FileNotFoundError:
+        return None
+    return link
+
+
+def write_link(run: Storage, link: MlflowLink) -> None:
+    if read_link(run) != link:
+        run.write(LINK_FILE, encode(link))

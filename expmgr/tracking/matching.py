@@ -1,0 +1,98 @@
+"""Which MLflow runs stand for a run folder and its attempts.
+
+They are found by the run's uid, so a folder that was moved keeps them. Copies of a folder share that uid, and each that
+has gone on in its own way gets a branch: MLflow runs of its own.
+"""
+
+import re
+from collections import defaultdict
+from typing import TYPE_CHECKING
+
+import xxhash
+
+from expmgr.runs.folder import RunFolder
+from expmgr.tracking import limits
+from expmgr.tracking.remote import NAME_TAG, Remote, search
+from expmgr.tracking.views import ATTEMPT_TAG, BRANCH_TAG, GENERATION_TAG, UID_TAG, milliseconds, run_name
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+PARENT = 0  # stands where a child run has its attempt's number
+
+Branch = dict[int, Remote]
+
+
+def searchable(uid: str) -> str:
+    return re.sub(r"\W", "_", uid)
+
+
+def find_or_create(client: "MlflowClient", experiment: str, run: RunFolder) -> Branch:
+    """MLflow has no create-only write, so look again afterwards, and of twins keep the one that all would keep."""
+    starts = {attempt.number: attempt.started for attempt in run.attempts}
+    starts = {PARENT: min([run.record.created, *starts.values()])} | starts  # run.json can be made anew
+    key, branch = find(client, experiment, run)
+    if missing := [number for number in starts if number not in branch]:
+        deleted = search(client, [experiment], UID_TAG, searchable(run.record.uid), deleted=True)
+        generations = {_number(old): _generation(old) + 1 for old in sorted(deleted, key=_generation)}
+        for number in missing:
+            name = limits.fit_value(run_name(run, number or None), limits.KEY_LENGTH)
+            tags = {UID_TAG: searchable(run.record.uid), NAME_TAG: name}
+            tags |= {GENERATION_TAG: str(generations[number])} if number in generations else {}
+            tags |= {BRANCH_TAG: key} if key else {}
+            tags |= {} if number == PARENT else {ATTEMPT_TAG: str(number), "mlflow.parentRunId": branch[PARENT].id}
+            branch[number] = Remote.of(client.create_run(experiment, milliseconds(starts[number]), tags, name))
+        now, found = find(client, experiment, run)
+        if now != key:
+            raise LookupError("a copy of this run was published meanwhile")
+        branch |= found
+    return branch
+
+
+def find(client: "MlflowClient", experiment: str, run: RunFolder) -> tuple[str, Branch]:
+    """The branch that tells this folder's history, and its key. It is empty if there is none yet."""
+    branches = defaultdict[str, Branch](dict)
+    # The oldest twin stays, since it may be one that the user has restored, with a name and notes.
+    found = search(client, [experiment], UID_TAG, searchable(run.record.uid))
+    for remote in sorted(found, key=lambda remote: (_generation(remote), remote.id)):
+        branch = branches[remote.tags.get(BRANCH_TAG, "")]
+        if branch.setdefault(_number(remote), remote).id != remote.id:
+            client.delete_run(remote.id)
+    partings = {key: _parting(run, branch) for key, branch in branches.items()}
+    if fitting := [key for key, parting in partings.items() if parting is None]:
+        numbers = {attempt.number for attempt in run.attempts}
+        key = max(fitting, key=lambda key: len(numbers & branches[key].keys()))
+        return key, branches[key]
+    if not partings:
+        return "", {}
+    last = max(filter(None, partings.values()))
+    own = next(attempt for attempt in run.attempts if attempt.number == last)
+    return xxhash.xxh32_hexdigest(repr((last, own.started, own.outcome == "finished")).encode()), {}
+
+
+def is_ahead_of(branch: Branch, run: RunFolder) -> bool:
+    """Whether a copy has gone on from where this folder stands, which then has nothing to add."""
+    return max(branch) > max((attempt.number for attempt in run.attempts), default=PARENT)
+
+
+def _number(remote: Remote) -> int:
+    return int(remote.tags.get(ATTEMPT_TAG, PARENT))
+
+
+def _generation(remote: Remote) -> int:
+    """How many deleted runs it was made in place of."""
+    return int(remote.tags.get(GENERATION_TAG, 0))
+
+
+def _parting(run: RunFolder, branch: Branch) -> int | None:
+    """The first attempt that was another one there, or that finished the run on one side while the other went on."""
+    for attempt, files in zip(run.attempts, run.files, strict=True):
+        if (remote := branch.get(attempt.number)) is None or not files.owner.pid:  # a damaged record tells nothing
+            continue
+        if remote.start_time != milliseconds(attempt.started):
+            return attempt.number
+        finished_here, finished_there = attempt.outcome == "finished", remote.status == "FINISHED"
+        went_on = attempt.number < (max(branch) if finished_here else run.attempts[-1].number)
+        if finished_here != finished_there and went_on:
+            return attempt.number
+    return None

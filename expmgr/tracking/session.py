@@ -1,0 +1,136 @@
+"""Passes over one run folder that have all succeeded, each of which builds on what the last one learnt."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from expmgr.errors import ExpmgrError
+from expmgr.reports.family import Family
+from expmgr.runs.folder import RunFolder, open_folder
+from expmgr.runs.mlflow_link import MlflowLink, write_link
+from expmgr.runs.records import RUN_FILE
+from expmgr.tracking import limits, matching, remote
+from expmgr.tracking.family import family_of, find_relatives
+from expmgr.tracking.limits import OWN_METRICS
+from expmgr.tracking.matching import PARENT
+from expmgr.tracking.remote import Remote
+from expmgr.tracking.unsent import UnsentMetrics, result_samples
+from expmgr.tracking.uploads import Uploads
+from expmgr.tracking.views import RELATIVES_TAG, UID_TAG, Sample, attempt_view, run_view, short_id
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+# Without it the UI opens an experiment in the view for traces, which shows no runs.
+_EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
+
+
+def experiment_name(run: RunFolder) -> str:
+    given = run.owner.settings.get("mlflow.experiment") if run.owner else None
+    return limits.fit_value(given or run.name, limits.KEY_LENGTH)
+
+
+def tell(client: "MlflowClient", relatives: Iterable[Remote]) -> None:
+    """Their family has changed. One that is training sees the tag, and any other has nobody else to publish it."""
+    for relative in relatives:
+        with suppress(Exception):  # it may be another user's, and its folder on another machine
+            client.set_tag(relative.id, RELATIVES_TAG, "changed")
+            folder = open_folder(relative.tags["expmgr.path"])
+            if matching.searchable(folder.record.uid) == relative.tags[UID_TAG] and folder.state != "running":
+                session = Session(client, folder, thorough=False, destination=None)
+                session.publish()
+                session.upload(wait=True)
+
+
+class Session:
+    """Owns what is known of the run's counterparts in MLflow. After a failure nothing is known, so make a new one."""
+
+    def __init__(self, client: "MlflowClient", run: RunFolder, *, thorough: bool, destination: str | None) -> None:
+        """``destination`` is what the run folder is told of the store. None is for a visit on a relative's behalf."""
+        self._client, self._run, self._thorough, self._destination = client, run, thorough, destination
+        self._experiment = self._find_experiment()
+        self._remotes: matching.Branch = {}
+        self._unsent: UnsentMetrics | None = None
+        self._sent_results: set[Sample] = set()
+        self._uploads: Uploads | None = None
+        self._link: MlflowLink | None = None
+        self._family: Family | None = None
+        self._unaware: list[Remote] = []  # relatives that do not link here yet
+
+    def publish(self) -> str:
+        """All but the artifacts. Returns the MLflow run's id."""
+        run = self._run = self._run.reopened()
+        if not self._remotes.keys() >= {PARENT, *(attempt.number for attempt in run.attempts)}:
+            before, self._remotes = self._remotes, matching.find_or_create(self._client, self._experiment, run)
+            if before and before[PARENT].id != self._remotes[PARENT].id:
+                self._unsent, self._sent_results, self._family = None, set(), None
+        known = self._remotes[PARENT].tags.get(RELATIVES_TAG)
+        parent = self._remotes[PARENT] = remote.fetch(self._client, self._remotes[PARENT].id)
+        self._write_link(parent)
+        if not matching.is_ahead_of(self._remotes, run):
+            if self._family is None or parent.tags.get(RELATIVES_TAG) != known:
+                self._look_for_relatives(parent)
+            self._send(parent)
+        return parent.id
+
+    def upload(self, *, wait: bool) -> None:
+        """After ``publish``."""
+        parent = self._remotes[PARENT]
+        if self._uploads is None or self._uploads.run_id != parent.id:
+            self._uploads = Uploads(self._client, parent.id, thorough=self._thorough)
+        if not matching.is_ahead_of(self._remotes, self._run):
+            self._uploads.bring_up_to_date(self._run, self._family or Family(), wait=wait)
+
+    def tell_relatives(self) -> None:
+        unaware, self._unaware = self._unaware, []
+        tell(self._client, unaware)
+
+    def _send(self, parent: Remote) -> None:
+        client, run = self._client, self._run
+        for attempt, files in zip(run.attempts, run.files, strict=True):
+            remote.update(client, self._remotes[attempt.number], attempt_view(run, attempt, files.owner, parent.id))
+        results = result_samples(run.results)
+        # A result stands at the step of its weights, and says nothing of how far the curve has been delivered.
+        stamps = {(sample.key, sample.timestamp) for sample in results}
+        delivered = {key: last.step for key, last in parent.latest.items() if (key, last.timestamp) not in stamps}
+        totalled = delivered.get(f"{OWN_METRICS}goodput", 0)
+        pages = {number: each.page for number, each in self._remotes.items()}
+        view = run_view(run, pages[PARENT], pages, self._family or Family(), totals_from=totalled)
+        # An attempt's totals come after its metrics, and a final status last, so that each vouches for the rest.
+        if view.end_time is None:
+            remote.update(client, parent, replace(view, samples=[]))
+        # The last such attempt may have been taken for lost, and have gone on.
+        self._unsent = self._unsent or UnsentMetrics(run.storage, 0 if self._thorough else totalled - 1, delivered)
+        remote.send(client, parent.id, self._unsent.read([attempt.number for attempt in run.attempts], delivered))
+        remote.send(client, parent.id, [sample for sample in results if sample not in self._sent_results])
+        self._sent_results = set(results)
+        remote.update(client, parent, view)
+
+    def _look_for_relatives(self, parent: Remote) -> None:
+        with suppress(Exception):  # a server may not allow the search, and the run matters more than its links
+            source, forks = find_relatives(self._client, self._experiment, self._run)
+            self._family = family_of(source, forks)
+            relatives = filter(None, [source, *forks])
+            self._unaware = [each for each in relatives if short_id(parent.id) not in each.tags.get(RELATIVES_TAG, "")]
+
+    def _write_link(self, parent: Remote) -> None:
+        run = self._run
+        link = self._destination and MlflowLink(self._destination, parent.id, run.files[-1].number if run.files else 0)
+        if link and link != self._link:
+            self._link = link
+            with suppress(OSError):  # a folder that is read-only is published all the same
+                if run.storage.exists(RUN_FILE):
+                    write_link(run.storage, link)
+
+    def _find_experiment(self) -> str:
+        name = experiment_name(self._run)
+        experiment = self._client.get_experiment_by_name(name)
+        if experiment is None:
+            return self._client.create_experiment(name, tags=_EXPERIMENT_TAGS)
+        if experiment.lifecycle_stage != "active":
+            raise ExpmgrError(
+                f"the MLflow experiment {name} is deleted, and keeps its name. "
+                f"Bring it back with `mlflow experiments restore -x {experiment.experiment_id}`."
+            )
+        return str(experiment.experiment_id)

@@ -1,0 +1,113 @@
+"""A run's artifacts on their way to MLflow. That store may be slow or refuse, so nothing else waits for it."""
+
+import posixpath
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from expmgr.errors import ExpmgrError
+from expmgr.reports import report
+from expmgr.reports.family import Family
+from expmgr.reports.page import history_page
+from expmgr.runs.artifacts import ARTIFACTS, Stamp, list_artifacts
+from expmgr.runs.code_diff import DIFF_FILE
+from expmgr.runs.folder import RunFolder
+from expmgr.runs.records import CONFIG_FILE, attempt_folder
+from expmgr.storage import Storage
+from expmgr.tracking.descriptions import HISTORY_PAGE
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+LINEAGE_FILE = "lineage.json"
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 10.0, 600.0
+
+
+class UploadError(ExpmgrError):
+    """All but the artifacts has been delivered."""
+
+
+class Uploads:
+    """Owns the one upload that is under way, and what has arrived."""
+
+    def __init__(self, client: "MlflowClient", run_id: str, *, thorough: bool) -> None:
+        """Unless ``thorough``, a logged file that MLflow has at the same size is not sent again."""
+        self.run_id, self._client = run_id, client
+        self._thread = threading.Thread()
+        self._pages: object = None
+        self._files: dict[str, Stamp] | None = {} if thorough else None
+        self._error: Exception | None = None
+        self._pause, self._next_try = _FIRST_PAUSE, 0.0
+
+    def bring_up_to_date(self, run: RunFolder, family: Family, *, wait: bool) -> None:
+        """Unless it is to ``wait``, a failure is raised by a later call."""
+        if wait and self._thread.is_alive():
+            self._thread.join()
+        if not self._thread.is_alive() and (wait or time.monotonic() >= self._next_try):
+            events, kept = [len(files.events) for files in run.files], [each.name for each in run.checkpoints]
+            version = (run.state, events, kept, len(run.results), family)
+            pages = {} if version == self._pages else _own_files(run, family)
+            self._thread = threading.Thread(target=self._upload, args=[run.storage, pages, version], daemon=True)
+            self._thread.start()
+        if wait:
+            self._thread.join()
+        if error := self._error:
+            raise UploadError(self._explained()) from error
+
+    def _upload(self, run: Storage, pages: dict[str, bytes], version: object) -> None:
+        try:
+            with tempfile.TemporaryDirectory(prefix="expmgr-") as folder:
+                for name, content in pages.items():
+                    Path(folder, name).write_bytes(content)
+                if pages:
+                    self._client.log_artifacts(self.run_id, folder)
+            self._pages = version
+            self._upload_logged_files(run)
+        except Exception as error:  # each kind of store has errors of its own
+            self._next_try, self._pause = time.monotonic() + self._pause, min(2 * self._pause, _LONGEST_PAUSE)
+            self._error = error
+        else:
+            self._error, self._pause = None, _FIRST_PAUSE
+
+    def _upload_logged_files(self, run: Storage) -> None:
+        files = list_artifacts(run)
+        if self._files is None:
+            folders = {posixpath.dirname(name) or None for name in files}
+            listed = (info for folder in folders for info in self._client.list_artifacts(self.run_id, folder))
+            self._files = {info.path: (info.file_size or 0, None) for info in listed}
+        for name, stamp in files.items():
+            if stamp != self._files.get(name):
+                with run.local_copy(ARTIFACTS, {name: stamp[0]}, lambda _: None) as folder:
+                    self._client.log_artifact(self.run_id, str(folder / name), posixpath.dirname(name) or None)
+                self._files[name] = stamp
+
+    def _explained(self) -> str:
+        place = self._client.get_run(self.run_id).info.artifact_uri
+        if place.startswith("mlflow-artifacts:") and not str(self._client.tracking_uri).startswith("http"):
+            return (
+                "status and metrics are there, but this experiment was made in MLflow's UI, and only its server can "
+                "store the artifacts. Set mlflow.tracking_uri, or pass --tracking-uri to `expmgr sync`, with the "
+                "server's address, such as http://localhost:5000"
+            )
+        return (
+            f"status and metrics are there, but the artifacts could not be written to {place}. Give this machine or "
+            "the server write access there, or choose another experiment with mlflow.experiment"
+        )
+
+
+def _own_files(run: RunFolder, family: Family) -> dict[str, bytes]:
+    files = {
+        HISTORY_PAGE: history_page(run, family).encode(errors="backslashreplace"),
+        LINEAGE_FILE: report.to_json(report.full_report(run)).encode(),
+    }
+    for attempt in reversed(run.attempts):
+        with suppress(FileNotFoundError):  # killed before it wrote one
+            for name in (CONFIG_FILE, DIFF_FILE):
+                files[name] = run.storage.read(f"{attempt_folder(attempt.number)}/{name}")
+        if CONFIG_FILE in files:
+            break
+    return files

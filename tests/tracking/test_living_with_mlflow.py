@@ -1,0 +1,176 @@
+"""People use MLflow too: they type notes, delete and restore runs, copy folders, and follow links."""
+
+import shutil
+
+import pytest
+
+from expmgr.errors import ExpmgrError
+from expmgr.runs.artifacts import save_artifact
+from expmgr.runs.folder import open_folder
+from expmgr.runs.journal import JournalReader
+from expmgr.runs.records import Origin
+from expmgr.runs.results import record_result
+from expmgr.tracking.projection import Projection
+from tests.cli.test_compare import fork_of
+from tests.helpers.mlflow_stores import all_shown, artifacts, client_of, new_database, shown
+from tests.helpers.scripted_runs import ScriptedRun, rough_night
+
+NOTE = "mlflow.note.content"
+
+
+@pytest.fixture
+def uri(tmp_path, monkeypatch) -> str:
+    monkeypatch.chdir(tmp_path)
+    return new_database(tmp_path)
+
+
+def publish(run, uri):
+    return Projection(run.url, uri).publish()
+
+
+def copy_of(run, root):
+    shutil.copytree(run.root, root)
+    return ScriptedRun(root)
+
+
+def test_a_user_s_text_and_name_stay(tmp_path, uri):
+    run, client = ScriptedRun(tmp_path / "runs"), client_of(uri)
+    run.launch().train(5).preempt()
+    projection = Projection(run.url, uri)
+    run_id = projection.publish()
+    assert shown(uri).name == f"{run.id} (preempted)"
+    client.set_tag(run_id, NOTE, f"Before.\n\n{client.get_run(run_id).data.tags[NOTE]}\n\n| a | table |\nAfter.")
+    attempt = run.launch(live=True).train(7)
+    projection.publish()
+    assert shown(uri).name == run.id and not client.get_run(run_id).info.end_time
+
+    client.update_run(run_id, name="the good one")
+    client.set_tag(shown(uri).attempts[1].id, NOTE, "Only mine.")
+    attempt.preempt()
+    projection.publish()
+    parent = shown(uri)
+    assert parent.description.startswith("Before.\n\n") and parent.description.endswith("| a | table |\nAfter.")
+    assert parent.description.count("Open the timeline") == 1 and "Preempted at step 7" in parent.description
+    assert parent.name == "the good one" and parent.attempts[1].description.endswith("\n\nOnly mine.")
+
+
+def test_release_0_1_s_description_is_replaced_and_a_note_below_it_is_not(tmp_path, uri):
+    run, client = rough_night(tmp_path / "runs"), client_of(uri)
+    run_id = publish(run, uri)
+    ours = client.get_run(run_id).data.tags[NOTE]
+    old = ours.removeprefix("[](#expmgr)").rpartition("[](#")[0].replace("Finished at", "Running at")
+    client.set_tag(run_id, NOTE, f"{old}- Try a lower rate.")
+    publish(run, uri)
+    assert client.get_run(run_id).data.tags[NOTE] == f"{ours}\n\n- Try a lower rate."
+
+
+def test_a_restored_run_outlives_its_stand_ins(tmp_path, uri):
+    run, client = rough_night(tmp_path / "runs"), client_of(uri)
+    first, before = publish(run, uri), shown(uri)
+    for _ in range(4):
+        client.delete_run(first)
+        assert publish(run, uri) != first
+        client.restore_run(first)
+        assert publish(run, uri) == first
+    assert shown(uri) == before
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+@pytest.mark.parametrize("copied", ["between attempts", "while it trained"])
+def test_copies_that_went_on_differently_are_two_runs(tmp_path, uri, order, copied):
+    one = ScriptedRun(tmp_path / "a")
+    attempt = one.launch().train(5).save()
+    if copied == "between attempts":
+        attempt.end("preempted")
+    publish(one, uri)
+    other = copy_of(one, tmp_path / "b")
+    (attempt if copied == "while it trained" else one.launch()).train(9).finish()
+    other.launch().train(12, lambda _: {"loss": 100.0}).finish()
+    ids = [publish((one, other)[which], uri) for which in order * 2]
+    assert ids[:2] == ids[2:] and len(all_shown(uri, "demo")) == 2
+    for each in all_shown(uri, "demo"):
+        folder = open_folder(each.tags["expmgr.path"])
+        assert each.curve("loss") == [point[:2] for point in folder.metrics()["loss"]]
+        assert len(each.attempts) == len(folder.attempts)
+
+
+def test_a_moved_folder_goes_on_and_a_stale_copy_changes_nothing(tmp_path, uri):
+    run = ScriptedRun(tmp_path / "a")
+    run.launch().train(5).preempt()
+    run_id, moved = publish(run, uri), copy_of(run, tmp_path / "b")
+    moved.launch().train(9).finish()
+    assert publish(moved, uri) == run_id
+    before = shown(uri)
+    assert publish(run, uri) == run_id and shown(uri) == before and before.status == "FINISHED"
+    assert Projection(run.url, uri).remove() is None and shown(uri) == before
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_a_fork_and_its_source_link_to_each_other_on_the_first_line(tmp_path, uri, order):
+    source = rough_night(tmp_path / "runs")
+    fork = fork_of(source, tmp_path / "elsewhere", "forks")
+    for which in order:
+        publish((source, fork)[which], uri)
+    above, below = shown(uri), shown(uri, "forks")
+    for one, other in ((above, below), (below, above)):
+        assert f"(#/experiments/{other.experiment}/runs/{other.id})" in one.description.splitlines()[0]
+    assert f"<span>forks/{fork.id}</span> fork at step 50" in artifacts(uri, above.id)["history.html"]
+    assert f"<span>demo/{source.id}</span> source" in artifacts(uri, below.id)["history.html"]
+
+
+def test_a_source_that_is_training_learns_of_its_fork(tmp_path, uri):
+    source = ScriptedRun(tmp_path / "runs")
+    attempt, projection = source.launch(live=True).train(3).save(), Projection(source.url, uri)
+    projection.publish()
+    fork_id = publish(fork_of(source, name="forks"), uri)
+    projection.publish()
+    assert fork_id in shown(uri).description
+    attempt.finish()
+
+
+def test_a_fork_s_params_are_those_in_effect(tmp_path, uri):
+    run = ScriptedRun(tmp_path / "runs", origin=Origin("source.ckpt", "all", "digest"))
+    publish(run, uri)
+    run.launch().event("in_effect", settings={"model.lr": 0.5}).train(2).finish()
+    publish(run, uri)
+    assert shown(uri).params["model.lr"] == "0.5" and "model.lr is 0.5 instead of 0.001" in shown(uri).description
+
+
+def test_a_failure_leads_the_description_and_the_source_is_whole(tmp_path, uri):
+    run = ScriptedRun(tmp_path / "runs", mlflow={"experiment": "/Users/me/demo"})
+    run.launch().train(5).preempt()
+    run.launch(command=["python", "src/train.py", "data=/a/b"]).train(10).save().train(12).end("failed", "It broke")
+    publish(run, uri)
+    parent = shown(uri, "/Users/me/demo")
+    first, error, _, _, newest = [line for line in parent.description.splitlines() if line][:5]
+    assert "Failed at step 12" in first and error == "**Error:** It broke" and newest.startswith("| [2]")
+    assert (parent.name, parent.tags["expmgr.command"]) == (run.id, "python src/train.py data=/a/b")
+    assert "/" not in parent.tags["mlflow.source.name"]
+
+
+def test_results_and_replaced_files_arrive_once(tmp_path, uri):
+    run, file = rough_night(tmp_path / "runs"), tmp_path / "file"
+    record_result(run.spec.storage, "test", 50, 1, {"accuracy": 0.5})
+    for text in ("one", "two", "three"):
+        file.write_text(text)
+        save_artifact(run.spec.storage, "deep/note.txt", file)
+        run_id = Projection(run.url, uri, thorough=False).publish()
+        assert artifacts(uri, run_id)["deep/note.txt"] == text
+    assert shown(uri).curve("accuracy") == [(50, 0.5)]
+
+
+@pytest.mark.parametrize(
+    ("location", "fix"), [("mlflow-artifacts:/7", "server's address"), ("mlflow.db/x", "write access")]
+)
+def test_status_and_metrics_do_not_wait_for_artifacts(tmp_path, uri, monkeypatch, location, fix):
+    client_of(uri).create_experiment("demo", location)
+    projection = Projection(rough_night(tmp_path / "runs").url, uri)
+    with pytest.raises(ExpmgrError, match=fix):
+        projection.publish()
+    assert (shown(uri).status, len(shown(uri).curve("loss"))) == ("FINISHED", 50)
+
+    read, plain = [], JournalReader._fetch
+    monkeypatch.setattr(JournalReader, "_fetch", lambda reader, names: read.extend(names) or plain(reader, names))
+    with pytest.raises(ExpmgrError, match=fix):
+        projection.publish(wait=False)
+    assert not read
