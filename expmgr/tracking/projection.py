@@ -86,7 +86,10 @@ class Projection:
             raise
         except Exception as error:  # each kind of store has errors of its own
             problem = scrub(f"{doing} {self.destination} failed ({_root_cause(error)})")
-            raise ExpmgrError(limits.fit_value(problem, len(self.destination) + _LONGEST_PROBLEM)) from None
+            problem = limits.fit_value(problem, len(self.destination) + _LONGEST_PROBLEM)
+            if any(sign in str(error) for sign in ("error code 401", "UNAUTHENTICATED")):
+                problem += ". Set MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN"
+            raise ExpmgrError(problem) from None
 
 
 def _root_cause(error: BaseException) -> str:

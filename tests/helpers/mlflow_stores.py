@@ -36,15 +36,15 @@ def client_of(uri: str):
 
 
 @contextmanager
-def running_mlflow(folder: Path) -> Iterator[int]:
+def running_mlflow(folder: Path, *options: str, **variables: str) -> Iterator[int]:
     """``mlflow server`` on its default store in ``folder``. Yields its port."""
     port, log = free_port(), folder / "server.log"
     environment = {name: value for name, value in os.environ.items() if not name.startswith("MLFLOW_")} | OFFLINE
-    environment |= {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_MODEL_CATALOG_URI": ""}
+    environment |= {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_MODEL_CATALOG_URI": ""} | variables
     command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
     with log.open("w") as output:
         process = subprocess.Popen(
-            command, cwd=folder, env=environment, stdout=output, stderr=output, start_new_session=True
+            [*command, *options], cwd=folder, env=environment, stdout=output, stderr=output, start_new_session=True
         )
 
     def is_ready() -> bool:

@@ -1,12 +1,14 @@
-"""Real servers on loopback, for the tests and the benchmark: MinIO (or moto in its place) and a one-node Slurm."""
+"""Real servers on loopback, for the tests and the benchmark: MinIO (or moto in its place), Postgres and Slurm."""
 
 import os
 import secrets
 import shutil
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import urllib.request
 from collections.abc import Callable, Iterator
@@ -137,6 +139,29 @@ def running_s3(folder: Path) -> Iterator[S3Server]:
         process.kill()
         process.wait()
         shutil.rmtree(folder / "data", ignore_errors=True)
+
+
+@contextmanager
+def running_postgres() -> Iterator[str]:
+    """Yield the URI of an empty database."""
+    require("postgres", "initdb")
+    user = {"user": "nobody"} if os.geteuid() == 0 else {}  # it refuses to run as root
+    with tempfile.TemporaryDirectory(prefix="postgres-", dir="/tmp") as folder:
+        os.chmod(folder, 0o777)
+        port, options = free_port(), {"cwd": folder, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, **user}
+        initdb, postgres = (os.path.realpath(shutil.which(name)) for name in ("initdb", "postgres"))
+        made = subprocess.run([initdb, "-D", "data", "-U", "test", "-E", "UTF8", "--no-sync", "--no-locale"], **options)
+        assert made.returncode == 0, made.stdout
+        with subprocess.Popen(
+            [postgres, "-D", "data", "-F", "-h", "127.0.0.1", "-p", str(port), "-k", ""], **options
+        ) as server:
+            try:
+                assert any(b"ready to accept connections" in line for line in server.stdout)
+                threading.Thread(target=server.stdout.read, daemon=True).start()
+                yield f"postgresql+psycopg2://test@127.0.0.1:{port}/postgres"
+            finally:
+                server.send_signal(signal.SIGQUIT)
+                server.wait()
 
 
 @contextmanager
