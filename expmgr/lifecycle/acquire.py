@@ -58,7 +58,7 @@ def acquire(
         resolution.refuse_stray_requeue(spec, platform.job_id)
     if run:
         finalize.refuse_forced_restart(run, platform, spec.settings)
-    hint = resolution.neighbour_hint(spec) if run is None else None
+    hint = resolution.neighbour_hint(spec) if run is None and not spec.settings.resume.checkpoint else None
     origin, origin_state = _open_origin(spec, run, copies)
     attempt = None
     with monitor.reacting(None):  # a claim is never left half made

@@ -13,6 +13,9 @@ from expmgr.runs.identity import differences
 from expmgr.runs.records import Owner
 from expmgr.runs.results import distinct_values
 
+# A fork has these in its config, and they mean nothing to any other run.
+_OF_A_FORK = ("resume.load", "resume.skip_batches")
+
 
 def latest_metrics(run: RunFolder) -> dict[str, float]:
     """Each metric's last value, as far as that is known without reading the whole journal."""
@@ -57,7 +60,9 @@ def compare(first: RunFolder, second: RunFolder) -> dict[str, dict[str, list[Any
         for section in one
     }
     results = [{"state": run.state, "step": run.step} | latest_metrics(run) for run in (first, second)]
-    return compared | {"results": {key: [each.get(key) for each in results] for key in results[0] | results[1]}}
+    return compared | {
+        "results": {key: [each.get(key) for each in results] for key in results[0] | results[1] if key != "epoch"}
+    }
 
 
 def uncommitted_changes(run: RunFolder) -> str:
@@ -70,7 +75,9 @@ def _facts(run: RunFolder) -> dict[str, Mapping[str, Any]]:
     code = {"git commit": owner.git_commit, "uncommitted changes": changes and xxhash.xxh32_hexdigest(changes.encode())}
     return {
         "config": run.settings_in_effect,
-        "settings": {key: value for key, value in owner.settings.items() if value is not None},
+        "settings": {
+            key: value for key, value in owner.settings.items() if value is not None and key not in _OF_A_FORK
+        },
         "code": {key: value or None for key, value in code.items()} | owner.code,
         "versions": owner.versions | {"hardware": owner.hardware, "world size": owner.world_size},
     }

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from expmgr.console import count
 from expmgr.reports import wording
-from expmgr.reports.family import Family
+from expmgr.reports.family import Family, Relative
 from expmgr.runs.folder import RunFolder
 from expmgr.runs.history import Attempt
 from expmgr.tracking.limits import TAG_LENGTH, fit_value
@@ -21,7 +21,8 @@ _MOST_FORKS = 20
 _OPEN, _CLOSE = "[](#expmgr)", "[](#your-notes-go-below)"
 _OUR_TABLE = "| Attempt&emsp; |"
 _OUR_LINE = re.compile(
-    r"^(\*\*.*\*\* \[Open the timeline\].*|\*\*Error:\*\* .*|\|.*&emsp; \|.*|\|(:--\|){8,}|Forked from .*"
+    r"^((\*\*.*\*\* )?\[Open the timeline\].*|\*\*\w+ at step .*\*\* *|\*\*Error:\*\* .*|Attempt \d+ on .*"
+    r"|\|.*&emsp; \|.*|\|(:--\|){8,}|Forked from .*"
     r"|A resume was not exact.*|The timeline also has .*"
     r"|- (Attempt \d+\. |(Error|Not exact|\w+ changed|Warning|Skipped \S+|Differs after the resume)&#58;).*)$\n?",
     re.MULTILINE,
@@ -46,10 +47,12 @@ def describe_run(run: RunFolder, page: str, attempt_pages: Mapping[int, str], fa
     ``page`` is the run's address in the UI. Where there is no room for every attempt, the oldest are left out.
     """
     timeline = f"[Open the timeline]({page}/artifacts/{HISTORY_PAGE})"
-    head = [" ".join([f"**{wording.headline(run)}**", timeline, *_links(run, family)])]
-    if run.state == "failed" and run.attempts[-1].error:
-        head.append(f"**Error:** {escape(run.attempts[-1].error)}")
-    notes = [escape(text) for text in (wording.replaced(run), wording.discarded(run)) if text]
+    lines = [" · ".join([timeline, *_links(run, family)]), f"**{wording.headline(run)}**"]
+    if run.attempts:
+        lines.append(_newest(run.attempts[-1]))
+    head = ["  \n".join(lines)]
+    texts = (wording.fork(run.origin) if run.origin else "", wording.replaced(run), wording.discarded(run))
+    notes = [escape(text) for text in texts if text]
     rows: list[str] = []
     remarks: list[str] = []
 
@@ -75,12 +78,25 @@ def describe_attempt(attempt: Attempt, room: int) -> str:
 
 
 def _links(run: RunFolder, family: Family) -> Iterator[str]:
-    if run.origin:
-        text = escape(wording.fork(run.origin))
-        yield f"[{text}]({family.source.page})" if family.source else text
+    def link(relative: Relative) -> str:
+        return f"[{escape(relative.label.removeprefix(f'{run.name}/'))}]({relative.page})"
+
+    if family.source:
+        yield f"Source: {link(family.source)}"
     if forks := family.forks:
-        links = ", ".join(f"[{escape(fork.label)}]({fork.page})" for fork in forks[-_MOST_FORKS:])
-        yield f"Forks: {links}" + f" and {len(forks) - _MOST_FORKS:,} more" * (len(forks) > _MOST_FORKS) + "."
+        more = f" and {len(forks) - _MOST_FORKS:,} more" * (len(forks) > _MOST_FORKS)
+        yield f"Forks: {', '.join(map(link, forks[-_MOST_FORKS:]))}{more}"
+
+
+def _newest(attempt: Attempt) -> str:
+    if attempt.error:
+        return f"**Error:** {escape(attempt.error)}"
+    facts = (
+        wording.steps(attempt) and f"steps {wording.steps(attempt)}",
+        wording.notice(attempt),
+        wording.audit(attempt),
+    )
+    return f"Attempt {attempt.number} on {escape(', '.join(filter(None, [wording.place(attempt), *facts])))}."
 
 
 def escape(text: str) -> str:

@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING
 import xxhash
 
 from expmgr.runs.folder import RunFolder
-from expmgr.tracking import limits
-from expmgr.tracking.remote import NAME_TAG, Remote, search
+from expmgr.tracking.remote import Remote, search
 from expmgr.tracking.views import ATTEMPT_TAG, BRANCH_TAG, GENERATION_TAG, UID_TAG, milliseconds, run_name
 
 if TYPE_CHECKING:
@@ -36,8 +35,8 @@ def find_or_create(client: "MlflowClient", experiment: str, run: RunFolder) -> B
         deleted = search(client, [experiment], UID_TAG, searchable(run.record.uid), deleted=True)
         generations = {_number(old): _generation(old) + 1 for old in sorted(deleted, key=_generation)}
         for number in missing:
-            name = limits.fit_value(run_name(run, number or None), limits.KEY_LENGTH)
-            tags = {UID_TAG: searchable(run.record.uid), NAME_TAG: name}
+            name = run_name(run, number or None)
+            tags = {UID_TAG: searchable(run.record.uid)}
             tags |= {GENERATION_TAG: str(generations[number])} if number in generations else {}
             tags |= {BRANCH_TAG: key} if key else {}
             tags |= {} if number == PARENT else {ATTEMPT_TAG: str(number), "mlflow.parentRunId": branch[PARENT].id}

@@ -12,10 +12,8 @@ from expmgr.tracking.views import ATTEMPT_TAG, BRANCH_TAG, GENERATION_TAG, UID_T
 if TYPE_CHECKING:
     from mlflow import MlflowClient, entities
 
-NAME_TAG = "expmgr.name"  # the name that expmgr last gave the run. Any other is the user's, and stays
-
 _NOTE, _NAME = "mlflow.note.content", "mlflow.runName"
-_SET_AT_CREATION = {UID_TAG, ATTEMPT_TAG, BRANCH_TAG, GENERATION_TAG, NAME_TAG}
+_SET_AT_CREATION = {UID_TAG, ATTEMPT_TAG, BRANCH_TAG, GENERATION_TAG}
 
 
 @dataclass
@@ -113,10 +111,8 @@ def _changed(remote: Remote, tags: dict[str, str]) -> list[tuple[str, str]]:
 def _shared_with_the_user(remote: Remote, view: View) -> dict[str, str]:
     """The description with the user's own text kept, and the name unless the user has changed it."""
     tags = {_NOTE: descriptions.with_block(remote.tags.get(_NOTE, ""), view.describe)}
-    name = remote.tags.get(_NAME, "")
-    if name == remote.tags.get(NAME_TAG, view.name):
-        # MLflow draws the same red cross for a run that was stopped as for one that has failed.
-        state = f" ({view.state})" * (view.status == "KILLED")
-        shown = limits.fit_value(view.name, limits.KEY_LENGTH - len(state)) + state
-        tags |= {_NAME: shown, NAME_TAG: shown}
+    # MLflow draws the same red cross for a run that was stopped as for one that has failed.
+    names = {state: f"{view.name} ({state})" for state in ("preempted", "interrupted", "lost")}
+    if remote.tags.get(_NAME) in (view.name, *names.values()):
+        tags[_NAME] = names.get(view.state, view.name)
     return tags

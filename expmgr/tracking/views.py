@@ -13,14 +13,14 @@ from expmgr.runs.folder import RunFolder
 from expmgr.runs.history import Attempt
 from expmgr.runs.records import Owner
 from expmgr.tracking.descriptions import describe_attempt, describe_run
-from expmgr.tracking.limits import KEY_LENGTH, OWN_METRICS, PARAM_LENGTH, TAG_LENGTH, fit_key, fit_value
+from expmgr.tracking.limits import OWN_METRICS, PARAM_LENGTH, TAG_LENGTH, fit_key, fit_value
 
 UID_TAG, ATTEMPT_TAG, BRANCH_TAG, GENERATION_TAG = "expmgr.uid", "expmgr.attempt", "expmgr.branch", "expmgr.generation"
 SOURCE_TAG, SOURCE_STEP_TAG, RELATIVES_TAG = "expmgr.source_uid", "expmgr.source_step", "expmgr.relatives"
 
 # FAILED is kept for errors: a run that was only stopped can go on.
 _STATUS = {"new": "SCHEDULED", "running": "RUNNING", "finished": "FINISHED", "failed": "FAILED"}
-_LONGEST_SWEPT = 100
+_LONGEST_SWEPT, _LONGEST_NAME = 100, 230  # which leaves room for the state
 
 
 class Sample(NamedTuple):
@@ -53,12 +53,12 @@ def short_id(run_id: str) -> str:
 
 def run_name(run: RunFolder, attempt: int | None = None) -> str:
     """A sweep's job is named for what it varies too, unless the user has given it an id."""
+    first, name = run.files[0].owner if run.files else None, run.id
     if attempt is not None:
-        return f"{run.id} attempt {attempt}"
-    first = run.files[0].owner if run.files else None
-    if not (first and first.swept) or first.settings.get("run.id"):
-        return run.id
-    return f"{fit_value(wording.settings(first.swept), _LONGEST_SWEPT)} · {run.id}"
+        name = f"{name} attempt {attempt}"
+    elif first and first.swept and not first.settings.get("run.id"):
+        name = f"{fit_value(wording.settings(first.swept), _LONGEST_SWEPT)} · {name}"
+    return fit_value(name, _LONGEST_NAME)
 
 
 def milliseconds(seconds: float) -> int:
@@ -150,7 +150,7 @@ def _view(
 ) -> View:
     return View(
         state=state,
-        name=fit_value(name, KEY_LENGTH),
+        name=name,
         describe=describe,
         end_time=None if ended is None or state == "running" else milliseconds(ended),
         params={fit_key(key): fit_value(value, PARAM_LENGTH) for key, value in params.items()},

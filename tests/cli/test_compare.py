@@ -9,11 +9,10 @@ import pytest
 
 from expmgr.config.checks import parse_settings
 from expmgr.errors import ConfigError
-from expmgr.runs.records import Origin
 from expmgr.runs.results import record_result
 from expmgr.storage import open_storage
 from tests.helpers.mlflow_stores import all_shown, new_database, shown
-from tests.helpers.scripted_runs import ScriptedRun, expmgr, expmgr_json, hostile_run, rough_night
+from tests.helpers.scripted_runs import ScriptedRun, expmgr, expmgr_json, fork_of, hostile_run, rough_night
 
 
 def scored(root, lr, *scores, name="demo", **owner):
@@ -23,16 +22,6 @@ def scored(root, lr, *scores, name="demo", **owner):
         attempt.train(step).save(score=score)
     attempt.train(9).finish() if scores else attempt.train(1).preempt()
     return run
-
-
-def fork_of(source, root=None, name="demo"):
-    checkpoint = source.open().latest_checkpoint
-    origin = Origin(
-        checkpoint.path, "state", "digest", source.name, source.id, source.record.uid, checkpoint.name, checkpoint.step
-    )
-    fork = ScriptedRun(root or source.root, name, origin, model={"lr": 1e-5})
-    fork.launch().train(3).finish()
-    return fork
 
 
 def test_ls_shows_the_metric_and_what_differs_and_filters_and_sorts(tmp_path):

@@ -156,6 +156,16 @@ def rough_night(root: Path | str, name: str = "demo", **config: object) -> Scrip
     return run
 
 
+def fork_of(source, root=None, name="demo"):
+    checkpoint = source.open().latest_checkpoint
+    origin = Origin(
+        checkpoint.path, "state", "digest", source.name, source.id, source.record.uid, checkpoint.name, checkpoint.step
+    )
+    fork = ScriptedRun(root or source.root, name, origin, model={"lr": 1e-5})
+    fork.launch().train(3).finish()
+    return fork
+
+
 def audited_run(root: Path | str) -> ScriptedRun:
     """Three resumes: one that matches, one that differs after a kill at 27, and one from an unchecked checkpoint."""
     run = ScriptedRun(root)

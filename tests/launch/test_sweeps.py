@@ -3,6 +3,7 @@ import re
 import pytest
 
 from expmgr.runs.folder import open_folder
+from expmgr.tracking.views import run_name
 from tests.helpers.harness import TINY, assert_same_run
 
 MONITOR = "checkpoint.keep.monitor=val_loss"
@@ -93,3 +94,11 @@ def test_nothing_leaks_from_job_to_job(lab):
     assert first == second
     assert first.startswith("(['MainThread'], ")
     assert first.endswith(" []")
+
+
+def test_a_job_is_named_for_what_its_sweep_varies(lab):
+    lab.train("-m", "model.lr=0.1,0.001", "trainer.max_epochs=1", expect=0)
+    lab.train("-m", "model.lr=0.3,0.4", "trainer.max_epochs=1", "run.id=mine${model.lr}", "run.root=named", expect=0)
+    names = [run_name(open_folder(run.path)) for run in (*lab.runs(), *lab.runs("named"))]
+    assert sorted(name[:-8] for name in names[:2]) == ["lr=0.001 · ", "lr=0.1 · "]
+    assert names[2:] == ["mine0.3", "mine0.4"]

@@ -1,15 +1,13 @@
 """MLflow as teams deploy it: behind a login, on Postgres with a bucket, and with a bucket that refuses."""
 
-
 import pytest
 import requests
 
 from expmgr.tracking.projection import Projection
-from tests.cli.test_compare import fork_of
 from tests.helpers.faulty_proxy import faulty_proxy
 from tests.helpers.harness import curves
 from tests.helpers.mlflow_stores import all_shown, artifacts, client_of, new_database, running_mlflow, shown
-from tests.helpers.scripted_runs import ScriptedRun, expmgr, hostile_run, rough_night
+from tests.helpers.scripted_runs import ScriptedRun, expmgr, fork_of, hostile_run, rough_night
 from tests.helpers.servers import running_postgres
 
 pytestmark = pytest.mark.system

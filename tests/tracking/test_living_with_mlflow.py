@@ -11,9 +11,8 @@ from expmgr.runs.journal import JournalReader
 from expmgr.runs.records import Origin
 from expmgr.runs.results import record_result
 from expmgr.tracking.projection import Projection
-from tests.cli.test_compare import fork_of
 from tests.helpers.mlflow_stores import all_shown, artifacts, client_of, new_database, shown
-from tests.helpers.scripted_runs import ScriptedRun, rough_night
+from tests.helpers.scripted_runs import ScriptedRun, fork_of, rough_night
 
 NOTE = "mlflow.note.content"
 
@@ -58,7 +57,8 @@ def test_release_0_1_s_description_is_replaced_and_a_note_below_it_is_not(tmp_pa
     run, client = rough_night(tmp_path / "runs"), client_of(uri)
     run_id = publish(run, uri)
     ours = client.get_run(run_id).data.tags[NOTE]
-    old = ours.removeprefix("[](#expmgr)").rpartition("[](#")[0].replace("Finished at", "Running at")
+    table = "".join(line for line in ours.splitlines(keepends=True) if line.startswith("|"))
+    old = f"**Running at step 3: 1 attempt.** [Open the timeline](#/x)\n\n{table}\n- Attempt 1. Warning&#58; slow\n"
     client.set_tag(run_id, NOTE, f"{old}- Try a lower rate.")
     publish(run, uri)
     assert client.get_run(run_id).data.tags[NOTE] == f"{ours}\n\n- Try a lower rate."
@@ -142,7 +142,7 @@ def test_a_failure_leads_the_description_and_the_source_is_whole(tmp_path, uri):
     run.launch(command=["python", "src/train.py", "data=/a/b"]).train(10).save().train(12).end("failed", "It broke")
     publish(run, uri)
     parent = shown(uri, "/Users/me/demo")
-    first, error, _, _, newest = [line for line in parent.description.splitlines() if line][:5]
+    _, first, error, _, _, newest = [line for line in parent.description.splitlines() if line][:6]
     assert "Failed at step 12" in first and error == "**Error:** It broke" and newest.startswith("| [2]")
     assert (parent.name, parent.tags["expmgr.command"]) == (run.id, "python src/train.py data=/a/b")
     assert "/" not in parent.tags["mlflow.source.name"]

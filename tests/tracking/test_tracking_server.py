@@ -24,7 +24,7 @@ from expmgr.tracking.projection import Projection
 from expmgr.tracking.publisher import Publisher
 from tests.helpers.faulty_proxy import FaultyProxy, faulty_proxy
 from tests.helpers.mlflow_stores import all_shown, new_database, running_mlflow, shown
-from tests.helpers.scripted_runs import HOSTILE, ScriptedRun, expmgr, hostile_run, rough_night
+from tests.helpers.scripted_runs import HOSTILE, ScriptedRun, expmgr, fork_of, hostile_run, rough_night
 from tests.helpers.servers import REPOSITORY, eventually, free_port, require
 
 pytestmark = [pytest.mark.system, pytest.mark.xdist_group("mlflow-server")]
@@ -232,28 +232,36 @@ def test_the_history_is_found_from_the_run_s_page_in_the_ui(tmp_path, uri, folde
     # Into the server's database and not through it, as training does before `mlflow ui` is started in its folder.
     monkeypatch.chdir(folder)
     night, hostile = rough_night(tmp_path, "night"), hostile_run(tmp_path)
-    for run in (night, hostile):
+    fork = fork_of(night, name="night")
+    for run in (night, hostile, fork):
         Projection(run.url, f"sqlite:///{folder}/mlflow.db").publish()
 
     expect.set_options(timeout=120_000)
     offline = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=offline)
-        context = browser.new_context(viewport={"width": 1600, "height": 1000})
+        context = browser.new_context(viewport={"width": 1280, "height": 800})
         context.set_default_timeout(120_000)
         context.route(re.compile(r"/ajax-api/.*/assistant/"), lambda route: route.abort())  # it probes other ports
         page = context.new_page()
-        page.goto(f"{uri}/#/experiments/{shown(uri, night.name).experiment}/runs?workflowType=machine_learning")
+        page.goto(f"{uri}/#/experiments/{all_shown(uri, night.name)[0].experiment}/runs?workflowType=machine_learning")
         page.get_by_role("link", name=night.id, exact=True).click()
         expect(page.get_by_text("Finished at step 50: 3 attempts, 1 preemption, 7 steps lost")).to_be_visible()
         table = page.locator("table", has_text="Resumed from")
-        expect(table.locator("tbody tr")).to_contain_text(["SIGTERM", "step-000000020-a0001", "step-000000030-a0002"])
+        expect(table.locator("tbody tr")).to_contain_text(["step-000000030-a0002", "step-000000020-a0001", "SIGTERM"])
         with context.expect_page() as opened:
             page.get_by_role("link", name="Open the timeline").click()
         history = opened.value.frame_locator("iframe")
         expect(history.locator("#timeline")).to_be_visible()
         expect(history.locator("#timeline .line-redone")).to_have_count(1)
         expect(history.locator("#attempts .badge")).to_have_text(["preempted", "lost", "finished"])
+        expect(history.locator("#family")).to_contain_text(fork.id)
+        for wide in history.locator(".wide").all():
+            assert wide.evaluate("box => box.scrollWidth <= box.clientWidth")
+
+        with context.expect_page() as opened:
+            page.get_by_role("link", name=fork.id, exact=True).click()
+        expect(opened.value.get_by_role("link", name=night.id, exact=True)).to_be_visible()
 
         marked_up = shown(uri, hostile.name)
         page.goto(f"{uri}/#/experiments/{marked_up.experiment}/runs/{marked_up.id}")
