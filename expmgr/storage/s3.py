@@ -15,7 +15,10 @@ from expmgr.errors import ExpmgrError
 from expmgr.storage.base import NO_ROOM
 from expmgr.storage.downloads import download_folder
 from expmgr.storage.s3_client import Client, Reply
+from expmgr.storage.s3_for_fsspec import stand_in_for_s3fs
 from expmgr.storage.s3_transfer import MARKER, Upload, clear_marked, download, is_signed, new_signature
+
+stand_in_for_s3fs()
 
 
 class Bucket:

@@ -1,27 +1,20 @@
-"""Requests to one bucket: retried while there is time, cut short when they stall, and failing in plain words.
-
-s3fs supplies the configured client and the event loop. Its file operations are not used, because they retry without a
-deadline, commit a partial file, and take a missing bucket for a missing file.
-"""
+"""Requests to one bucket: retried while there is time, cut short when they stall, and failing in plain words."""
 
 import asyncio
 import errno
 import io
-import os
 import random
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import aiohttp
-import fsspec.config
-import s3fs
 import tenacity
 from botocore import exceptions as boto
 from botocore.parsers import ResponseParserError
 
 from expmgr.storage.deadline import Deadline
-from expmgr.storage.s3_replies import MeteredSession, ReplyMeter, current_meter
+from expmgr.storage.s3_connection import Exchange, connection
 
 Reply = dict[str, Any]
 Result = TypeVar("Result")
@@ -35,7 +28,6 @@ _STALL_SECONDS = 20.0
 _HURRIED_STALL_SECONDS = 3.0
 _WORKING_SECONDS = 900.0  # for a request that the server may be silently working on
 _TICK_SECONDS = 0.1
-_CHUNK_BYTES = 1 << 20
 
 _BROKEN_TRANSFER = (
     boto.ConnectionError,
@@ -50,9 +42,6 @@ _TRY_AGAIN_CODES = {"RequestTimeout", "SlowDown", "IncompleteBody", "Conditional
 _NO_ROOM_CODES = {"QuotaExceeded", "XMinioAdminBucketQuotaExceeded", "XMinioStorageFull"}
 _BAD_CREDENTIALS_CODES = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken"}
 _CREDENTIALS_HINT = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, or give the machine a role."
-
-# By process and settings. A fork keeps its parent's entries unused: finalizing them would close the parent's sockets.
-_filesystems: dict[tuple[int, frozenset[tuple[str, str]]], Any] = {}
 
 
 class NoSuchUploadError(OSError):
@@ -76,7 +65,7 @@ class Client:
         return self._deadline.seconds_left()
 
     def start(self, work: Coroutine[Any, Any, Result]) -> Future[Result]:
-        return asyncio.run_coroutine_threadsafe(work, _filesystem().loop)
+        return asyncio.run_coroutine_threadsafe(work, connection().loop)
 
     def run(self, work: Coroutine[Any, Any, Result]) -> Result:
         future = self.start(work)
@@ -89,46 +78,26 @@ class Client:
         return self.run(self.request(operation, **arguments))
 
     async def request(self, operation: str, on_silence: OnSilence = None, /, **arguments: Any) -> Reply:
-        """A ``Body`` is a ``bytearray``, or a ``BytesIO`` whose position shows how the upload moves.
+        """A ``Body`` is a ``bytearray``, or a ``BytesIO`` that is sent from its start.
 
         With ``on_silence``, a request that seems stalled is not cut short while there is time, and that is called.
         """
-        body = arguments.get("Body")
-
-        async def send(s3: Any) -> Reply:
-            if isinstance(body, io.BytesIO):
-                body.seek(0)
-            reply: Reply = await getattr(s3, operation)(Bucket=self.bucket, **arguments)
-            return reply
-
-        progress = body.tell if isinstance(body, io.BytesIO) else lambda: 0
-        return await self._persist(send, progress, arguments.get("Key", arguments.get("Prefix", "")), on_silence)
+        return (await self._persist(operation, arguments, on_silence=on_silence))[0]
 
     async def download(self, key: str, start: int, end: int | None, put: Callable[[bytes, int], object]) -> int:
         """Call ``put(data, offset)`` up to ``end``, and return the offset reached. A retry begins at ``start``."""
-        offset = start
-
-        async def receive(s3: Any) -> int:
-            nonlocal offset
-            span = {"Range": f"bytes={start}-{'' if end is None else end - 1}"} if start or end else {}
-            reply = await s3.get_object(Bucket=self.bucket, Key=key, **span)
-            offset = start
-            async with reply["Body"]:
-                while data := await reply["Body"].read(_CHUNK_BYTES):
-                    put(data, offset)
-                    offset += len(data)
-            return offset
-
-        return await self._persist(receive, lambda: offset, key)
+        span = {"Range": f"bytes={start}-{'' if end is None else end - 1}"} if start or end else {}
+        _, exchange = await self._persist("get_object", {"Key": key, **span}, lambda data, at: put(data, start + at))
+        return start + exchange.received
 
     async def _persist(
         self,
-        work: Callable[[Any], Awaitable[Result]],
-        progress: Callable[[], int],
-        key: str,
+        operation: str,
+        arguments: dict[str, Any],
+        put: Callable[[bytes, int], object] | None = None,
         on_silence: OnSilence = None,
-    ) -> Result:
-        url = f"s3://{self.bucket}/{key}"
+    ) -> tuple[Reply, Exchange]:
+        url = f"s3://{self.bucket}/{arguments.get('Key', arguments.get('Prefix', ''))}"
         if self._gave_up:
             raise OSError(f"{url}: the bucket was failing when the grace period ran out.")
         retrying = tenacity.AsyncRetrying(
@@ -137,36 +106,29 @@ class Client:
             stop=self._is_hopeless,
             reraise=True,
         )
-        endpoint = "the S3 endpoint"
-
-        async def connect_and_work() -> Result:
-            nonlocal endpoint
-            s3 = await _filesystem().set_session()  # which may ask a server for credentials, and so may stall too
-            endpoint = s3.meta.endpoint_url
-            return await work(s3)
-
         try:
             async for attempt in retrying:
                 with attempt:
-                    tries = attempt.retry_state.attempt_number
-                    result = await self._unless_stalled(connect_and_work(), progress, tries, on_silence)
+                    if isinstance(body := arguments.get("Body"), io.BytesIO):
+                        body.seek(0)
+                    exchange, tries = Exchange(put), attempt.retry_state.attempt_number
+                    work = connection().request(exchange, operation, {"Bucket": self.bucket, **arguments})
+                    reply = await self._unless_stalled(work, exchange, tries, on_silence)
         except (boto.BotoCoreError, boto.ClientError, ValueError, *_BROKEN_TRANSFER) as error:
             self._gave_up = self._gave_up or (_is_transient(error) and self.seconds_left() <= 0)
-            raise self._explain(error, url, endpoint) from error
-        return result
+            raise self._explain(error, url, exchange.endpoint) from error
+        return reply, exchange
 
     async def _unless_stalled(
-        self, work: Awaitable[Result], progress: Callable[[], int], tries: int, on_silence: OnSilence
+        self, work: Awaitable[Result], exchange: Exchange, tries: int, on_silence: OnSilence
     ) -> Result:
         """Socket timeouts would miss a blocked upload, and cannot shrink when a notice comes."""
-        current_meter.set(meter := ReplyMeter())
         task = asyncio.ensure_future(work)
-        seen, silence = (progress(), 0), 0.0
+        seen, silence = 0, 0.0
         try:
             while not (await asyncio.wait([task], timeout=_TICK_SECONDS))[0]:
                 # Counted in ticks, so that time for which this process was suspended is not held against the server.
-                moved = progress(), meter.received()
-                seen, silence = moved, silence + _TICK_SECONDS if moved == seen else 0.0
+                seen, silence = exchange.moved, silence + _TICK_SECONDS if exchange.moved == seen else 0.0
                 if silence > min(_STALL_SECONDS * tries, max(self.seconds_left() / 3, _HURRIED_STALL_SECONDS)):
                     if on_silence is None or silence > _WORKING_SECONDS or self.seconds_left() <= 0:
                         raise TimeoutError(f"nothing moved for {silence:.0f} s")
@@ -220,20 +182,3 @@ def _is_transient(error: BaseException) -> bool:
 def _code_and_status(error: BaseException) -> tuple[str | None, int | None]:
     reply = error.response if isinstance(error, boto.ClientError) else {}
     return reply.get("Error", {}).get("Code"), reply.get("ResponseMetadata", {}).get("HTTPStatusCode")
-
-
-def _filesystem() -> Any:
-    key = os.getpid(), frozenset((name, os.environ[name]) for name in os.environ if name.startswith("AWS_"))
-    if key not in _filesystems:
-        config = {
-            "max_pool_connections": 64,
-            "http_session_cls": MeteredSession,
-            # The manifest's digests cover a checkpoint from end to end, at a fraction of SHA-256's cost.
-            "s3": {"payload_signing_enabled": False},
-            "request_checksum_calculation": os.environ.get("AWS_REQUEST_CHECKSUM_CALCULATION", "when_required"),
-            **fsspec.config.conf.get("s3", {}).get("config_kwargs", {}),
-            "retries": {"total_max_attempts": 1},
-            "read_timeout": None,
-        }
-        _filesystems.setdefault(key, s3fs.S3FileSystem(config_kwargs=config, skip_instance_cache=True))
-    return _filesystems[key]

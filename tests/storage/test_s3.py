@@ -1,11 +1,11 @@
 """A bucket's own troubles: limits, bad settings, and a network that fails."""
 
-import asyncio
 import random
 import resource
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +16,7 @@ from expmgr.errors import ExpmgrError
 from expmgr.storage import Storage, open_storage, s3_client
 from expmgr.storage.s3_transfer import part_size
 from tests.helpers.faulty_proxy import TRANSIENT, faulty_proxy
+from tests.helpers.harness import REPOSITORY
 from tests.helpers.servers import eventually, free_port, require
 
 MIB, GIB, TIB = 1 << 20, 1 << 30, 1 << 40
@@ -58,7 +59,7 @@ def fetch(storage: Storage, key: str, size: int) -> bytes:
         return (folder / key).read_bytes()
 
 
-def test_s3fs_is_imported_only_for_a_bucket():
+def test_botocore_is_imported_only_for_a_bucket():
     code = "import sys, expmgr.storage as s; s.open_storage('runs'); assert not {'s3fs', 'botocore'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
@@ -288,7 +289,7 @@ def test_the_deadline_ends_a_silent_completion(bucket, proxy, monkeypatch):
 
 
 def test_the_deadline_ends_a_wait_for_credentials(bucket, monkeypatch):
-    monkeypatch.setattr(s3_client._filesystem(), "set_session", lambda: asyncio.Event().wait())
+    monkeypatch.setattr(s3_client.connection(), "client", threading.Event().wait)
     monkeypatch.setattr(s3_client, "_HURRIED_STALL_SECONDS", 0)
     bucket.give_up_at(time.time())
     with pytest.raises(OSError, match="grace period ran out"):
@@ -354,3 +355,16 @@ def test_a_process_that_used_a_bucket_leaves_quietly(bucket_url):
     code = "import sys, expmgr.storage as s; s.open_storage(sys.argv[1]).check_writable()"
     done = subprocess.run([sys.executable, "-c", code, bucket_url], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_without_s3fs_lightning_still_loads_from_a_bucket(lab, bucket_url):
+    lab.train(f"run.root={bucket_url}", expect=0)
+    script = f"""
+import sys; sys.modules["s3fs"] = None
+import expmgr
+from tests.helpers import tiny
+path = expmgr.open_run("{lab.run(bucket_url).path}").latest_checkpoint.path
+print("lr", tiny.Model.load_from_checkpoint(path).hparams.lr)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=REPOSITORY)
+    assert done.stdout == "lr 0.01\n", done.stderr
