@@ -214,6 +214,7 @@ def test_a_module_that_saves_its_whole_config_with_a_secret_in_it(tmp_path):
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"hunter2222" in path.read_bytes()]
 
 
+@pytest.mark.skipif(lightning.__version__ < "2.6", reason="this Lightning cannot validate by the clock")
 def test_settings_that_go_by_the_clock_are_named(tmp_path):
     run = attempt(tmp_path, plain(), max_epochs=1, max_time={"hours": 1}, val_check_interval={"minutes": 5})
     assert [reason.split()[0] for reason in run.attempts[0].inexact] == [

@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.serialization import config as serialization
 
 from expmgr.console import Advance
 from expmgr.errors import ExpmgrError
 from expmgr.runs.digests import HashingSink
 from expmgr.runs.manifest import FileDigest
 from expmgr.runs.packs import PACKS, is_pack_name
+from expmgr.state.torch_versions import without_crc32
 from expmgr.state.trees import portable, replace_leaves
 from expmgr.storage import Storage
 
@@ -51,7 +51,7 @@ def write_state(storage: Storage, key: str, checkpoint: dict[str, Any], size: in
         file = StreamFile(HashingSink(sink, advance))
         buffered = io.BufferedWriter(file, _GATHERED_BYTES)  # the zip format has three writes for each tensor
         # The digest covers the whole file, and the zip format's CRC would cost as much as the write.
-        with serialization.patch({"save.compute_crc32": False}):  # type: ignore[attr-defined]
+        with without_crc32():
             torch.save(checkpoint, buffered)
         buffered.flush()
         return file.finish()

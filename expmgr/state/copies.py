@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import torch
 
+from expmgr.state.torch_versions import clone_all
 from expmgr.state.trees import copy_leaf
 
 
@@ -19,5 +20,5 @@ def copy_together(tensors: Iterable[torch.Tensor]) -> dict[int, torch.Tensor]:
             copies[key] = copy_leaf(tensor)
     with torch.no_grad():
         for alike in kinds.values():
-            copies.update(zip(map(id, alike), torch._foreach_clone(alike), strict=True))
+            copies.update(zip(map(id, alike), clone_all(alike), strict=True))
     return copies

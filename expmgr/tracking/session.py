@@ -91,9 +91,7 @@ class Session:
         for attempt, files in zip(run.attempts, run.files, strict=True):
             remote.update(client, self._remotes[attempt.number], attempt_view(run, attempt, files.owner, parent.id))
         results = result_samples(run.results)
-        # A result stands at the step of its weights, and says nothing of how far the curve has been delivered.
-        stamps = {(sample.key, sample.timestamp) for sample in results}
-        delivered = {key: last.step for key, last in parent.latest.items() if (key, last.timestamp) not in stamps}
+        delivered = self._delivered(parent, results)
         totalled = delivered.get(f"{OWN_METRICS}goodput", 0)
         pages = {number: each.page for number, each in self._remotes.items()}
         view = run_view(run, pages[PARENT], pages, self._family or Family(), totals_from=totalled)
@@ -106,6 +104,19 @@ class Session:
         remote.send(client, parent.id, [sample for sample in results if sample not in self._sent_results])
         self._sent_results = set(results)
         remote.update(client, parent, view)
+
+    def _delivered(self, parent: Remote, results: list[Sample]) -> dict[str, int]:
+        """Each curve's highest step in MLflow. A result stands at the step of its weights, and does not count."""
+        delivered = {key: sample.step for key, sample in parent.latest.items()}
+        for key in {sample.key for sample in results} & delivered.keys():
+            history = {(each.step, each.timestamp) for each in self._client.get_metric_history(parent.id, key)}
+            arrived = {each for each in results if each.key == key and (each.step, each.timestamp) in history}
+            self._sent_results |= arrived
+            if curve := history - {(each.step, each.timestamp) for each in arrived}:
+                delivered[key] = max(curve)[0]
+            else:
+                del delivered[key]
+        return delivered
 
     def _look_for_relatives(self, parent: Remote) -> None:
         with suppress(Exception):  # a server may not allow the search, and the run matters more than its links

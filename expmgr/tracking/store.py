@@ -50,6 +50,11 @@ def database_file(tracking_uri: str) -> Path | None:
 def connect(tracking_uri: str) -> "MlflowClient":
     from mlflow import MlflowClient
 
+    if "sql" in tracking_uri.partition(":")[0]:
+        from sqlalchemy import pool
+
+        # MLflow's earlier releases import this and never use it, and SQLAlchemy 2.1 has dropped it.
+        vars(pool).setdefault("FallbackAsyncAdaptedQueuePool", pool.AsyncAdaptedQueuePool)
     if path := database_file(tracking_uri):
         _ensure_database(path)
     return MlflowClient(tracking_uri)

@@ -78,7 +78,9 @@ class Uploads:
         if self._files is None:
             folders = {posixpath.dirname(name) or None for name in files}
             listed = (info for folder in folders for info in self._client.list_artifacts(self.run_id, folder))
-            self._files = {info.path: (info.file_size or 0, None) for info in listed}
+            self._files = {}
+            with suppress(Exception):  # then all are sent again
+                self._files = {info.path: (info.file_size or 0, None) for info in listed}
         for name, stamp in files.items():
             if stamp != self._files.get(name):
                 with run.local_copy(ARTIFACTS, {name: stamp[0]}, lambda _: None) as folder:

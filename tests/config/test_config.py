@@ -115,7 +115,8 @@ def test_a_mistake_in_a_file(lab, content, message):
 
 def test_every_trainer_argument_is_a_key_with_lightnings_default():
     arguments = {name: p.default for name, p in inspect.signature(lightning.Trainer).parameters.items()}
-    assert arguments | {"logger": False} == TRAINER_DEFAULTS
+    later = {"enable_autolog_hparams": True, "model_registry": None} if lightning.__version__ < "2.6" else {}
+    assert later | arguments | {"logger": False} == TRAINER_DEFAULTS
 
 
 @pytest.mark.parametrize(

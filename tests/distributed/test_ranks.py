@@ -15,6 +15,7 @@ from expmgr.checkpoints import shards
 from expmgr.distributed.group import RankGroup
 from tests.helpers.harness import TINY, Lab, assert_same_run, final_state
 from tests.helpers.servers import free_port
+from tests.helpers.tiers import needs_fsdp2
 from tests.lifecycle.test_resolution import Payload
 
 DDP = ("trainer.devices=2", "trainer.strategy=ddp", "data.size=64")
@@ -125,6 +126,8 @@ def test_a_rank_that_raises_or_hangs_costs_no_step(lab, undisturbed_pair):
     [(DDP, "update:3=raise", "the optimizer had begun"), (sharded(2), "step:3@1=raise", "the state is sharded")],
 )
 def test_ranks_save_nothing_that_cannot_be_shown_whole(lab, job, trouble, because):
+    if job is not DDP:
+        needs_fsdp2()
     together(lab, 2, *job, trouble=trouble, expect=1)
     assert [checkpoint.reason for checkpoint in lab.run().lineage] == ["periodic"]
     assert f"Nothing is saved on this crash, because on rank 0 {because}" in lab.run().attempts[0].warnings[-1]
@@ -230,6 +233,7 @@ def test_a_resize_neither_repeats_nor_skips_the_epochs_samples(lab, sizes):
 
 @pytest.mark.slow
 def test_shards_resume_exactly_and_fall_back_from_damage(lab):
+    needs_fsdp2()
     together(lab, 2, *sharded(2), "run.root=undisturbed", expect=0)
     together(lab, 2, *sharded(2), trouble="step:2@1=SIGTERM", expect=75)
     together(lab, 2, *sharded(2), trouble="val:12@0=SIGTERM", expect=75)
@@ -252,6 +256,7 @@ def test_shards_resume_exactly_and_fall_back_from_damage(lab):
 
 @pytest.mark.slow
 def test_shards_are_dealt_out_anew_at_another_size(lab):
+    needs_fsdp2()
     together(lab, 2, *sharded(2), trouble="step:2=SIGTERM", expect=75)
     assert "is sharded" in lab.train(*SHARDED, "resume.allow_resize=true", expect=1).output
     lab.train(*sharded(1), "resume.allow_resize=true", expect=0)

@@ -24,6 +24,14 @@ def new_database(folder: Path) -> str:
     return f"sqlite:///{folder}/mlflow.db"
 
 
+def default_store(folder: Path) -> str:
+    """Where MLflow writes from that folder if it is told nothing: its early releases use files, and no database."""
+    store.resolve_uri(None)
+    from mlflow.store import tracking
+
+    return new_database(folder) if hasattr(tracking, "DEFAULT_TRACKING_URI") else (folder / "mlruns").as_uri()
+
+
 @cache
 def _empty_database() -> bytes:
     with tempfile.TemporaryDirectory() as folder, chdir(folder):

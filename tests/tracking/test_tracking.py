@@ -9,12 +9,14 @@ import sqlite3
 import sys
 from contextlib import closing
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 import yaml
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from packaging.version import Version
 
 from expmgr.errors import ExpmgrError
 from expmgr.runs.records import Origin
@@ -226,7 +228,7 @@ def test_a_deleted_run_comes_back_and_a_deleted_experiment_is_named(tmp_path, ur
     [
         ("gopher://store", "unsupported URI"),
         ("sqlite:///notes.txt", "not a database"),
-        ("plain/folder", "filesystem tracking backend"),
+        *[("plain/folder", "filesystem tracking backend")] * (Version(version("mlflow")) >= Version("3.18")),
         ("sqlite:///notes.txt?password=hunter2", "not a database"),
     ],
 )

@@ -6,7 +6,7 @@ import pytest
 
 from tests.helpers.faulty_proxy import faulty_proxy
 from tests.helpers.harness import PATIENCE, assert_same_run, curves
-from tests.helpers.mlflow_stores import all_shown, new_database, shown
+from tests.helpers.mlflow_stores import all_shown, default_store, new_database, shown
 from tests.helpers.scripted_runs import expmgr, expmgr_json
 from tests.helpers.servers import eventually, free_port
 
@@ -15,7 +15,7 @@ ON = "mlflow.enabled=true"
 
 @pytest.mark.slow
 def test_a_preempted_and_a_killed_attempt_are_one_run_in_the_default_store(lab, undisturbed):
-    uri, settings = new_database(lab.folder), (ON, "checkpoint.every_steps=3", "checkpoint.background=false")
+    uri, settings = default_store(lab.folder), (ON, "checkpoint.every_steps=3", "checkpoint.background=false")
     lab.train(*settings, trouble="step:3=SIGTERM", expect=75)
     lab.train(*settings, trouble="step:8=SIGKILL", expect=-signal.SIGKILL)
     last = lab.start(*settings, trouble="step:10=hold").wait_for("holding")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from expmgr.engine.adapter import KEY, Tree
-from expmgr.frontends.lightning import children, hyperparameters
+from expmgr.frontends.lightning import children, hyperparameters, versions
 from expmgr.frontends.lightning.compat import (
     CheckpointConnector,
     ScriptLauncher,
@@ -64,7 +64,8 @@ def load_into_shards(trainer: Trainer, path: Path, *, optimizers: bool) -> None:
     if optimizers:
         targets |= {f"optimizer_{index}": optimizer for index, optimizer in enumerate(trainer.optimizers)}
     load = fabric_of(trainer).strategies.model_parallel._load_checkpoint
-    load(path, targets, trainer.lightning_module.strict_loading, optimizer_states_from_list=True, weights_only=False)
+    strict = trainer.lightning_module.strict_loading
+    load(path, targets, strict, optimizer_states_from_list=True, **versions.unpickling_freely(load))
 
 
 class RunCheckpoints(CheckpointConnector):

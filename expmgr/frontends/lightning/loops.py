@@ -29,6 +29,7 @@ from expmgr.frontends.lightning.compat import (
     package_of,
     recast,
 )
+from expmgr.frontends.lightning.versions import move_on
 from expmgr.platforms.signals import signals_blocked
 from expmgr.runs.manifest import Stage
 from expmgr.state.randomness import derive_seed, seeded
@@ -46,18 +47,6 @@ def driven(trainer: Trainer, driver: Driver) -> Iterator[None]:
         recast(epoch_loop.val_loop, _DrivenValidationLoop, driver=driver),
     ):
         yield
-
-
-def switch_off_restart(loop: Any) -> None:
-    loop._restarting = loop._loaded_from_state_dict = loop._resuming_from_checkpoint = False
-    for inner in vars(loop).values():
-        if is_a(inner, "_Loop"):
-            switch_off_restart(inner)
-
-
-def move_on(counters: Any, batches: int) -> None:
-    for name, value in vars(counters).items():
-        setattr(counters, name, value + batches)
 
 
 def ask_for_loaders_as_before(trainer: Trainer, train_epoch: float, val_epoch: float) -> None:
@@ -131,6 +120,7 @@ class _DrivenFitLoop(FitLoop):
 
 class _DrivenEpochLoop(EpochLoop):
     driver: Driver
+    _restarting: bool
 
     def reset(self) -> None:
         if self.driver.resuming is None:
@@ -147,9 +137,11 @@ class _DrivenEpochLoop(EpochLoop):
             data_fetcher._start_profiler, data_fetcher._stop_profiler = self._on_before_fetch, self._on_after_fetch
         else:
             # A loader that has just loaded its own state must not be started a second time.
-            self.trainer.fit_loop._resuming_from_checkpoint |= bool(stage is not None and self.batch_idx >= 0)
+            restarting = self._restarting
+            self._restarting |= stage is not None and self.batch_idx >= 0
             with signals_blocked():
                 super().on_run_start(data_fetcher)
+            self._restarting = restarting
         if stage is Stage.PREVAL:
             self.on_advance_end(data_fetcher)
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from expmgr.frontends.lightning.compat import ResultMetadata, Trainer, extended, package_of
-from expmgr.frontends.lightning.loops import move_on, switch_off_restart
+from expmgr.frontends.lightning.versions import move_on, switch_off_restart
 from expmgr.state.trees import Copy, map_leaves
 
 _SUMS = ("value", "cumulated_batch_size")

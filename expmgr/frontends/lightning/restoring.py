@@ -10,7 +10,7 @@ from expmgr.config.schema import ResumeConfig
 from expmgr.engine.adapter import KEY
 from expmgr.engine.forking import Fork
 from expmgr.errors import ConfigError, ExpmgrError
-from expmgr.frontends.lightning import connectors, loops, progress, schedules
+from expmgr.frontends.lightning import connectors, loops, progress, schedules, versions
 from expmgr.frontends.lightning.adapter import LightningAdapter, LightningRankState
 from expmgr.frontends.lightning.compat import callbacks_of, datamodule_of, is_a, overrides
 from expmgr.runs.manifest import Stage
@@ -63,7 +63,7 @@ class Restorer:
         if self.stage is not None:
             self._adapter.audit.note_loading(self._own)
             self._adapter.audit.restore(self._own)  # the loaders and the start hooks may go by these attributes
-            loops.switch_off_restart(self._trainer.fit_loop)
+            versions.switch_off_restart(self._trainer.fit_loop)
             if self._adapter.loaders and self._own.loaders and self._has_same_seed:
                 self._adapter.loaders.adopt_seeds(self._own.loaders)
             loops.ask_for_loaders_as_before(self._trainer, *self._own.loader_epochs)

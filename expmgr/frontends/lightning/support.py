@@ -3,10 +3,12 @@
 from typing import Any
 
 from expmgr.errors import ConfigError
+from expmgr.frontends.lightning import versions
 from expmgr.frontends.lightning.compat import Trainer, callbacks_of, is_a
 
 
 def refuse_unsupported(trainer: Trainer) -> None:
+    versions.refuse_unknown_lightning(trainer)
     if is_a(trainer.strategy.launcher, "_MultiProcessingLauncher"):
         raise ConfigError("trainer.strategy", "ranks that are spawned or forked cannot be resumed. Use ddp.")
     if is_a(trainer.strategy, "FSDPStrategy") or is_a(trainer.strategy, "DeepSpeedStrategy"):
@@ -32,7 +34,7 @@ def is_tuning(trainer: Trainer) -> bool:
 def settings_by_the_clock(trainer: Trainer) -> list[str]:
     timers: list[Any] = [callback for callback in callbacks_of(trainer) if is_a(callback, "Timer")]
     settings = {
-        "trainer.val_check_interval": getattr(trainer, "_val_check_time_interval", None) is not None,
+        "trainer.val_check_interval": versions.validates_by_the_clock(trainer),
         "trainer.max_time": any(timer.time_remaining() is not None for timer in timers),
     }
     return [key for key, by_the_clock in settings.items() if by_the_clock]

@@ -94,6 +94,13 @@ class Loop:
         this = weakref.ref(iterator)  # weak, since the generator must end as soon as a `break` drops it
         return iterator
 
+    def steps(self, loader: Any, *others: Any) -> Iterator[Any]:
+        """As ``batches``, and calls ``step`` after each batch in which an optimizer has stepped."""
+        for batch in self.batches(loader, *others):
+            yield batch
+            if self._omissions.has_uncounted_step:
+                self.step()
+
     def step(self, **metrics: Any) -> None:
         """Call it after each optimizer step. It logs the metrics, and marks a boundary.
 

@@ -23,6 +23,10 @@ class Omissions:
         self._is_first_step = True
         self._loaders: Places | None = None  # at the first step outside the loop's iterators
 
+    @property
+    def has_uncounted_step(self) -> bool:
+        return bool(self._stepped)
+
     def optimizer_stepped(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if optimizer.state or optimizer in self._objects.optimizers.values():
             self._stepped.append(optimizer)

@@ -195,6 +195,8 @@ SETUPS = {
 
 @pytest.mark.parametrize("setup", slow_except(SETUPS, "manual optimization", "averaged weights", "thawing"))
 def test_a_run_stopped_again_and_again(tmp_path, setup):
+    if setup == "averaged weights" and not hasattr(callbacks, "WeightAveraging"):
+        pytest.skip("this Lightning has no WeightAveraging")
     build, options = SETUPS[setup]
     stops = ["batch:1", "val:8", "batch:9", "epoch_end:1", "batch:17"]
     assert_same_run(after_stops(tmp_path / "a", build, stops, **options), attempt(tmp_path / "b", build, **options))

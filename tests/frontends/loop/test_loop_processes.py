@@ -3,7 +3,9 @@
 import pytest
 
 from tests.helpers.harness import assert_same_run, final_state
+from tests.helpers.mlflow_stores import client_of, default_store
 from tests.helpers.servers import free_port
+from tests.helpers.tiers import needs_fsdp2
 
 SCRIPT = ("-m", "tests.helpers.loops")
 
@@ -17,6 +19,8 @@ def together(lab, ranks, *arguments, expect, trouble=""):
 @pytest.mark.parametrize(("wrapper", "ranks"), [("ddp", 3), ("fsdp", 2), ("fabric1", 1), ("fabric2", 2)])
 @pytest.mark.slow
 def test_a_notice_to_one_rank_stops_all(lab, wrapper, ranks):
+    if wrapper == "fsdp":
+        needs_fsdp2()
     together(lab, ranks, "undisturbed", wrapper, expect=0)
     for trouble, step in ((f"batch:2@{ranks - 1}=SIGTERM", 3), ("batch:9@0=SIGUSR1", 10)):
         together(lab, ranks, "runs", wrapper, trouble=trouble, expect=75)
@@ -50,6 +54,9 @@ def test_ranks_that_have_not_met_are_refused(lab):
 @pytest.mark.slow
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
 def test_under_torchrun(lab, wrapper):
+    if wrapper == "fsdp":
+        needs_fsdp2()
+
     def torchrun(**options):
         agent = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
         return lab.python("-m", "torch.distributed.run", *agent, *SCRIPT, "runs", wrapper, **options)
@@ -73,11 +80,10 @@ def test_under_fabrics_own_launcher(lab):
 
 @pytest.mark.slow
 def test_mlflow_gets_one_run_with_its_attempts(lab):
-    from mlflow import MlflowClient
-
+    uri = default_store(lab.folder)
     lab.python(*SCRIPT, "runs", "", "mlflow", trouble="batch:6=SIGTERM").wait(expect=75)
     lab.python(*SCRIPT, "runs", "", "mlflow").wait(expect=0)
-    client = MlflowClient(f"sqlite:///{lab.folder}/mlflow.db")
+    client = client_of(uri)
     runs = client.search_runs([client.get_experiment_by_name("test").experiment_id])
     (parent,) = [run for run in runs if "mlflow.parentRunId" not in run.data.tags]
     assert (len(runs), parent.info.status, parent.data.metrics["expmgr/preemptions"]) == (3, "FINISHED", 1)

@@ -1,0 +1,79 @@
+"""Every difference between the versions of Lightning, and the check that this one has what expmgr builds on."""
+
+import inspect
+import re
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+from expmgr.errors import ExpmgrError
+from expmgr.frontends.lightning.compat import Trainer, is_a, package_of
+
+OLDEST, NEWEST = (2, 4), (2, 6)
+
+# By where they lie in a trainer. To override or to set a name that is gone would do nothing, and raise nothing.
+PRIVATE_NAMES = {
+    "fit_loop": """run done setup_data on_advance_start on_advance_end on_save_checkpoint _load_combined_loader_states
+        _combined_loader _combined_loader_states_to_load _data_fetcher _last_train_dl_reload_epoch _restarting""",
+    "fit_loop.epoch_loop": """reset on_run_start advance on_advance_end update_lr_schedulers _should_check_val_fx
+        _should_accumulate _accumulated_batches_reached _num_ready_batches_reached _results _restarting""",
+    "fit_loop.epoch_loop.val_loop": """setup_data reset _combined_loader _last_val_dl_reload_epoch _results
+        _seen_batches_per_dataloader""",
+    "_checkpoint_connector": """dump_checkpoint resume_start restore_model restore_callbacks restore_optimizers
+        _select_ckpt_path _loaded_checkpoint _ckpt_path _user_managed""",
+    "_signal_connector": "register_signal_handlers",
+    "_logger_connector": "_callback_metrics _logged_metrics _progress_bar_metrics _first_loop_iter _current_fx",
+}
+# Those that came later, by the first release that has them.
+_LATER_NAMES = {
+    (2, 5, 0): ("fit_loop", "_loaded_from_state_dict"),
+    (2, 5, 2): ("fit_loop.epoch_loop", "_broadcast_sigterm_tensor"),
+    (2, 5, 3): ("fit_loop", "_resuming_from_checkpoint"),
+}
+
+
+def refuse_unknown_lightning(trainer: Trainer) -> None:
+    package = package_of(trainer)
+    version = tuple(map(int, re.findall(r"\d+", package.__version__)[:3]))
+    names = [(owner, name) for owner, listed in PRIVATE_NAMES.items() for name in listed.split()]
+    names += [entry for since, entry in _LATER_NAMES.items() if version >= since]
+    missing = [f"{owner}.{name}" for owner, name in names if not _has(trainer, owner, name)]
+    if missing or not OLDEST <= version[:2] <= NEWEST:
+        project = package.__name__.partition(".")[0].replace("_", "-")
+        problem = f"lacks {', '.join(missing)}" if missing else "has loops that expmgr is not tested with"
+        raise ExpmgrError(
+            f"{project} {package.__version__} {problem}, so a resumed run could differ without a word. Install a "
+            f"release from {OLDEST[0]}.{OLDEST[1]} to {NEWEST[0]}.{NEWEST[1]}, or upgrade expmgr."
+        )
+
+
+def switch_off_restart(loop: Any) -> None:
+    """Lightning's own guess at where a checkpoint was taken. Before 2.5.3 it reads only some of these flags."""
+    loop._restarting = loop._loaded_from_state_dict = loop._resuming_from_checkpoint = False
+    for inner in vars(loop).values():
+        if is_a(inner, "_Loop"):
+            switch_off_restart(inner)
+
+
+def move_on(counters: Any, batches: int) -> None:
+    """As their ``increment_by``, which came with 2.5."""
+    for name, value in vars(counters).items():
+        setattr(counters, name, value + batches)
+
+
+def unpickling_freely(load: Callable[..., Any]) -> dict[str, bool]:
+    """The arguments for that. Before 2.6 Lightning had no other way to load."""
+    return {"weights_only": False} if "weights_only" in inspect.signature(load).parameters else {}
+
+
+def validates_by_the_clock(trainer: Trainer) -> bool:
+    """Which 2.6 brought."""
+    return getattr(trainer, "_val_check_time_interval", None) is not None
+
+
+def _has(trainer: Trainer, owner: str, name: str) -> bool:
+    try:
+        inspect.getattr_static(attrgetter(owner)(trainer), name)
+    except AttributeError:
+        return False
+    return True
