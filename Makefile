@@ -8,7 +8,7 @@ export MLFLOW_DISABLE_TELEMETRY := true
 # Many images set it, and each launch would then compile anew whatever pip has not.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all conformance lint soak bench install
+.PHONY: demo test test-all conformance stacks lint soak bench install
 
 demo: .venv/has-expmgr
 	$(BIN)/python scripts/demo.py
@@ -22,6 +22,15 @@ test-all: .venv/has-dev
 
 conformance: .venv-conformance/has-libraries
 	.venv-conformance/bin/python -m pytest -n 2 tests/conformance/test_*.py $(ARGS)
+
+# Exactness, ranks and tracking, on the oldest and the newest versions that expmgr supports.
+ON_EACH_STACK := tests/frontends/lightning/test_exact_resume.py tests/frontends/lightning/test_versions.py \
+	tests/frontends/loop/test_loop.py tests/distributed tests/tracking/test_tracking.py \
+	tests/tracking/test_living_with_mlflow.py tests/project/test_released.py
+stacks: .tools/oldest/has-expmgr .tools/newest/has-expmgr .venv/has-dev
+	.tools/oldest/bin/pytest -n 2 -m 'not slow and not system' $(ON_EACH_STACK) $(ARGS)
+	.tools/newest/bin/pytest -n 2 -m 'not slow and not system' $(ON_EACH_STACK) $(ARGS)
+	$(BIN)/pytest tests/stacks/test_upgrade.py
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
@@ -55,3 +64,19 @@ SITE := -c 'import site; print(site.getsitepackages()[0])'
 	$(BIN)/python $(SITE) > "$$(.venv-conformance/bin/python $(SITE))/borrowed.pth"
 	.venv-conformance/bin/python -m pip install --quiet --no-compile --no-deps --ignore-installed --requirement $<
 	touch $@
+
+# torch comes from conda-forge, whose CPU builds are small. The newest stack installs expmgr from a git URL.
+CONDA_oldest := python=3.11 pytorch-cpu=2.6
+CONDA_newest := python=3.13 pytorch-cpu
+EXPMGR_oldest := --editable .
+EXPMGR_newest := git+file://$(CURDIR)/.tools/source
+.tools/%/has-expmgr: pyproject.toml tests/stacks/%.txt tests/stacks/testing.txt | .tools/source
+	micromamba create --quiet --yes --prefix $(CURDIR)/.tools/$* --channel conda-forge $(CONDA_$*) pip
+	.tools/$*/bin/pip install --quiet --no-compile $(EXPMGR_$*) -r tests/stacks/$*.txt -r tests/stacks/testing.txt
+	cd / && $(CURDIR)/.tools/$*/bin/python -m expmgr.train +exp=llm --cfg job > /dev/null
+	touch $@
+
+# The working tree as a repository of its own, so that what is not yet committed is installed too.
+.tools/source:
+	mkdir -p $@ && cp -r expmgr conf pyproject.toml README.md LICENSE .gitignore $@
+	cd $@ && git init --quiet && git add . && git -c user.name=test -c user.email=test@localhost commit --quiet -m Source

@@ -207,8 +207,8 @@ class StepCoordinator:
         if self._group.is_leader and not self._told_marks:
             self._told_marks = True
             log.info(
-                "Keeping a way back to the last boundary takes %.2g ms, which is too much for steps this short. It is "
-                "kept at one step in %d, and a crash in another goes back to the last checkpoint.",
+                "Being ready to save after a crash costs %.2g ms a step, which is too much for steps this short. It is "
+                "done at one step in %d, and a crash in any other goes back to the last checkpoint.",
                 1000 * self._marks.seconds,
                 stride,
             )

@@ -4,13 +4,15 @@ from dataclasses import asdict
 
 import pytest
 import yaml
+from omegaconf import OmegaConf
 
 import expmgr
-from expmgr.config.schema import Settings
+from expmgr.config.checks import parse_settings
+from expmgr.config.schema import SETTINGS_SECTIONS, Settings
 from expmgr.config.tree import flatten
 from tests.helpers.harness import REPOSITORY
 
-PAGES = sorted([*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")])
+PAGES = sorted([*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/**/*.md"), REPOSITORY / "examples/README.md"])
 
 
 def test_the_configuration_page_has_every_key_with_its_default():
@@ -34,7 +36,7 @@ def test_the_quick_start_runs_as_written(lab):
     assert all(f"`{name}" in page for name in expmgr.__all__)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(REPOSITORY)))
 def test_links_lead_somewhere(page):
     for file, _, anchor in (link.partition("#") for link in re.findall(r"\]\(([^):]+)\)", page.read_text())):
         target = page.parent / file if file else page
@@ -42,3 +44,40 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.slow
+def test_the_tutorial_prints_what_it_shows(lab):
+    page = (REPOSITORY / "docs/tutorial.md").read_text()
+    (lab.folder / "train.py").write_text(re.search(r"```python\n(.*?)```", page, re.S)[1].replace("0.05", "0.005"))
+    scores = []
+    for block in re.findall(r"```console\n(.*?)```", page, re.S):
+        for command, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", block, re.M):
+            program, *arguments = shlex.split(command)
+            if program == "timeout":  # the signal comes on an event here, and not by the clock
+                printed = lab.python(*arguments[3:]).wait_for("Saved step").signal().wait(expect=75).output
+            elif program in ("python", "expmgr"):
+                printed = lab.python(*(["-m", "expmgr.cli"] if program == "expmgr" else []), *arguments).wait(0).output
+            else:
+                assert program == "echo"
+                continue
+            lines = [line for line in shown.splitlines() if not re.search("Saved step|Notice received|^step-", line)]
+            assert set(map(wording_of, lines)) <= set(map(wording_of, printed.splitlines())), printed
+            scores += re.findall(r"'test_loss': [\d.e-]+", printed)
+    assert len(scores) == 2 and len(set(scores)) == 1
+
+
+def wording_of(line):
+    """Without what differs from one machine to the next."""
+    return re.sub(r"\S*[\d/]\S*| +\S+ *$", "", line.rstrip()).replace(" ", "")
+
+
+def test_every_override_in_a_how_to_is_accepted():
+    pages = "".join(page.read_text() for page in REPOSITORY.glob("docs/how-to/*.md"))
+    commands = [line for block in re.findall(r"```bash\n(.*?)```", pages, re.S) for line in block.splitlines()]
+    overrides = [
+        [word for word in shlex.split(line) if word.partition(".")[0] in SETTINGS_SECTIONS] for line in commands
+    ]
+    assert sum(map(len, overrides)) > 10
+    for words in overrides:
+        parse_settings(OmegaConf.to_container(OmegaConf.from_dotlist(words)))

@@ -5,10 +5,13 @@ import shutil
 
 import pytest
 
+import expmgr
 from tests.helpers.harness import REPOSITORY, curves
 
 COMMAND = ["-m", "expmgr.train", "--config-dir", "conf", "+exp=pinned"]
 PINNED_ID = "3eeaadda"
+FORMAT_2 = {name: [f"with_{name}.py"] for name in ("manager", "callbacks", "loop")}
+FORMAT_2["config"] = ["-m", "expmgr.train", "--config-dir", "conf", "+exp=config"]
 
 
 def test_format_1(lab):
@@ -25,3 +28,19 @@ def test_format_1(lab):
     ours, theirs = (dict(curves(run)["train_loss"]) for run in (lab.run(), lab.run("undisturbed")))
     assert len(ours) == 8
     assert ours == pytest.approx(theirs, rel=1e-4)
+
+
+@pytest.mark.parametrize("name", FORMAT_2)
+def test_format_2(lab, name):
+    """``undisturbed.json`` has the curves that the same release gave for a run that was never stopped."""
+    shutil.copytree(REPOSITORY / "tests/released/format-2", lab.folder, dirs_exist_ok=True)
+    (stored,) = [run for run in lab.runs() if run.name == name]
+    assert (stored.state, stored.step) == ("preempted", 7)
+    assert stored.latest_checkpoint.incremental == (name in ("config", "loop"))
+    lab.python("-m", "expmgr.cli", "verify", stored.path).wait(expect=0)
+
+    resumed = lab.python(*FORMAT_2[name]).wait(expect=0).output
+    assert f"Resuming run {name}/{stored.id} at step 7" in resumed and "all match" in resumed
+    ours, theirs = curves(expmgr.open_run(stored.path)), json.loads((lab.folder / "undisturbed.json").read_text())[name]
+    assert ours["rows"] == [tuple(point) for point in theirs["rows"]] and len(ours["rows"]) == 15
+    assert dict(ours["loss"]) == pytest.approx(dict(theirs["loss"]), rel=1e-4)

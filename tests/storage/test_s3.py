@@ -1,7 +1,10 @@
 """A bucket's own troubles: limits, bad settings, and a network that fails."""
 
+import asyncio
+import os
 import random
 import resource
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -9,6 +12,7 @@ import threading
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
@@ -368,3 +372,35 @@ print("lr", tiny.Model.load_from_checkpoint(path).hparams.lr)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=REPOSITORY)
     assert done.stdout == "lr 0.01\n", done.stderr
+
+
+def test_tls_is_checked_against_the_bundle(tmp_path, bucket_url, s3_server, monkeypatch):
+    from werkzeug.serving import make_ssl_devcert
+
+    certificate, key = make_ssl_devcert(str(tmp_path / "tls"), host="localhost")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+
+    async def relay(reader, writer):
+        async def copy(source, sink):
+            with closing(sink):
+                while data := await source.read(1 << 16):
+                    sink.write(data)
+                    await sink.drain()
+
+        replies, requests = await asyncio.open_connection("127.0.0.1", s3_server.port)
+        await asyncio.gather(copy(reader, requests), copy(replies, writer), return_exceptions=True)
+
+    loop = s3_client.connection().loop
+    server = asyncio.run_coroutine_threadsafe(asyncio.start_server(relay, "127.0.0.1", 0, ssl=context), loop).result()
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"https://localhost:{server.sockets[0].getsockname()[1]}")
+    monkeypatch.setenv("no_proxy", "localhost")
+    monkeypatch.setattr(s3_client, "_FIRST_CONTACT_SECONDS", 0)
+    with pytest.raises(OSError, match="CERTIFICATE_VERIFY_FAILED"):
+        open_storage(bucket_url).write("file", b"x")
+    monkeypatch.setenv("AWS_CA_BUNDLE", certificate)
+    storage, data = open_storage(bucket_url), os.urandom(20 << 20)
+    with storage.stream("a file+é") as sink:
+        sink.write(data)
+    assert storage.read("a file+é") == data
+    loop.call_soon_threadsafe(server.close)
