@@ -31,7 +31,7 @@ def read_whole(path: Path, *, trust_pickle: bool, name: str) -> dict[str, Any]:
 
 
 def export(state: dict[str, Any], file: Path) -> None:
-    """Write it under another name, read that back and compare, and only then give it its own."""
+    """Write ``state`` to a temporary file, read it back and compare, and only then rename it to ``file``."""
     file.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".expmgr-", dir=file.parent) as folder:
         draft = Path(folder, "draft")
@@ -52,7 +52,11 @@ def export(state: dict[str, Any], file: Path) -> None:
 
 
 def weights_of(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    """A loop's modules are told from its other objects by holding tensors. Several are told apart by their keywords."""
+    """The model's weights, for safetensors.
+
+    In a hand-written loop's checkpoint, any entry that holds only tensors is taken for a module. If there are several,
+    each one's key is the prefix of its weights' names.
+    """
     modules = {"": state["state_dict"]} if "pytorch-lightning_version" in state else _modules_in(state)
     if not modules:
         raise ExpmgrError("This checkpoint holds no module's weights. Export it to a .ckpt file instead.")
@@ -77,7 +81,7 @@ def _modules_in(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _first_difference(state: Any, written: Any) -> str | None:
-    """Of the tensors: an object among the hyperparameters does not equal its copy."""
+    """The path of the first tensor that differs. Other objects are skipped, since they may not equal their copies."""
     theirs = leaves_by_path(written)
     for path, leaf in leaves_by_path(state).items():
         if torch.is_tensor(leaf) and first_unequal_path(leaf, theirs.get(path)) is not None:
@@ -86,7 +90,7 @@ def _first_difference(state: Any, written: Any) -> str | None:
 
 
 def _by_position(optimizer: dict[str, Any]) -> dict[str, Any]:
-    """Shards name each parameter, and torch's optimizers number them."""
+    """Turn an optimizer state keyed by parameter names, as in shards, into one keyed by numbers, as torch loads."""
     groups = optimizer["param_groups"]
     numbers = {name: number for number, name in enumerate(name for group in groups for name in group["params"])}
     return {

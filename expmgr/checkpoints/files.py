@@ -46,7 +46,7 @@ class UnsafeStateError(ExpmgrError):
 
 
 def write_state(storage: Storage, key: str, checkpoint: dict[str, Any], size: int, advance: Advance) -> FileDigest:
-    """Streams, so it needs no second copy of the state. ``advance`` may raise to abandon the file."""
+    """Stream a checkpoint to storage without a second copy of it. ``advance`` may raise to abandon the file."""
     with storage.stream(key, size) as sink:
         file = StreamFile(HashingSink(sink, advance))
         buffered = io.BufferedWriter(file, _GATHERED_BYTES)  # the zip format has three writes for each tensor
@@ -77,7 +77,7 @@ def read_state(path: Path, *, trust_pickle: bool, name: str) -> dict[str, Any]:
 
 
 def read_file(path: Path, *, trust_pickle: bool, name: str) -> dict[str, Any]:
-    """Maps the file, so tensors are read as they are copied into place."""
+    """Load one file as it is. It is memory-mapped, so tensors are read only as they are copied into place."""
     try:
         with _safe_load(), collector_paused():
             state = torch.load(path, map_location="cpu", weights_only=not trust_pickle, mmap=True)
@@ -134,7 +134,7 @@ def check_loadable(parts: list[Any], *, trust_pickle: bool) -> None:
 
 
 class StreamFile(io.RawIOBase):
-    """Keeps an error from torch's zip writer, which would garble it or abort the process, until ``finish``."""
+    """A file object over a sink. It holds back errors until ``finish``: torch would garble them or abort."""
 
     def __init__(self, sink: HashingSink) -> None:
         self._sink = sink
@@ -162,7 +162,7 @@ class StreamFile(io.RawIOBase):
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Making thousands of containers at once sets off full collections, each of which walks all that torch imported."""
+    """Pause garbage collection. Making thousands of containers sets off full collections, which are slow with torch."""
     enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,4 +1,4 @@
-"""Incremental checkpoints: what has not changed is stored once, in packs. Only a tensor's bytes tell that.
+"""Incremental checkpoints: tensors whose bytes have not changed are stored once, in shared files called packs.
 
 The unit is a tensor's whole memory, as in ``torch.save``, so tied weights and views stay as they were.
 """
@@ -32,6 +32,8 @@ _MOST_THREADS = 8
 
 
 class _Place(NamedTuple):
+    """Where a stored allocation lies: a pack's name, and an index in that pack."""
+
     pack: str
     entry: int
 
@@ -51,6 +53,8 @@ class _Memory:
 
 
 class _Pack(NamedTuple):
+    """The digest of a pack's file, and that of each entry in it."""
+
     file: FileDigest
     digests: list[str]
 
@@ -89,7 +93,10 @@ class PackWriter:
         return own if shared else checkpoint, {pack: content.file for pack, content in self._packs.items()}
 
     def _find_stored(self, memories: list[_Memory]) -> None:
-        """An entry serves one memory only, or two that happen to be equal would be one after a resume."""
+        """Give each allocation that is already in a pack its place there.
+
+        An entry serves one allocation only, or two that happen to be equal would share memory after a resume.
+        """
         sizes = self._run.files(PACKS) if self._packs else {}
         self._packs = {name: pack for name, pack in self._packs.items() if sizes.get(name) == pack.file.size}
         free, in_use = defaultdict[str, list[_Place]](list), Counter[str]()
@@ -110,7 +117,10 @@ class PackWriter:
         return sum(int(digest.partition(":")[0]) for digest in self._packs[pack].digests)
 
     def _new_packs(self, memories: list[_Memory]) -> Collection[list[_Memory]]:
-        """Of what has held still since the last save. At the first, of all: weights and optimizer state apart."""
+        """Group into new packs the unstored allocations that have not changed since the last save.
+
+        At the first save all of them count. Each top-level key, such as the weights, gets a pack of its own.
+        """
         groups = defaultdict[Any, list[_Memory]](list)
         changed = 0
         for memory in (memory for memory in memories if memory.place is None):
@@ -147,7 +157,7 @@ def _is_plain(leaf: Any) -> bool:
 
 
 def _digest(memories: list[_Memory]) -> None:
-    """Block by block, so that every core helps with one large tensor, and little is fetched from a GPU at a time."""
+    """Set each allocation's digest. Blocks let several cores share a tensor, and bound what a GPU sends at a time."""
     device = next((memory.storage.device for memory in memories if memory.storage.is_cuda), None)
     stream = device and torch.cuda.current_stream(device)  # which another thread would not inherit
 

@@ -1,4 +1,4 @@
-"""When to try again a save that no other will follow. Pure.
+"""When to retry a failed last save: one on a notice, or at the end of training. Pure.
 
 ``spare`` is the time from the failed try until the last moment at which a save still fits the grace, or infinity.
 """
@@ -19,5 +19,5 @@ def pause_after(failures: int, spare: float) -> float:
 
 
 def is_worth_another_try(failures: int, spare: float) -> bool:
-    """Beyond the usual tries only in a grace that has room for a whole pause, since that time has no other use."""
+    """Whether to try again. Past ``MOST_FAILURES``, only while a grace period has room for a whole pause."""
     return failures < MOST_FAILURES or 0 < RETRY_SECONDS[-1] < _SHARES_OF_SPARE[-1] * spare < math.inf

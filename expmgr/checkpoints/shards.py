@@ -70,12 +70,14 @@ def dotted(path: tuple[Any, ...]) -> str:
 
 
 def check_index(folder: Path) -> None:
-    """torch unpickles the index of the shards without restriction, so read it first with one."""
+    """Raise if the shards' index could run code. torch unpickles it without restriction, so call this first."""
     with (folder / _INDEX_FILE).open("rb") as file:
         _IndexUnpickler(file).load()
 
 
 class _IndexUnpickler(pickle.Unpickler):
+    """Unpickles only the classes that an index of shards needs."""
+
     def find_class(self, module: str, name: str) -> Any:
         plain = module == "torch" and isinstance(getattr(torch, name, None), torch.dtype)
         plain |= (module, name) in (("torch", "Size"), ("torch.serialization", "_get_layout"))
@@ -94,7 +96,7 @@ class _IndexUnpickler(pickle.Unpickler):
 
 
 class _StorageFiles(FileSystem):
-    """The manifest is the commit here, so torch's own write-then-rename of its index is left out."""
+    """Sends torch's shard files to a ``Storage``, and owns their digests. It skips renames: the manifest commits."""
 
     def __init__(self, folder: Storage, size_hint: int) -> None:
         self._folder, self._size_hint = folder, size_hint

@@ -26,6 +26,8 @@ class NoRoomError(Exception):
 
 
 class Snapshot:
+    """Owns the CPU buffers that hold a copy of the state during a background save."""
+
     def __init__(self) -> None:
         self._buffers: list[torch.Tensor] = []
         self._late: list[Pair] = []
@@ -139,7 +141,7 @@ class Snapshot:
 
 
 def bytes_for_a_copy(checkpoint: dict[str, Any]) -> int:
-    """Tied weights count once. torch rounds each pinned buffer up to a power of two."""
+    """The memory that a snapshot needs. Tied weights count once, and torch rounds pinned buffers to a power of two."""
     total = 0
     for tensor in {address_of(tensor) or id(tensor): tensor for tensor in tensors_in(checkpoint)}.values():
         size = local_part(tensor).numel() * tensor.element_size()
@@ -156,7 +158,7 @@ def _as_bytes(tensor: torch.Tensor) -> Any:
 
 
 def available_memory() -> int:
-    """The machine's, or less under the cgroup limit of a container or a Slurm job."""
+    """The machine's free bytes, or fewer under the cgroup limit of a container or a Slurm job."""
     available = psutil.virtual_memory().available
     with suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():

@@ -33,6 +33,8 @@ _TICK_SECONDS = 0.05
 
 
 class Written(NamedTuple):
+    """The digests of a checkpoint's own files, and of the packs that it uses."""
+
     files: dict[str, FileDigest]
     packs: dict[str, FileDigest] | None = None
 
@@ -40,7 +42,7 @@ class Written(NamedTuple):
 Write = Callable[[], Written]
 
 
-class _AbandonedError(Exception):
+class _AbandonedError(Exception):  # stops a background write, to make way for the save on a notice
     pass
 
 
@@ -86,7 +88,7 @@ class CheckpointWriter:
     def write(
         self, draft: Manifest, checkpoint: dict[str, Any], trained: float, late: Collection[str] | None
     ) -> Future[Manifest | None]:
-        """The future's result is the committed manifest, or None after a failure.
+        """Write and commit a checkpoint. The future's result is its manifest, or None after a failure.
 
         A draft in the format with packs is written incrementally. With ``late`` it writes in the background, and the
         caller promises to leave those keys' tensors alone until ``wait_until_copied``.
@@ -116,7 +118,7 @@ class CheckpointWriter:
         return self._pending
 
     def commit(self, draft: Manifest, trained: float, write: Write, began: float | None = None) -> Manifest | None:
-        """One try. If it repeats a last save that has failed, it first waits for the fault to pass."""
+        """Try once to ``write`` and commit. A retry of a notice or final save first waits for the fault to pass."""
         if draft.reason in _LAST_SAVES:
             self._before_last_save(draft.name)
         began = began or time.monotonic()
@@ -169,7 +171,7 @@ class CheckpointWriter:
             self._retrying, self.failures = name, 0
 
     def _pause(self) -> None:
-        """In ticks, since a notice may come meanwhile and shorten it."""
+        """Wait before a retry, in short sleeps, since a notice may come meanwhile and shorten the wait."""
         while self._storage_failed:
             left = self.last_try + retries.pause_after(self.failures, self._spare_seconds()) - time.monotonic()
             if left <= 0 or self._attempt.taken_over:

@@ -24,7 +24,7 @@ _NOT_NOTICES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, sig
 
 
 def parse_settings(config: Mapping[str, Any], found: Iterable[ConfigError] = ()) -> Settings:
-    """Raises one error for all that is wrong, with the mistakes that the caller has ``found``."""
+    """Check a config and return its settings. One error lists all mistakes, with those already ``found``."""
     typed, mistakes = OmegaConf.structured(Settings), list(found)
     for key, value in _assignments({name: config.get(name) for name in SETTINGS_SECTIONS}, asdict(Settings())):
         try:
@@ -46,7 +46,7 @@ def parse_settings(config: Mapping[str, Any], found: Iterable[ConfigError] = ())
 
 
 def _assignments(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """One for each dotted key, so that one mistake does not hide the next. An empty section keeps its defaults."""
+    """Yield each dotted key and value, so that one mistake does not hide the next. An empty section yields none."""
     for name, value in given.items():
         if isinstance(defaults.get(name), dict) and isinstance(value, Mapping | None):
             yield from ((f"{name}.{key}", inner) for key, inner in _assignments(value or {}, defaults[name]))
@@ -76,7 +76,7 @@ def parse_signals(given: Any) -> list[signal.Signals]:
 
 
 def check_name(key: str, name: str) -> ConfigError | None:
-    """Names and ids are single folder names, so none can lead out of the root."""
+    """An error unless ``name`` is a single folder name, which cannot lead out of the run root."""
     if not name.strip() or name.startswith(".") or re.search(r"[/\\\x00-\x1f]", name):
         return ConfigError(key, f"{name!r} is not a plain folder name. Use one with no slash and no leading dot.")
     if len(name.encode()) > MAX_NAME_BYTES:
@@ -100,7 +100,7 @@ def unknown_key(key: str, others: Iterable[str] = ()) -> ConfigError:
 
 
 def explain(error: OmegaConfBaseException) -> ConfigError:
-    """OmegaConf's own messages speak of its internals."""
+    """Reword an OmegaConf error for users, since its own message speaks of its internals."""
     key, problem = str(error.full_key or "config"), str(error).splitlines()[0]
     if re.match(r"Key '.*' (is )?not in ", problem):
         return unknown_key(key)

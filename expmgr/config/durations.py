@@ -14,7 +14,7 @@ _FORMS = (
 
 
 def seconds_in(value: Any) -> Any:
-    """What is no duration comes back as it is, for the caller to accept or refuse."""
+    """The seconds in a duration's text. Any other value comes back as it is, for the caller to accept or refuse."""
     if not isinstance(value, str):
         return value
     with suppress(ValueError):

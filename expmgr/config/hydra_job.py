@@ -1,4 +1,4 @@
-"""What the Hydra job that this process may be running tells, and has already written."""
+"""Facts about the Hydra job that this process may be running, and the masking of secrets in Hydra's files."""
 
 import glob
 import os
@@ -17,14 +17,14 @@ SWEEP_DIGEST, SWEPT_KEYS = "EXPMGR_SWEEP", "EXPMGR_SWEPT_KEYS"
 
 
 def experiment_choice() -> str | None:
-    """``vision/resnet`` becomes ``vision-resnet``: a name is one folder."""
+    """The ``+exp`` choice as one folder name: ``vision/resnet`` becomes ``vision-resnet``."""
     choices = HydraConfig.get().runtime.choices if HydraConfig.initialized() else {}
     choice = choices.get("exp") or choices.get("exp@_global_")
     return str(choice).removesuffix(".yaml").replace("/", "-") if choice else None
 
 
 def sweep_label() -> str | None:
-    """For a job of one of expmgr's sweeps. The same for the same command, with its keys and values in any order."""
+    """The label of this job's sweep, or None. The same command gives the same label, in any order of overrides."""
     if (
         not HydraConfig.initialized()
         or HydraConfig.get().mode is not RunMode.MULTIRUN
@@ -54,7 +54,7 @@ def launch_folder() -> Path:
 
 
 def folders_of_other_launches(holding: str) -> list[Path]:
-    """Where ``hydra.job.chdir`` has led before, newest first, of the folders that hold this relative path.
+    """The ``hydra.job.chdir`` folders of this command's launches that contain the path ``holding``, newest first.
 
     They differ from the working folder only in numbers: a date, a time, or a job's place in a sweep.
     """
@@ -67,7 +67,7 @@ def folders_of_other_launches(holding: str) -> list[Path]:
 
 
 def mask_dumps(secrets: Secrets, masked_config: dict[str, Any]) -> None:
-    """An app's own Hydra writes the config before expmgr is called, so all that can be done is to replace it."""
+    """Mask secrets in the config files that a user's own Hydra app wrote before expmgr was called."""
     if not (secrets.values and HydraConfig.initialized()):
         return
     hydra = HydraConfig.get()

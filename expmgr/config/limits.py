@@ -25,6 +25,8 @@ Place = tuple[str, ...]
 
 
 class Size(NamedTuple):
+    """How large a part of a config is, with aliases and interpolations written out."""
+
     values: int = 1
     characters: int = 0
     levels: int = 0  # of lists and mappings
@@ -54,7 +56,7 @@ def too_deep(place: str) -> ConfigError:
 
 
 def check_yaml(text: str, name: str) -> None:
-    """From the parser's events, which come without recursion and with every alias still folded."""
+    """Raise if a YAML text exceeds the limits. It reads parser events, so it neither recurses nor expands aliases."""
     anchors: dict[str | None, Size] = {}
     unclosed: list[tuple[str | None, Size]] = []
     total = Size(0)
@@ -77,7 +79,7 @@ def check_yaml(text: str, name: str) -> None:
 
 
 def check_interpolations(written: Any) -> None:
-    """Each value is measured once, however often it is referred to. Raises ``RecursionError`` on an endless chain."""
+    """Raise if the config would exceed the limits once resolved. An endless chain raises ``RecursionError``."""
     sizes: dict[Place, Size] = {}
 
     def measure(place: Place, node: Any) -> Size:

@@ -25,7 +25,7 @@ def resolved_and_not(config: DictConfig) -> tuple[dict[str, Any], dict[str, Any]
 
 
 def decoded(config: Mapping[str, Any]) -> dict[str, Any]:
-    """``${oc.env:...}`` gives nothing but text. Where one of expmgr's keys takes something else, read it as that."""
+    """Parse the strings given for keys that take another type, since ``${oc.env:...}`` gives only text."""
 
     def decode(key: str, value: Any) -> Any:
         if not isinstance(value, str) or key not in KEYS_THAT_ARE_NOT_TEXT:
@@ -40,7 +40,7 @@ def decoded(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def values(given: Any, most_values: int = limits.MOST_ARGUMENT_VALUES) -> Any:
-    """A plain copy. What is shared counts each time that it occurs, since the copy has it that often."""
+    """A copy made of plain values, within the size limits. A shared part counts each time that it occurs."""
     count = characters = 0
 
     def copy(given: Any, key: str, depth: int) -> Any:
@@ -93,7 +93,7 @@ def _resolved_and_not(config: DictConfig | ListConfig) -> tuple[Any, Any]:
 
 
 def trainer_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Objects, such as callbacks and strategies, show nothing that could be hashed and are left out."""
+    """A Trainer's arguments as plain values. Objects such as callbacks cannot be hashed, and are left out."""
     found = {}
     for name, value in arguments.items():
         if name not in TRAINER_DEFAULTS:

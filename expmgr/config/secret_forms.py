@@ -6,7 +6,7 @@ from functools import lru_cache
 
 MASK = "***"
 
-# Ids are hashed from what these three leave unmasked, so they never change. A new form goes further down.
+# Run ids are hashed from what the three FIRST_ patterns leave unmasked, so never change them. Add new forms below.
 FIRST_NAME = re.compile(
     r"(^|[_-])(password|passwd|passphrase|secret|credentials?|authorization"
     r"|(api|access|secret|private|account|wandb)[_-]?key"
@@ -37,7 +37,7 @@ _HEADER = re.compile(r"\bauthorization: *(?:bearer|basic|token) +([^\s'\"]+)", r
 
 
 def is_secret_name(name: str) -> bool:
-    """In snake_case, camelCase or kebab-case."""
+    """Whether a key's name, in snake_case, camelCase or kebab-case, says that it holds a secret."""
     words = _WORD_BREAK.sub("_", name)
     return bool(FIRST_NAME.search(name) or FIRST_NAME.search(words) or _LATER_NAME.search(words))
 
@@ -48,7 +48,7 @@ def is_secret_section(name: str) -> bool:
 
 
 def mask_uri(text: str) -> str:
-    """Masks what shows itself to be a secret by its place in the text."""
+    """Mask the secrets that show by their place in a text: in a URI, a ``name=value`` pair or an HTTP header."""
     pieces, done = [], 0
     for start, end in sorted(_spans(text)):
         if start >= done:
@@ -58,7 +58,7 @@ def mask_uri(text: str) -> str:
 
 
 def secrets_in(text: str) -> Iterator[str]:
-    """Those to be hidden in other texts too. A short word before an @ is someone's name, and in many a path."""
+    """The secrets in a text, to be masked elsewhere too. Short user names are left out: they occur in many paths."""
     names = {match[1] for match in _TOKEN_AS_USER.finditer(text) if re.fullmatch(r"[a-z._-]{1,15}\d{0,2}", match[1])}
     return (text[start:end] for start, end in _spans(text) if text[start:end] not in names)
 

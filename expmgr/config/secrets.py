@@ -1,4 +1,4 @@
-"""Secrets become a constant before anything is written."""
+"""Finds a config's secrets, and replaces them with ``***`` before anything is written."""
 
 import json
 import re
@@ -23,7 +23,7 @@ _SHORTEST_SCRUBBED = 4
 
 @dataclass(frozen=True)
 class Secrets:
-    """The secrets of one config."""
+    """Owns one config's secrets: the keys ``named`` in ``run.secrets``, and all the secret ``values`` found."""
 
     named: tuple[str, ...] = ()
     values: tuple[str, ...] = ()
@@ -35,7 +35,10 @@ class Secrets:
         return cls(rule.named, tuple(sorted(values, key=len, reverse=True)))
 
     def mask_config(self, resolved: Mapping[str, Any], unresolved: Mapping[str, Any]) -> dict[str, Any]:
-        """Mask by key and by interpolation, never by chance resemblance: an identity must not depend on a secret."""
+        """A copy of the config with secret keys masked, and the values that interpolate them.
+
+        A value that merely equals a secret is kept, since a run's identity must not depend on a secret.
+        """
         leaves, templates = flatten(resolved), flatten(unresolved)
         tainted = {key for key in leaves if any(self._taints(source, leaves) for source in sources(templates, key))}
 
@@ -65,7 +68,7 @@ class Secrets:
         return masked
 
     def scrub(self, text: str) -> str:
-        """For free text, such as a log line or an exception's message."""
+        """Mask the secrets in free text, such as a log line or an exception's message."""
         for spelling in self._spellings:
             text = text.replace(spelling, MASK)
         return mask_uri(text)
@@ -77,7 +80,7 @@ class Secrets:
 
     @cached_property
     def _spellings(self) -> list[str]:
-        """Longest first. A message may quote a value, and be quoted in its turn."""
+        """Each secret, plain and escaped up to twice, longest first. A message that quotes one may itself be quoted."""
         found = {value for value in self.values if len(value) >= _SHORTEST_SCRUBBED}
         for _ in range(2):
             found |= {spelling for value in found for spelling in _escaped(value)}
@@ -94,7 +97,7 @@ class Secrets:
         return not is_under(key, ["run.secrets"]) and any(map(forms.is_secret_section, key.split(".")))
 
     def _taints(self, source: str, leaves: Mapping[str, Any]) -> bool:
-        """A source that is no leaf may lie inside one, in a list."""
+        """Whether interpolating ``source`` brings in a secret. A key that is no leaf may lie inside a list."""
         return self._hides(source, leaves.get(source, "text"))
 
     def _mask_inside(self, key: str, value: Any) -> Any:
@@ -120,7 +123,7 @@ class Secrets:
 
 
 class UnhashedSecrets(Secrets):
-    """The forms that release 0.1 knew, and so left out of an id. To mask more here would lose stored runs."""
+    """The fixed, narrower rules for the secrets that a run's id leaves out. Masking more would change stored ids."""
 
     def _has_secret_name(self, key: str) -> bool:
         *sections, name = key.split(".")
@@ -136,7 +139,7 @@ class UnhashedSecrets(Secrets):
 
 
 def _parts(key: str, value: dict[Any, Any] | list[Any] | tuple[Any, ...]) -> Iterator[tuple[str, Any]]:
-    """With their dotted keys. What follows an option, as in ``[--password, x]``, takes that option's name."""
+    """Yield a container's items with their dotted keys. In ``[--password, x]``, ``x`` takes the option's name."""
     if isinstance(value, dict):
         yield from ((f"{key}.{name}", item) for name, item in value.items())
         return

@@ -19,7 +19,7 @@ _VALUES_PER_PLACE = 64
 
 
 def dense_parts(array: Array) -> list[Array]:
-    """The plain arrays that hold its values. None where those cannot be read."""
+    """The plain dense arrays that hold an array's values. Empty if the values cannot be read."""
     if isinstance(array, np.ndarray):
         if array.dtype.names:  # the padding between fields holds anything
             return [part for name in array.dtype.names for part in dense_parts(array[name])]
@@ -44,7 +44,10 @@ def hash_whole(array: Array) -> bytes:
 
 
 def hash_sample(array: Array, places: int) -> bytes:
-    """Short runs of values, one from each equal stretch. An even stride could hit the same column every time."""
+    """Hash one short run of values from each of ``places`` equal stretches of the array.
+
+    The offsets are pseudo-random, since an even stride could hit the same column every time.
+    """
     size = math.prod(array.shape)
     if size <= places * _VALUES_PER_PLACE:
         return hash_whole(array)
@@ -76,7 +79,7 @@ class MappedFiles:
 
 
 def _chunks(array: Array) -> Iterator[Array]:
-    """In the order of its indices, and small enough to be copied."""
+    """Split an array, in index order, into pieces that are small enough to copy."""
     if array.nbytes <= _CHUNK_BYTES or array.ndim == 0:
         yield array
     elif rows := _CHUNK_BYTES * len(array) // array.nbytes:

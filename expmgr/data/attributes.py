@@ -24,7 +24,7 @@ _ABSENT: Any = object()
 
 
 class Change(NamedTuple):
-    """Of one attribute."""
+    """One attribute's value before and after an assignment. ``attributes`` is its object's ``vars``."""
 
     attributes: dict[str, Any]
     name: str
@@ -48,7 +48,10 @@ class Change(NamedTuple):
 
 
 class Attributes:
-    """Follows only the parts that a dataset is made of. A connection or a model that it holds is left alone."""
+    """Owns a shallow copy of a dataset's attributes, containers, small arrays and random generators.
+
+    It follows only the objects that the dataset is made of. A connection or a model that it holds is left alone.
+    """
 
     def __init__(self, root: Any) -> None:
         self._objects: list[tuple[dict[str, Any], dict[str, Any]]] = []
@@ -63,7 +66,7 @@ class Attributes:
                 waiting.extend(self._copy(item, package))
 
     def changes(self) -> list[Change]:
-        """The attributes that have been assigned other values since."""
+        """The attributes that have been assigned other values since the copy was made."""
         found = (
             Change(live, name, then.get(name, _ABSENT), live.get(name, _ABSENT))
             for live, then in self._objects
@@ -85,7 +88,7 @@ class Attributes:
             set_state(generator, state)
 
     def _copy(self, item: Any, package: str) -> Iterator[Any]:
-        """Yields what the item holds."""
+        """Keep a copy of one item, and yield the objects inside it."""
         if isinstance(item, dict | list | deque | set | tuple):
             if not isinstance(item, tuple) and len(item) <= _MOST_COPIED_ITEMS:
                 self._containers.append((item, dict(item) if isinstance(item, dict) else list(item)))
@@ -109,7 +112,7 @@ def _is_part(item: Any, package: str) -> bool:
 
 
 def _is_small_and_private(array: "torch.Tensor | np.ndarray[Any, Any]") -> bool:
-    """Other processes may write to one that is shared or mapped."""
+    """Whether to copy the array. A shared or mapped one is left alone, since other processes may write to it."""
     if isinstance(array, np.ndarray):
         return array.flags.owndata and array.nbytes <= _MOST_COPIED_BYTES
     plain = type(array) is torch.Tensor and array.is_cpu and array.layout == torch.strided and not array.is_nested

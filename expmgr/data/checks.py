@@ -13,25 +13,25 @@ Fields = dict[str, str]
 
 @dataclass(frozen=True)
 class DataChecks:
-    """How the loaders are to be checked, and whom they tell."""
+    """The settings for checking loaders on a resume, and the callbacks that report what is found."""
 
     config: ResumeConfig
-    inexact: Callable[[str], None]  # of a known limit
-    mismatch: Callable[[str], None]  # of a check that failed
-    forks: bool = False  # then the batches may be meant to differ
+    inexact: Callable[[str], None]  # reports a known reason why the resume is not exact
+    mismatch: Callable[[str], None]  # reports a check that failed
+    forks: bool = False  # this attempt starts a fork, whose batches may be meant to differ
 
 
 class Expected(NamedTuple):
-    """The batches that followed a save."""
+    """Digests of the batches that followed a save. A resume must find the same ones."""
 
     seed: int
-    done: int  # how many of the pass came before them
+    done: int  # how many batches of the pass came before these
     batches: Sequence[Fields]
-    state_before: Any = None  # a stream's
-    state_after: str | None = None  # a digest
+    state_before: Any = None  # a stream's state before these batches
+    state_after: str | None = None  # a digest of the stream's state after them
 
     def difference(self, found: Sequence[Fields], unchecked: Sequence[str]) -> str | None:
-        """Completes the sentence "The loader...", or is None."""
+        """How the ``found`` batches differ, as the end of the sentence "The loader...". None if they match."""
         for number, (then, now) in enumerate(zip(self.batches, found, strict=False), self.done):
             if then and not now:
                 return f"has ended before batch {number} of the epoch"

@@ -27,7 +27,10 @@ _FOLDER = re.compile(r"^(/|\w+://)\S*/(?=\S*$)")
 
 
 class Digest(NamedTuple):
-    """An array may be in memory in one attempt and mapped in the next, so only the sample is sure to be comparable."""
+    """The hashes of an object's contents: one of samples of all arrays, and one of the arrays read whole.
+
+    An array may be in memory in one attempt and mapped in the next, so only the sample is sure to be comparable.
+    """
 
     sample: str
     covered: str  # which arrays were also hashed whole
@@ -35,7 +38,11 @@ class Digest(NamedTuple):
 
 
 class Contents:
-    """What an object holds in arrays. With ``memory``, also what it may have remembered of its passes."""
+    """Digests the arrays that can be reached from ``root``, to compare them between attempts.
+
+    ``memory`` adds the counters and lists that a sampler or stream may carry from one pass to the next. With
+    ``generators`` as well, the states of its random generators count too.
+    """
 
     def __init__(self, root: Any, *, skip: Any = None, memory: bool = False, generators: bool = False) -> None:
         self._root, self._skip, self._memory, self._generators = root, skip, memory, generators
@@ -62,14 +69,14 @@ class Contents:
         return Digest(sample.hexdigest(), covered.hexdigest(), whole.hexdigest())
 
     def match(self, saved: Any, digest: Digest | None = None) -> bool:
-        """``digest`` spares the work of taking it again."""
+        """Whether the contents match a ``saved`` digest. Pass the current ``digest`` if it is already known."""
         if isinstance(saved, int):
             return saved == self._first_format()
         then, now = Digest(*saved), digest or self.digest()
         return then.sample == now.sample and (then.covered != now.covered or then.whole == now.whole)
 
     def _remembered(self, item: Any) -> bytes:
-        """A counter, a list shuffled in place, a generator that has moved."""
+        """The bytes to hash for an item that may record earlier passes: a counter, a list or a generator."""
         if not self._memory:
             return b""
         if isinstance(item, int | np.integer):
@@ -110,7 +117,7 @@ def digest_value(value: Any) -> str:
 
 
 def _pieces(value: Any, depth: int, only_arrays: bool = False) -> Iterator[bytes]:
-    """Of an object of an unknown class only the arrays count: its other attributes may be ids and handles."""
+    """Yield the bytes to hash. In an unknown class only arrays count: other attributes may be ids and handles."""
     children: Any = ()
     yield b","  # so that every value counts toward the bound
     if isinstance(value, torch.Tensor | np.ndarray):

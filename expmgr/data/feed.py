@@ -18,7 +18,7 @@ def source_for(loader: Any, context: LoaderContext) -> Source:
 
 
 class BatchFeed:
-    """Combines loaders as Lightning's ``CombinedLoader`` does in the given mode."""
+    """Owns the position in the epoch, over all training loaders. ``mode`` is that of Lightning's CombinedLoader."""
 
     def __init__(self, sources: Sequence[Source], mode: str, measure: Callable[[], int | None]) -> None:
         self._sources, self._mode, self._measure = sources, mode, measure
@@ -64,7 +64,7 @@ class BatchFeed:
         }
 
     def with_next_batches(self, state: dict[str, Any]) -> dict[str, Any]:
-        """For a save: ``state`` with digests of what comes next, unless the feed has moved on since."""
+        """Add digests of the coming batches to a ``state`` for a save, unless the feed has moved on from that state."""
         if (state["epoch"], state["done"]) != (self._epoch, self.done):
             return state
         holds = self._ahead is not None and self._ahead is not END
@@ -122,7 +122,7 @@ class BatchFeed:
 
 
 class ValidationLoader:
-    """Gives the same batches at the same point of training, and leaves the global generators alone."""
+    """Wraps a validation loader: its batches depend on the point of training, and move no global generator."""
 
     def __init__(self, loader: Any, context: LoaderContext, point: Callable[[], int]) -> None:
         self.source, self._point = source_for(loader, context), point
@@ -139,7 +139,7 @@ class ValidationLoader:
 
 
 class Loaders:
-    """Stands in for a fit's loaders, each time that Lightning asks the user for them."""
+    """Owns the wrappers around a fit's training and validation loaders, and the seeds that they read with."""
 
     def __init__(self, seed: int, rank: int, world_size: int, checks: DataChecks) -> None:
         self.seed = seed
@@ -170,7 +170,7 @@ class Loaders:
         return {"seed": self.seed, "salts": self._salts, "feed": self.feed.state() if self.feed else None}
 
     def with_next_batches(self, state: dict[str, Any]) -> dict[str, Any]:
-        """What a real save adds to ``state``, which is taken at every step."""
+        """Add digests of the coming batches to ``state``. Only a save does so: ``state`` is taken at every step."""
         return state | {"feed": self.feed.with_next_batches(state["feed"])} if self.feed and state["feed"] else state
 
     def adopt_seeds(self, state: dict[str, Any]) -> None:

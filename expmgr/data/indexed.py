@@ -33,6 +33,8 @@ Task = tuple[int, Any]  # a seed, and the indices to load under it
 
 
 class IndexedSource(Source):
+    """Reads a map-style DataLoader. It seeds the order and each batch, and resumes by skipping indices."""
+
     def __init__(self, loader: "DataLoader[Any]", context: LoaderContext) -> None:
         self._sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         self._order = _describe_order(loader)
@@ -89,7 +91,7 @@ class IndexedSource(Source):
         self._recall()
         if self._may_remember():
             self._replay(self.place)
-        if self.loader.persistent_workers:  # they had started before the hooks that come next
+        if self.loader.persistent_workers:  # start them now: uninterrupted, they predate the coming hooks
             self._start(iter(()))
 
     def resize(self, state: dict[str, Any], old_world_size: int) -> None:
@@ -129,7 +131,7 @@ class IndexedSource(Source):
         return chain([first], batches)
 
     def _start(self, tasks: Iterator[Task]) -> Iterator[Any]:
-        """A hook may have given the loader other options since the last pass, and the dataset new generators."""
+        """Start loading ``tasks``. The inner loader is rebuilt if a hook has changed the user's worker options."""
         self._tasks.pending = tasks
         self._batches_of.collate, self._batches_of.searched_by = self.loader.collate_fn, 0
         if self._options != (options := self._worker_options()) or self._inner is None:
@@ -141,7 +143,7 @@ class IndexedSource(Source):
             return iter(self._inner)
 
     def _read_ahead(self) -> None:
-        """What loading changes in the dataset is taken back until the batch is handed out, so no save sees it."""
+        """Read a batch early for a save. What that changes in the dataset is undone until the batch is handed out."""
         if self.loader.num_workers:
             return super()._read_ahead()
         before = Attributes(self.loader.dataset)
@@ -156,14 +158,14 @@ class IndexedSource(Source):
             self._stale = sorted({change.name for change in self._as_workers_saw.changes()})
 
     def _indices(self, place: Pass) -> Iterator[Any]:
-        """Always one ahead, so that a sampler is run to its end whether or not workers prefetch."""
+        """Yield each batch's indices. Reading ahead runs the sampler to its end, whether or not workers prefetch."""
         if self._carried:
             yield from islice(
                 self._carried_batches(place, self._carried), place.done - self._carried["first_batch"], None
             )
             return
         stream = RandomStream(self._order_seed(place), self._sampler_generators)
-        # Nothing can tell when torch's own samplers are read, and swapping the generators for each batch is dear.
+        # Torch's own samplers have no side effects, so read them in bulk: swapping generators per batch is slow.
         at_a_time = _BATCHES_AT_A_TIME if self._order else 1
         with stream:
             drawn = islice(iter(self._sampler), place.done, None)
@@ -247,7 +249,7 @@ class _Fetch(Dataset[Any]):
 
 
 def _describe_order(loader: "DataLoader[Any]") -> dict[str, Any] | None:
-    """Enough to draw the order again at another world size. Only torch's plain samplers allow that."""
+    """Describe the sampler well enough to redraw its order at another world size. None unless it is torch's own."""
     sampler = loader.sampler
     if loader.batch_size is None or type(loader.batch_sampler) is not BatchSampler:
         return None

@@ -29,7 +29,7 @@ def is_stateful(item: Any) -> bool:
 
 
 def can_report_state(item: Any) -> bool:
-    """Some datasets have a ``state_dict`` whose arguments only their own loader knows."""
+    """Whether ``state_dict()`` works without arguments. Some datasets need ones that only their loader knows."""
     if not is_stateful(item):
         return False
     try:
@@ -47,12 +47,15 @@ def owned_generators(*roots: Any, skip: Any = None) -> list[Any]:
 
 
 def loaders_inside(loader: Any) -> "list[DataLoader[Any]]":
-    """The DataLoader that it is, and those that it wraps."""
+    """Every DataLoader that can be reached from ``loader``, itself included."""
     return [item for item in reachable([loader]) if isinstance(item, DataLoader)]
 
 
 def reachable(roots: Any, skip: Any = None, passed_over: Collection[str] = _CACHES) -> Iterator[Any]:
-    """Bounded, in an order that is the same in every process. Objects come before the rows of data in containers."""
+    """Yield a bounded number of the objects under ``roots``, in an order that is the same in every process.
+
+    Containers within containers come last, so that rows of data do not use up the bound.
+    """
     objects, containers, seen = deque(roots), deque[Any](), {id(skip)}
     while (objects or containers) and len(seen) < _MOST_OBJECTS:
         item = (objects or containers).popleft()
@@ -69,7 +72,7 @@ def reachable(roots: Any, skip: Any = None, passed_over: Collection[str] = _CACH
 
 @cache
 def _is_lightnings(kind: type, name: str) -> bool:
-    """By name, since a hand-written loop must not import Lightning."""
+    """Whether ``kind`` derives from Lightning's class ``name``. By name, so that Lightning is not imported."""
     return any(base.__name__ == name and "lightning" in base.__module__ for base in kind.__mro__)
 
 

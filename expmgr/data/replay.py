@@ -20,7 +20,7 @@ class Replay:
         self._name, self._batches, self._seconds = name, 0, 0.0
 
     def skip(self, batches: Iterator[Any], number: int) -> int:
-        """Tell how many there were."""
+        """Read and discard up to ``number`` batches, logging the progress. Returns how many were read."""
         began = reported = time.monotonic()
         skipped = 0
         for skipped, _ in enumerate(islice(batches, number), 1):

@@ -31,7 +31,7 @@ _WORKER_OPTIONS = (
 
 
 class Pass(NamedTuple):
-    """One trip through a loader. A short loader beside a long one makes several in an epoch."""
+    """A position in one trip through a loader. A short loader beside a long one makes several trips in an epoch."""
 
     epoch: int
     cycle: int = 0
@@ -40,12 +40,16 @@ class Pass(NamedTuple):
 
 
 class Fetched(NamedTuple):
+    """A batch as it was read, with the stream's state after it."""
+
     batch: Any  # or END
     state: Any = None  # a stream's, after this batch
 
 
 @dataclass(frozen=True)
 class LoaderContext:
+    """What a ``Source`` needs besides its loader: the seed, the rank, the checks, and a name for messages."""
+
     seed: int
     rank: int
     world_size: int
@@ -64,17 +68,21 @@ class LoaderContext:
 
 
 class Source(ABC):
-    """Reads one loader. Nothing is started until a batch is asked for."""
+    """Owns the position in one loader, and finds it again on a resume. Nothing starts until a batch is asked for.
+
+    A sampler or stream may carry state from one pass to the next. That state is called its *memory* here, and is
+    rebuilt by replaying the earlier passes.
+    """
 
     def __init__(self, loader: Any, context: LoaderContext) -> None:
         self.loader, self.context = loader, context
         self.place = Pass(-1)
         self._earlier: tuple[Pass, ...] = ()
-        self._memory: Any = 0  # a digest from the start of this pass, or 0
+        self._memory: Any = 0  # a digest of the loader's memory at the start of this pass, or 0
         self._batches: Iterator[Fetched] | None = None
         self._ahead: deque[Fetched | Exception] = deque()  # read by a save, and not yet handed out
-        self._expected: Expected | None = None  # as the last save in this pass found them
-        self._seconds = {"first": math.inf, "next": 0.0}  # that the latest such batch of a pass took
+        self._expected: Expected | None = None  # the batches that followed the last save in this pass
+        self._seconds = {"first": math.inf, "next": 0.0}  # latest time to fetch a first and a later batch
         self._restored = False
         self._in_use = RawValue("b", True)  # while it is set, workers disregard signals
         self._data: dict[str, Any] = {}
@@ -110,15 +118,15 @@ class Source(ABC):
         return fetched.batch
 
     def state(self) -> dict[str, Any]:
-        """Taken at every step, so it shares what is immutable."""
+        """The position to save. It is taken at every step, so immutable parts are shared and not copied."""
         own = {"place": self.place, "earlier": self._earlier, "memory": self._memory, "data": self._data}
         return own | {"expected": self._expected}
 
     def with_next_batches(self, state: dict[str, Any], held: Sequence[Any], most: float) -> dict[str, Any]:
-        """For a save: ``state`` with digests of the batches that follow it.
+        """Add to ``state`` the digests of the batches that follow it, for a resume to check.
 
-        Those are the ``held`` ones, which the feed has taken and not used, and up to ``most`` in all. What is read for
-        this is handed out later as if it had been read then, and so is an error.
+        ``held`` are batches that the feed has taken and not yet used. More are read early, up to ``most`` in all.
+        ``next`` later hands those out, or raises the error that reading them gave.
         """
         if self._restored or Pass(*state["place"])[:2] != self.place[:2]:
             return state
@@ -167,7 +175,7 @@ class Source(ABC):
 
     @abstractmethod
     def finish_restored_pass(self) -> None:
-        """If the restored pass is over without having been opened here: what it left behind may matter."""
+        """Leave the loader as the restored pass would have, if that pass ends without a batch being read from it."""
 
     def close(self) -> None:
         self._in_use.value, self._batches = False, None
@@ -193,7 +201,7 @@ class Source(ABC):
         return Expected(self.context.seed, state["place"].done, [fields_of(fetched) for fetched in coming])
 
     def _report(self, difference: str | None, fix: str) -> None:
-        """The outcome of comparing the batches."""
+        """Report whether the batches after a resume were the expected ones. ``fix`` is the advice if not."""
         if difference and not self.context.checks.forks:
             ignoring = ", or list in resume.unchecked a field that may differ" if "values" in difference else ""
             self.context.checks.mismatch(f"{self.context.name} {difference}. {fix}{ignoring}")
@@ -201,7 +209,7 @@ class Source(ABC):
             log.info("Checked %s: it gives the batch that it gave before.", self.context.name)
 
     def _worker_options(self) -> dict[str, Any]:
-        """For a loader of ready-made batches that runs on the workers which the user asked for."""
+        """DataLoader arguments that pass ready-made batches through, with the user's worker settings."""
         theirs = {name: getattr(self.loader, name) for name in _WORKER_OPTIONS}
         if self.loader.num_workers and theirs["prefetch_factor"] is None:  # a hook has added the workers
             del theirs["prefetch_factor"]
@@ -213,7 +221,7 @@ class Source(ABC):
         return _WorkerStart(loader.dataset, loader.worker_init_fn, listened_for(), self._in_use)
 
     def _recall(self) -> None:
-        """A loader that remembers its earlier passes is taken through them again, until it is as it was."""
+        """Rebuild the loader's memory by replaying earlier passes, until it matches the saved digest."""
         always, memory = self._memory_is_hidden(), self._visible_memory()
 
         def is_as_it_was() -> bool:
@@ -270,6 +278,8 @@ class Source(ABC):
 
 @dataclass(frozen=True)
 class _WorkerStart:
+    """A ``worker_init_fn`` that makes the worker outlive a notice, and then calls the user's own."""
+
     dataset: Any = field(compare=False)
     users_own: Callable[[int], None] | None
     signals: frozenset[Any]

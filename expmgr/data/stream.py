@@ -19,10 +19,11 @@ _CPU = torch.device("cpu")
 
 
 class BatchStream(IterableDataset[Any]):
-    """Makes the batches, and knows how far it has come.
+    """Turns a stream's samples into batches, and owns its position in this process or worker.
 
-    A stream may shard or split by the random numbers that it draws, so they are not reseeded within a pass. A worker's
-    are left as torch and the user's ``worker_init_fn`` set them; in the main process they are a stream of their own.
+    A stream may shard or split by the random numbers that it draws, so the generators are not reseeded within a pass. A
+    worker's are left as torch and the user's ``worker_init_fn`` set them. In the main process the stream draws from a
+    separate ``RandomStream``.
     """
 
     def __init__(self, items: Any, *, uses_state: bool) -> None:
@@ -49,11 +50,11 @@ class BatchStream(IterableDataset[Any]):
         self._pending = state
 
     def load_between_passes(self, state: Any) -> None:
-        """For the coming pass, and unlike ``load_state_dict`` at once."""
+        """Load the user's stream's own state now, for the coming pass. ``load_state_dict`` waits for ``__iter__``."""
         self._load = _Load(self._items, state)
 
     def end_pass(self, *, was_read: bool = False) -> None:
-        """A state that was loaded for the pass must not steer the next one too."""
+        """Drop the pass's iterator, and clear what a loaded state left behind, so that the next pass starts afresh."""
         if self._load and (self._iterator is not None or was_read):
             with self._randomness:
                 self._load.clear_leftovers(None if was_read or self._load.was_read else self._iterator)
@@ -94,7 +95,11 @@ class BatchStream(IterableDataset[Any]):
                 yield batch
 
     def _nothing(self) -> Iterator[Any]:
-        """A state from after the end stands for the end in some streams, and for the next pass's start in others."""
+        """Yield no batch, for a pass that had already ended at the save.
+
+        Some streams take a state from after the end as the next pass's start. A trial read shows which kind this one
+        is, and if it gives a sample the state is loaded again.
+        """
         if self._load:
             with self._randomness:
                 self._load.was_read = next(self._iterator, END) is END
@@ -133,7 +138,7 @@ class _Load:
         self._notes = [note._replace(after=note.attributes.get(note.name)) for note in self._notes]
 
     def clear_leftovers(self, unread: Iterator[Any] | None) -> None:
-        """If the pass is ``unread``, a sample is read to see which notes the stream clears by itself."""
+        """Undo the leftovers. Given an ``unread`` iterator, read a sample first to see which the stream clears."""
         leftovers = self._leftovers()
         if leftovers and unread is not None:
             next(unread, END)
@@ -150,14 +155,14 @@ class _Load:
         note.undo()
         try:
             return digest_value(self._items.state_dict()) != reported
-        except Exception:  # it cannot do without
+        except Exception:  # state_dict needs the attribute
             return True
         finally:
             note.redo()
 
 
 def _take(iterator: Iterator[Any], number: int) -> list[Any]:
-    """``islice`` would call ``__iter__``, which rewinds a dataset that is its own iterator."""
+    """Up to ``number`` samples. ``islice`` calls ``__iter__``, which rewinds a dataset that is its own iterator."""
     samples: list[Any] = []
     while len(samples) < number and (sample := next(iterator, END)) is not END:
         samples.append(sample)

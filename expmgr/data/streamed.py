@@ -37,15 +37,15 @@ Route = Callable[[], tuple[Iterator[Any], int]]
 
 
 def is_plain_loader(loader: Any) -> bool:
-    """Whether its dataset and options say all that it does, so that it can be rebuilt from them."""
-    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterDataPipe):  # a loader shards a pipe
+    """Whether ``loader`` is a DataLoader with no iteration code of its own, and so can be rebuilt from its options."""
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterDataPipe):  # torch shards pipes
         return False
     added = [kind for kind in type(loader).__mro__ if not kind.__module__.startswith(("torch.", "torchdata."))]
     return not any(name in vars(owner) for owner in (loader, *added) for name in _ITERATION)
 
 
 class _Reached(NamedTuple):
-    """The last batch that was handed out."""
+    """The position of the last batch that was handed out, and the stream's state around it."""
 
     place: Pass
     state: Any  # after it
@@ -53,7 +53,7 @@ class _Reached(NamedTuple):
 
 
 class _Arrival(NamedTuple):
-    """The outcome of a route."""
+    """Where a ``Route`` has led: the batches from there, and whether they are the expected ones."""
 
     batches: Iterator[Fetched]  # from the saved place on
     difference: str | None = None
@@ -61,6 +61,8 @@ class _Arrival(NamedTuple):
 
 
 class StreamedSource(Source):
+    """Owns the position in a stream. A resume tries each ``Route`` to it until the batches are as expected."""
+
     def __init__(self, loader: Any, context: LoaderContext) -> None:
         self._plain = is_plain_loader(loader)
         self._items = loader.dataset if self._plain else loader
@@ -159,7 +161,7 @@ class StreamedSource(Source):
         return self._last.state if self._last else None
 
     def _batches_to_check(self) -> int:
-        """Each worker has a state of its own, and they take turns."""
+        """One batch for each worker, since each has a state of its own and they take turns."""
         return max([1, *(loader.num_workers for loader in self._with_workers)])
 
     def _expect(self, state: dict[str, Any], coming: Sequence[Fetched]) -> Expected:
@@ -186,7 +188,7 @@ class StreamedSource(Source):
         return self._follow(last_resort)
 
     def _routes(self) -> list[Route]:
-        """The cheapest first. If none leads to the right batches, the last is kept."""
+        """The ways to the saved position, cheapest first. The last is used if no other gives the right batches."""
         expected, saved = self._expected, self._last.state if self._last and self.place.done else None
         by_state = partial(self._from_state, saved, self.place.done) if saved else self._from_opening
         # New workers would have forgotten their earlier passes, unless those are loaded or replayed into them.
@@ -247,7 +249,7 @@ class StreamedSource(Source):
         return self._start(self.place, state), done
 
     def _from_opening(self) -> tuple[Iterator[Any], int]:
-        """By its state as this pass began, when a buffer holds nothing."""
+        """Start from the stream's state at the beginning of this pass, when any shuffle buffer was still empty."""
         opening = self._opening or {"last": self._last, "changed": None}
         if not self._stateful and not self._persistent:
             return self._from_memory()
@@ -273,7 +275,7 @@ class StreamedSource(Source):
         return self._start(self.place), 0
 
     def _finish(self, last: _Reached | None) -> bool:
-        """Leave the stream as that pass left it, and tell whether its state confirms that.
+        """Put the stream in the state that the pass of ``last`` left it in. Returns whether its state confirms that.
 
         The last batch is read again, since many streams take up a loaded state only as they are read.
         """
@@ -289,7 +291,10 @@ class StreamedSource(Source):
         return confirmed
 
     def _finish_or_replay(self, last: _Reached | None, passes: Sequence[Pass]) -> None:
-        """Where no batch tells whether ``_finish`` has worked. A pass that was cut off may have left a full buffer."""
+        """Call ``_finish`` where no saved batch can verify it, and replay ``passes`` if the result is in doubt.
+
+        A pass that was cut off may have left a full buffer, which the stream's state does not hold.
+        """
         if self._mode == "state" or not (last and self._opening):
             self._finish(last)
             return
@@ -333,7 +338,7 @@ class StreamedSource(Source):
         return batches if self._plain or not self._with_workers else self._starting_workers(batches)
 
     def _follow_loader(self) -> None:
-        """A hook may have changed the loader's options since the last pass."""
+        """Take over the user's loader's current options, which a hook may have changed since the last pass."""
         from torchdata.stateful_dataloader import StatefulDataLoader
 
         stream, batching = self._stream, self.loader.batch_sampler
@@ -345,7 +350,7 @@ class StreamedSource(Source):
             self._workers = self.loader.num_workers
 
     def _starting_workers(self, batches: Iterator[Any]) -> Iterator[Any]:
-        """A loader whose ``__iter__`` is a generator starts its workers only when it is asked for a batch."""
+        """Yield the batches, shielding workers from notices as the first is read: a generator starts them only then."""
         with signals_blocked(), self._own_workers_protected():
             first = list(islice(batches, 1))
         while first:
@@ -354,7 +359,7 @@ class StreamedSource(Source):
 
     @contextmanager
     def _own_workers_protected(self) -> Iterator[None]:
-        """The workers of a loader that is not rebuilt must outlive a notice too."""
+        """In this block, a loader that expmgr does not rebuild starts workers that outlive a notice."""
         with ExitStack() as stack:
             for loader in () if self._plain else self._with_workers:
                 stack.callback(setattr, loader, "worker_init_fn", loader.worker_init_fn)
@@ -443,6 +448,6 @@ def _as_reached(saved: Any) -> _Reached | None:
 
 
 def _digest_state(coming: Sequence[Fetched]) -> str | None:
-    """Of the user's own state after the last of these batches."""
+    """A digest of the user's stream's state after the last of these batches, or None if it has no state."""
     states = [own_states(fetched.state) for fetched in coming if fetched.batch is not END]
     return digest_value(states[-1]) if states and states[-1] else None

@@ -27,6 +27,8 @@ _OUTPUT_LINES = 30
 
 @dataclass(frozen=True)
 class Findings:
+    """A drill's verdict, and the evidence for it."""
+
     verdict: str  # bit-identical, not-deterministic or resume-differs
     run: str
     steps: int
@@ -42,7 +44,10 @@ class Findings:
 
 
 class Drill:
-    """Trains one run three times. Each is trained at the same path and then moved, since a script may use its path."""
+    """Owns a drill's scratch runs. It trains the command twice undisturbed and once interrupted, and compares.
+
+    Each run is trained at the same path and then moved, since a script may use its path.
+    """
 
     def __init__(
         self, arguments: list[str], steps: int, scratch: Path, launch: launching.Launcher, say: Callable[[str], None]
@@ -73,7 +78,7 @@ class Drill:
         return self._findings("resume-differs" if difference else "bit-identical", difference, first, disturbed)
 
     def _disturb(self, first: RunFolder) -> RunFolder:
-        """A notice in the first epoch, another at its end, and a kill in the next."""
+        """Train the run with a notice in the first epoch, another at its end, and a kill in the next."""
         assert first.owner
         notices = [number.name for number in parse_signals(first.owner.settings["preemption.signals"])] or ["SIGKILL"]
         trace = read_trace(first)
@@ -122,7 +127,7 @@ class Drill:
         raise ExpmgrError(f"The experiment ended with status {status}{when}, so there is nothing to compare:\n{tail}")
 
     def _runs(self) -> list[RunFolder]:
-        """Oldest first, and with their attempts read. A shell script may train more than one."""
+        """The runs in the scratch root that have an attempt, oldest first. A shell script may train more than one."""
         root = open_storage(self._root)
         found = (find_folder(root.child(folder)) for folder in run_folders(root))
         return sorted((run for run in found if run and run.attempts), key=lambda run: run.record.created)

@@ -1,4 +1,4 @@
-"""From what follows ``expmgr drill`` to a process. Each is new, as after a preemption: even a set's order changes."""
+"""Starts the drilled command. Each launch is a new process, as after a preemption, so even a set's order changes."""
 
 import json
 import os
@@ -20,7 +20,7 @@ _WITHHELD = ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID")
 
 
 def is_command(arguments: list[str]) -> bool:
-    """Else they are Hydra's options and overrides."""
+    """Whether the arguments are a command to run, as opposed to Hydra options and overrides for ``expmgr.train``."""
     return bool(arguments and (shutil.which(arguments[0]) or not _OPTION_OR_OVERRIDE.match(arguments[0])))
 
 
@@ -35,7 +35,7 @@ def overrides_in(arguments: list[str]) -> dict[str, str]:
 
 
 def completed(arguments: list[str], root: Path, steps: int) -> list[str]:
-    """Overrides get the drill's root and length, for the keys that interpolate them. A command stays as it is."""
+    """Add the drill's root and length to Hydra overrides, for keys that interpolate them. A command stays as it is."""
     if is_command(arguments):
         return arguments
     length = [] if "trainer.max_steps" in overrides_in(arguments) else [f"trainer.max_steps={steps}"]
@@ -43,7 +43,7 @@ def completed(arguments: list[str], root: Path, steps: int) -> list[str]:
 
 
 def muted_trackers(scratch: Path) -> dict[str, str]:
-    """For a script that calls a tracker itself."""
+    """Environment variables that keep a script's own MLflow and W&B calls away from the user's servers."""
     return {"MLFLOW_TRACKING_URI": f"sqlite:///{scratch / 'mlflow.db'}", "WANDB_MODE": "disabled"}
 
 

@@ -63,7 +63,7 @@ def _describe(findings: Findings) -> str:
 
 
 def _advice(findings: Findings) -> str | None:
-    """The fix for each path that the audit names is among the reasons for inexactness."""
+    """What to try next. It gives no fix for a path that the audit names, since ``findings.inexact`` has those."""
     checked, paths = findings.audit["checked"], ", ".join(findings.audit["differs"])
     if findings.verdict == "not-deterministic":
         return (

@@ -14,6 +14,8 @@ Batch = dict[str, Any]
 
 @dataclass(frozen=True)
 class Difference:
+    """The first thing that differs between two of a drill's runs."""
+
     step: int | None  # optimizer steps done before the batch that differs; None for the state at the end
     kind: str  # batch, rng, tensor, order or state
     what: str
@@ -21,6 +23,8 @@ class Difference:
 
 @dataclass(frozen=True)
 class Trace:
+    """What the probe recorded in one run, over all its attempts and ranks."""
+
     batches: list[Batch]  # of all ranks, in training order. One that was trained again after a kill is there twice
     validations: list[int]  # the steps at which the last rank, which is the one that strikes, validated
 
@@ -35,12 +39,12 @@ class Trace:
 
     @property
     def second_epoch(self) -> int | None:
-        """The step at which it began."""
+        """The step at which the second epoch began, or None."""
         return next((batch["step"] for batch in self.batches if batch["place"][0] > self.batches[0]["place"][0]), None)
 
     @property
     def step_seconds(self) -> float:
-        """Of the longest step but the first, which also pays for warming up."""
+        """The time of the longest step. The first is left out, since it also pays for warming up."""
         seconds: dict[int, float] = defaultdict(float)
         for batch in self.batches:
             seconds[batch["step"]] += batch["seconds"] * (batch["rank"] == 0)
@@ -65,7 +69,7 @@ def first_divergence(expected: Trace, found: Trace) -> Difference | None:
 
 
 def _compare(expected: Batch | None, batch: Batch) -> Difference | None:
-    """In the order of cause and effect."""
+    """The first difference in one batch. Causes (data, random numbers) are checked before effects (tensors)."""
     step, where = batch["step"], _where(batch)
     if expected is None:
         return Difference(step, "order", f"{where} was trained out of turn")

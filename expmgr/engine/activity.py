@@ -16,6 +16,8 @@ _LEAST_SAVE_SECONDS = 600.0
 
 
 class Phase(Enum):
+    """What the training thread is doing, which decides how long it may go without progress."""
+
     STARTING = auto()  # preparing data or loading, which may take any time
     STEP = auto()
     SLOW = auto()  # the first batch, a validation's, or the code between epochs
@@ -25,7 +27,7 @@ class Phase(Enum):
 
 
 class Activity:
-    """Written by the thread that makes it, at the cost of a look at the clock, and read by the watchdog."""
+    """Owns the training thread's phase and the time of its last progress. Make it on that thread."""
 
     def __init__(self) -> None:
         self.phase, self.since = Phase.STARTING, time.monotonic()
@@ -52,7 +54,7 @@ class Activity:
             self.beat(outer)
 
     def allowance(self, step_seconds: float, *, validating: bool = False) -> float:
-        """How long the present phase may go without progress, where a step may for ``step_seconds``."""
+        """The seconds that the present phase may go without progress, if a step is allowed ``step_seconds``."""
         if self.phase in (Phase.STARTING, Phase.OVER):
             return math.inf
         if self.is_saving:
@@ -72,7 +74,7 @@ class Activity:
 
 
 class _Halt(BaseException):
-    """Never finishes being made, and so never reaches a ``finally`` that might change the state."""
+    """Parks the thread that it is raised in. Its constructor never returns, so no ``finally`` changes the state."""
 
     def __init__(self, *_: object) -> None:
         while True:

@@ -19,7 +19,7 @@ class CapturedState(NamedTuple):
     shared: Tree  # the same on every rank: weights, optimizers, schedules
     header: Tree  # likewise, and stored under KEY
     own: RankState
-    finite: bool = True  # this rank's weights and buffers
+    finite: bool = True  # this rank's weights and buffers have not diverged
 
 
 class TrainerAdapter(Protocol):
@@ -62,13 +62,13 @@ class TrainerAdapter(Protocol):
         """As ``marked``, even if the weights have moved on since."""
 
     def mark(self, position: Position) -> None:
-        """Keep this boundary within reach, if that can be done."""
+        """Copy what ``capture_marked`` needs to return this boundary later, if that can be done."""
 
     def unmark(self, why: str) -> None:
-        """``why`` completes the sentence "Nothing is saved, because..."."""
+        """Declare the mark unusable. ``why`` completes the sentence "Nothing is saved, because..."."""
 
     def capture_marked(self, *, only_own: bool = False) -> CapturedState:
         """The state as at the mark. Raises ``CannotRollBackError`` if that can no longer be had.
 
-        With ``only_own`` the shared part is of no use, and the rank's own is had even after the weights have moved.
+        With ``only_own`` only the rank's own part is valid, and it is available even after the weights have moved.
         """

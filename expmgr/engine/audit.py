@@ -37,7 +37,10 @@ class Audit:
         self._shapes: structure.Shapes | None = None
 
     def refuse_repeat(self, models: Mapping[str, torch.nn.Module], given: Mapping[str, object]) -> None:
-        """A collective, before loading. ``given`` are the settings and the data that the models are fitted with."""
+        """Raise if this process has already finished the run with another model or other data.
+
+        A collective, before loading. ``given`` are the settings and the data that the models are fitted with.
+        """
         engine = self._engine
         subject = repeats.Subject.of(models, given, self._rules, engine.scope.experiment)
         difference = repeats.check(engine.plan.run_uid, subject, finished=engine.plan.attempt is None)
@@ -45,7 +48,7 @@ class Audit:
             raise repeats.refusal(engine.spec.label, difference)
 
     def note_trained(self, models: Mapping[str, torch.nn.Module], given: Mapping[str, object]) -> None:
-        """The same objects may be fitted again, as training has left them."""
+        """Remember the objects as training has left them, so that ``refuse_repeat`` accepts them in another fit."""
         subject = repeats.Subject.of(models, given, self._rules, self._engine.scope.experiment)
         repeats.allow(self._engine.plan.run_uid, subject)
 
@@ -58,7 +61,7 @@ class Audit:
             advise_on_size(self._engine.spec.settings.checkpoint, self._index)
 
     def describe_structure(self, optimizers: Iterable[torch.optim.Optimizer]) -> dict[str, Any]:
-        """For a checkpoint's header. Warns, once, if a newly built model could not take this state."""
+        """The model's structure, for a checkpoint's header. Warns once if a newly built model could not load it."""
         if self._shapes is not None and (change := structure.changes(self._shapes, structure.shapes_of(self._index))):
             self._shapes = None
             self._engine.role.warn(
@@ -76,7 +79,10 @@ class Audit:
             self.attributes.restore(own.attributes)
 
     def conclude(self, own: RankState, saved_ranks: int, *, extended: bool = False) -> None:
-        """A collective, once a resume is complete. Under ``refuse`` a difference on any rank raises on all."""
+        """Compare the restored objects with the checkpoint's fingerprint, and report the result.
+
+        A collective, once a resume is complete. Under ``resume.on_mismatch=refuse`` a difference raises on all ranks.
+        """
         group, role, plan = self._engine.group, self._engine.role, self._engine.plan
         if plan.forks or plan.attempt is None:
             return

@@ -11,7 +11,7 @@ _MOST_STRIDE = 8  # which bounds the delay where steps suddenly slow down
 
 
 class Vote(NamedTuple):
-    """One rank's, or with each field at its highest, that of all."""
+    """What one rank tells the others. The maximum of each field over all ranks is the agreed vote."""
 
     verdict: int = 0
     undelivered: int = False  # has something for rank 0's journal
@@ -21,17 +21,17 @@ class Vote(NamedTuple):
 
 
 def stride_for(step_seconds: float) -> int:
-    """How many calls may share one exchange. 0 where a step is long enough to hide a blocking one."""
+    """How many ``Ballot.cast`` calls may share one exchange. 0 where a step is long enough to hide a blocking one."""
     if not 0 < step_seconds <= _LONGEST_SHORT_STEP:
         return 0
     return min(max(1, int(_SECONDS_BETWEEN_ROUNDS / step_seconds)), _MOST_STRIDE)
 
 
 class Ballot:
-    """Owns the exchange that is under way. All ranks must make the same calls.
+    """Owns the exchange of votes among the ranks. All ranks must make the same calls.
 
-    A vote that is sent ahead is read one round later, and can only make the ranks agree at once from then on. So what
-    they act on is never stale.
+    A vote sent in the background is read one round later. Its verdict is never acted on: it only switches the ranks to
+    blocking exchanges, so they never act on a stale one.
     """
 
     def __init__(self, group: Group) -> None:
@@ -40,7 +40,7 @@ class Ballot:
 
     @property
     def delay(self) -> int:
-        """The most calls that pass before all ranks have heard one."""
+        """The most ``cast`` calls that can pass before all ranks have heard one rank's vote."""
         return -2 * self._standing.haste
 
     def cast(self, vote: Callable[[], Vote], *, at_once: bool) -> Vote:

@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 
 
 class SaveRequest(NamedTuple):
+    """Which position to save, and why."""
+
     position: Position
     reason: str
     scored: bool = False  # the monitored metric was measured on these very weights
@@ -48,7 +50,7 @@ class Checkpointer:
         config: CheckpointConfig,
         writers: Group | None = None,
     ) -> None:
-        """``writers`` are the ranks again, for writing shards while training goes on in ``group``."""
+        """``writers`` is a second group of the same ranks, which writes shards while training uses ``group``."""
         self._writers, self._snapshot, self._said_no_room = writers or group, Snapshot(), False
         self._adapter, self._group, self._role, self._timer = adapter, group, role, timer
         self._plan, self._storage, self._config = plan, storage, config
@@ -71,7 +73,7 @@ class Checkpointer:
         )
 
     def save_and_go_on(self, request: SaveRequest, captured: CapturedState | None = None) -> None:
-        """A failure is the writer's to report and the save policy's to retry."""
+        """Save, in the background if so configured. The writer reports a failed write, and the save policy retries."""
         with self._timer.paused(), collector_paused():
             if self._is_needed(request.position):
                 self._timer.save_begins()
@@ -158,7 +160,7 @@ class Checkpointer:
 
     @staticmethod
     def _assemble(position: Position, captured: CapturedState, group: Group) -> Tree:
-        """Whole only on the group's leader."""
+        """Gather the ranks' own states into one checkpoint, which is complete only on the group's leader."""
         ranks = group.gather(captured.own.without_shared(group).to_saved())
         return captured.shared | {KEY: captured.header | {"stage": position.stage.name.lower(), "ranks": ranks}}
 
@@ -176,7 +178,7 @@ class Checkpointer:
         return self._role.write_together(draft, rest, self._timer.trained, write, background=copy is not None)
 
     def _copy_of_shards(self, sharded: Tree, rest: Tree) -> tuple[Tree, Tree] | None:
-        """None unless every rank has room for one."""
+        """Copy this rank's state for a background write. None unless every rank has the memory for its copy."""
         copy = None
         try:
             copy = self._snapshot.take({"sharded": sharded, "rest": rest}, ())

@@ -29,7 +29,7 @@ _CAUTION = 1.5
 
 
 class Verdict(IntEnum):
-    """The highest of the ranks' own is what all do."""
+    """What a rank wants to do next. All ranks follow the highest."""
 
     GO_ON = 0
     SAVE = 1
@@ -107,7 +107,7 @@ class StepCoordinator:
             self._between_boundaries(self._window_left * self._timer.batch_seconds)
 
     def before_update(self, why: str = "the optimizer had begun to change the weights") -> None:
-        """Something is about to change the state in a way that cannot be undone."""
+        """Drop the mark and wait for a save's copy to finish, since the state is about to change for good."""
         self._adapter.unmark(why)
         self._wait_for_snapshot()
 
@@ -115,7 +115,10 @@ class StepCoordinator:
         self._role.record_progress(self._adapter.step, self._timer.trained)
 
     def before_validation(self, batches: float, *, at_boundary: bool) -> None:
-        """``batches`` is how often ``before_validation_batch`` will follow on this rank, or infinity if not known."""
+        """Leave on a notice or mark the position, if the validation starts at a boundary.
+
+        ``batches`` is how often ``before_validation_batch`` will follow on this rank, or infinity if not known.
+        """
         self._wait_for_snapshot()
         self._note_progress()
         if self._group.size > 1:  # ranks can agree only as often as all of them are sure to have a batch
@@ -162,7 +165,7 @@ class StepCoordinator:
             self._save_on_notice(position)
 
     def save_if_best(self) -> None:
-        """Between boundaries, where the state can be had as it is, and the weights will have moved by the next."""
+        """Save now if the score is among the best. For use between boundaries, as the weights move by the next."""
         position = Position(self._adapter.step, Stage.SCORED)
         if self._settings.checkpoint.keep.monitor and self._group.broadcast(self._is_among_best(position)):
             self._checkpointer.save_and_go_on(self._request(position, "best"))
@@ -188,7 +191,7 @@ class StepCoordinator:
         self._timer.activity.beat(Phase.SLOW)
 
     def _between_boundaries(self, seconds_to_next: float) -> None:
-        """Wait for the next boundary if it comes in time, and else go back to the last."""
+        """On a notice, go on if the next boundary comes in time. Otherwise save the last one and leave."""
         position = self._adapter.marked
         if self._agree(urgent=self._is_too_long(seconds_to_next)) is Verdict.LEAVE_NOW:
             if not self._settings.checkpoint.enabled:
@@ -199,7 +202,7 @@ class StepCoordinator:
                 self._stuck_at = position
 
     def _mark(self, position: Position) -> None:
-        """Where only a crash would use it, a mark is made as often as the budget allows."""
+        """Mark this boundary. If only a crash would use the mark, do so only as often as ``MarkBudget`` allows."""
         stride = self._agreed.mark_stride
         is_needed = self._window > 1 and (self._agreed.long_window or self._settings.checkpoint.keep.monitor)
         if is_needed or self._boundaries % stride == 0:
@@ -227,7 +230,10 @@ class StepCoordinator:
     def _agree(
         self, due: Verdict = Verdict.GO_ON, *, urgent: bool = False, ahead: float = 0.0, at_once: bool = False
     ) -> Verdict:
-        """The one collective of an ordinary step. ``ahead`` is work that comes before the next, beside batches."""
+        """Agree on a verdict with the other ranks. This is the one collective of an ordinary step.
+
+        ``ahead`` is the seconds of work, besides batches, before the next chance to agree.
+        """
         monitor = self._monitor
         ahead += (self._window_left + 1 + self._ballot.delay * self._window) * self._timer.batch_seconds
         monitor.check_deadline(_CAUTION * (ahead + self._role.save_seconds))
@@ -244,7 +250,7 @@ class StepCoordinator:
         return verdict
 
     def _deliver_reasons(self) -> None:
-        """Only rank 0 has a journal, and what another rank has found must reach it too."""
+        """Send the other ranks' reasons for inexactness to rank 0, which alone has a journal."""
         reasons, self._role.undelivered = self._role.undelivered, []
         for rank, theirs in enumerate(self._group.gather(reasons)):
             for reason in theirs if self._group.is_leader else ():
@@ -254,7 +260,7 @@ class StepCoordinator:
         return seconds + self._role.save_seconds >= self._monitor.seconds_left() / _CAUTION
 
     def _window_may_be_too_long(self) -> bool:
-        """If not, ranks need not wait for each other inside it, which accumulation is meant to spare them."""
+        """Whether an accumulation window may outlast the grace period. Only then must ranks agree inside it."""
         if self._adapter.step == self._first_step or self._monitor.inbox.notice:
             return True
         window = self._window * self._timer.batch_seconds

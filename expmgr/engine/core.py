@@ -22,7 +22,7 @@ from expmgr.lifecycle.group import Group
 
 
 class Engine:
-    """This rank's part in a claimed attempt. Making one is a collective."""
+    """Owns this rank's part in an attempt: its groups, start plan, role and timer. Making one is a collective."""
 
     def __init__(self, watchdog: Watchdog, *, world_size: int, device: torch.device, parts: Iterable[object]) -> None:
         """``parts`` are the objects whose source files the result depends on."""
@@ -58,7 +58,7 @@ class Engine:
 
 @contextmanager
 def _joined(watchdog: Watchdog) -> Iterator[tuple[RankGroup, RankGroup]]:
-    """Each thread that makes collectives needs a group of its own: training, the writing of shards, the watchdog."""
+    """Make a group for each thread that makes collectives: training, the writing of shards, and the watchdog."""
     group, writers, its_group, host = RankGroup(), RankGroup(), RankGroup(), socket.gethostname()
     watchdog.scope.started_by_a_rank = (host, os.getppid()) in group.all_gather((host, os.getpid()))
     watchdog.group = its_group

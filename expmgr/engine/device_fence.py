@@ -12,7 +12,7 @@ _PATIENCE_SECONDS = 10.0
 
 
 class DeviceFence:
-    """Owns an event that follows all the work up to the last mark. On any other device it does nothing."""
+    """Owns a CUDA event that fires once the work up to the last mark is done. Without CUDA it does nothing."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -23,7 +23,7 @@ class DeviceFence:
             self._event.record(torch.cuda.current_stream(self._device))
 
     def check_reached(self) -> None:
-        """Asks and does not wait on the device, which may never answer."""
+        """Raise unless the GPU reaches the last mark soon. It polls, since a blocking wait might never return."""
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while self._event is not None and not self._event.query():
             if time.monotonic() > deadline:
@@ -32,7 +32,7 @@ class DeviceFence:
 
     @contextmanager
     def beside_training(self) -> Iterator[None]:
-        """Read on another stream. Training's may wait for a collective that a rank has left."""
+        """Use another CUDA stream in this block. Training's may be stuck in a collective that a rank has left."""
         if self._event is None:
             yield
         else:

@@ -1,4 +1,4 @@
-"""How one rank stands, and what all must do about it."""
+"""The watchdog's view of a rank's progress, and the kinds of trouble that end an attempt."""
 
 import math
 import time
@@ -33,27 +33,29 @@ class Training(Protocol):
     def is_marked(self) -> bool: ...
 
     def save_last_boundary(self, group: Group | str, reason: str) -> None:
-        """Where that is safe, or say why not. In place of a group it may get why the ranks cannot save together."""
+        """Save the last marked boundary, or warn why not. A string for ``group`` is why the ranks cannot cooperate."""
 
 
 class Trouble(Enum):
+    """Why the watchdog ends an attempt."""
+
     FAILURE = auto()
     LATE = auto()  # after a notice, the next boundary will not come in time
     STALL = auto()
 
 
 class Health(NamedTuple):
-    """One rank's, or with each field at its highest, that of all."""
+    """One rank's condition. The maximum of each field over all ranks is the condition of the job."""
 
     stays: int = True  # has not left the attempt's block
     failed: int = False
     may_fail_too: int = False  # still runs, and has not known of another's failure for long
     moves: int = True  # has made progress too recently for a warning
-    in_time: int = True  # likewise for preemption.stall_seconds
+    in_time: int = True  # has made progress within preemption.stall_seconds
     noticed: int = False
     busy: int = False  # is saving, or has only just moved
     writes: int = False
-    marked: int = False  # has the last boundary within reach
+    marked: int = False  # can still save the last boundary
     must_save: int = False
     must_leave: int = False
 

@@ -11,7 +11,7 @@ from expmgr.state.rollback import CannotRollBackError
 
 
 class LastBoundary:
-    """Implements ``health.Training``."""
+    """Gives the watchdog a training's progress and a way to save its last boundary (``health.Training``)."""
 
     def __init__(
         self,
@@ -45,7 +45,7 @@ class LastBoundary:
         return self._adapter.marked is not None
 
     def save_last_boundary(self, group: Group | str, reason: str) -> None:
-        """Raises nothing, so that whatever happens the user's own exception goes on."""
+        """Save the last marked boundary. A failure is only a warning, so that it cannot hide the user's exception."""
         self._role.record_progress(self._adapter.step, self._timer.trained)
         wanted = self._config.enabled and (self._config.on_crash or reason == "notice")
         try:

@@ -1,4 +1,4 @@
-"""How often a boundary can be kept within reach, if that may take only a small share of training's time."""
+"""How often to mark a boundary (copy its small state), so that marks take only a small share of training's time."""
 
 import math
 import statistics
@@ -13,14 +13,14 @@ FIRST_BOUNDARIES = 32
 
 
 class MarkBudget:
-    """Owns the cost of the last few marks."""
+    """Owns the cost of the last few marks, and works out from it how many boundaries share one mark."""
 
     def __init__(self, clock: Callable[[], float] = time.thread_time) -> None:
         self._clock = clock  # not the wall's, which also runs while another process has the core
         self._costs: deque[float] = deque(maxlen=9)
         self._boundaries = 0
-        self.seconds = 0.0  # that a mark usually takes
-        self.stride = 1  # this rank can afford one in so many
+        self.seconds = 0.0  # the median cost of a mark
+        self.stride = 1  # this rank can afford a mark at one boundary in this many
 
     def spend(self, mark: Callable[[], None]) -> None:
         began = self._clock()

@@ -1,4 +1,4 @@
-"""A drill's part inside a launch: it traces each batch, strikes where it is told to, and ends the run in time."""
+"""A drill's part inside a launch: it traces each batch, sends the ordered signal, and ends the run early."""
 
 import dataclasses
 import json
@@ -32,7 +32,7 @@ _MOST_BATCHES_BEFORE_A_STEP = 1000
 
 
 class Probe:
-    """Exists only in a drill. It draws no random number, so the run is the one that it would be without it.
+    """Owns this rank's trace file in a drill. It draws no random number, so it does not change the run.
 
     ``step`` is always the number of optimizer steps done so far.
     """
@@ -60,7 +60,7 @@ class Probe:
         return self._line is not None
 
     def batch_begins(self, step: int, place: Sequence[int], batch: Any) -> None:
-        """``place`` begins with the epoch and ends with the batch's index."""
+        """Start the batch's trace line. ``place`` begins with the epoch and ends with the batch's index."""
         if not self._batches:
             self._first_step = step
         generators = {name: _digest(state) for name, state in capture_rng(self._device).items()}
@@ -75,7 +75,7 @@ class Probe:
             self._strike_if_due(step, "update")
 
     def batch_ends(self, step: int, modules: Mapping[str, torch.nn.Module]) -> None:
-        """``modules`` are the model's parts, by the prefix of their tensors' names."""
+        """Write the batch's trace line. ``modules`` are the model's parts, by the prefix of their tensors' names."""
         line, self._line = self._line, None
         assert line
         line["seconds"] = time.monotonic() - self._began

@@ -1,4 +1,4 @@
-"""A process that fits twice under one name, as a k-fold loop does, must not be told that the second has finished."""
+"""Detects a second, different fit under the same run in one process, as in a k-fold loop that names no fold."""
 
 import weakref
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ _COMPARED = 8  # of a model's parameters, from its end, where even a pretrained 
 
 @dataclass(frozen=True)
 class Subject:
-    """What a fit was given."""
+    """A summary of the models, settings and data that one fit was given."""
 
     given: dict[str, str]  # the models' classes and shapes, their settings and the data, by path
     weights: list[str]
@@ -47,7 +47,7 @@ class Subject:
 
 
 def _tells_apart(text: str) -> bool:
-    """One path may be a temporary folder, but a list of them is a fold."""
+    """Whether a difference in this text means another fit. One path may be temporary, but a list of them is a fold."""
     return not text.startswith(INCIDENTAL) or text.startswith(f"{INCIDENTAL}list")
 
 

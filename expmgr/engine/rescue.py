@@ -38,12 +38,12 @@ class Failure:
 
 
 def describe(scope: AttemptScope, error: BaseException) -> str:
-    """With its traceback, and no secret."""
+    """The error with its traceback, with secrets masked."""
     return scope.spec.secrets.scrub("".join(traceback.format_exception(error)))
 
 
 def keep_traceback(scope: AttemptScope, rank: int, error: BaseException) -> None:
-    """Each rank writes its own, so that it is kept whatever has become of the others."""
+    """Write this rank's traceback to the attempt's folder. Each rank does so itself, since others may be dead."""
     if scope.number and not isinstance(error, ExpmgrError):
         text, folder = describe(scope, error), attempt_folder(scope.number)
         with suppress(OSError):  # the storage may be what has failed
@@ -60,9 +60,10 @@ def rescue(
     cause: Failure | None = None,
     apart: str | None = None,
 ) -> None:
-    """A collective, made while no rank trains. ``own`` is this rank's error, and ``cause`` one that explains it.
+    """Record the ranks' errors, save the last boundary if possible, and record the attempt's outcome.
 
-    With neither on any rank, a notice has found training stuck. ``apart`` tells why the other ranks take no part.
+    A collective, made while no rank trains. ``own`` is this rank's error, and ``cause`` one that explains it. With
+    neither on any rank, training was stuck after a notice. ``apart`` tells why the other ranks take no part.
     """
     errors = sorted(filter(None, group.all_gather(own)), key=lambda error: error.time)
     for error in errors:

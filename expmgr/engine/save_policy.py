@@ -11,17 +11,19 @@ from expmgr.runs.retention import best_rule
 
 
 class SaveContext(NamedTuple):
+    """What ``is_due`` needs to know at a boundary."""
+
     previous_step: int  # at the boundary before this one
     step: int
     has_checkpoint: bool
     saving: bool  # a save is under way in the background
-    failures: int  # saves in a row
+    failures: int  # failed saves in a row
     waited: float  # seconds since the last try
     interval: float | None  # seconds between saves
 
 
 def is_scheduled(config: CheckpointConfig, previous_step: int, step: int) -> bool:
-    """By the step alone, which every rank knows."""
+    """Whether an ``every_steps`` rule asks for a save. It depends only on the step, so every rank can tell."""
     return crosses(config.every_steps, previous_step, step) or crosses(config.keep.every_steps, previous_step, step)
 
 

@@ -33,19 +33,19 @@ class StepTimer:
 
     @property
     def usual_seconds(self) -> float:
-        """What each of the last few batches has taken at least."""
+        """The shortest time of the last few batches, or 0 until there are enough."""
         return min(self._recent) if len(self._recent) == _RECENT else 0.0
 
     @property
     def save_pause(self) -> float | None:
-        """What the last save has held training up for, which in the background is far less than it takes."""
+        """The seconds for which the last save paused training. A background save takes far longer than that."""
         return None if self._paused_before_save is None else self.paused_seconds - self._paused_before_save
 
     def save_begins(self) -> None:
         self._paused_before_save = self.paused_seconds
 
     def batch_starts(self, *, trains: bool = False) -> None:
-        """The first training batch tells nothing of the others, since it may compile or start workers."""
+        """Time the batch that has just ended. The first training batch is left out: it may compile or start workers."""
         now = self.trained
         if not self._is_first:
             self._recent.append(now - self._last_batch)
@@ -56,7 +56,7 @@ class StepTimer:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """For a save."""
+        """Count the block as saving and not as training."""
         began = self._clock()
         try:
             with self.activity.doing(Phase.SAVING):

@@ -65,7 +65,7 @@ class Watchdog:
         self._thread.start()
 
     def conclude(self, error: BaseException) -> None:
-        """For the training thread, as soon as it can: put on record that the attempt has ended with this exception."""
+        """Record that the attempt has ended with this exception. The training thread calls it as soon as it can."""
         with self._lock:
             if self._raised:
                 return
@@ -141,7 +141,10 @@ class Watchdog:
         return health._replace(stays=not self._closing, failed=self._failure is not None, may_fail_too=may_fail_too)
 
     def _together(self, collective: Callable[[], T]) -> T:
-        """Its result. A rank that is frozen keeps its connections open, so this one looks after itself meanwhile."""
+        """Run a collective in a thread and return its result, or raise ``_ApartError``.
+
+        A frozen rank keeps its connections open, so this rank goes on checking its own health while it waits.
+        """
         result, began = _in_thread(collective), time.monotonic()
         while not wait([result], _TICK_SECONDS).done:
             health, is_silent = self._examine(), time.monotonic() - began > _SILENT_SECONDS
@@ -159,7 +162,10 @@ class Watchdog:
         return result.result()
 
     def _outlive_a_rank(self) -> NoReturn:
-        """Where NCCL would wait for half an hour. Under gloo the training thread raises by itself."""
+        """Give up on the other ranks once one has died, since NCCL would wait for half an hour.
+
+        It first waits briefly, because under gloo the training thread raises by itself.
+        """
         deadline = time.monotonic() + _SETTLE_SECONDS
         while not (self._failure or self._closing) and time.monotonic() < deadline:
             time.sleep(0.05)
@@ -172,11 +178,11 @@ class Watchdog:
         return Failure(message) if trouble is Trouble.STALL else None
 
     def _tell_stall(self, stacks: list[str] | None) -> None:
-        """The ranks' stacks in their order. None tells that the stall is over."""
+        """Record a stall with the ranks' ``stacks``, in rank order. None records that the stall is over."""
         wait([_in_thread(partial(self.scope.record_stall, self._step, self.check.idle_seconds, stacks))], 1.0)
 
     def _end(self, group: Group, cause: Failure | None, apart: str | None = None) -> None:
-        """Where the training thread has not raised, it is stuck, and the process ends here."""
+        """Run ``rescue`` under a time limit. If the training thread is stuck, halt it first and exit afterwards."""
         with self._lock:
             if halted := self._runs:
                 self.activity.halt()
@@ -218,7 +224,7 @@ def watched_attempt(
 
 
 def _in_thread(work: Callable[[], T]) -> Future[T]:
-    """Not in an executor, whose threads the interpreter waits for as it exits."""
+    """Run ``work`` in a daemon thread. The interpreter would wait for an executor's threads as it exits."""
     result: Future[T] = Future()
 
     def run() -> None:

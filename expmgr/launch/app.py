@@ -48,9 +48,10 @@ def run_app(held: set[int]) -> None:
 
 
 def _rearranged(arguments: list[str]) -> tuple[str | None, list[str]]:
-    """Hydra searches ``--config-dir`` last, so the user's folder and the packaged one swap places.
+    """Returns the user's config folder, if any, and the arguments to give Hydra.
 
-    An experiment sets top-level keys whether or not its file begins with ``# @package _global_``.
+    Hydra searches ``--config-dir`` last, so the user's folder and the packaged one swap places. ``+exp`` is rewritten
+    so that an experiment sets top-level keys even without ``# @package _global_``.
     """
     folder: Path | None = None
     options: list[str] = []

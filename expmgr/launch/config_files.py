@@ -33,7 +33,7 @@ def register() -> None:
 
 # Under the name of Hydra's own: a submitit job registers that anew, and Hydra refuses a class of another name.
 class FileConfigSource(file_config_source.FileConfigSource):
-    """Holds a file to the limits, and reads an empty section as its defaults: as null it could take no override."""
+    """Loads config files within the size limits. An empty section gets its defaults, since null takes no override."""
 
     def load_config(self, config_path: str) -> ConfigResult:
         loaded = self._load_within_limits(config_path)

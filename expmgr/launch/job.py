@@ -63,7 +63,7 @@ def _train_and_test(manager: ExperimentManager, trainer: Any, model: Any, data: 
 
 
 def _is_tested(manager: ExperimentManager, settings: Settings) -> bool:
-    """Or need not be."""
+    """Whether the test that ``run.test`` asks for is already on record, or none is asked for."""
     if settings.run.test is None:
         return True
     run = open_folder(manager.path)
@@ -72,7 +72,7 @@ def _is_tested(manager: ExperimentManager, settings: Settings) -> bool:
 
 
 def _unused(variables: list[str], unresolved: dict[str, Any]) -> list[ConfigError]:
-    """An experiment may add top-level keys for others to interpolate. One that nothing uses is a misspelling."""
+    """An error for each added top-level key that nothing interpolates, which is taken for a misspelling."""
     templates = flatten(unresolved)
     used = {source for key in templates for source in sources(templates, key)}
     return [unknown_key(name, default_config()) for name in variables if not any(is_under(s, [name]) for s in used)]
@@ -87,7 +87,7 @@ def _build(config: DictConfig) -> tuple[Any, Any]:
 
 
 def _quieten_lightning() -> None:
-    """Its advertisements, and its notes on what expmgr has arranged on purpose."""
+    """Silence Lightning's advertisements, and its warnings about what expmgr has arranged on purpose."""
     for trainer, fabric in (("lightning.pytorch", "lightning.fabric"), ("pytorch_lightning", "lightning_fabric")):
         for name in (f"{trainer}.utilities.rank_zero", f"{fabric}.utilities.distributed"):
             logging.getLogger(name).setLevel(logging.WARNING)
@@ -98,7 +98,7 @@ def _quieten_lightning() -> None:
 
 @contextmanager
 def _in_users_code() -> Iterator[None]:
-    """An OmegaConf or YAML error from here is a bug that needs its traceback, not a mistake in the config."""
+    """Tag errors from this block as the user's, so that an OmegaConf or YAML error keeps its traceback."""
     try:
         yield
     except ExpmgrError:
@@ -110,7 +110,7 @@ def _in_users_code() -> Iterator[None]:
 
 @contextmanager
 def _reported() -> Iterator[None]:
-    """A sweep goes on after a failed job, as under plain Hydra. Ranks cannot: the others may be anywhere."""
+    """Report a job's error. A sweep goes on to its next job, except with several ranks, which would be out of step."""
     try:
         yield
     except ExpmgrError as error:

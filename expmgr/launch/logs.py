@@ -14,7 +14,7 @@ def report(problem: str) -> None:
 
 @contextmanager
 def scrubbed_logs(secrets: Secrets) -> Iterator[None]:
-    """By the record factory, since Hydra replaces the handlers for every job."""
+    """Mask secrets in all log records. It uses the record factory, since Hydra replaces the handlers for every job."""
     make_record = logging.getLogRecordFactory()
 
     def make_scrubbed(*args: object, **kwargs: object) -> logging.LogRecord:

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 class _Process:
-    """Signal dispositions belong to the process, and so does this."""
+    """Owns the process-wide signal state of a launch: the blocked signals, the listener and its inbox."""
 
     def __init__(self) -> None:
         self.held: set[int] = set()
@@ -54,7 +54,10 @@ def release() -> None:
 
 @contextmanager
 def leaving_at_once(settings: Settings) -> Iterator[None]:
-    """Nothing has been written yet, and an exception raised into an import can be swallowed or abort the process."""
+    """In this block a notice makes a lone process exit from the signal handler.
+
+    Nothing has been written yet, and an exception raised into an import can be swallowed or abort the process.
+    """
     listed = settings.preemption.signals if settings.preemption.enabled else None
     if listed != _process.listed:
         _process.stack.close()

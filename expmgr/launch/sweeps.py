@@ -28,7 +28,7 @@ from expmgr.storage import open_storage
 
 
 class SweepCallback(Callback):
-    """Runs in the process that launches the sweep, before any job."""
+    """Owns a sweep's label in the environment, and keeps secrets out of what Hydra writes and prints for it."""
 
     def __init__(self) -> None:
         self._stack = ExitStack()
@@ -60,7 +60,7 @@ class SweepCallback(Callback):
             dump.symlink_to(os.devnull)
 
     def on_job_end(self, config: DictConfig, job_return: JobReturn, **_: Any) -> None:
-        """Hydra prints a failed job's overrides, in a sweep or not."""
+        """Mask secrets in the job's overrides, which Hydra prints if the job has failed, in a sweep or not."""
         secrets = Secrets(tuple(config.run.secrets))
         job_return.overrides = [o.replace("@_global_=", "=") for o in secrets.mask_command(job_return.overrides or [])]
 
@@ -69,7 +69,7 @@ class SweepCallback(Callback):
 
 
 def refuse_shared_id(run_path: str, secrets: Secrets) -> None:
-    """Otherwise the second job would find the first one's run finished, and report its result as its own."""
+    """Raise if two different jobs of a sweep name one run: the second would report the first one's result."""
     hydra = HydraConfig.get()
     if hydra.mode is not RunMode.MULTIRUN:
         return

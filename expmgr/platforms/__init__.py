@@ -9,7 +9,7 @@ from expmgr.platforms.torchrun import Torchrun
 
 
 def detect_platform() -> Platform:
-    """From the environment alone; nothing is contacted."""
+    """The scheduler and launcher that this process runs under. No service is contacted."""
     platform = _scheduler()
     platform.torchrun = Torchrun.detect(os.environ)
     return platform

@@ -7,6 +7,8 @@ from expmgr.platforms.torchrun import Torchrun
 
 
 class Platform:
+    """What expmgr needs to know of a scheduler. This base class is a machine without one."""
+
     name = "local"
     grace_seconds = 30.0
     default_root = "runs"

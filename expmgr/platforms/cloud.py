@@ -26,6 +26,8 @@ _FAILURES_TO_WARN = 3
 
 
 class _Service:
+    """A client for one cloud's metadata service."""
+
     timeout = 2.0
 
     def __init__(self, endpoint: str) -> None:
@@ -34,7 +36,7 @@ class _Service:
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def poll(self) -> Notice | list[str]:
-        """The notice, or else a name for each standing warning of mere risk."""
+        """The notice if there is one. Otherwise the names of any warnings that the machine is only at risk."""
         raise NotImplementedError
 
     def _fetch(self, path: str, headers: Mapping[str, str], method: str = "GET") -> str:
@@ -44,6 +46,8 @@ class _Service:
 
 
 class _Ec2(_Service):
+    """Reads EC2's spot interruptions and rebalance recommendations, and owns the session token."""
+
     _token: str | None = None
 
     def poll(self) -> Notice | list[str]:
@@ -70,6 +74,8 @@ class _Ec2(_Service):
 
 
 class _Gcp(_Service):
+    """Reads GCP's preemption flag."""
+
     def poll(self) -> Notice | list[str]:
         preempted = self._fetch("/computeMetadata/v1/instance/preempted", {"Metadata-Flavor": "Google"})
         if preempted not in ("TRUE", "FALSE"):
@@ -78,6 +84,8 @@ class _Gcp(_Service):
 
 
 class _Azure(_Service):
+    """Reads Azure's scheduled events for this machine."""
+
     timeout = 150.0  # the first request switches the service on, which can take two minutes
 
     def poll(self) -> Notice | list[str]:
@@ -145,7 +153,7 @@ def _watch(provider: str, service: _Service, inbox: Inbox, left: threading.Event
 
 
 def _timestamp(text: str | None) -> float | None:
-    """EC2 writes ISO 8601 and Azure RFC 1123, or nothing once the event has begun."""
+    """Parse an event's time: ISO 8601 from EC2, RFC 1123 from Azure. Azure gives none once the event has begun."""
     for parse in (datetime.fromisoformat, parsedate_to_datetime):
         with suppress(ValueError, TypeError):
             return parse(text or "").timestamp()

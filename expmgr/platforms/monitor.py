@@ -23,7 +23,7 @@ _has_had_peers = False
 
 
 def remember_peers() -> None:
-    """Ranks stay together from one fit to the next, though Lightning clears WORLD_SIZE at the end of each."""
+    """Note that this process has other ranks. They stay for the next fit, though Lightning clears WORLD_SIZE."""
     global _has_had_peers
     _has_had_peers = True
 
@@ -72,7 +72,7 @@ class PreemptionMonitor:
         return bool(self._listener and not self._listener.is_outermost)
 
     def poll(self) -> None:
-        """For the watchdog, which must hear of a notice even while the main thread is stuck."""
+        """Post notices for new signals or the end of torchrun. The watchdog calls it: the main thread may be stuck."""
         if self._listener and self._wakeup:
             for number in self._wakeup.drain():
                 self._listener.take(number)
@@ -85,7 +85,7 @@ class PreemptionMonitor:
                 log.warning("%s", remark)
 
     def learn_deadline(self) -> None:
-        """May ask the scheduler, so only rank 0 does."""
+        """Set the deadline from ``max_seconds`` and the job's time limit. Rank 0 only: it may ask the scheduler."""
         if self._config.enabled:
             own = self._config.max_seconds and self._started + self._config.max_seconds
             self._deadline = min(filter(None, (own, self._platform.end_time())), default=None)
@@ -98,11 +98,11 @@ class PreemptionMonitor:
                 self.inbox.post(Notice("time limit", kill_time=self._deadline))
 
     def kill_time(self, notice: Notice) -> float | None:
-        """None after Ctrl-C or a stop request, which no kill follows."""
+        """When the process will be killed. None after Ctrl-C or a stop request, which no kill follows."""
         return None if notice.deliberate else notice.kill_time or notice.received + self.grace_seconds
 
     def seconds_left(self) -> float:
-        """Until the kill that a notice has announced."""
+        """The seconds until the kill that a notice has announced, or infinity."""
         kill_time = self.inbox.notice and self.kill_time(self.inbox.notice)
         return kill_time - self._clock() if kill_time else math.inf
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Notice:
+    """A warning that the attempt must end: where it came from, and when."""
+
     source: str  # as people should read it: "SIGTERM", "Ctrl-C", "EC2 spot interruption"
     deliberate: bool = False  # someone wants the run stopped, so it is not requeued
     kill_time: float | None = None  # where the source names it; else the grace period applies
@@ -17,7 +19,7 @@ class NoticeReceived(BaseException):
 
 
 class Inbox:
-    """Written by signal handlers and by threads, so it takes no lock."""
+    """Holds the first notice, and any request to save. Signal handlers write to it, so it takes no lock."""
 
     def __init__(self) -> None:
         self.notice: Notice | None = None

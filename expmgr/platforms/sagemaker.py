@@ -8,6 +8,8 @@ from expmgr.platforms.base import Platform
 
 
 class SageMaker(Platform):
+    """A training job's name, checkpoint folder and grace period."""
+
     name = "sagemaker"
     grace_seconds = 120.0
     upload_seconds = 300.0  # SageMaker promises no figure

@@ -71,11 +71,11 @@ class SignalListener:
 
     @property
     def is_outermost(self) -> bool:
-        """If not, the listener around it gets its notice, and acts on that."""
+        """Whether no other listener surrounds this one. An outer one is handed the notice, and acts on it."""
         return _listening[:1] == [self]
 
     def take(self, number: int) -> None:
-        """Note a signal. Any thread may."""
+        """Turn a signal into a notice. Any thread may call this."""
         if number in self._listed:
             self._inbox.post(Notice(signal.Signals(number).name))
         elif number == signal.SIGINT:
@@ -131,7 +131,10 @@ def signals_blocked() -> Iterator[None]:
 
 
 def obey_only_when(dismissed: Callable[[], bool], signals: frozenset[signal.Signals]) -> None:
-    """For a loader worker that has them blocked: torch ends a stuck one with SIGTERM, which must still work."""
+    """In a loader worker with ``signals`` blocked, exit on one of them only once ``dismissed()`` is true.
+
+    The worker must outlive a notice, but torch ends a stuck worker with SIGTERM, which must still work.
+    """
 
     def listen() -> None:
         while signal.sigwait(signals) and not dismissed():

@@ -60,6 +60,8 @@ class Job:
 
 
 class Slurm(Platform):
+    """Asks ``scontrol`` about this job's time limit and cancellation, and requeues it."""
+
     name = "slurm"
 
     def __init__(self, environment: Mapping[str, str]) -> None:
@@ -143,7 +145,7 @@ class Slurm(Platform):
         return job.end_time < began + self._grace_time(job)
 
     def _grace_time(self, job: Job) -> int:
-        """No answer is an error and not 0, which would pass any cancelled job for a preempted one, and revive it."""
+        """The partition's GraceTime. A failed query raises: 0 would make a cancelled job look preempted."""
         if self._grace is None:
             match = re.search(r"\bGraceTime=([0-9]+)", _scontrol("show", "partition", job.partition))
             self._grace = int(match[1]) if match else 0

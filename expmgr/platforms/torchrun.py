@@ -50,11 +50,11 @@ class Torchrun:
 
     @property
     def grace_seconds(self) -> float | None:
-        """None where it has been made deaf to SIGTERM, and so does not cut the grace short."""
+        """The time from SIGTERM to torchrun's kill. None if it does not handle SIGTERM, and so sets no limit."""
         return self.shutdown_seconds if "SIGTERM" in self.forwarded else None
 
     def remarks(self, notices: Iterable[signal.Signals], wanted_grace: float | None) -> Iterator[str]:
-        """What it keeps from working as the config says."""
+        """Warnings about the configured signals and grace period that torchrun's own settings defeat."""
         if (grace := self.grace_seconds) is None:
             return
         if lost := [number.name for number in notices if number.name not in self.forwarded]:
@@ -71,7 +71,7 @@ class Torchrun:
 
 
 def _timeout_flags() -> list[str]:
-    """The agent tells its workers nothing of this flag, so it is read from the command lines above them."""
+    """The ``--shutdown-timeout`` values in the parent processes' command lines. torchrun does not pass them on."""
     found: list[str] = []
     with suppress(psutil.Error):
         for process in psutil.Process().parents():

@@ -39,7 +39,7 @@ class WakeupPipe:
 
 
 def _before_fork() -> None:
-    """A fork inherits the descriptor, and a signal to it must not pass for one to this process."""
+    """Block signals until the child has dropped the descriptor, or a signal to it would pass for the parent's."""
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals()) if _open else None
 
 

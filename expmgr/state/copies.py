@@ -10,7 +10,7 @@ from expmgr.state.trees import copy_leaf
 
 
 def copy_together(tensors: Iterable[torch.Tensor]) -> dict[int, torch.Tensor]:
-    """Each copy by the id of its original. It takes one operation for each kind of tensor."""
+    """Copy the tensors in one operation per dtype and device kind. Returns the copies by their originals' ids."""
     kinds = defaultdict[object, list[torch.Tensor]](list)
     copies = {}
     for key, tensor in {id(tensor): tensor for tensor in tensors}.items():

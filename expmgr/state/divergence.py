@@ -11,7 +11,7 @@ from expmgr.state.trees import local_part
 
 
 class DivergenceCheck:
-    """Knows what the model held as it was built. Make it before any loading.
+    """Finds NaNs and infinities that the model did not hold when it was built. Make it before any loading.
 
     An infinity in a buffer never counts, since masks and running minima hold them by design. The optimizer's state is
     not read: a NaN there reaches the weights in the same step.
@@ -43,7 +43,7 @@ class DivergenceCheck:
 
 
 def _suspects(tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
-    """Those whose sum is not finite. A sum reads a tensor once, and needs no memory."""
+    """The tensors whose sum is not finite. A sum reads a tensor once, and needs no extra memory."""
     local = {name: local_part(tensor).detach() for name, tensor in tensors.items() if not is_lazy(tensor)}
     sums = {name: tensor.sum() for name, tensor in local.items() if _can_diverge(tensor)}
     return ((name, local[name]) for name, total in sums.items() if not cmath.isfinite(total.item()))

@@ -12,7 +12,7 @@ from expmgr.state.trees import Copy, LazyCopier, address_of, local_part, map_lea
 
 
 class ModuleIndex:
-    """The modules and parameters under some roots, by name. Walking a large model costs too much for every step."""
+    """Owns a cache of a model's modules and parameters by name, since walking it at every step costs too much."""
 
     def __init__(self, roots: Mapping[str, torch.nn.Module]) -> None:
         self._roots, self._copier = roots, LazyCopier()
@@ -26,7 +26,7 @@ class ModuleIndex:
             if isinstance(module, FSDPModule):
                 module.reshard()
         self.parameters = {name: p for prefix, root in roots for name, p in root.named_parameters(prefix=prefix)}
-        # Those of torchmetrics, which is not imported for this.
+        # torchmetrics' metrics, recognised without importing that package.
         self.metrics: dict[str, Any] = {n: m for n, m in self.modules.items() if _is_metric(m)}
         plain = torch.nn.Module.get_extra_state
         self.with_extra_state = [m for m in self.modules.values() if type(m).get_extra_state is not plain]
@@ -47,7 +47,7 @@ class ModuleIndex:
         return not any(map(is_lazy, (*self.buffers().values(), *self.parameters.values())))
 
     def is_sharded(self, optimizers: Iterable[torch.optim.Optimizer]) -> bool:
-        """As under FSDP2 or ZeRO."""
+        """Whether weights or optimizer state are spread over the ranks, as under FSDP2 or ZeRO."""
         sharded = any(isinstance(module, FSDPModule) for module in self.modules.values())
         sharded |= any(hasattr(weights, "to_local") for weights in self.parameters.values())
         return sharded or any(hasattr(optimizer, "consolidate_state_dict") for optimizer in optimizers)
@@ -75,7 +75,10 @@ class ModuleIndex:
                 setattr(self.metrics[name], attribute, value)
 
     def restore(self, own: RankState, frozen: Collection[str] | None) -> None:
-        """Code in an earlier epoch may have frozen or thawed part of the model, and will not run again."""
+        """Put back train and eval modes, ``requires_grad``, gradients and this rank's buffers.
+
+        Code in an earlier epoch may have frozen or unfrozen part of the model, and will not run again.
+        """
         eval_mode, buffers = set(own.eval_mode), self.buffers() if own.buffers else {}
         frozen = frozen and set(frozen)
         for name, module in self.modules.items():
@@ -106,14 +109,14 @@ def _gradient_for(parameter: torch.Tensor, saved: torch.Tensor) -> torch.Tensor:
 
 
 def drop_state(optimizers: Iterable[torch.optim.Optimizer]) -> None:
-    """Before a load. torch builds the new state beside the old, which a full GPU has no room for."""
+    """Free the optimizers' state before a load: torch builds the new beside the old, which may not fit on a GPU."""
     for optimizer in optimizers:
         if type(optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict:  # another may load into the old
             optimizer.state.clear()
 
 
 def release_mapped_file(optimizers: Iterable[torch.optim.Optimizer], loaded: Any) -> None:
-    """On a CPU an optimizer adopts the ``loaded`` tensors, which would pin their mapped file on disk for good."""
+    """Clone the ``loaded`` tensors that a CPU optimizer has adopted, or they would keep the mapped file on disk."""
     mapped = {address_of(_memory(tensor)) for tensor in tensors_in(loaded)} - {None}
 
     def own(leaf: Any) -> Any:
@@ -130,5 +133,5 @@ def _memory(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _is_metric(module: torch.nn.Module) -> bool:
-    """A collection of metrics has a ``metric_state`` too, but no sums of its own."""
+    """Whether this is a torchmetrics metric. A collection of them has ``metric_state`` too, but no ``_defaults``."""
     return hasattr(type(module), "metric_state") and "_defaults" in vars(module)

@@ -1,4 +1,4 @@
-"""Where a checkpoint's optimizer settings and the config's part ways: in a fork, and in an extended run."""
+"""Optimizer and scheduler settings that differ between a checkpoint and the config, in a fork or an extended run."""
 
 import copy
 import warnings
@@ -12,6 +12,8 @@ from expmgr.state.rollback import group_settings
 
 
 class Replaced(NamedTuple):
+    """One configured setting that loading a checkpoint has overwritten."""
+
     owner: str  # optimizer or scheduler
     name: str
     configured: Any
@@ -31,14 +33,14 @@ class ConfiguredSettings:
         return [len(groups) for groups in self._groups] == [len(o.param_groups) for o in self.optimizers]
 
     def replaced(self) -> list[Replaced]:
-        """What loading has changed. Of a schedule that includes how far it has come."""
+        """The settings that loading has changed. For a scheduler they include its progress."""
         found = [each for live, own in self._pairs() for each in _changes("optimizer", _rated(own), _rated(live))]
         for scheduler, fresh in zip(self.schedulers, self._schedules, strict=True):
             found += _changes("scheduler", fresh, scheduler.state_dict())
         return found
 
     def check_kind(self) -> None:
-        """Another optimizer has other settings, and could not use this one's state."""
+        """Raise if the checkpoint came from another kind of optimizer, which shows in a missing setting."""
         for optimizer in self.optimizers:
             if missing := optimizer.defaults.keys() - optimizer.param_groups[0].keys():
                 raise ConfigError(
@@ -48,7 +50,7 @@ class ConfiguredSettings:
                 )
 
     def put_back(self, steps: Sequence[int]) -> None:
-        """Return to the config's settings, and move each new schedule on by so many steps."""
+        """Return to the config's settings, and advance each fresh scheduler by its entry in ``steps``."""
         for live, own in self._pairs():
             live.pop("initial_lr", None)
             live.update(copy.deepcopy(own))
@@ -70,7 +72,7 @@ class ConfiguredSettings:
 
 
 def _rated(group: dict[str, Any]) -> dict[str, Any]:
-    """With the rate that was asked for, and not the one that a schedule has made of it."""
+    """A group's settings, with ``lr`` as it was configured and not as a scheduler has since set it."""
     settings = group_settings(group)
     rate = settings.pop("initial_lr", settings.get("lr"))
     return settings | {"lr": float(rate) if isinstance(rate, torch.Tensor) else rate}

@@ -1,4 +1,4 @@
-"""Random number generators: saving the global ones, and lending all of them out under a seed."""
+"""Random number generators: saving and restoring them, and seeding them for the length of a block."""
 
 import ctypes
 import os
@@ -19,7 +19,7 @@ _NUMPYS: Any = np.random.mtrand._rand
 
 
 class _GlobalNumpy:
-    """NumPy's global generator, whose own ``get_state`` and ``set_state`` would take 3% of a fast step."""
+    """Fast access to NumPy's global generator, whose own ``get_state`` and ``set_state`` take 3% of a fast step."""
 
     def get_state(self) -> Any:
         """The twister's words and place as bytes, and the normal draw that is kept for the next call, if any."""
@@ -50,8 +50,8 @@ _GLOBAL = (torch.default_generator, random, _NUMPY)
 
 
 def seed_everything(seed: int) -> None:
-    """As Lightning's function of this name, whose variables tell its samplers and its other ranks the seed."""
-    with suppress(ImportError):  # it draws a number as it loads, and Lightning loads it before the seed or after
+    """Seed as Lightning's ``seed_everything`` does, with the variables that its samplers and other ranks read."""
+    with suppress(ImportError):  # rich draws a random number on import, so import it before seeding
         import_module("rich.style")
     os.environ["PL_GLOBAL_SEED"] = str(seed)
     os.environ.setdefault("PL_SEED_WORKERS", "0")
@@ -65,7 +65,7 @@ def derive_seed(*parts: int | str) -> int:
 
 
 def capture_rng(device: torch.device) -> dict[str, Any]:
-    """In a form that ``weights_only=True`` loads."""
+    """The states of the global generators and the device's, in a form that ``weights_only=True`` loads."""
     raw, kept = _NUMPY.get_state()
     words = np.frombuffer(raw, np.uint32).astype(np.int64)
     state = {

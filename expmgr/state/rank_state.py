@@ -15,10 +15,13 @@ _SMALL_BYTES = 1 << 20
 
 @dataclass(kw_only=True)
 class RankState:
-    """The fields' names are part of the checkpoint format. A front end adds its own in a subclass."""
+    """The state that differs between ranks. A front end adds its own in a subclass.
+
+    The fields' names are part of the checkpoint format.
+    """
 
     rng: dict[str, Any]
-    epoch_rng: dict[str, Any]  # as they were before the code that starts an epoch
+    epoch_rng: dict[str, Any]  # the generators before the code that starts an epoch
     eval_mode: list[str]  # names of modules
     buffers: dict[str, torch.Tensor] = field(default_factory=dict)  # running statistics that differ among ranks
     gradients: dict[str, torch.Tensor] = field(default_factory=dict)  # summed, and not yet applied
@@ -26,7 +29,7 @@ class RankState:
     on_device: list[tuple[Any, ...]] | None = None  # the paths in here of the tensors that were not on the CPU
 
     def without_shared(self, group: Group) -> Self:
-        """Without what the shared state already has for this rank. A collective."""
+        """A copy without the buffers that the shared state already covers. A collective."""
         # Rank 0 keeps its buffers too: a sharded checkpoint holds those of whichever rank wrote them.
         return replace(self, buffers=maybe_unlike(self.buffers, group))
 
@@ -36,14 +39,14 @@ class RankState:
 
     @classmethod
     def of_rank(cls, saved: dict[str, Any], rank: int, device: torch.device) -> Self:
-        """After a resize, further ranks take the saved ones' in turn."""
+        """This rank's state from a checkpoint. Ranks added by a resize reuse the saved ranks' states in turn."""
         own = saved["ranks"][rank % len(saved["ranks"])]
         own = back_on_device(own, own.get("on_device") or (), device)
         return cls(**{known.name: own[known.name] for known in fields(cls) if known.name in own})
 
 
 def maybe_unlike(states: Mapping[str, Any], group: Group) -> dict[str, Any]:
-    """Those that may differ among the ranks, and that each must therefore save for itself. A collective."""
+    """The ``states`` that may differ among the ranks, which each rank must save for itself. A collective."""
     if group.size == 1:
         return {}
     sums = {name: checksum(state) for name, state in states.items() if size_of(state) > _SMALL_BYTES}

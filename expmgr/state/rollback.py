@@ -1,4 +1,4 @@
-"""The last boundary, kept within reach.
+"""Marks: copies made at a boundary, from which it can still be saved after training has moved on.
 
 Weights and optimizer do not move between a boundary and the next update, so copies of the small things that do are
 enough to save that boundary later: after a crash, in mid-validation, or in a long accumulation window.
@@ -29,6 +29,8 @@ class CannotRollBackError(Exception):
 
 @dataclass
 class Mark(Generic[Own]):
+    """The small state that was copied at one boundary, and the versions of the large tensors that were not."""
+
     position: Position
     own: Own  # the front end's. What it has passed through `keep` needs `as_marked`
     states: dict[str, Any]  # of the small objects, such as callbacks and schedules
@@ -43,7 +45,7 @@ class Mark(Generic[Own]):
     copies: dict[int, tuple[torch.Tensor, torch.Tensor]]  # by the original's id: that, and its copy
 
     def as_marked(self, tree: Any) -> Any:
-        """The trees in a mark hold the live tensors, since putting the copies in their place can wait."""
+        """``tree`` with each live tensor replaced by its copy. Marking leaves this until needed, to stay cheap."""
         return map_leaves(tree, lambda leaf: self.copies[id(leaf)][1] if id(leaf) in self.copies else leaf)
 
     def put_back_settings(self, optimizer_states: Iterable[dict[str, Any]]) -> None:
@@ -73,23 +75,26 @@ class Rollback(Generic[Own]):
         return self._mark.position if self._mark else None
 
     def forget(self, why: str) -> None:
-        """The copies stay, since another rank may still have the weights that go with them."""
+        """Declare the mark unusable, for the reason ``why``.
+
+        The copies stay, since another rank may still have the weights that go with them.
+        """
         self._why_not = why
 
     def clear(self) -> None:
-        """Before any part of a new mark is made."""
+        """Drop the old mark. Call it before any part of a new one is made."""
         self._mark, self._why_not = None, self._why_not or "the boundary was still being marked"
         self._to_copy = []
 
     def keep(self, leaf: Any) -> Any:
-        """In place of a copy, between ``clear`` and ``mark``, which copies all such tensors at once."""
+        """Queue a tensor for ``mark`` to copy, or copy any other leaf now. Call it between ``clear`` and ``mark``."""
         if type(leaf) is not torch.Tensor:
             return copy_leaf(leaf)
         self._to_copy.append(leaf)
         return leaf
 
     def is_possible(self) -> bool:
-        """Not before every lazy layer has its shape."""
+        """Whether a mark can be made, which needs every lazy layer to have its shape."""
         self._materialised = self._materialised or self._index.is_materialised()
         return self._materialised
 
@@ -174,7 +179,7 @@ def group_settings(group: dict[str, Any]) -> dict[str, Any]:
 
 
 def sample(tensor: torch.Tensor) -> torch.Tensor:
-    """A few of its values, to tell cheaply whether all were replaced."""
+    """A few of a tensor's values, to tell cheaply whether all were replaced."""
     values = local_part(tensor).detach()
     if values.layout != torch.strided or values.dim() == 0:
         return values.clone()

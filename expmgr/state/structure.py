@@ -41,7 +41,7 @@ def regroup(index: ModuleIndex, optimizers: Sequence[torch.optim.Optimizer], sav
 
 
 def shapes_of(index: ModuleIndex) -> Shapes:
-    """Of the tensors that a ``state_dict`` has, under the names that they have without pruning."""
+    """The shapes of the ``state_dict`` tensors, under their unpruned names. None stands for any shape."""
     shapes: Shapes = {}
     for prefix, module in index.modules.items():
         # Such a module may take any shape, as a quantization observer does.
@@ -55,7 +55,7 @@ def shapes_of(index: ModuleIndex) -> Shapes:
 
 
 def changes(before: Shapes, now: Shapes) -> str:
-    """In words, or empty. A lazy layer takes any shape."""
+    """Say which tensors were gained, lost or resized. Empty if none were."""
     resized = [name for name in before.keys() & now.keys() if before[name] not in (None, now[name])]
     kinds = {"gained": now.keys() - before.keys(), "lost": before.keys() - now.keys(), "resized": resized}
     return "; ".join(f"{verb} {_some(names)}" for verb, names in kinds.items() if names)

@@ -11,7 +11,7 @@ _MULTIPLIED_EXACTLY = (torch.float64, torch.float32, torch.float16, torch.bfloat
 
 @contextmanager
 def without_crc32() -> Iterator[None]:
-    """For ``torch.save``."""
+    """In this block ``torch.save`` computes no CRC-32."""
     if torch.__version__ >= "2.7":
         with import_module("torch.utils.serialization").config.patch({"save.compute_crc32": False}):
             yield
@@ -25,7 +25,7 @@ def without_crc32() -> Iterator[None]:
 
 
 def clone_all(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """In one kernel launch, for tensors of one kind."""
+    """Clone tensors of one dtype and device, in one kernel launch where torch allows it."""
     if hasattr(torch, "_foreach_clone"):
         return list(torch._foreach_clone(tensors))
     if tensors[0].dtype in _MULTIPLIED_EXACTLY:

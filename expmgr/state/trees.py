@@ -21,7 +21,7 @@ Copy = Callable[[Any], Any]  # of one leaf
 
 
 def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
-    """Rebuild the containers, passing on every leaf that is not a plain number or string."""
+    """Rebuild the containers, applying ``change`` to every leaf that is not a plain number, string or None."""
     kind = type(tree)
     if kind in _ATOMS:
         return tree
@@ -85,7 +85,7 @@ def copy_leaf(leaf: Any) -> Any:
 
 
 class _CopyingResults(torch.overrides.TorchFunctionMode):
-    """Torch refuses to deep-copy the result of a computation, which an object in a state may well hold."""
+    """Lets ``deepcopy`` copy non-leaf tensors, which torch refuses and an object in a state may well hold."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
@@ -98,7 +98,7 @@ def copied(tree: Any) -> Any:
 
 
 class LazyCopier:
-    """Copies a large tensor again only once it has changed."""
+    """Owns the last copy of each large tensor, and copies it again only once it has changed."""
 
     def __init__(self) -> None:
         self._last: dict[Any, tuple[torch.Tensor, int, torch.Tensor]] = {}
@@ -113,7 +113,7 @@ class LazyCopier:
 
 
 def to_device(tree: Any, device: torch.device | str) -> Any:
-    """Always copies, so that nothing keeps a mapped checkpoint file alive."""
+    """A tree with its tensors on ``device``. Always copies, so that nothing keeps a mapped checkpoint file alive."""
     return map_leaves(
         tree, lambda leaf: leaf.detach().to(device, copy=True) if torch.is_tensor(leaf) and not is_lazy(leaf) else leaf
     )
@@ -126,7 +126,7 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
 
 
 def address_of(tensor: torch.Tensor) -> Hashable | None:
-    """Equal for two views of the very same values. None for a tensor with no memory of its own to tell by."""
+    """A key that is equal for two views of the very same values. None for a tensor with no memory of its own."""
     try:
         values = tensor if type(tensor) in (torch.Tensor, torch.nn.Parameter) else local_part(tensor)
         return (pointer, values.dtype, values.shape, values.stride()) if (pointer := values.data_ptr()) else None
@@ -145,7 +145,7 @@ def back_on_device(tree: Any, paths: Collection[tuple[Any, ...]], device: torch.
 
 
 def checksum(tree: Any) -> str:
-    """Tells ranks' states apart. It sums on the device, since a large state would take long to fetch from there."""
+    """A hash for comparing ranks' states. It sums on the device, since fetching a large state would take long."""
 
     def summed(leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor) or is_lazy(leaf):
@@ -211,7 +211,7 @@ def _same_leaf(left: Any, right: Any) -> bool:
 
 
 def digest_tensor(tensor: torch.Tensor) -> str:
-    """By its address in memory. Going through NumPy would forbid resizing the tensor's storage ever after."""
+    """Hash a tensor's bytes. They are read by address, since NumPy would make the storage unresizable for good."""
     raw = tensor_bytes(tensor)
     return xxhash.xxh3_64_hexdigest((ctypes.c_char * len(raw)).from_address(raw.data_ptr()) if len(raw) else b"")
 

@@ -10,7 +10,7 @@ from expmgr.state.trees import address_of
 
 
 def find_aliases(entries: Mapping[str, Entry]) -> dict[str, str]:
-    """For each such tensor's path, that of the one which keeps its memory: a weight or a buffer, if there is one."""
+    """Map each alias's path to the path of the tensor that owns the memory, by preference a weight or a buffer."""
     tensors = [(path, entry) for path, entry in entries.items() if _is_plain_tensor(entry)]
     owners: dict[Hashable, str] = {}
     aliases = {}

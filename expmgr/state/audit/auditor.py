@@ -1,4 +1,4 @@
-"""What training has changed is found by comparing each save with a walk over the objects as they were built."""
+"""Finds, saves and restores the attributes that training has changed, by comparing with the objects as built."""
 
 import json
 import math
@@ -22,17 +22,19 @@ from expmgr.state.modules import ModuleIndex
 from expmgr.state.rollback import CannotRollBackError
 from expmgr.state.trees import address_of, size_of
 
-# Of changed attributes, on each rank. Buffers are saved whatever their size.
+# Limits on the changed attributes that each rank saves. Buffers are saved whatever their size.
 MOST_BYTES, MOST_BYTES_OF_DATA = 1 << 30, 64 << 20
 _SHARE_OF_A_CACHE = 64
 _SMALL_BYTES = 1 << 18
 _ABSENT = INCIDENTAL + "absent"
 
 Record = dict[str, Any]  # `fingerprint`, compressed, the `values` that training has changed, and `aliases`
-Assignment = Callable[[dict[str, Any]], None]  # is given the values put back so far, by path, and adds its own
+Assignment = Callable[[dict[str, Any]], None]  # takes the values put back so far, by path, and adds its own
 
 
 class Difference(NamedTuple):
+    """One value that is not, after a resume, what it was at the save."""
+
     path: str
     was: str
     now: str
@@ -41,6 +43,8 @@ class Difference(NamedTuple):
 
 @dataclass
 class Findings:
+    """The result of one rank's audit."""
+
     checked: int = 0
     restored: int = 0
     differences: list[Difference] = field(default_factory=list)
@@ -50,6 +54,8 @@ class Findings:
 
 
 class _Fingerprint(NamedTuple):
+    """A short text for every value at a save, and what else is needed to compare a resume with them."""
+
     texts: dict[str, str]  # by path
     changed: set[str]  # by training
     unread: set[str]
@@ -59,6 +65,8 @@ class _Fingerprint(NamedTuple):
 
 
 class _AsBuilt(NamedTuple):
+    """One value as it was before any loading or training."""
+
     text: str
     identity: int
     number: Any  # the value, if it is a plain number or flag
@@ -83,7 +91,7 @@ class Auditor:
         self.note_new_roots()
 
     def note_new_roots(self) -> None:
-        """Call it as soon as there may be a new one, such as a dataset, and before anything changes that."""
+        """Record new roots, such as a dataset, as they were built. Call it before anything can change them."""
         roots = self._roots()
         new = {name for name, root in roots.items() if self._known_roots.get(name) is not root}
         self._known_roots, self._is_stale = dict(roots), True
@@ -102,7 +110,7 @@ class Auditor:
                     self._watch.add(entry.slot.table, *[entry.key] * is_empty)
 
     def capture(self, saved_tensors: Collection[torch.Tensor]) -> Record:
-        """At a boundary. ``saved_tensors`` are those that the checkpoint holds anyway."""
+        """The record to save at a boundary. ``saved_tensors`` are those that the checkpoint holds anyway."""
         addresses = set(map(address_of, saved_tensors)) - {None}
         walk = self._walk(saved=addresses)
         # A large attribute that the checkpoint has is not saved twice, but is still compared.
@@ -120,7 +128,11 @@ class Auditor:
         return self._record(walk)
 
     def mark(self, *, thorough: bool) -> None:
-        """Keep this boundary within reach. Only a ``thorough`` mark, or the first after one or an epoch, walks."""
+        """Copy enough for ``capture_marked`` to give this boundary's record later.
+
+        A ``thorough`` mark makes the whole record now. Any other copies only the attributes seen to change, and walks
+        only after a thorough mark, a restore or ``note_new_roots``.
+        """
         self._marked = None
         if thorough or self._is_stale:
             self._note_moves(walk := self._walk(self._held))
@@ -141,7 +153,7 @@ class Auditor:
             return self._record(walk)
 
     def note_loading(self, saved: Record) -> None:
-        """Once the objects' own ``load_state_dict`` have run. What those set aside for later is their own affair."""
+        """Note which attributes the objects' own ``load_state_dict`` have just set, so that the audit skips them."""
         fingerprint = _unpacked(saved)
         self._changed_earlier, self._held = fingerprint.changed, fingerprint.held
         entries = self._walk(fingerprint.unread).entries.items()
@@ -341,7 +353,7 @@ def _limit(path: str) -> int:
 
 
 def _is_harmless(path: str, was: str) -> bool:
-    """A cache is filled again, and a file opened again, without changing the result."""
+    """Whether the value is a cache or a resource such as a file, which is made again without changing the result."""
     return was.startswith(RESOURCE) or _is_cache(path)
 
 

@@ -29,7 +29,7 @@ class NotPlainError(Exception):
 
 
 class Encoder:
-    """Owns a budget of bytes. What it returns shares nothing with the value."""
+    """Encodes values within a budget of bytes. What it returns shares no memory with the value."""
 
     def __init__(self, secrets: Secrets, most_bytes: float) -> None:
         self._secrets, self.bytes_left = secrets, most_bytes
@@ -79,7 +79,7 @@ class Encoder:
 
 
 def decode(saved: Any, live: Any = None) -> Any:
-    """``live`` is what the value replaces, and lends it what could not be saved: a generator's kind, a factory."""
+    """Rebuild an encoded value. ``live``, the value that it replaces, supplies a generator's kind or a dict factory."""
     if isinstance(saved, torch.Tensor):
         return saved.clone()
     if not isinstance(saved, tuple):
@@ -133,6 +133,8 @@ def fill(live: Any, value: Any, *, in_place: bool) -> bool:
 
 
 class _GeneratorState:
+    """A decoded state that ``fill`` sets on the live random generator."""
+
     def __init__(self, state: Any) -> None:
         self.state = state
 
@@ -161,7 +163,7 @@ def _name(kind: type) -> str:
 
 
 def _find(name: str) -> type | None:
-    """Only among the modules that are imported, so that a checkpoint cannot have any code run."""
+    """The class of this name, looked up only in modules already imported, so that a checkpoint cannot run code."""
     module, _, qualified = name.partition(":")
     with suppress(KeyError):
         found = reduce(lambda owner, part: vars(owner)[part], qualified.split("."), sys.modules[module])

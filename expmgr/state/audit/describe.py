@@ -47,14 +47,14 @@ def readable(text: str) -> str:
 
 
 class Describer:
-    """Owns one walk's budget. ``sampled`` counts the values that were too large for it to read whole."""
+    """Makes the texts for one walk, and owns its budget. ``sampled`` counts values too large to read whole."""
 
     def __init__(self) -> None:
         self._bytes_left, self._items_left = MOST_HASHED_BYTES, _MOST_ITEMS
         self.sampled = 0
 
     def text(self, value: Any, depth: int = 0) -> str | None:
-        """None for an object, and for a small container that holds one: those are walked into."""
+        """The value's text. None for an object, or a small container that holds one: the walk goes into those."""
         if value is None or type(value) in (bool, float):
             return repr(value)
         if isinstance(value, enum.Enum):
@@ -146,7 +146,7 @@ class Describer:
         return text + _WHOLE + _digest(repr(whole)) if whole and not self.sampled else text
 
     def _all_numbers(self, items: Any) -> str:
-        """A long list of numbers is cheap to read whole. Of any other, the sample must do."""
+        """A digest of a whole long list if it holds numbers, which is cheap. Empty for any other list."""
         if type(items[0]) in NUMBERS and type(items[-1]) in NUMBERS and self._affords(32 * len(items)):
             with suppress(ValueError):
                 return _WHOLE + _digest(marshal.dumps(list(items), 2))
@@ -174,7 +174,7 @@ def _listed(state: Any) -> Any:
 
 
 def is_plain_key(key: Any) -> bool:
-    """Whether an equal one can be made in another process. An object is a key by its identity."""
+    """Whether another process can make an equal dict key. It cannot for an object that is hashed by identity."""
     if isinstance(key, tuple):
         return all(map(is_plain_key, key))
     return isinstance(key, (*NUMBERS, str, bytes, enum.Enum, np.generic, torch.dtype))
@@ -185,7 +185,7 @@ def _order(key: Any) -> str:
 
 
 def _lattice(shape: tuple[int, ...]) -> tuple[slice, ...]:
-    """Evenly spread in every dimension, so that no column is passed over each time."""
+    """Slices that sample an array evenly in every dimension. One flat stride could miss a column each time."""
     each = max(2, round(_SAMPLED_VALUES ** (1 / max(1, sum(size > 1 for size in shape)))))
     return tuple(slice(None, None, max(1, math.ceil(size / each))) for size in shape)
 

@@ -61,6 +61,8 @@ _WALL_CLOCK_AT_START, _MONOTONIC_AT_START = time.time() - _PROCESS_AGE, time.mon
 
 @dataclass(frozen=True)
 class Rules:
+    """What the audit leaves out: secrets, ``resume.unchecked`` paths, and settings that may change."""
+
     secrets: Secrets
     unchecked: tuple[str, ...] = ()  # patterns of paths
     settings: frozenset[str] = frozenset()  # names that the config says do not decide the result
@@ -78,6 +80,8 @@ class Slot(NamedTuple):
 
 
 class Entry(NamedTuple):
+    """One value that a walk has found: its text, and where it can be assigned."""
+
     text: str
     value: Any
     holder: Any  # the dict or list that it can be assigned in, or None
@@ -92,7 +96,7 @@ Table = tuple[Any, list[Any], bool | None]
 
 
 class Walk:
-    """One pass over the roots. ``entries`` has parents before their children."""
+    """Owns the ``entries`` found in one pass over the roots, by path, with parents before their children."""
 
     def __init__(
         self,
@@ -103,8 +107,11 @@ class Walk:
         saved: Collection[Hashable] = (),
         metrics: Collection[int] = (),
     ) -> None:
-        """What a checkpoint has anyway is not read: the tensors at ``held`` paths, the parameters and buffers at
-        ``saved`` addresses, and the sums of the ``metrics``."""
+        """Walk the roots, without reading what a checkpoint has anyway.
+
+        That is: the tensors at ``held`` paths, the parameters and buffers at ``saved`` addresses, and the sums of the
+        metrics whose ids are in ``metrics``.
+        """
         self.entries: dict[str, Entry] = {}
         self.cut_short = False
         self._rules, self._held, self._saved, self._metrics = rules, held, saved, metrics
@@ -154,7 +161,7 @@ class Walk:
         return self._describer.text(value)
 
     def _open(self, value: Any) -> tuple[str, list[Table]]:
-        """Its text, and tables of what is inside."""
+        """The text of an object or container, and the tables of its contents to visit."""
         kind: type = getattr(type(value), "cls_to_become", None) or type(value)  # a lazy layer changes its class
         if isinstance(value, torch.nn.Module) and _holds_state(kind):
             return kind.__name__, self._tables_of_module(value)
@@ -241,7 +248,7 @@ def _place_of(iterator: Any) -> dict[str, Any]:
         return dict(iterator.gi_frame.f_locals) if iterator.gi_frame else {}
     if hasattr(iterator, "__dict__"):
         return dict(vars(iterator))
-    with suppress(TypeError), warnings.catch_warnings(action="ignore"):  # Python's own tell it as they are pickled
+    with suppress(TypeError), warnings.catch_warnings(action="ignore"):  # built-ins show their position to pickle
         return {"place": list(iterator.__reduce__()[1:])}
     return {}
 
