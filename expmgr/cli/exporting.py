@@ -1,15 +1,44 @@
-"""``expmgr export``: where the file may go, and the way to it from a checkpoint in any storage."""
+"""``expmgr export``."""
 
 import os
 import sys
 from pathlib import Path
+from typing import Annotated
 
+import typer
+
+from expmgr.cli.options import AsJson, Root, open_root
+from expmgr.cli.output import print_json, say, working
 from expmgr.errors import DamagedCheckpointError, ExpmgrError
+from expmgr.reports import wording
+from expmgr.runs import finding
 from expmgr.runs.catalog import CHECKPOINTS, read_manifest
 from expmgr.runs.digests import verified_copy
 from expmgr.runs.folder import RunFolder
 from expmgr.runs.history import Checkpoint
 from expmgr.runs.manifest import STATE_FILE
+
+
+def export(
+    name: Annotated[str, typer.Argument(metavar="RUN[@WHICH]", help="WHICH is latest (the default), best or a step.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A checkpoint, or with .safetensors the weights alone.")],
+    force: Annotated[bool, typer.Option("--force", help="Replace FILE if it exists.")] = False,
+    trust_pickle: Annotated[bool, typer.Option("--trust-pickle", help="Load objects, which can run code.")] = False,
+    root: Root = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write one whole, verified file from any checkpoint."""
+    run, checkpoint = finding.find_checkpoint(name, open_root(root))
+    target = target_file(file, run, force=force)
+    with working(f"Exporting {checkpoint.name}"):
+        write(run, checkpoint, target, trust_pickle=trust_pickle)
+    size = target.stat().st_size
+    if as_json:
+        print_json(
+            {"id": run.id, "checkpoint": checkpoint.name, "step": checkpoint.step, "path": str(target), "bytes": size}
+        )
+    else:
+        say(f"Wrote {checkpoint.name} of {run.name}/{run.id} to {file} ({wording.size(size)}), and checked it.")
 
 
 def target_file(given: Path, run: RunFolder, *, force: bool) -> Path:

@@ -1,13 +1,22 @@
-"""Retention from outside an attempt. It decides only among checkpoints that a good, newer one has superseded."""
+"""``expmgr prune``: retention from outside an attempt, among checkpoints that a good, newer one has superseded."""
 
 import logging
 import time
 import uuid
 from dataclasses import dataclass, replace
+from typing import Annotated
+
+import typer
 
 from expmgr.cli.checking import problem_with, without_pruned
+from expmgr.cli.options import AsJson, Root, RunName, open_root
+from expmgr.cli.output import print_json, print_table, say
+from expmgr.cli.publishing import refresh_mlflow
+from expmgr.console import count
 from expmgr.errors import ExpmgrError
-from expmgr.runs import history, ownership
+from expmgr.platforms import detect_platform
+from expmgr.reports import wording
+from expmgr.runs import finding, history, ownership
 from expmgr.runs.catalog import CHECKPOINTS, remove_checkpoint
 from expmgr.runs.folder import PRUNES, RunFolder
 from expmgr.runs.manifest import MANIFEST_FILE, STATE_FILE, Manifest, parse_name
@@ -26,6 +35,51 @@ class PrunePlan:
     damaged: dict[str, str]  # left for the next attempt, which reports them
     debris: list[str]
     packs: dict[str, int]  # that nothing kept needs, with their sizes
+
+
+def prune(
+    name: RunName,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be removed.")] = False,
+    keep_last: Annotated[int | None, typer.Option(min=1, help="In place of checkpoint.keep.last.")] = None,
+    keep_best: Annotated[int | None, typer.Option(min=0, help="In place of checkpoint.keep.best.")] = None,
+    drop_milestones: Annotated[bool, typer.Option("--drop-milestones", help="Give milestones no place.")] = False,
+    root: Root = None,
+    as_json: AsJson = False,
+) -> None:
+    """Remove the checkpoints that retention does not keep.
+
+    The newest good one always stays. Safe while the run trains.
+    """
+    run = finding.find(name, open_root(root))
+    upload_seconds = detect_platform().upload_seconds
+    chosen = plan(run, last=keep_last, best=keep_best, milestones=not drop_milestones, uploads=upload_seconds)
+    if not dry_run:
+        carry_out(run, chosen)
+        if chosen.remove and run.state != "running":
+            refresh_mlflow(run)
+    freed = sum(manifest.size for manifest in chosen.remove) + sum(chosen.packs.values())
+    if as_json:
+        names = {"removed": [m.name for m in chosen.remove], "kept": [m.name for m in chosen.keep]}
+        print_json(
+            {
+                "id": run.id,
+                "dry_run": dry_run,
+                **names,
+                "debris": chosen.debris,
+                "damaged": chosen.damaged,
+                "bytes": freed,
+            }
+        )
+        return
+    verb = "would remove" if dry_run else "removed"
+    rows = [(m.name, verb, wording.size(m.size), f"saved as {m.reason}") for m in chosen.remove]
+    rows += [(m.name, "kept", wording.size(m.size), f"saved as {m.reason}") for m in chosen.keep]
+    rows += [(folder, verb, "", "left by an unfinished save") for folder in chosen.debris]
+    rows += [(pack, verb, wording.size(size), "tensors that nothing kept needs") for pack, size in chosen.packs.items()]
+    rows += [(folder, "damaged", "", problem) for folder, problem in chosen.damaged.items()]
+    if rows:
+        print_table(("CHECKPOINT", "ACTION", "SIZE", "NOTE"), sorted(rows), right=["SIZE"])
+    say(f"{verb.capitalize()} {count(len(chosen.remove), 'checkpoint')}, {wording.size(freed)}.")
 
 
 def plan(run: RunFolder, *, last: int | None, best: int | None, milestones: bool, uploads: float) -> PrunePlan:

@@ -1,14 +1,65 @@
-"""The MLflow store that a command should act on for a run."""
+"""``expmgr sync``, and the MLflow store that other commands should act on."""
 
 import os
 from collections.abc import Iterator
+from typing import Annotated, Any
 
+import typer
+
+from expmgr.cli.options import RUN_HELP, AsJson, Root, exit_unless, open_root, readable_runs
+from expmgr.cli.output import complain, print_json, say, working
 from expmgr.config.secrets import MASK
 from expmgr.errors import ExpmgrError
+from expmgr.runs import finding
 from expmgr.runs.folder import RunFolder
 from expmgr.runs.mlflow_link import MlflowLink, read_link
 
 _DEFAULT_STORE = "mlflow.db"
+
+
+def sync(
+    name: Annotated[str | None, typer.Argument(metavar="[RUN]", help=f"{RUN_HELP} All runs if left out.")] = None,
+    tracking_uri: Annotated[str | None, typer.Option(help="Where to publish, if not where the run did.")] = None,
+    root: Root = None,
+    as_json: AsJson = False,
+) -> None:
+    """Bring MLflow up to date, without doubling anything."""
+    from expmgr.tracking.projection import Projection
+
+    storage = open_root(root)
+    runs, ok = readable_runs(storage) if name is None else ([finding.find(name, storage)], True)
+    results = []
+    for run in runs:
+        label = f"{run.name}/{run.id}"
+        result: dict[str, Any] = {"name": run.name, "id": run.id, "tracking_uri": None, "mlflow_run_id": None}
+        try:
+            with working(f"Publishing {label}"):
+                projection = Projection(run.path, tracking_uri or configured_uri(run))
+                result["tracking_uri"] = projection.destination
+                result |= {"mlflow_run_id": projection.publish(), "error": None}
+        except ExpmgrError as error:
+            ok, result["error"] = False, str(error)
+            complain(
+                f"{label}: {str(error).rstrip('.')}. Run this again once that is put right, or pass --tracking-uri."
+            )
+        else:
+            if not as_json:
+                say(f"{label} is up to date in {result['tracking_uri']}, as run {result['mlflow_run_id']}.")
+        results.append(result)
+    if as_json:
+        print_json(results)
+    exit_unless(ok)
+
+
+def refresh_mlflow(run: RunFolder) -> None:
+    from expmgr.tracking.projection import Projection
+
+    try:
+        if uri := published_uri(run):
+            with working("Updating MLflow"):
+                Projection(run.path, uri, thorough=False).publish()
+    except ExpmgrError as error:
+        complain(f"MLflow is behind: {str(error).rstrip('.')}. `expmgr sync {run.id}` catches up.")
 
 
 def configured_uri(run: RunFolder) -> str | None:

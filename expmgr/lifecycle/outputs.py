@@ -12,7 +12,6 @@ from pathlib import Path
 
 from expmgr.config.schema import MlflowConfig
 from expmgr.config.secrets import MASK
-from expmgr.errors import explained_io_errors
 from expmgr.runs.artifacts import save_artifact
 from expmgr.runs.mlflow_link import MlflowLink, read_link
 from expmgr.runs.results import RESULTS, record_result
@@ -45,8 +44,11 @@ class Outputs:
 
     def record(self, stage: str, step: int, metrics: Mapping[str, float]) -> None:
         self._calls[stage, step] += 1
-        with explained_io_errors(self.run.url):
+        try:
             stored = record_result(self.run, stage, step, self._calls[stage, step], metrics)
+        except OSError as error:  # it may be a colleague's run, and the script still wants its scores
+            log.warning("The scores could not be stored in %s: %s", self.run.url, error)
+            return
         self._is_behind |= len(stored) < len(metrics)
         for name, value in stored.items():
             if repr(value) != repr(metrics[name]) and not math.isclose(value, metrics[name], rel_tol=1e-6):

@@ -20,9 +20,17 @@ _MOST_BYTES = 1 << 20
 _SECONDS = 5
 # Data and outputs, which would crowd the code out, and files that hold nothing but secrets.
 _LEFT_OUT = ("*.ipynb", "*.csv", "*.jsonl", "*.log", "*.lock", "*.env", "*.env.*", "*.pem", "*.key", "*.netrc")
-_SETTING = re.compile(
-    r"""(?<![\w-])([\w-]{1,100})["']?\]?(?: *: *\w+ *=| *[:=]) *(?=("[^"\n]+"|'[^'\n]+'|[^\s"'][^\n]{0,4096}))"""
+# A name, and a value that it is given: by =, by :, as the next argument, or on a command line.
+_NAME = r"""(?<![\w-])([\w-]{1,100})"""
+_QUOTED = r"""["']{3}.{0,4096}?["']{3}|"[^"\n]+"|'[^'\n]+'"""
+_SETTINGS = (
+    re.compile(rf"""{_NAME}["']?\]?(?: *: *\w+ *=| *[:=]) *(?:\(\n. *)?(?=({_QUOTED}|[^\s"'][^\n]{{0,4096}}))""", re.S),
+    re.compile(rf"""{_NAME}["'], *(?:default=)?(?=({_QUOTED}))""", re.S),
+    re.compile(rf"""(?=--){_NAME} +(?=(\S+))"""),
 )
+# Whatever they are called: any text that is passed to a login, and the tokens of some well-known services.
+_LOGIN = re.compile(r"""(?<=login\()[^)"']{0,100}["'][^)]{0,1000}""")
+_TOKEN = re.compile(r"\b(?:hf_|sk-|gh[pousr]_|github_pat_|glpat-|xox[abp]-|dapi|AKIA|ASIA)(?=[\w-]*[A-Z0-9])[\w-]{16,}")
 
 
 def keep_uncommitted_changes(run: Storage, attempt: int, secrets: Secrets, modules: Iterable[str]) -> None:
@@ -62,9 +70,11 @@ def _git(*arguments: str) -> str:
 
 def _masked(diff: str, secrets: Secrets) -> str:
     """Beside the config's secrets, whatever the code or a YAML file assigns to a name that sounds like one."""
-    pieces, done = [], 0
-    for match in _SETTING.finditer(diff):
-        if match.start() >= done and secrets.hides_attribute(match[1].lstrip("-"), is_text=True):
-            pieces += [diff[done : match.start(2)], MASK]
-            done = match.end(2)
-    return secrets.scrub("".join([*pieces, diff[done:]]))
+    for form in _SETTINGS:
+        pieces, done = [], 0
+        for match in form.finditer(diff):
+            if match.start() >= done and secrets.hides_attribute(match[1].lstrip("-"), is_text=True):
+                pieces += [diff[done : match.start(2)], MASK]
+                done = match.end(2)
+        diff = "".join([*pieces, diff[done:]])
+    return secrets.scrub(_TOKEN.sub(MASK, _LOGIN.sub(MASK, diff)))

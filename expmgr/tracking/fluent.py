@@ -3,6 +3,7 @@
 In a training that would be a stray one for each attempt. So for a while they are given the training's run instead.
 """
 
+import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,10 +12,13 @@ from typing import Any
 
 import wrapt
 
+log = logging.getLogger(__name__)
+
 # The tracking URI and the run's id, or None if they cannot be had.
 Locate = Callable[[], tuple[str, str] | None]
 
 _open: list[tuple[Locate, ExitStack]] = []
+_ours: set[str] = set()  # the ids of the runs that calls have been sent to
 
 
 @contextmanager
@@ -44,7 +48,29 @@ def _wrap(fluent: Any) -> None:
             previous = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None
             _open[-1][1].callback(mlflow.set_tracking_uri, previous)
             mlflow.set_tracking_uri(found[0])
+        _ours.add(found[1])
         # Never made the active run, which MLflow would mark as finished when the process ends.
         return mlflow.get_run(found[1])
 
-    fluent._get_or_start_run = get_or_start_run
+    class Client(fluent.MlflowClient):  # type: ignore[misc]
+        """A param cannot change, and one such as a host's name does with each attempt. That must not end a resume."""
+
+        def log_param(self, run_id: str, key: str, value: Any, *args: Any, **kwargs: Any) -> Any:
+            return (
+                value
+                if _already_set(self, run_id, {key: value})
+                else super().log_param(run_id, key, value, *args, **kwargs)
+            )
+
+        def log_batch(self, run_id: str, metrics: Any = (), params: Any = (), *args: Any, **kwargs: Any) -> Any:
+            known = _already_set(self, run_id, {param.key: param.value for param in params})
+            return super().log_batch(run_id, metrics, [p for p in params if p.key not in known], *args, **kwargs)
+
+    fluent._get_or_start_run, fluent.MlflowClient = get_or_start_run, Client
+
+
+def _already_set(client: Any, run_id: str, params: dict[str, Any]) -> set[str]:
+    stored = client.get_run(run_id).data.params if params and run_id in _ours else {}
+    if changed := [key for key, value in params.items() if stored.get(key, str(value)) != str(value)]:
+        log.warning("MLflow keeps the first value of the params %s. Log what changes as a tag.", ", ".join(changed))
+    return set(changed)

@@ -90,8 +90,10 @@ def _parting(run: RunFolder, branch: Branch) -> int | None:
             continue
         if remote.start_time != milliseconds(attempt.started):
             return attempt.number
-        finished_here, finished_there = attempt.outcome == "finished", remote.status == "FINISHED"
-        went_on = attempt.number < (max(branch) if finished_here else run.attempts[-1].number)
-        if finished_here != finished_there and went_on:
+        if attempt.outcome == "finished":  # one that shows as running has only not been brought up to date
+            parted = remote.status in ("KILLED", "FAILED") and attempt.number < max(branch)
+        else:
+            parted = remote.status == "FINISHED" and attempt.number < run.attempts[-1].number
+        if parted:
             return attempt.number
     return None

@@ -60,21 +60,22 @@ class Uploads:
 
     def _upload(self, run: Storage, pages: dict[str, bytes], version: object) -> None:
         try:
+            files = list_artifacts(run)
+            pages = {name: content for name, content in pages.items() if name not in files}  # the user's own wins
             with tempfile.TemporaryDirectory(prefix="expmgr-") as folder:
                 for name, content in pages.items():
                     Path(folder, name).write_bytes(content)
                 if pages:
                     self._client.log_artifacts(self.run_id, folder)
             self._pages = version
-            self._upload_logged_files(run)
+            self._upload_logged_files(run, files)
         except Exception as error:  # each kind of store has errors of its own
             self._next_try, self._pause = time.monotonic() + self._pause, min(2 * self._pause, _LONGEST_PAUSE)
             self._error = error
         else:
             self._error, self._pause = None, _FIRST_PAUSE
 
-    def _upload_logged_files(self, run: Storage) -> None:
-        files = list_artifacts(run)
+    def _upload_logged_files(self, run: Storage, files: dict[str, Stamp]) -> None:
         if self._files is None:
             folders = {posixpath.dirname(name) or None for name in files}
             listed = (info for folder in folders for info in self._client.list_artifacts(self.run_id, folder))

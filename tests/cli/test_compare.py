@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 
 from expmgr.config.checks import parse_settings
+from expmgr.config.secrets import Secrets
 from expmgr.errors import ConfigError
+from expmgr.runs import code_diff
 from expmgr.runs.results import record_result
 from expmgr.storage import open_storage
 from tests.helpers.mlflow_stores import all_shown, new_database, shown
@@ -155,3 +157,22 @@ def test_an_attempt_keeps_its_uncommitted_code_masked_and_bounded(lab):
     first, second = (path.read_text() for path in sorted(Path(lab.run().path).rglob("code.diff")))
     assert "+WIDTH = 9" in first and "+class Mine" in first and "hunter2" not in first + second
     assert len(second) < 1_100_000 and second.endswith("the diff is over 1 MiB.]\n")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'wandb.login(key="hunter2")',
+        'os.environ.setdefault("HF_TOKEN", "hunter2")',
+        'os.environ["WANDB_API_KEY"] = "hunter2"',
+        'parser.add_argument("--api-key", default="hunter2")',
+        "python train.py --api-key hunter2",
+        'PASSWORD = """\n+hunter2\n+"""',
+        'API_KEY = (\n+    "hunter2"\n+)',
+        "  password: hunter2 and more",
+        'load(name, "hf_hunter2ABCDEFGHIJKLMNOP")',
+    ],
+)
+def test_secrets_as_people_leave_them_in_code(line):
+    masked = code_diff._masked(f"+{line}\n+hf_hub_download_everything(max_tokens=5)\n", Secrets())
+    assert "hunter2" not in masked and masked.endswith("+hf_hub_download_everything(max_tokens=5)\n")

@@ -174,3 +174,11 @@ def test_status_and_metrics_do_not_wait_for_artifacts(tmp_path, uri, monkeypatch
     with pytest.raises(ExpmgrError, match=fix):
         projection.publish(wait=False)
     assert not read
+
+
+def test_an_extended_run_that_is_published_late_is_one_run(tmp_path, uri):
+    run = ScriptedRun(tmp_path / "runs")
+    run.launch().train(3).finish()
+    run.launch().train(6).finish()
+    assert publish(run, uri) == publish(run, uri)
+    assert [each.status for each in (shown(uri), *shown(uri).attempts)] == ["FINISHED"] * 3

@@ -2,14 +2,17 @@
 
 import functools
 import inspect
+import logging
 import os
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from expmgr.checkpoints.export import read_whole
+from expmgr.config.secrets import MASK
 from expmgr.errors import ExpmgrError
 from expmgr.frontends.lightning import connectors, loggers, own_loggers
 from expmgr.frontends.lightning.compat import CheckpointConnector, Trainer, callbacks_of, is_a, package_of, recast
@@ -18,16 +21,23 @@ from expmgr.lifecycle.outputs import Outputs
 from expmgr.runs.catalog import CHECKPOINTS
 from expmgr.runs.forks import open_origin
 from expmgr.runs.manifest import STATE_FILE
+from expmgr.runs.mlflow_link import read_link
+from expmgr.runs.run import open_run
 from expmgr.runs.run_record import read_run_record
+from expmgr.state.trees import first_unequal_path, to_device
 from expmgr.storage import open_storage
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
 class _Subject:
-    """What is known of a trainer's weights. Nothing is recorded for those that no run has trained."""
+    """What is known of the weights in a trainer's model. Nothing is recorded for those that are no run's."""
 
     experiment: Experiment
-    outputs: Outputs | None = None
+    is_named: bool  # a callback names its run only as a fit begins
+    fitted: Outputs | None = None
+    outputs: Outputs | None = None  # of the run whose weights they are
     step: int | None = None
     others: dict[str, Outputs] = field(default_factory=dict)  # by folder, the runs whose checkpoints it has loaded
 
@@ -38,7 +48,7 @@ _subjects: weakref.WeakKeyDictionary[Trainer, _Subject] = weakref.WeakKeyDiction
 def record_results(trainer: Trainer, experiment: Experiment, fitted: Outputs | None = None) -> None:
     """From now on. Unless it has just been ``fitted``, that takes a ``ckpt_path`` which lies in a run."""
     wrap_trainer_class(package_of(trainer).Trainer)
-    _subjects[trainer] = _Subject(experiment, fitted, trainer.global_step if fitted else None)
+    _subjects[trainer] = _Subject(experiment, True, fitted, fitted, trainer.global_step if fitted else None)
 
 
 @functools.cache
@@ -53,23 +63,24 @@ def _recording(plain: Any, stage: str) -> Any:
     def evaluate(trainer: Trainer, *args: Any, **kwargs: Any) -> Any:
         for callback in callbacks_of(trainer) if trainer not in _subjects else ():
             if isinstance(experiment := vars(callback).get("_experiment"), Experiment):  # a CheckpointCallback's
-                record_results(trainer, experiment)
+                _subjects[trainer] = _Subject(experiment, is_named=False)
         if trainer not in _subjects or isinstance(trainer._checkpoint_connector, connectors.RunCheckpoints):
             return plain(trainer, *args, **kwargs)
         subject, call = _subjects[trainer], inspect.signature(plain).bind(trainer, *args, **kwargs)
+        holder, model = None, call.arguments.get("model")
         if given := call.arguments.get("ckpt_path"):
-            call.arguments["ckpt_path"] = given = _resolved(os.fspath(given), trainer, subject)
-        holder = _run_holding(given, subject) if given else None
-        if (outputs := holder or subject.outputs) is None:
+            call.arguments["ckpt_path"] = path = _resolved(os.fspath(given), trainer, subject)
+            holder = _run_holding(path, subject)
+            subject.outputs = holder or (subject.fitted if _was_saved_by(trainer, path) else None)
+        elif model is not None and getattr(model, "_orig_mod", model) is not trainer.lightning_module:
+            subject.outputs, subject.step = subject.fitted, _step_of(model, subject) if trainer.is_global_zero else None
+        if (outputs := subject.outputs) is None:
             return plain(*call.args, **call.kwargs)
         with _attached(trainer, subject, outputs, from_a_run=holder is not None):
             results = plain(*call.args, **call.kwargs)
-        subject.outputs = outputs
         if trainer.is_global_zero and results and subject.step is not None:
-            metrics = {
-                name: value for each in results for name, value in each.items() if isinstance(value, int | float)
-            }
-            outputs.record(stage, subject.step, {name: float(value) for name, value in metrics.items()})
+            values = (item for each in results for item in each.items())
+            outputs.record(stage, subject.step, {name: float(v) for name, v in values if isinstance(v, int | float)})
         outputs.publish()
         return results
 
@@ -78,12 +89,34 @@ def _recording(plain: Any, stage: str) -> Any:
 
 def _resolved(path: str, trainer: Trainer, subject: _Subject) -> str:
     """Lightning's words for a checkpoint mean the run's own, unless a ``ModelCheckpoint`` has its own answer."""
-    if path not in ("best", "last") or trainer.checkpoint_callback:
+    if path not in ("best", "last") or trainer.checkpoint_callback or not subject.is_named:
         return path
     if path == "best":
         return subject.experiment.best_checkpoint()
     latest = subject.experiment.open_run().latest_checkpoint
     return str(latest.path) if latest else path
+
+
+def _was_saved_by(trainer: Trainer, path: str) -> bool:
+    """By one of the user's own ``ModelCheckpoint`` callbacks, in this run."""
+    savers = [vars(callback) for callback in trainer.checkpoint_callbacks]
+    saved = [own.get(name) for own in savers for name in ("best_model_path", "last_model_path")]
+    saved += [file for own in savers for file in own.get("best_k_models", ())]
+    return path in ("best", "last") or os.path.realpath(path) in map(os.path.realpath, filter(None, saved))
+
+
+def _step_of(model: Any, subject: _Subject) -> int | None:
+    """Another model than the fitted one may have been loaded from the run, or be a baseline or a teacher."""
+    if subject.fitted is None:
+        return None
+    run, weights = open_run(subject.fitted.run.url), dict(model.state_dict())
+    for checkpoint in filter(None, (run.best_checkpoint, run.latest_checkpoint)):
+        with suppress(ExpmgrError, OSError):
+            saved = _read(str(checkpoint.path), subject)[0]["state_dict"]
+            if first_unequal_path(to_device(weights, "cpu"), dict(saved)) is None:
+                return checkpoint.step
+    log.info("These scores are not recorded, since the weights are neither the run's best nor its last.")
+    return None
 
 
 def _run_holding(path: str, subject: _Subject) -> Outputs | None:
@@ -94,11 +127,22 @@ def _run_holding(path: str, subject: _Subject) -> Outputs | None:
         run = open_storage(folder)
     except ExpmgrError:  # a kind of location that only Lightning can open
         return None
-    if subject.outputs and subject.outputs.run.url == run.url:
-        return subject.outputs
+    if subject.fitted and subject.fitted.run.url == run.url:
+        return subject.fitted
     if read_run_record(run) is None:
         return None
-    return subject.others.setdefault(run.url, Outputs(run, subject.experiment.spec.settings.mlflow))
+    mlflow, link = subject.experiment.spec.settings.mlflow, read_link(run)
+    if link and MASK not in link.tracking_uri:  # it belongs to the store that has it already
+        mlflow = replace(mlflow, tracking_uri=link.tracking_uri)
+    return subject.others.setdefault(run.url, Outputs(run, mlflow))
+
+
+def _read(path: str, subject: _Subject) -> tuple[dict[str, Any], Path]:
+    """A run's checkpoint is read as a resume reads it: checked, from any storage, and whole if incremental."""
+    spec = subject.experiment.spec
+    with ExitStack() as copies:
+        file = open_origin(path, "weights", spec.root, copies)[1]
+        return read_whole(file, trust_pickle=spec.settings.resume.trust_pickle, name=path), file
 
 
 @contextmanager
@@ -117,12 +161,8 @@ class _NotingTheStep(CheckpointConnector):
     from_a_run: bool
 
     def resume_start(self, checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
-        """A run's checkpoint is read as a resume reads it: checked, from any storage, and whole if incremental."""
-        spec = self.subject.experiment.spec
         if self.from_a_run and checkpoint_path and not is_a(self.trainer.strategy, "ModelParallelStrategy"):
-            with ExitStack() as copies:
-                file = open_origin(os.fspath(checkpoint_path), "weights", spec.root, copies)[1]
-                state = read_whole(file, trust_pickle=spec.settings.resume.trust_pickle, name=checkpoint_path)
+            state, file = _read(os.fspath(checkpoint_path), self.subject)
             self._ckpt_path, self._loaded_checkpoint = checkpoint_path, connectors.migrated(self.trainer, state, file)
         else:
             super().resume_start(checkpoint_path, *args, **kwargs)

@@ -1,5 +1,6 @@
 """``self.logger.experiment`` where the journal is the only logger: MLflow's and TensorBoard's calls for files."""
 
+import inspect
 import json
 import logging
 import tempfile
@@ -95,6 +96,22 @@ class LoggedFiles:
 
     def __setitem__(self, name: str, _: object) -> None:
         self.refuse(f"experiment[{name!r}]")
+
+    def __getattribute__(self, name: str) -> Any:
+        """Other services have methods of the same names, with other arguments. Such a call must not end a training."""
+        found = super().__getattribute__(name)
+        if not name.startswith(("log_", "add_")):
+            return found
+
+        def call(*args: Any, **kwargs: Any) -> None:
+            try:
+                inspect.signature(found).bind(*args, **kwargs)
+            except TypeError:
+                self.refuse(f"experiment.{name} with these arguments")
+            else:
+                found(*args, **kwargs)
+
+        return call
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         if name.startswith("_"):

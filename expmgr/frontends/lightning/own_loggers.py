@@ -30,7 +30,9 @@ def without_repeats(trainer: Trainer) -> Iterator[None]:
             if read := _csv_values if is_a(logger, "CSVLogger") else is_a(logger, "TensorBoardLogger") and _tb_values:
                 last_steps: dict[str, int] = {}
                 for name, step in read(logger):
-                    last_steps[name] = max(step, last_steps.get(name, step))
+                    if step < last_steps.get(name, step):  # what came before was another run's, in the same folder
+                        last_steps.clear()
+                    last_steps[name] = step
                 stack.enter_context(recast(logger, _OnlyNewSteps, last_steps=last_steps))
         yield
 
@@ -86,7 +88,7 @@ def _tb_values(logger: Any) -> Iterator[tuple[str, int]]:
         "tensorboard.compat.proto.event_pb2" if find_spec("tensorboard") else "tensorboardX.proto.event_pb2"
     )
     damage = import_module("google.protobuf.message").DecodeError
-    for path in (path for path in logger._fs.find(logger.log_dir, maxdepth=1) if "tfevents" in path):
+    for path in (path for path in sorted(logger._fs.find(logger.log_dir, maxdepth=1)) if "tfevents" in path):
         with logger._fs.open(path, "rb") as file, suppress(struct.error, damage):
             while True:  # a record is its length, a checksum, the event, and another checksum
                 (length,) = struct.unpack("<Q4x", file.read(12))

@@ -3,6 +3,7 @@
 import csv
 import json
 from pathlib import Path
+from unittest import mock
 
 import lightning
 import numpy as np
@@ -12,9 +13,10 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import expmgr
+from expmgr.storage import open_storage
 from tests.helpers import tiny
 from tests.helpers.harness import curves
-from tests.helpers.in_process import attempt
+from tests.helpers.in_process import attempt, plain
 from tests.helpers.mlflow_stores import all_shown, artifacts, client_of, new_database, shown
 
 BEST = {"keep": {"monitor": "val_loss", "mode": "max"}}  # an early one, since the loss falls
@@ -28,6 +30,8 @@ class Notes(lightning.Callback):
 
         open("note.txt", "w").write(f"epoch {trainer.current_epoch}")
         mlflow.log_artifact("note.txt", "plain")
+        mlflow.log_param("epoch", trainer.current_epoch)
+        mlflow.log_params({"step": trainer.global_step, "same": 1})
         module.logger.experiment.log_text(module.logger.run_id, f"epoch {trainer.current_epoch}", "last.txt")
 
     def on_test_end(self, trainer, module):
@@ -72,6 +76,33 @@ def test_the_first_result_stands_and_a_new_metric_is_added(tmp_path, caplog):
         trainer.test(model, datamodule=data)
     assert [curves(manager.run)[name] for name in ("score", "new0", "new1")] == [[(24, 1.0)], [(24, 5.0)], [(24, 5.0)]]
     assert "score is 2 now, and the run keeps the 1 of an earlier launch" in caplog.text
+
+
+def test_only_the_run_s_own_weights_are_recorded(tmp_path, monkeypatch, caplog):
+    manager, trainer, model, data = launch(tmp_path / "runs")
+    manager.fit(trainer, model, datamodule=data)
+    trainer.save_checkpoint(tmp_path / "elsewhere.ckpt")
+    trainer.test(model, datamodule=data, ckpt_path=tmp_path / "elsewhere.ckpt")
+    trainer.test(model, datamodule=data)
+    trainer.test(tiny.Model(), datamodule=data)
+    assert "test_loss" not in curves(manager.run)
+    (best,) = trainer.test(tiny.Model.load_from_checkpoint(manager.best_checkpoint), datamodule=data)
+    assert curves(manager.run)["test_loss"] == [(manager.run.best_checkpoint.step, best["test_loss"])]
+
+    monkeypatch.setattr(type(open_storage(tmp_path)), "write", mock.Mock(side_effect=PermissionError("read-only")))
+    assert trainer.test(model, datamodule=data, ckpt_path="last") and "could not be stored" in caplog.text
+
+
+def test_another_run_s_rows_in_the_same_table_hide_nothing(tmp_path):
+    def options():
+        return {"logger": lightning.pytorch.loggers.CSVLogger(tmp_path, version="shared")}
+
+    attempt(tmp_path / "a", plain(), **options())
+    with pytest.raises(expmgr.Preempted):
+        attempt(tmp_path / "b", plain(), "step:2=SIGTERM", **options())
+    attempt(tmp_path / "b", plain(), **options())
+    rows = csv.DictReader(next(tmp_path.rglob("metrics.csv")).open())
+    assert [int(row["step"]) for row in rows if row["loss_step"]] == 2 * [*range(24)]
 
 
 def test_a_later_test_of_a_checkpoint_finds_its_run(tmp_path):
@@ -119,6 +150,7 @@ def test_figures_and_files_land_in_the_run(tmp_path, caplog):
             files.add_image("grey", np.full((4, 5), 9, np.uint8), dataformats="HW")
             files.add_scalar("by_hand", 2.0, 24)
             self.logger.log_image("samples", [torch.zeros(1, 4, 5)], step=1)
+            files.log_metric("as for Comet", 1.0, step=1)
             files.add_histogram("weights", torch.ones(3))
             with pytest.raises(expmgr.ExpmgrError, match="leads out of the run's artifacts"):
                 files.log_text(None, "x", "../run.json")
@@ -145,6 +177,7 @@ def test_everything_reaches_one_mlflow_run(lab):
     run = shown(uri)
     assert all(f"published as {run.id}" in output for output in printed) and not all_shown(uri, "Default")
     assert (run.status, run.curve("test_loss")) == ("FINISHED", curves(lab.run())["test_loss"])
+    assert [run.params[key] for key in ("epoch", "step", "same")] == ["0", "8", "1"]
     files = artifacts(uri, run.id)
     assert (files["plain/note.txt"], files["last.txt"]) == ("epoch 1", "epoch 1")
     assert json.loads(files["test/report.json"]) == {"tested": True}

@@ -1,0 +1,38 @@
+"""What the commands share: their common options, and the runs that those name."""
+
+from typing import Annotated
+
+import typer
+
+from expmgr.cli.output import complain
+from expmgr.errors import EXIT_FAILED, ExpmgrError
+from expmgr.platforms import detect_platform
+from expmgr.runs import finding
+from expmgr.runs.folder import RunFolder
+from expmgr.storage import Storage, open_storage
+
+RUN_HELP = "A run's folder, its id, NAME/ID, or the start of an id."
+
+RunName = Annotated[str, typer.Argument(metavar="RUN", help=RUN_HELP)]
+Root = Annotated[str | None, typer.Option(help="The runs' folder or s3://bucket/prefix, as in run.root.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def open_root(root: str | None) -> Storage:
+    return open_storage(root or detect_platform().default_root)
+
+
+def readable_runs(root: Storage) -> tuple[list[RunFolder], bool]:
+    """Also tells whether those are all."""
+    found = list(finding.all_runs(root))
+    errors = [error for error in found if isinstance(error, ExpmgrError)]
+    for error in errors:
+        complain(str(error))
+    if not found:
+        complain(f"No runs in {root.url}. --root names another root.")
+    return [run for run in found if isinstance(run, RunFolder)], not errors
+
+
+def exit_unless(ok: bool) -> None:
+    if not ok:
+        raise typer.Exit(EXIT_FAILED)
