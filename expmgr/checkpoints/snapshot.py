@@ -2,14 +2,12 @@
 
 import threading
 from collections.abc import Collection, Hashable
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from rich.filesize import decimal
 
+from expmgr.checkpoints.memory import available_memory
 from expmgr.state.trees import address_of, copy_leaf, local_part, map_leaves, tensors_in
 
 _MEMORY_HEADROOM = 1.25
@@ -67,13 +65,13 @@ class Snapshot:
     def fill(self) -> None:
         """Copy the late tensors. Runs in the writer's thread, beside the next forward and backward pass."""
         try:
+            rest = []
             for buffer, live in self._late:
                 if live.is_cpu and live.is_contiguous() and buffer.is_contiguous():
                     # A plain memcpy: torch's own copy would take the cores that training is using.
                     _as_bytes(buffer)[:] = _as_bytes(live)
-            rest = [
-                (b, live) for b, live in self._late if not (live.is_cpu and live.is_contiguous() and b.is_contiguous())
-            ]
+                else:
+                    rest.append((buffer, live))
             self._copy(rest, self._stream)
             if [live._version for _, live in self._late] != self._late_versions:
                 raise StateMovedError
@@ -155,25 +153,3 @@ def _needs_pinning(tensor: torch.Tensor) -> bool:
 
 def _as_bytes(tensor: torch.Tensor) -> Any:
     return tensor.detach().reshape(-1).view(torch.uint8).numpy()
-
-
-def available_memory() -> int:
-    """The machine's free bytes, or fewer under the cgroup limit of a container or a Slurm job."""
-    available = psutil.virtual_memory().available
-    with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if controllers in ("", "memory"):
-                top = Path("/sys/fs/cgroup", controllers)
-                group = top / path.lstrip("/")
-                for folder in (group, *(parent for parent in group.parents if parent.is_relative_to(top))):
-                    available = min(available, _room_in_cgroup(folder, available))
-    return available
-
-
-def _room_in_cgroup(folder: Path, default: int) -> int:
-    for limit_file, used_key in (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")):
-        with suppress(OSError, ValueError, KeyError):
-            used = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-            return int((folder / limit_file).read_text()) - int(used[used_key])
-    return default

@@ -18,6 +18,7 @@ from expmgr.checkpoints.snapshot import NoRoomError, Snapshot, StateMovedError
 from expmgr.console import Advance, byte_progress
 from expmgr.errors import ExpmgrError
 from expmgr.runs.attempt import ActiveAttempt
+from expmgr.runs.cadence import CAUTION
 from expmgr.runs.catalog import CHECKPOINTS
 from expmgr.runs.manifest import STATE_FILE, FileDigest, Manifest, Position
 from expmgr.runs.records import FORMAT_VERSION, FORMAT_WITH_PACKS
@@ -27,8 +28,6 @@ log = logging.getLogger(__name__)
 
 # No later save makes up for one of these, so it is tried again at once and not at a later step.
 _LAST_SAVES = ("notice", "final")
-# An estimate of a save's time is multiplied by this wherever being late would lose the save.
-_CAUTION = 1.5
 _TICK_SECONDS = 0.05
 
 
@@ -81,7 +80,7 @@ class CheckpointWriter:
         """On a notice, drop an older save that is under way, unless it is wanted or a new one would be too late."""
         older = self.in_flight
         replaceable = older and older.position < position and older.reason == "periodic" and not older.milestone
-        self._abandon = bool(replaceable and seconds_left > _CAUTION * self.seconds)
+        self._abandon = bool(replaceable and seconds_left > CAUTION * self.seconds)
         self.wait()
         self._abandon = False
 
@@ -179,7 +178,7 @@ class CheckpointWriter:
             time.sleep(min(left, _TICK_SECONDS))
 
     def _spare_seconds(self) -> float:
-        return time.monotonic() - self.last_try + self._attempt.storage.seconds_left() - _CAUTION * self.seconds
+        return time.monotonic() - self.last_try + self._attempt.storage.seconds_left() - CAUTION * self.seconds
 
     def _write(self, draft: Manifest, checkpoint: dict[str, Any], advance: Advance) -> Written:
         self._attempt.check_still_owner()  # or this would begin to rebuild a deleted folder

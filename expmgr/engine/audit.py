@@ -10,7 +10,7 @@ from expmgr.console import count
 from expmgr.engine import repeats
 from expmgr.engine.advice import advise_on_size
 from expmgr.engine.core import Engine
-from expmgr.engine.roles import Role
+from expmgr.engine.role import Role
 from expmgr.errors import MismatchError
 from expmgr.state import structure
 from expmgr.state.audit import Auditor, Difference, Findings, Rules

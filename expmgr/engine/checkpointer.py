@@ -14,7 +14,7 @@ from expmgr.config.schema import CheckpointConfig
 from expmgr.engine.activity import Phase
 from expmgr.engine.adapter import KEY, CapturedState, TrainerAdapter, Tree
 from expmgr.engine.device_fence import DeviceFence
-from expmgr.engine.roles import Role
+from expmgr.engine.role import Role
 from expmgr.engine.step_timer import StepTimer
 from expmgr.lifecycle.acquire import StartPlan
 from expmgr.lifecycle.group import Group

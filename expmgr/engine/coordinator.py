@@ -13,19 +13,17 @@ from expmgr.engine.adapter import CapturedState, TrainerAdapter
 from expmgr.engine.ballot import Ballot, Vote, stride_for
 from expmgr.engine.checkpointer import Checkpointer, SaveRequest
 from expmgr.engine.mark_budget import FIRST_BOUNDARIES, MarkBudget
-from expmgr.engine.roles import Role
+from expmgr.engine.role import Role
 from expmgr.engine.step_timer import StepTimer
 from expmgr.lifecycle.agreement import agree_on_notice
 from expmgr.lifecycle.group import Group
 from expmgr.platforms.monitor import PreemptionMonitor
 from expmgr.platforms.notices import NoticeReceived
 from expmgr.runs import cadence
+from expmgr.runs.cadence import CAUTION
 from expmgr.runs.manifest import Position, Stage
 
 log = logging.getLogger(__name__)
-
-# Estimates are multiplied by this wherever being late would lose the save.
-_CAUTION = 1.5
 
 
 class Verdict(IntEnum):
@@ -236,7 +234,7 @@ class StepCoordinator:
         """
         monitor = self._monitor
         ahead += (self._window_left + 1 + self._ballot.delay * self._window) * self._timer.batch_seconds
-        monitor.check_deadline(_CAUTION * (ahead + self._role.save_seconds))
+        monitor.check_deadline(CAUTION * (ahead + self._role.save_seconds))
         self._agreed = self._ballot.cast(partial(self._vote, due, urgent), at_once=at_once)
         if self._agreed.undelivered:
             self._deliver_reasons()
@@ -257,14 +255,14 @@ class StepCoordinator:
                 self._role.inexact_on_rank(rank, reason)
 
     def _is_too_long(self, seconds: float) -> bool:
-        return seconds + self._role.save_seconds >= self._monitor.seconds_left() / _CAUTION
+        return seconds + self._role.save_seconds >= self._monitor.seconds_left() / CAUTION
 
     def _window_may_be_too_long(self) -> bool:
         """Whether an accumulation window may outlast the grace period. Only then must ranks agree inside it."""
         if self._adapter.step == self._first_step or self._monitor.inbox.notice:
             return True
         window = self._window * self._timer.batch_seconds
-        return window + self._role.save_seconds >= self._monitor.grace_seconds / (2 * _CAUTION)
+        return window + self._role.save_seconds >= self._monitor.grace_seconds / (2 * CAUTION)
 
     def _leave(self, position: Position, captured: CapturedState | None = None) -> NoReturn:
         self._save_on_notice(position, captured)

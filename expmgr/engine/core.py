@@ -14,8 +14,9 @@ from expmgr.engine.adapter import TrainerAdapter
 from expmgr.engine.checkpointer import Checkpointer
 from expmgr.engine.coordinator import StepCoordinator
 from expmgr.engine.last_boundary import LastBoundary
+from expmgr.engine.leader import Leader
 from expmgr.engine.probe import Probe
-from expmgr.engine.roles import Leader, Role
+from expmgr.engine.role import Role
 from expmgr.engine.step_timer import StepTimer
 from expmgr.engine.watchdog import Watchdog
 from expmgr.lifecycle.group import Group

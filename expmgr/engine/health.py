@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 from expmgr.engine.activity import Activity, Phase
 from expmgr.lifecycle.group import Group
 from expmgr.platforms.monitor import PreemptionMonitor
+from expmgr.runs.cadence import CAUTION
 
 _LEAST_WARNING_SECONDS = 60.0
 _STUCK_SECONDS = 1.0  # a training thread that has moved more recently is left to act on a notice itself
@@ -82,7 +83,7 @@ class HealthCheck:
 
     def examine(self) -> Health:
         activity, monitor, training = self._activity, self._monitor, self.training
-        batch, save = (training.batch_seconds, 1.5 * training.save_seconds) if training else (0.0, 0.0)
+        batch, save = (training.batch_seconds, CAUTION * training.save_seconds) if training else (0.0, 0.0)
         monitor.poll()
         busy = activity.is_saving or activity.phase is Phase.OVER or activity.idle_seconds < _STUCK_SECONDS
         if not busy:

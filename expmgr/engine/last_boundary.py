@@ -4,7 +4,7 @@ from expmgr.config.schema import CheckpointConfig
 from expmgr.engine.activity import Phase
 from expmgr.engine.adapter import TrainerAdapter
 from expmgr.engine.checkpointer import Checkpointer
-from expmgr.engine.roles import Role
+from expmgr.engine.role import Role
 from expmgr.engine.step_timer import StepTimer
 from expmgr.lifecycle.group import Group
 from expmgr.state.rollback import CannotRollBackError

@@ -14,7 +14,7 @@ import torch
 import xxhash
 from torch.nn.parameter import is_lazy
 
-from expmgr.engine.roles import Role
+from expmgr.engine.role import Role
 from expmgr.errors import ExpmgrError
 from expmgr.lifecycle.drill_orders import END_NOTICE, DrillOrders
 from expmgr.lifecycle.group import Group

@@ -8,6 +8,8 @@ from expmgr.runs.history import Attempt
 SHORTEST_INTERVAL, LONGEST_INTERVAL = 30.0, 1800.0
 # Counted as one loss after one hour, beside the run's own record, so that a new run has a rate to go by.
 _PRIOR_SECONDS = 3600.0
+# Estimates of time are multiplied by this wherever being late would lose a save.
+CAUTION = 1.5
 
 
 def crosses(interval: int | None, before: int, now: int) -> bool:

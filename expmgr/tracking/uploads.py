@@ -8,6 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tenacity import retry, stop_after_attempt, stop_after_delay, wait_fixed
+
 from expmgr.errors import ExpmgrError
 from expmgr.reports import report
 from expmgr.reports.family import Family
@@ -60,20 +62,24 @@ class Uploads:
 
     def _upload(self, run: Storage, pages: dict[str, bytes], version: object) -> None:
         try:
-            files = list_artifacts(run)
-            pages = {name: content for name, content in pages.items() if name not in files}  # the user's own wins
-            with tempfile.TemporaryDirectory(prefix="expmgr-") as folder:
-                for name, content in pages.items():
-                    Path(folder, name).write_bytes(content)
-                if pages:
-                    self._client.log_artifacts(self.run_id, folder)
-            self._pages = version
-            self._upload_logged_files(run, files)
+            self._try_to_upload(run, pages, version)
         except Exception as error:  # each kind of store has errors of its own
             self._next_try, self._pause = time.monotonic() + self._pause, min(2 * self._pause, _LONGEST_PAUSE)
             self._error = error
         else:
             self._error, self._pause = None, _FIRST_PAUSE
+
+    @retry(stop=stop_after_attempt(3) | stop_after_delay(5), wait=wait_fixed(0.1), reraise=True)
+    def _try_to_upload(self, run: Storage, pages: dict[str, bytes], version: object) -> None:
+        files = list_artifacts(run)
+        pages = {name: content for name, content in pages.items() if name not in files}  # the user's own wins
+        with tempfile.TemporaryDirectory(prefix="expmgr-") as folder:
+            for name, content in pages.items():
+                Path(folder, name).write_bytes(content)
+            if pages:
+                self._client.log_artifacts(self.run_id, folder)
+        self._pages = version
+        self._upload_logged_files(run, files)
 
     def _upload_logged_files(self, run: Storage, files: dict[str, Stamp]) -> None:
         if self._files is None:

@@ -11,7 +11,7 @@ from expmgr.engine.ballot import Vote
 from expmgr.engine.checkpointer import Checkpointer
 from expmgr.engine.coordinator import StepCoordinator, Verdict
 from expmgr.engine.last_boundary import LastBoundary
-from expmgr.engine.roles import Role
+from expmgr.engine.role import Role
 from expmgr.engine.step_timer import StepTimer
 from expmgr.errors import ExpmgrError
 from expmgr.lifecycle.acquire import StartPlan

@@ -3,12 +3,11 @@
 import difflib
 import re
 import shutil
-import subprocess
-import sys
 
 import pytest
 
-from tests.helpers.harness import REPOSITORY, Lab, environment
+from expmgr import drill
+from tests.helpers.harness import REPOSITORY, Lab
 from tests.helpers.servers import free_port
 
 pytestmark = pytest.mark.slow
@@ -57,10 +56,15 @@ def assert_checked(runs):
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_it_passes_the_drill(project, name):
-    command = [sys.executable, "-m", "expmgr.cli", "drill", "--", sys.executable, *COMMANDS[name]]
-    done = subprocess.run(command, cwd=project(name).folder, env=environment(), capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+def test_it_passes_the_drill(project, name, capsys):
+    lab = project(name)
+
+    def launch(arguments, variables):  # forked from the warm process, which saves six imports of torch
+        done = lab.python(*arguments[1:], env=variables).wait()
+        return done.status, done.output
+
+    status = drill.command(["python", *COMMANDS[name]], as_json=False, steps=None, root=str(lab.folder), launch=launch)
+    assert status == 0, capsys.readouterr().out
 
 
 def test_the_hydra_app_tests_the_same_best_weights(project):

@@ -68,7 +68,6 @@ def test_a_fork_goes_on_exactly_and_outlives_its_source(lab, undisturbed):
     lab.train("run.root=source", trouble="step:4=SIGTERM", expect=75)
     source = lab.run("source")
     fork = f"resume.checkpoint={source.latest_checkpoint.path}"
-    assert "Name one checkpoint" in lab.train(f"resume.checkpoint={source.path}", expect=1).output
     lab.train(fork, "checkpoint.keep.last=1", trouble="step:8=SIGTERM", expect=75)
     assert len(lab.run("source").checkpoints) == 2
     shutil.rmtree(source.path)

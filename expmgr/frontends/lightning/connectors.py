@@ -19,7 +19,7 @@ from expmgr.frontends.lightning.compat import (
     recast,
 )
 from expmgr.platforms.signals import signals_blocked
-from expmgr.state.modules import drop_state, release_mapped_file
+from expmgr.state.optimizer_state import drop_state, release_mapped_file
 
 
 @contextmanager

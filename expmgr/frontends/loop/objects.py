@@ -13,7 +13,7 @@ from expmgr.data.inspection import is_stateful
 from expmgr.engine.adapter import KEY, Tree
 from expmgr.errors import ConfigError, ExpmgrError
 from expmgr.lifecycle.group import Group
-from expmgr.state.modules import drop_state, release_mapped_file
+from expmgr.state.optimizer_state import drop_state, release_mapped_file
 from expmgr.state.trees import copied, leaves_by_path, replace_leaves
 
 

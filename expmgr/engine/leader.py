@@ -1,12 +1,10 @@
-"""What only rank 0 does. The engine makes the same calls on every rank, and on the others they come to nothing."""
+"""What only rank 0 does: it keeps the journal, decides on saves, and commits them."""
 
 import logging
 import math
 import shlex
-import threading
 import time
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +13,7 @@ from expmgr.checkpoints.writer import CheckpointWriter, Write
 from expmgr.config.schema import Settings
 from expmgr.console import count
 from expmgr.engine import save_policy
+from expmgr.engine.role import Role
 from expmgr.errors import ExpmgrError, MismatchError, TakenOverError
 from expmgr.lifecycle.acquire import StartPlan
 from expmgr.platforms.notices import Notice
@@ -26,106 +25,6 @@ from expmgr.runs.records import FORMAT_WITH_PACKS
 from expmgr.runs.replay import ReplayCheck, is_loss, open_replay_check
 
 log = logging.getLogger(__name__)
-
-
-class Role:
-    """A rank that has no attempt: it records nothing, decides nothing, and writes only its own shards."""
-
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self.undelivered: list[str] = []  # this rank's reasons for inexactness, until rank 0 has been told
-        self.has_ended = False
-        self._told: set[str] = set()
-        self._writing: threading.Thread | None = None
-
-    @property
-    def save_seconds(self) -> float:
-        """What the last save took."""
-        return 0.0
-
-    @property
-    def is_exact(self) -> bool:
-        return True
-
-    @property
-    def is_copying(self) -> bool:
-        """Whether a background save still reads live tensors."""
-        return False
-
-    def failure(self) -> ExpmgrError | None:
-        """The error that must end the attempt on all ranks."""
-
-    def warn(self, message: str) -> None: ...
-
-    def inexact(self, reason: str) -> None:
-        """Name a cause for which this run may not end as an uninterrupted one would. Any rank may, at any time."""
-        if reason not in self._told:
-            self._told.add(reason)
-            self.undelivered.append(reason)
-
-    def inexact_on_rank(self, rank: int, reason: str) -> None: ...
-
-    def mismatch(self, reason: str) -> None:
-        """As ``inexact``, for a check of the resume that has failed. Raises under ``resume.on_mismatch=refuse``."""
-        self.inexact(reason)
-        if self._settings.resume.on_mismatch == "refuse":
-            raise MismatchError(reason)
-
-    def diverged(self, draft: Manifest) -> ExpmgrError | None:
-        """For a state that is not finite. The error, if it must not be saved."""
-
-    def training_begins(self, step: int) -> None: ...
-
-    def record_progress(self, step: int, trained: float) -> None: ...
-
-    def record_metrics(self, values: Mapping[str, float], step: int | None) -> None: ...
-
-    def record_notice(self, notice: Notice, kill_time: float | None) -> None: ...
-
-    def record_audit(self, checked: int, differs: list[str]) -> None: ...
-
-    def record_result(self, metrics: Mapping[str, float]) -> None: ...
-
-    def record_in_effect(self, settings: Mapping[str, Any]) -> None:
-        """The values, by the config's keys, that a fork has taken from its source in place of its own."""
-
-    def training_ended(self) -> None:
-        self.has_ended = True
-
-    def is_save_due(self, previous_step: int, step: int, pause: float | None) -> bool:
-        """``pause`` is what this attempt's last save has cost training."""
-        return False
-
-    def is_among_best(self, candidate: Callable[[], Manifest]) -> bool:
-        return False
-
-    def needs(self, position: Position) -> bool:
-        """Whether the position has no checkpoint yet. Waits for a save that is under way."""
-        return False
-
-    def make_way(self, position: Position, seconds_left: float) -> None: ...
-
-    def write(self, draft: Manifest, checkpoint: dict[str, Any], trained: float, late: Collection[str] | None) -> None:
-        """In the background unless ``late`` is None. That names the keys which may be copied after this returns."""
-
-    def write_together(
-        self, draft: Manifest, rest: dict[str, Any], trained: float, write: Write, *, background: bool = False
-    ) -> None:
-        def write_own_part() -> None:
-            with suppress(OSError):  # rank 0 is told of it too
-                write()
-
-        if background:
-            self._writing = threading.Thread(target=write_own_part, name="expmgr-save")
-            self._writing.start()
-        else:
-            write_own_part()
-
-    def wait_until_copied(self) -> None: ...
-
-    def wait_until_written(self) -> None:
-        if self._writing:
-            self._writing.join()
 
 
 class Leader(Role):
