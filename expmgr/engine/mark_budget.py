@@ -6,7 +6,8 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-_SHARE = 0.01
+_SHARE = 0.025
+_RESERVED = 60e-6  # seconds of that share, for the other work at a boundary, which weighs on a short step
 _SHORTEST_STEP = 0.004  # a quicker step gets the budget of this one, which is what a GPU's host sees
 # So many boundaries are marked whatever that costs: it must be measured, and most crashes come early.
 FIRST_BOUNDARIES = 32
@@ -31,4 +32,4 @@ class MarkBudget:
         self._boundaries += 1
         if self._boundaries % FIRST_BOUNDARIES == 0 and self._costs:
             self.seconds = statistics.median(self._costs)
-            self.stride = max(1, math.ceil(self.seconds / (_SHARE * max(step_seconds, _SHORTEST_STEP))))
+            self.stride = max(1, math.ceil(self.seconds / (_SHARE * max(step_seconds, _SHORTEST_STEP) - _RESERVED)))
