@@ -49,19 +49,19 @@ def test_links_lead_somewhere(page):
 @pytest.mark.slow
 def test_the_tutorial_prints_what_it_shows(lab):
     page = (REPOSITORY / "docs/tutorial.md").read_text()
-    (lab.folder / "train.py").write_text(re.search(r"```python\n(.*?)```", page, re.S)[1].replace("0.05", "0.005"))
+    (lab.folder / "train.py").write_text(re.search(r"```python\n(.*?)```", page, re.S)[1].replace("0.05", "0.01"))
     scores = []
     for block in re.findall(r"```console\n(.*?)```", page, re.S):
         for command, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", block, re.M):
             program, *arguments = shlex.split(command)
             if program == "timeout":  # the signal comes on an event here, and not by the clock
-                printed = lab.python(*arguments[3:]).wait_for("Saved step").signal().wait(expect=75).output
+                printed = lab.python(*arguments[3:]).wait_for("(best").signal().wait(expect=75).output
             elif program in ("python", "expmgr"):
                 printed = lab.python(*(["-m", "expmgr.cli"] if program == "expmgr" else []), *arguments).wait(0).output
             else:
                 assert program == "echo"
                 continue
-            lines = [line for line in shown.splitlines() if not re.search("Saved step|Notice received|^step-", line)]
+            lines = [line for line in shown.splitlines() if not re.search("Saved step|Notice received|^sums ", line)]
             assert set(map(wording_of, lines)) <= set(map(wording_of, printed.splitlines())), printed
             scores += re.findall(r"'test_loss': [\d.e-]+", printed)
     assert len(scores) == 2 and len(set(scores)) == 1
@@ -69,7 +69,7 @@ def test_the_tutorial_prints_what_it_shows(lab):
 
 def wording_of(line):
     """Without what differs from one machine to the next."""
-    return re.sub(r"\S*[\d/]\S*| +\S+ *$", "", line.rstrip()).replace(" ", "")
+    return re.sub(r"\S*[\d/]\S*| ", "", line)
 
 
 def test_every_override_in_a_how_to_is_accepted():
