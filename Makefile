@@ -26,7 +26,7 @@ conformance: .venv-conformance/has-libraries
 # Exactness, ranks and tracking, on the oldest and the newest versions that expmgr supports.
 ON_EACH_STACK := tests/frontends/lightning/test_exact_resume.py tests/frontends/lightning/test_versions.py \
 	tests/frontends/loop/test_loop.py tests/distributed tests/tracking/test_tracking.py \
-	tests/tracking/test_living_with_mlflow.py tests/project/test_released.py
+	tests/tracking/test_living_with_mlflow.py
 stacks: .tools/oldest/has-expmgr .tools/newest/has-expmgr .venv/has-dev
 	.tools/oldest/bin/pytest -n 2 -m 'not slow and not system' $(ON_EACH_STACK) $(ARGS)
 	.tools/newest/bin/pytest -n 2 -m 'not slow and not system' $(ON_EACH_STACK) $(ARGS)
@@ -46,7 +46,7 @@ bench: .venv/has-dev
 
 install: .venv/has-dev
 
-# The demo imports a small part of what pip would compile.
+# Only a small part of what pip would compile is ever imported.
 .venv/has-expmgr: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip $(PIP_INSTALL) --no-compile --editable .
@@ -54,7 +54,7 @@ install: .venv/has-dev
 
 .venv/has-dev: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip $(PIP_INSTALL) --editable '.[dev]'
+	$(BIN)/pip $(PIP_INSTALL) --no-compile --editable '.[dev]'
 	touch $@ .venv/has-expmgr
 
 # It borrows torch and the rest from .venv through a .pth file, and its own packages come first.

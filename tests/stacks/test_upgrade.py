@@ -2,9 +2,7 @@
 
 import subprocess
 
-import pytest
-
-from tests.helpers.harness import REPOSITORY, TINY, curves, environment
+from tests.helpers.harness import REPOSITORY, TINY, environment, final_state
 
 
 def train_on(stack, lab, trouble=""):
@@ -20,4 +18,6 @@ def test_a_run_preempted_on_the_oldest_goes_on_on_the_newest(lab, undisturbed):
     assert resumed.returncode == 0 and "A resume is not exact: torch has changed from 2.6" in resumed.stdout
     run = lab.run()
     assert (run.attempts[1].first_step, run.attempts[1].audit["differs"]) == (6, [])
-    assert dict(curves(run)["loss_step"]) == pytest.approx(dict(curves(undisturbed())["loss_step"]), rel=1e-3)
+    # Builds of torch draw different dropout masks, so the samples are compared and not the losses.
+    ours, theirs = (final_state(each)["callbacks"]["Witness"]["ids"] for each in (run, undisturbed()))
+    assert ours == theirs and len(ours) > 50

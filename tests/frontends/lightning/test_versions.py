@@ -39,5 +39,5 @@ def test_a_name_that_is_gone_is_refused_before_anything_is_written(tmp_path, mon
 @pytest.mark.parametrize("version", ["2.3.3", "2.7.0rc1"])
 def test_a_release_that_is_not_tested_is_refused(tmp_path, monkeypatch, version):
     monkeypatch.setattr(lightning.pytorch, "__version__", version)
-    with pytest.raises(expmgr.ExpmgrError, match=f"lightning {version} has loops that expmgr is not tested with"):
+    with pytest.raises(expmgr.ExpmgrError, match=f"lightning {version} .* from 2.4 to 2.6"):
         attempt(tmp_path, plain())
