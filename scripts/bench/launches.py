@@ -103,13 +103,13 @@ def start_up(results: Results, scratch: Path, rounds: int, done: tuple[int, ...]
     results.interleave("Launch to first resumed step, less the import of torch and Lightning", "s", rounds, rows)
 
 
-def interruptions(results: Results, scratch: Path, rounds: int, steps: int = 300) -> None:
+def interruptions(results: Results, scratch: Path, rounds: int, steps: int = 600) -> None:
     rows: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    job = (steps, "--every", 25)
+    job = (steps, "--every", 50)
     undisturbed = {tool: launch(tool, scratch / "undisturbed", *job).weights for tool in TOOLS}
     for seed in range(min(rounds, 3)):
         chance = random.Random(seed)
-        schedule = [(kind, chance.randint(30, 60)) for kind in (signal.SIGTERM, signal.SIGKILL, signal.SIGTERM) * 2]
+        schedule = [(kind, chance.randint(60, 120)) for kind in (signal.SIGTERM, signal.SIGKILL, signal.SIGTERM) * 2]
         for tool in TOOLS:
             launches = []
             for blow in [*schedule, None]:
