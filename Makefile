@@ -55,6 +55,7 @@ install: .venv/has-dev
 .venv/has-dev: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip $(PIP_INSTALL) --no-compile --editable '.[dev]'
+	$(BIN)/python -c 'import tests.helpers.warm, mlflow.store.tracking.sqlalchemy_store'
 	touch $@ .venv/has-expmgr
 
 # It borrows torch and the rest from .venv through a .pth file, and its own packages come first.

@@ -52,6 +52,7 @@ def test_start_up_says_what_is_left_out_and_how_to_keep_it(tmp_path, caplog):
         attempt(tmp_path, with_objects, settings={"checkpoint": {"keep_objects": True}})
 
 
+@pytest.mark.slow
 def test_objects_are_kept_through_a_resume_and_an_export(lab, caplog):
     run = after_stops(lab.folder / "runs", with_objects, ["step:5"], settings=OBJECTS)
     assert "pass --trust-pickle" in export(lab, run.id, "model.ckpt", expect=1)
@@ -75,6 +76,7 @@ def test_an_incremental_checkpoint_becomes_whole(lab, any_root):
     torch.testing.assert_close(*models, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_nothing_is_overwritten_and_nothing_damaged_is_exported(lab):
     lab.train("run.id=one", expect=0)
     (lab.folder / "mine.ckpt").write_text("mine")
