@@ -5,8 +5,7 @@ import time
 from pathlib import Path
 
 from expmgr.errors import ExpmgrError
-from expmgr.runs.records import encode
-from expmgr.runs.shapes import parse_object
+from expmgr.runs.records import encode, read_object
 from expmgr.storage import Storage
 
 ARTIFACTS = "artifacts"
@@ -38,7 +37,4 @@ def list_artifacts(run: Storage) -> dict[str, Stamp]:
 
 
 def _replaced(run: Storage) -> dict[str, object]:
-    try:
-        return parse_object(run.read(_REPLACED_FILE)) or {}
-    except FileNotFoundError:
-        return {}
+    return read_object(run, _REPLACED_FILE) or {}

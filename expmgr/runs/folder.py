@@ -151,7 +151,7 @@ class RunFolder:
         lines = (line for files in reversed(self.files) for line in history.events(files, "in_effect"))
         return dict(next(lines, {}).get("settings", {}))
 
-    @property
+    @cached_property
     def settings_in_effect(self) -> dict[str, Any]:
         """The keys that decide the result, as last trained with."""
         return ((self.owner.identity if self.owner else {}) or self.stored.identity) | self.replaced_settings

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from expmgr.runs.records import encode
-from expmgr.runs.shapes import Count, build, parse_object
+from expmgr.runs.records import encode, read_object
+from expmgr.runs.shapes import Count, build
 from expmgr.storage import Storage
 
 LINK_FILE = "mlflow.json"
@@ -17,10 +17,7 @@ class MlflowLink:
 
 
 def read_link(run: Storage) -> MlflowLink | None:
-    try:
-        link: MlflowLink | None = build(MlflowLink, parse_object(run.read(LINK_FILE)) or {})
-    except FileNotFoundError:
-        return None
+    link: MlflowLink | None = build(MlflowLink, read_object(run, LINK_FILE) or {})
     return link
 
 

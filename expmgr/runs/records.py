@@ -109,12 +109,12 @@ def decode(kind: type[Record], content: Mapping[str, Any]) -> Record:
 
 def read_json(storage: Storage, key: str) -> dict[str, Any] | None:
     """The sound fields. None where the file is missing or garbled. An error while reading is neither, and is raised."""
-    content = _read_object(storage, key)
+    content = read_object(storage, key)
     return None if content is None else _SMALL_FILES.sound_part(content)
 
 
 def read_owner(storage: Storage, number: int) -> Owner | None:
-    return owner_from(_read_object(storage, f"{attempt_folder(number)}/{OWNER_FILE}") or {})
+    return owner_from(read_object(storage, f"{attempt_folder(number)}/{OWNER_FILE}") or {})
 
 
 def owner_from(content: dict[str, Any]) -> Owner | None:
@@ -137,7 +137,7 @@ def sound_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     return _SETTINGS_READ.sound_part(settings, only_declared=True)
 
 
-def _read_object(storage: Storage, key: str) -> dict[str, Any] | None:
+def read_object(storage: Storage, key: str) -> dict[str, Any] | None:
     try:
         return parse_object(storage.read(key))
     except FileNotFoundError:

@@ -7,7 +7,6 @@ from typing import Any
 from expmgr.engine.probe import Probe
 from expmgr.frontends.lightning.compat import (
     Callback,
-    DummyLogger,
     LightningModule,
     Trainer,
     callbacks_of,
@@ -16,6 +15,7 @@ from expmgr.frontends.lightning.compat import (
     is_a,
     package_of,
 )
+from expmgr.frontends.lightning.loggers import MuteLogger
 from expmgr.lifecycle.drill_orders import VALIDATION_BATCHES, DrillOrders
 
 
@@ -53,22 +53,10 @@ class Drilled(Callback):
             self.probe.in_validation(trainer.global_step)
 
 
-class _MuteLogger(DummyLogger):
-    """Takes any call, and has a folder for the callbacks that ask for one."""
-
-    def __init__(self, folder: str) -> None:
-        super().__init__()
-        self._folder = folder
-
-    @property
-    def save_dir(self) -> str:
-        return self._folder
-
-
 def confine_loggers(trainer: Trainer, orders: DrillOrders) -> None:
     """Lightning's file loggers are moved. Nothing is known of where another writes, so a mute one takes its place."""
     folder = vars(trainer)["_default_root_dir"] = _folder(orders)
-    mute = extended(package_of(trainer).loggers.logger.DummyLogger, _MuteLogger)
+    mute = extended(package_of(trainer).loggers.logger.DummyLogger, MuteLogger)
 
     def confined(logger: Any) -> Any:
         if not (is_a(logger, "CSVLogger") or is_a(logger, "TensorBoardLogger")):

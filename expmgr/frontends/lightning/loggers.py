@@ -10,19 +10,27 @@ from expmgr.frontends.lightning.logged_files import LoggedFiles
 from expmgr.lifecycle.outputs import Outputs
 
 
-class JournalLogger(DummyLogger):
-    """Where it is the only logger it is a module's ``self.logger``, and takes figures and files too."""
+class MuteLogger(DummyLogger):
+    """Takes any call, and has a folder for the callbacks that ask for one."""
 
-    def __init__(self, trainer: Trainer, outputs: Outputs) -> None:
+    def __init__(self, folder: str) -> None:
         super().__init__()
-        self._folder, self._outputs = trainer.default_root_dir, outputs
-        self.record: Callable[[Mapping[str, float], int | None], None] | None = None  # set once the run is claimed
-        if trainer.is_global_zero:
-            self._experiment = LoggedFiles(outputs, self.log_metrics)  # type: ignore[assignment]
+        self._folder = folder
 
     @property
     def save_dir(self) -> str:
         return self._folder
+
+
+class JournalLogger(MuteLogger):
+    """Where it is the only logger it is a module's ``self.logger``, and takes figures and files too."""
+
+    def __init__(self, trainer: Trainer, outputs: Outputs) -> None:
+        super().__init__(trainer.default_root_dir)
+        self._outputs = outputs
+        self.record: Callable[[Mapping[str, float], int | None], None] | None = None  # set once the run is claimed
+        if trainer.is_global_zero:
+            self._experiment = LoggedFiles(outputs, self.log_metrics)  # type: ignore[assignment]
 
     @property
     def run_id(self) -> str | None:
