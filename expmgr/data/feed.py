@@ -8,8 +8,9 @@ from torch.utils.data import IterableDataset
 
 from expmgr.data.checks import DataChecks
 from expmgr.data.indexed import IndexedSource
+from expmgr.data.inspection import is_plain_loader
 from expmgr.data.source import END, LoaderContext, Source
-from expmgr.data.streamed import StreamedSource, is_plain_loader
+from expmgr.data.streamed import StreamedSource
 
 
 def source_for(loader: Any, context: LoaderContext) -> Source:

@@ -24,6 +24,7 @@ from expmgr.data.attributes import Attributes
 from expmgr.data.digests import Contents
 from expmgr.data.inspection import is_stateful, owned_generators
 from expmgr.data.source import END, Fetched, LoaderContext, Pass, Source, fields_of
+from expmgr.data.workers import WorkerShield
 from expmgr.platforms.signals import signals_blocked
 from expmgr.state.randomness import RandomStream, derive_seed, digest_generators, seeded
 
@@ -38,7 +39,7 @@ class IndexedSource(Source):
     def __init__(self, loader: "DataLoader[Any]", context: LoaderContext) -> None:
         self._sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         self._order = _describe_order(loader)
-        super().__init__(loader, context)
+        super().__init__(loader, context, WorkerShield())
         self._sampler_generators = owned_generators(self._sampler, skip=loader.dataset)
         fetch_generators = owned_generators(loader.dataset, loader.collate_fn, loader.generator)
         context.salts.setdefault("order", digest_generators(self._sampler_generators))
@@ -134,7 +135,7 @@ class IndexedSource(Source):
         """Start loading ``tasks``. The inner loader is rebuilt if a hook has changed the user's worker options."""
         self._tasks.pending = tasks
         self._batches_of.collate, self._batches_of.searched_by = self.loader.collate_fn, 0
-        if self._options != (options := self._worker_options()) or self._inner is None:
+        if self._options != (options := self._shield.loader_options(self.loader)) or self._inner is None:
             # Its own generator, so that starting workers draws nothing from the global one.
             self._inner = DataLoader(self._batches_of, sampler=self._tasks, generator=torch.Generator(), **options)
             self._options = options

@@ -1,4 +1,4 @@
-"""Looking inside a user's dataset or sampler, without asking it for anything."""
+"""Looking inside a user's loader, dataset or sampler, without asking it for anything."""
 
 import inspect
 import random
@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterDataPipe
 
 from expmgr.state.randomness import GENERATOR_TYPES
 
@@ -22,6 +22,16 @@ _OPAQUE = (str, bytes, float, type, ModuleType, FunctionType)
 # Lightning's wrapper for custom samplers keeps the last epoch's order in the first, and draws it anew each time.
 # A DataLoader notes in the second that it has been asked for its length.
 _CACHES = {"_sampler_list", "_IterableDataset_len_called"}
+# The members through which a DataLoader turns its dataset into batches.
+_ITERATION = ("__iter__", "_get_iterator", "_index_sampler", "_auto_collation")
+
+
+def is_plain_loader(loader: Any) -> bool:
+    """Whether ``loader`` is a DataLoader with no iteration code of its own, and so can be rebuilt from its options."""
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterDataPipe):  # torch shards pipes
+        return False
+    added = [kind for kind in type(loader).__mro__ if not kind.__module__.startswith(("torch.", "torchdata."))]
+    return not any(name in vars(owner) for owner in (loader, *added) for name in _ITERATION)
 
 
 def is_stateful(item: Any) -> bool:

@@ -5,16 +5,13 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from multiprocessing.sharedctypes import RawValue
 from typing import Any, NamedTuple
-
-from torch.utils.data import get_worker_info
 
 from expmgr.data.checks import DataChecks, Expected, Fields
 from expmgr.data.digests import Contents, digest_batch
-from expmgr.platforms.signals import listened_for, obey_only_when
+from expmgr.data.workers import WorkerShield
 from expmgr.state.randomness import derive_seed
 
 log = logging.getLogger(__name__)
@@ -23,11 +20,6 @@ END: Any = object()
 
 # A save may be racing a kill, so it does not wait for a batch that is likely to take longer than this.
 _MOST_SECONDS_AHEAD = 3.0
-
-_WORKER_OPTIONS = (
-    *("num_workers", "prefetch_factor", "persistent_workers", "multiprocessing_context"),
-    *("pin_memory", "timeout"),
-)
 
 
 class Pass(NamedTuple):
@@ -74,8 +66,8 @@ class Source(ABC):
     rebuilt by replaying the earlier passes.
     """
 
-    def __init__(self, loader: Any, context: LoaderContext) -> None:
-        self.loader, self.context = loader, context
+    def __init__(self, loader: Any, context: LoaderContext, shield: WorkerShield) -> None:
+        self.loader, self.context, self._shield = loader, context, shield
         self.place = Pass(-1)
         self._earlier: tuple[Pass, ...] = ()
         self._memory: Any = 0  # a digest of the loader's memory at the start of this pass, or 0
@@ -84,7 +76,6 @@ class Source(ABC):
         self._expected: Expected | None = None  # the batches that followed the last save in this pass
         self._seconds = {"first": math.inf, "next": 0.0}  # latest time to fetch a first and a later batch
         self._restored = False
-        self._in_use = RawValue("b", True)  # while it is set, workers disregard signals
         self._data: dict[str, Any] = {}
         if context.resumable:
             self._data = self._sizes() | ({"content": content.digest()} if (content := self._content()) else {})
@@ -98,10 +89,9 @@ class Source(ABC):
             if self.place.epoch >= 0 and self._may_remember():
                 self._earlier += (self.place,)
             self._memory = memory.digest() if (memory := self._visible_memory()) else 0
-        self._in_use.value = False
-        self.place, self._batches, self._expected = Pass(epoch, cycle), None, None
-        self._ahead.clear()
-        self._in_use.value = True
+        with self._shield.lowered():
+            self.place, self._batches, self._expected = Pass(epoch, cycle), None, None
+            self._ahead.clear()
 
     def next(self) -> Any:
         """The next batch, or END."""
@@ -178,7 +168,8 @@ class Source(ABC):
         """Leave the loader as the restored pass would have, if that pass ends without a batch being read from it."""
 
     def close(self) -> None:
-        self._in_use.value, self._batches = False, None
+        self._shield.lower()
+        self._batches = None
         self._ahead.clear()
 
     def _fetch(self) -> Fetched:
@@ -207,18 +198,6 @@ class Source(ABC):
             self.context.checks.mismatch(f"{self.context.name} {difference}. {fix}{ignoring}")
         elif not difference and self.context.rank == 0:
             log.info("Checked %s: it gives the batch that it gave before.", self.context.name)
-
-    def _worker_options(self) -> dict[str, Any]:
-        """DataLoader arguments that pass ready-made batches through, with the user's worker settings."""
-        theirs = {name: getattr(self.loader, name) for name in _WORKER_OPTIONS}
-        if self.loader.num_workers and theirs["prefetch_factor"] is None:  # a hook has added the workers
-            del theirs["prefetch_factor"]
-        elif not self.loader.num_workers:
-            theirs |= {"prefetch_factor": None, "persistent_workers": False, "multiprocessing_context": None}
-        return theirs | {"batch_size": None, "collate_fn": unchanged, "worker_init_fn": self._worker_start(self.loader)}
-
-    def _worker_start(self, loader: Any) -> Callable[[int], None]:
-        return _WorkerStart(loader.dataset, loader.worker_init_fn, listened_for(), self._in_use)
 
     def _recall(self) -> None:
         """Rebuild the loader's memory by replaying earlier passes, until it matches the saved digest."""
@@ -276,26 +255,5 @@ class Source(ABC):
     def _sizes(self) -> dict[str, Any]: ...
 
 
-@dataclass(frozen=True)
-class _WorkerStart:
-    """A ``worker_init_fn`` that makes the worker outlive a notice, and then calls the user's own."""
-
-    dataset: Any = field(compare=False)
-    users_own: Callable[[int], None] | None
-    signals: frozenset[Any]
-    in_use: Any
-
-    def __call__(self, worker_id: int) -> None:
-        obey_only_when(lambda: not self.in_use.value, self.signals)
-        # The user's code expects its own dataset there, and the record refuses plain assignment.
-        object.__setattr__(get_worker_info(), "dataset", self.dataset)
-        if self.users_own:
-            self.users_own(worker_id)
-
-
 def fields_of(fetched: Fetched) -> Fields:
     return {} if fetched.batch is END else digest_batch(fetched.batch)
-
-
-def unchanged(batch: Any) -> Any:
-    return batch

@@ -2,30 +2,25 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
-
-import torch
-from torch.utils.data import DataLoader, IterDataPipe
 
 from expmgr.console import count
 from expmgr.data.attributes import Attributes
 from expmgr.data.checks import Expected, Fields, is_short
 from expmgr.data.digests import Contents, digest_value
-from expmgr.data.inspection import can_report_state, is_stateful, loaders_inside
+from expmgr.data.inspection import can_report_state, is_stateful
 from expmgr.data.replay import Replay
 from expmgr.data.source import END, Fetched, LoaderContext, Pass, Source, fields_of
-from expmgr.data.stream import BatchStream, own_states
-from expmgr.platforms.signals import signals_blocked
-from expmgr.state.randomness import derive_seed
+from expmgr.data.stream import own_states
+from expmgr.data.stream_reader import StreamReader
+from expmgr.data.workers import WorkerShield
 from expmgr.state.trees import copied
 
 log = logging.getLogger(__name__)
 
-# The members through which a DataLoader turns its dataset into batches.
-_ITERATION = ("__iter__", "_get_iterator", "_index_sampler", "_auto_collation")
 _LENGTHS_KEPT = 4
 # A smaller batch may be right by chance, so the stream's state after it is compared too. Since a good stream may
 # describe one place in two ways, that alone leads only to a short replay.
@@ -34,14 +29,6 @@ _MOST_REPLAYED_ON_DOUBT = 10_000
 
 # Brings a stream to some point of the saved pass. Returns the batches from there, and how many came before.
 Route = Callable[[], tuple[Iterator[Any], int]]
-
-
-def is_plain_loader(loader: Any) -> bool:
-    """Whether ``loader`` is a DataLoader with no iteration code of its own, and so can be rebuilt from its options."""
-    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterDataPipe):  # torch shards pipes
-        return False
-    added = [kind for kind in type(loader).__mro__ if not kind.__module__.startswith(("torch.", "torchdata."))]
-    return not any(name in vars(owner) for owner in (loader, *added) for name in _ITERATION)
 
 
 class _Reached(NamedTuple):
@@ -64,18 +51,11 @@ class StreamedSource(Source):
     """Owns the position in a stream. A resume tries each ``Route`` to it until the batches are as expected."""
 
     def __init__(self, loader: Any, context: LoaderContext) -> None:
-        self._plain = is_plain_loader(loader)
-        self._items = loader.dataset if self._plain else loader
-        self._workers = loader.num_workers if self._plain else 0
-        self._with_workers = [
-            each for each in ([loader] if self._plain else loaders_inside(loader)) if each.num_workers
-        ]
-        self._persistent = any(each.persistent_workers for each in self._with_workers)
-        self._mode = context.checks.config.streams
+        self._mode, shield = context.checks.config.streams, WorkerShield()
+        self._reader = StreamReader(loader, context, shield)
+        self._items = self._reader.items
         self._stateful = can_report_state(self._items)
-        super().__init__(loader, context)
-        self._generator = torch.Generator()
-        self._build()
+        super().__init__(loader, context, shield)
         self._last: _Reached | None = None  # of the previous pass, until this one yields
         # How this pass began: `_last` as it was, and the stream's state if that was changed between the passes.
         self._opening: dict[str, Any] | None = None
@@ -92,7 +72,7 @@ class StreamedSource(Source):
         self._watched_passes, self._loaded_at = max(0, self._watched_passes - 1), 0
         super().begin(epoch, cycle)
         self._opening = {"last": self._last, "changed": self._changed_since_last_pass()}
-        self._stream.end_pass(was_read=bool(self._workers))
+        self._reader.end_pass(was_read=bool(self._reader.num_workers))
 
     def next(self) -> Any:
         was_over, batch = self.place.ended, super().next()
@@ -101,7 +81,12 @@ class StreamedSource(Source):
         return batch
 
     def state(self) -> dict[str, Any]:
-        own = {"last": self._last, "workers": self._workers, "opening": self._opening, "lengths": self._lengths}
+        own = {
+            "last": self._last,
+            "workers": self._reader.num_workers,
+            "opening": self._opening,
+            "lengths": self._lengths,
+        }
         return super().state() | own
 
     def load(self, state: dict[str, Any]) -> None:
@@ -113,11 +98,10 @@ class StreamedSource(Source):
         if "workers" not in state:
             self._forget_place()
             self.context.inexact(f"{self.context.name} was read by its indices, and is now read by its own iterator")
-        elif state["workers"] != self._workers:
+        elif state["workers"] != self._reader.num_workers:
             self._forget_place()
-            self.context.inexact(
-                f"{self.context.name} streams through {count(self._workers, 'worker')} instead of {state['workers']}"
-            )
+            workers = count(self._reader.num_workers, "worker")
+            self.context.inexact(f"{self.context.name} streams through {workers} instead of {state['workers']}")
 
     def resize(self, state: dict[str, Any], old_world_size: int) -> None:
         super().resize(state, old_world_size)
@@ -129,21 +113,21 @@ class StreamedSource(Source):
             return
         if self._has_saved_state():
             self._finish_or_replay(self._last, (*self._earlier, self.place))
-            self._state_at_end = None if self._workers else self._own_state()
+            self._state_at_end = None if self._reader.num_workers else self._own_state()
         else:
             self._recall()
-            if self._memory_is_hidden() or not self._with_workers:
+            if self._memory_is_hidden() or not self._reader.loaders_with_workers:
                 self._replay(self.place)
         self._restored = False
         self._replayed.report()
 
     def close(self) -> None:
         super().close()
-        del self._inner, self._stream  # the workers end with their loader
+        self._reader.close()
 
     def _open(self, place: Pass) -> Iterator[Fetched]:
         if not self._restored:
-            return self._with_states(self._start(place))
+            return self._reader.with_states(self._reader.start(place))
         self._restored = False
         arrival = self._arrive()
         self._replayed.report()
@@ -162,7 +146,7 @@ class StreamedSource(Source):
 
     def _batches_to_check(self) -> int:
         """One batch for each worker, since each has a state of its own and they take turns."""
-        return max([1, *(loader.num_workers for loader in self._with_workers)])
+        return max([1, *(loader.num_workers for loader in self._reader.loaders_with_workers)])
 
     def _expect(self, state: dict[str, Any], coming: Sequence[Fetched]) -> Expected:
         expected = super()._expect(state, coming)
@@ -192,7 +176,7 @@ class StreamedSource(Source):
         expected, saved = self._expected, self._last.state if self._last and self.place.done else None
         by_state = partial(self._from_state, saved, self.place.done) if saved else self._from_opening
         # New workers would have forgotten their earlier passes, unless those are loaded or replayed into them.
-        remembers = bool(self._earlier) and (self._persistent or not self._workers)
+        remembers = bool(self._earlier) and (self._reader.is_persistent or not self._reader.num_workers)
         replays: list[Route] = [self._from_pass_start, *[self._from_first_pass] * remembers]
         if not self._has_saved_state():
             if not self._stateful:
@@ -221,7 +205,7 @@ class StreamedSource(Source):
         at += self._replayed.skip(batches, (expected or place).done - at)
         coming, difference, doubtful = [], None, False
         if expected and at == expected.done:
-            coming = list(islice(self._with_states(batches), len(expected.batches)))
+            coming = list(islice(self._reader.with_states(batches), len(expected.batches)))
             found = [*map(fields_of, coming), {}]
             difference = expected.difference(found, self.context.checks.config.unchecked)
             reached = _digest_state(coming)
@@ -233,7 +217,7 @@ class StreamedSource(Source):
             at += self._replayed.skip(batches, place.done - at)
         if at < place.done:
             difference = f"has ended after {count(at, 'batch', 'batches')} of an epoch that had come to {place.done}"
-        return _Arrival(chain(coming, self._with_states(batches)), difference, doubtful)
+        return _Arrival(chain(coming, self._reader.with_states(batches)), difference, doubtful)
 
     def _why_replayed(self) -> str:
         if self._mode == "replay":
@@ -243,22 +227,24 @@ class StreamedSource(Source):
         return "Give it state_dict and load_state_dict to save that time."
 
     def _from_state(self, state: Any, done: int) -> tuple[Iterator[Any], int]:
-        if not self._stateful and not self._persistent:  # its iterator's state does not tell of earlier passes
+        if (
+            not self._stateful and not self._reader.is_persistent
+        ):  # its iterator's state does not tell of earlier passes
             self._recall()
         self._loaded_at = done
-        return self._start(self.place, state), done
+        return self._reader.start(self.place, state), done
 
     def _from_opening(self) -> tuple[Iterator[Any], int]:
         """Start from the stream's state at the beginning of this pass, when any shuffle buffer was still empty."""
         opening = self._opening or {"last": self._last, "changed": None}
-        if not self._stateful and not self._persistent:
+        if not self._stateful and not self._reader.is_persistent:
             return self._from_memory()
         if self._expected:
             self._finish(_as_reached(opening["last"]))
         else:
             self._finish_or_replay(_as_reached(opening["last"]), self._earlier)
         if opening["changed"] is not None and digest_value(opening["changed"]) != digest_value(self._own_state()):
-            self._stream.load_between_passes(opening["changed"])
+            self._reader.load_between_passes(opening["changed"])
         return self._from_pass_start()
 
     def _from_memory(self) -> tuple[Iterator[Any], int]:
@@ -272,22 +258,22 @@ class StreamedSource(Source):
 
     def _from_pass_start(self) -> tuple[Iterator[Any], int]:
         self._loaded_at = 0
-        return self._start(self.place), 0
+        return self._reader.start(self.place), 0
 
     def _finish(self, last: _Reached | None) -> bool:
         """Put the stream in the state that the pass of ``last`` left it in. Returns whether its state confirms that.
 
         The last batch is read again, since many streams take up a loaded state only as they are read.
         """
-        if not last or (self._workers and not self._persistent):
+        if not last or (self._reader.num_workers and not self._reader.is_persistent):
             return True
-        batches = self._start(last.place, last.state_before or last.state)
+        batches = self._reader.start(last.place, last.state_before or last.state)
         if last.state_before:
             next(batches, END)
-        confirmed = digest_value(own_states(self._inner.state_dict())) == digest_value(own_states(last.state))
+        confirmed = digest_value(own_states(self._reader.state())) == digest_value(own_states(last.state))
         if last.place.ended:
             next(batches, END)
-        self._stream.end_pass()
+        self._reader.end_pass()
         return confirmed
 
     def _finish_or_replay(self, last: _Reached | None, passes: Sequence[Pass]) -> None:
@@ -301,7 +287,7 @@ class StreamedSource(Source):
         untouched = Attributes(self._items)
 
         def first_batch() -> Fields:
-            batch = next(self._start(last.place), END)
+            batch = next(self._reader.start(last.place), END)
             self._start_over(untouched)
             return fields_of(Fetched(batch))
 
@@ -316,64 +302,13 @@ class StreamedSource(Source):
             self._replay(earlier)
 
     def _start_over(self, untouched: Attributes) -> None:
-        self._build()
+        self._reader.reset()
         untouched.restore()
-
-    def _build(self) -> None:
-        self._stream = BatchStream(self._items, uses_state=self._mode != "replay")
-        self._inner: Any = self._stream
-        self._options: dict[str, Any] = {}
-
-    def _start(self, place: Pass, state: Any = None) -> Iterator[Any]:
-        # No rank in the seed: as in plain Lightning, ranks that shard one shuffled order must draw the same one.
-        seed = derive_seed(self.context.seed, place.epoch, place.cycle)
-        self._stream.seed = seed
-        self._generator.manual_seed(self.context.seed if self._persistent else seed)
-        if self._plain:
-            self._follow_loader()
-        if state is not None:
-            self._inner.load_state_dict(copied(state))
-        with signals_blocked(), self._own_workers_protected():
-            batches: Iterator[Any] = iter(self._inner)
-        return batches if self._plain or not self._with_workers else self._starting_workers(batches)
-
-    def _follow_loader(self) -> None:
-        """Take over the user's loader's current options, which a hook may have changed since the last pass."""
-        from torchdata.stateful_dataloader import StatefulDataLoader
-
-        stream, batching = self._stream, self.loader.batch_sampler
-        stream.collate = self.loader.collate_fn
-        if batching is not None:
-            stream.batch_size, stream.drop_last = batching.batch_size, batching.drop_last
-        if self._options != (options := self._worker_options()):
-            self._options, self._inner = options, StatefulDataLoader(stream, generator=self._generator, **options)
-            self._workers = self.loader.num_workers
-
-    def _starting_workers(self, batches: Iterator[Any]) -> Iterator[Any]:
-        """Yield the batches, shielding workers from notices as the first is read: a generator starts them only then."""
-        with signals_blocked(), self._own_workers_protected():
-            first = list(islice(batches, 1))
-        while first:
-            yield first.pop()
-        yield from batches
-
-    @contextmanager
-    def _own_workers_protected(self) -> Iterator[None]:
-        """In this block, a loader that expmgr does not rebuild starts workers that outlive a notice."""
-        with ExitStack() as stack:
-            for loader in () if self._plain else self._with_workers:
-                stack.callback(setattr, loader, "worker_init_fn", loader.worker_init_fn)
-                loader.worker_init_fn = self._worker_start(loader)
-            yield
-
-    def _with_states(self, batches: Iterator[Any]) -> Iterator[Fetched]:
-        inner, resumable = self._inner, self.context.resumable
-        return (Fetched(batch, inner.state_dict() if resumable else None) for batch in batches)
 
     def _pass_ended(self) -> None:
         if self._last and self._last.place[:2] == self.place[:2]:
             self._last = self._last._replace(place=self.place)
-        self._state_at_end = None if self._workers else self._own_state()
+        self._state_at_end = None if self._reader.num_workers else self._own_state()
         if not self._watched_passes or self.context.checks.forks or isinstance(self._items, Iterator):
             return
         if is_short(self.place.done, self._lengths, stated=self._stated_length(), remainder=self._remainder):
@@ -392,7 +327,7 @@ class StreamedSource(Source):
         if not (self.context.resumable and self._last):
             return None
         now, left = self._own_state(), self._state_at_end
-        if left is None and not self._workers:
+        if left is None and not self._reader.num_workers:
             left = next(iter(own_states(self._last.state)), None)
         return None if digest_value(now) == digest_value(left) else now
 
@@ -405,11 +340,11 @@ class StreamedSource(Source):
     def _replay(self, earlier: Pass) -> None:
         if not isinstance(self._items, Sequence):
             log.warning("Reading epoch %d of %s again, in case it remembers it.", earlier.epoch, self.context.name)
-            self._replayed.skip(self._start(earlier), earlier.done + earlier.ended)
+            self._replayed.skip(self._reader.start(earlier), earlier.done + earlier.ended)
 
     def _recall(self) -> None:
         if self._stateful:  # its memory has no digest
-            for earlier in self._earlier if self._persistent or not self._workers else ():
+            for earlier in self._earlier if self._reader.is_persistent or not self._reader.num_workers else ():
                 self._replay(earlier)
         else:
             super()._recall()
@@ -422,13 +357,13 @@ class StreamedSource(Source):
         if self._mode == "replay" or not (self._last and own_states(self._last.state)):
             return False
         # Loading an iterator's state starts new workers, which would have forgotten the passes that were replayed.
-        return self._stateful or is_stateful(self.loader) or not self._persistent
+        return self._stateful or is_stateful(self.loader) or not self._reader.is_persistent
 
     def _may_remember(self) -> bool:
         return True
 
     def _memory_is_hidden(self) -> bool:
-        return self._persistent or isinstance(self._items, Iterator)
+        return self._reader.is_persistent or isinstance(self._items, Iterator)
 
     def _visible_memory(self) -> Contents | None:
         visible = not (self._stateful or self._memory_is_hidden())

@@ -33,11 +33,15 @@ class StartPlan:
     run_uid: str
     attempt: int | None  # None: the run has finished, and only its final state is loaded
     checkpoint: Manifest | None = None  # the run's own
-    forks: bool = False  # the state is another run's
-    state: Path | None = None  # this rank's verified copy of it
+    state: Path | None = None  # this rank's verified copy of the state to load
     earlier: Sequence[Attempt] = ()
     last_save_seconds: float = 0.0
     source: str | None = None  # of a fork: where that state lies, which `RUN@latest` alone would not settle
+
+    @property
+    def forks(self) -> bool:
+        """Whether the state is another run's."""
+        return self.source is not None
 
 
 def acquire(
@@ -83,14 +87,14 @@ def acquire(
         run.summarize()
     if point:
         _announce_resume(spec, run, owner, attempt, point.manifest)
-        return StartPlan(record.uid, number, point.manifest, False, point.state, earlier, save_seconds)
+        return StartPlan(record.uid, number, point.manifest, point.state, earlier, save_seconds)
     if origin and origin != run.origin:  # nothing was trained from the one before
         amend_run_record(spec.storage, origin=asdict(origin))
     _announce_start(spec, origin, again=bool(earlier))
     if hint:
         log.warning("%s", hint)
     source = origin.path if origin else None
-    return StartPlan(record.uid, number, None, origin is not None, origin_state, earlier, save_seconds, source)
+    return StartPlan(record.uid, number, None, origin_state, earlier, save_seconds, source)
 
 
 def announce_finished(run: RunFolder, code: dict[str, str]) -> None:

@@ -17,11 +17,11 @@ from expmgr.runs.mlflow_link import MlflowLink, read_link
 from expmgr.runs.results import RESULTS, record_result
 from expmgr.storage import Storage
 from expmgr.tracking.fluent import redirected_to
-from expmgr.tracking.publisher import Publisher
+from expmgr.tracking.publisher import WAIT_SECONDS, Publisher
 
 log = logging.getLogger(__name__)
 
-_MLFLOW_SECONDS, _POLL_SECONDS = 30.0, 0.1
+_POLL_SECONDS = 0.1
 
 
 class Outputs:
@@ -59,20 +59,20 @@ class Outputs:
         """Deliver what was added since training ended."""
         if self._is_behind and self._mlflow.enabled:
             self._is_behind = False
-            self._started_publisher().close(_MLFLOW_SECONDS)
+            self._started_publisher().close(WAIT_SECONDS)
 
     def publish_until_exit(self) -> None:
         """For results of which more may follow at any time."""
         if self._is_behind and self._mlflow.enabled and not self._is_followed:
             self._is_followed = True
-            atexit.register(self._started_publisher().close, _MLFLOW_SECONDS)
+            atexit.register(self._started_publisher().close, WAIT_SECONDS)
 
     def catching_mlflow_calls(self) -> AbstractContextManager[None]:
         return redirected_to(self.locate_in_mlflow) if self._mlflow.enabled else nullcontext()
 
     def locate_in_mlflow(self) -> tuple[str, str] | None:
         """The tracking URI and the run's id. Waits for the publisher, but only once."""
-        deadline = time.monotonic() + (0 if self._has_waited or self.attempt is None else _MLFLOW_SECONDS)
+        deadline = time.monotonic() + (0 if self._has_waited or self.attempt is None else WAIT_SECONDS)
         while self._mlflow.enabled and not self._link:
             with suppress(OSError):
                 link = read_link(self.run)

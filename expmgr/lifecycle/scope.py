@@ -23,12 +23,12 @@ from expmgr.platforms.notices import Notice, NoticeReceived
 from expmgr.runs import provenance
 from expmgr.runs.attempt import ActiveAttempt
 from expmgr.runs.code import code_digests
-from expmgr.tracking.publisher import Publisher
+from expmgr.tracking.publisher import WAIT_SECONDS, Publisher
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_MLFLOW_SECONDS_IN_A_HURRY, _MLFLOW_SECONDS = 5.0, 30.0
+_MLFLOW_SECONDS_IN_A_HURRY = 5.0
 
 
 class AttemptScope:
@@ -129,7 +129,7 @@ class AttemptScope:
         """The run has finished. A notice that came too late to stop it still stops what would follow."""
         if attempt := self._take_attempt():
             finalize.finished(attempt, self.spec.label)
-        self._publisher.close(lambda: _MLFLOW_SECONDS_IN_A_HURRY if self.monitor.inbox.notice else _MLFLOW_SECONDS)
+        self._publisher.close(lambda: _MLFLOW_SECONDS_IN_A_HURRY if self.monitor.inbox.notice else WAIT_SECONDS)
         # This also keeps the ranks from asking about the run before it is on record as finished.
         noticed = self._group.all_reduce_max([self.monitor.inbox.notice is not None])[0]
         self.ended = True

@@ -23,6 +23,7 @@ from expmgr.storage import open_storage
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 10.0
+WAIT_SECONDS = 30.0  # the longest that a script waits for MLflow
 _SLICE_SECONDS = 0.1
 _TRACEBACK_FILE = "errors/publisher.txt"
 _MOST_LINES = 200

@@ -53,6 +53,8 @@ class Session:
         self._remotes: matching.Branch = {}
         self._unsent: UnsentMetrics | None = None
         self._sent_results: set[Sample] = set()
+        # Of the keys that also have a result. Finding one out takes the whole curve, so it is done once.
+        self._curve_ends: dict[str, int | None] = {}
         self._uploads: Uploads | None = None
         self._link: MlflowLink | None = None
         self._family: Family | None = None
@@ -64,7 +66,7 @@ class Session:
         if not self._remotes.keys() >= {PARENT, *(attempt.number for attempt in run.attempts)}:
             before, self._remotes = self._remotes, matching.find_or_create(self._client, self._experiment, run)
             if before and before[PARENT].id != self._remotes[PARENT].id:
-                self._unsent, self._sent_results, self._family = None, set(), None
+                self._unsent, self._sent_results, self._curve_ends, self._family = None, set(), {}, None
         known = self._remotes[PARENT].tags.get(RELATIVES_TAG)
         parent = self._remotes[PARENT] = remote.fetch(self._client, self._remotes[PARENT].id)
         self._write_link(parent)
@@ -107,16 +109,14 @@ class Session:
 
     def _delivered(self, parent: Remote, results: list[Sample]) -> dict[str, int]:
         """Each curve's highest step in MLflow. A result stands at the step of its weights, and does not count."""
-        delivered = {key: sample.step for key, sample in parent.latest.items()}
-        for key in {sample.key for sample in results} & delivered.keys():
+        for key in ({sample.key for sample in results} & parent.latest.keys()) - self._curve_ends.keys():
             history = {(each.step, each.timestamp) for each in self._client.get_metric_history(parent.id, key)}
             arrived = {each for each in results if each.key == key and (each.step, each.timestamp) in history}
             self._sent_results |= arrived
-            if curve := history - {(each.step, each.timestamp) for each in arrived}:
-                delivered[key] = max(curve)[0]
-            else:
-                del delivered[key]
-        return delivered
+            curve = history - {(each.step, each.timestamp) for each in arrived}
+            self._curve_ends[key] = max(curve)[0] if curve else None
+        ends = {key: sample.step for key, sample in parent.latest.items()} | self._curve_ends
+        return {key: step for key, step in ends.items() if step is not None}
 
     def _look_for_relatives(self, parent: Remote) -> None:
         with suppress(Exception):  # a server may not allow the search, and the run matters more than its links

@@ -159,6 +159,21 @@ def test_results_and_replaced_files_arrive_once(tmp_path, uri):
     assert shown(uri).curve("accuracy") == [(50, 0.5)]
 
 
+def test_a_curve_that_shares_its_name_with_a_result_is_not_downloaded_at_each_poll(tmp_path, uri, monkeypatch):
+    run, client = ScriptedRun(tmp_path / "runs"), type(client_of(uri))
+    attempt = run.launch(live=True).train(3)
+    record_result(run.spec.storage, "validate", 100, 1, {"loss": 0.5})
+    projection, asked, plain = Projection(run.url, uri), [], client.get_metric_history
+    monkeypatch.setattr(client, "get_metric_history", lambda *args: asked.append(args[-1]) or plain(*args))
+    for step in (4, 5, 6):
+        projection.publish()
+        attempt.train(step)
+    attempt.finish()
+    projection.publish()
+    assert asked == ["loss"]
+    assert [step for step, _ in shown(uri).curve("loss")] == [1, 2, 3, 4, 5, 6, 100]
+
+
 @pytest.mark.parametrize(
     ("location", "fix"), [("mlflow-artifacts:/7", "server's address"), ("mlflow.db/x", "write access")]
 )

@@ -1,21 +1,20 @@
 """Finds, saves and restores the attributes that training has changed, by comparing with the objects as built."""
 
-import json
 import math
-import zlib
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from expmgr.state.audit.aliases import find_aliases, join_aliases
-from expmgr.state.audit.codec import Encoder, NotPlainError, decode, fill
+from expmgr.state.audit.assignment import Assignment, assignment
+from expmgr.state.audit.codec import Encoder, NotPlainError
 from expmgr.state.audit.describe import INCIDENTAL, NUMBERS, is_same, readable
+from expmgr.state.audit.fingerprint import ABSENT, AsBuilt, Record, fingerprint_of, lineage, pack
 from expmgr.state.audit.walk import CLASS, HELD, RESOURCE, Entry, Rules, Walk
 from expmgr.state.audit.watch import Watch
 from expmgr.state.modules import ModuleIndex
@@ -23,13 +22,9 @@ from expmgr.state.rollback import CannotRollBackError
 from expmgr.state.trees import address_of, size_of
 
 # Limits on the changed attributes that each rank saves. Buffers are saved whatever their size.
-MOST_BYTES, MOST_BYTES_OF_DATA = 1 << 30, 64 << 20
+_MOST_BYTES, _MOST_BYTES_OF_DATA = 1 << 30, 64 << 20
 _SHARE_OF_A_CACHE = 64
 _SMALL_BYTES = 1 << 18
-_ABSENT = INCIDENTAL + "absent"
-
-Record = dict[str, Any]  # `fingerprint`, compressed, the `values` that training has changed, and `aliases`
-Assignment = Callable[[dict[str, Any]], None]  # takes the values put back so far, by path, and adds its own
 
 
 class Difference(NamedTuple):
@@ -53,25 +48,6 @@ class Findings:
     cut_short: bool = False
 
 
-class _Fingerprint(NamedTuple):
-    """A short text for every value at a save, and what else is needed to compare a resume with them."""
-
-    texts: dict[str, str]  # by path
-    changed: set[str]  # by training
-    unread: set[str]
-    held: set[str]  # by the checkpoint itself
-    sampled: int
-    cut_short: bool
-
-
-class _AsBuilt(NamedTuple):
-    """One value as it was before any loading or training."""
-
-    text: str
-    identity: int
-    number: Any  # the value, if it is a plain number or flag
-
-
 class Auditor:
     """Owns this rank's knowledge of the attributes: how they were built, and which of them move."""
 
@@ -79,7 +55,7 @@ class Auditor:
         """Make it before any saved state is loaded. ``roots`` gives the objects by name, and may give more later."""
         self._roots, self._rules, self._index = roots, rules, index
         self._known_roots: dict[str, object] = {}
-        self._as_built: dict[str, _AsBuilt] = {}
+        self._as_built: dict[str, AsBuilt] = {}
         self._recent: dict[str, str] = {}  # as the last walk found them
         self._changed_earlier: set[str] = set()  # in earlier attempts
         self._set_by_loading: set[str] = set()
@@ -100,8 +76,8 @@ class Auditor:
         self._as_built = {path: built for path, built in self._as_built.items() if _root(path, roots) not in new}
         for path, entry in self._walk(() if new == roots.keys() else self._held).entries.items():
             if _root(path, roots) in new:
-                number = entry.value if isinstance(entry.value, NUMBERS) else _ABSENT
-                self._as_built[path], self._recent[path] = _AsBuilt(entry.text, id(entry.value), number), entry.text
+                number = entry.value if isinstance(entry.value, NUMBERS) else ABSENT
+                self._as_built[path], self._recent[path] = AsBuilt(entry.text, id(entry.value), number), entry.text
                 if entry.role in ("parameter", "buffer"):
                     self._held.add(path)
                 elif entry.slot and entry.unit in new and path == f"{entry.unit}.{entry.key}":
@@ -154,43 +130,43 @@ class Auditor:
 
     def note_loading(self, saved: Record) -> None:
         """Note which attributes the objects' own ``load_state_dict`` have just set, so that the audit skips them."""
-        fingerprint = _unpacked(saved)
+        fingerprint = fingerprint_of(saved)
         self._changed_earlier, self._held = fingerprint.changed, fingerprint.held
         entries = self._walk(fingerprint.unread).entries.items()
         self._set_by_loading = {p for p, e in entries if p not in fingerprint.changed and self._has_changed(p, e.text)}
 
     def restore(self, saved: Record) -> None:
         """Put back what training had changed, for each module or root whose every change can be put back."""
-        entries, values = self._walk(_unpacked(saved).unread).entries, saved["values"]
+        entries, values = self._walk(fingerprint_of(saved).unread).entries, saved["values"]
         assignments: dict[str, tuple[str, Assignment | None]] = {}
         for path, _, _, by_training in self._differences(saved, entries):
             # A value that was saved whole covers all that is inside it.
-            top = next((above for above in reversed([*_lineage(path)]) if above in values), path)
+            top = next((above for above in reversed([*lineage(path)]) if above in values), path)
             if by_training and top not in assignments:
-                unit = next((entries[above].unit for above in _lineage(top) if above in entries), top)
-                assignments[top] = unit, self._assignment(top, saved, entries)
+                unit = next((entries[above].unit for above in lineage(top) if above in entries), top)
+                assignments[top] = unit, assignment(top, saved, entries, self._as_built.get(top))
         incomplete = {unit for path, (unit, assign) in assignments.items() if assign is None}
         placed: dict[str, Any] = {}
         for unit, assign in assignments.values():
             if assign and unit not in incomplete:
                 assign(placed)
         if aliases := saved.get("aliases"):
-            join_aliases(aliases, self._walk(_unpacked(saved).unread).entries if placed else entries)
+            join_aliases(aliases, self._walk(fingerprint_of(saved).unread).entries if placed else entries)
         self._restored.update(placed)
         self._is_stale = True
 
     def compare(self, saved: Record) -> Findings:
-        fingerprint = _unpacked(saved)
+        fingerprint = fingerprint_of(saved)
         walk = self._walk(fingerprint.unread)
         findings = Findings(len(fingerprint.texts.keys() & walk.entries.keys()), len(self._restored))
         findings.sampled, findings.cut_short = fingerprint.sampled, fingerprint.cut_short or walk.cut_short
         named: set[str] = set()
         for path, was, now, by_training in self._differences(saved, walk.entries):
-            if named.intersection(_lineage(path)) or _is_harmless(path, was) or (now is _ABSENT and walk.cut_short):
+            if named.intersection(lineage(path)) or _is_harmless(path, was) or (now is ABSENT and walk.cut_short):
                 continue
             # What cannot be assigned is named once, and not for each of its parts.
             fixed = (
-                above for above in _lineage(path) if above in walk.entries and walk.entries[above].holder is not None
+                above for above in lineage(path) if above in walk.entries and walk.entries[above].holder is not None
             )
             named.add(next(fixed, path) if path in walk.entries else path)
             is_setting = (
@@ -214,7 +190,7 @@ class Auditor:
 
     def _moved(self, walk: Walk) -> Iterator[tuple[str, Entry]]:
         entries = ((path, entry) for path, entry in walk.entries.items() if path not in self._held)
-        return ((path, entry) for path, entry in entries if not is_same(self._recent.get(path, _ABSENT), entry.text))
+        return ((path, entry) for path, entry in entries if not is_same(self._recent.get(path, ABSENT), entry.text))
 
     def _note_moves(self, walk: Walk) -> None:
         for _, entry in self._moved(walk):
@@ -223,14 +199,14 @@ class Auditor:
         self._recent = {path: entry.text for path, entry in walk.entries.items()}
 
     def _record(self, walk: Walk) -> Record:
-        entries, values, bytes_left = walk.entries, dict[str, Any](), float(MOST_BYTES)
+        entries, values, bytes_left = walk.entries, dict[str, Any](), float(_MOST_BYTES)
         texts = {path: entry.text for path, entry in entries.items()}
         changed = [p for p, text in texts.items() if self._has_changed(p, text) or p in self._changed_earlier]
         first_paths = {self._identity(entry.value): path for path, entry in reversed(entries.items())}
         for path in changed:
             entry = entries[path]
             frozen = isinstance(entry.value, torch.nn.Parameter) and not entry.value.requires_grad
-            if path in self._held or entry.holder is None or any(above in values for above in _lineage(path)):
+            if path in self._held or entry.holder is None or any(above in values for above in lineage(path)):
                 continue
             limit = _SMALL_BYTES if frozen else math.inf if "buffer" in entry.role else min(bytes_left, _limit(path))
             encoder, built = Encoder(self._rules.secrets, limit), self._as_built.get(path)
@@ -246,27 +222,20 @@ class Auditor:
         if not walk.cut_short:
             gone = [path for path in self._as_built if path not in texts and path.rpartition(".")[0] in texts]
             gone = [path for path in gone if not self._as_built[path].text.startswith(INCIDENTAL)]
-            texts, changed = texts | dict.fromkeys(gone, _ABSENT), changed + gone
-        content = [
-            texts,
-            changed,
-            [p for p in self._held if not texts.get(p, HELD).startswith(HELD)],
-            walk.sampled,
-            walk.cut_short,
-        ]
-        fingerprint = zlib.compress(json.dumps(content).encode(), 1)
+            texts, changed = texts | dict.fromkeys(gone, ABSENT), changed + gone
+        fingerprint = pack(texts, changed, self._held, walk.sampled, walk.cut_short)
         return {"fingerprint": fingerprint, "values": values, "aliases": find_aliases(entries)}
 
     def _differences(self, saved: Record, entries: Mapping[str, Entry]) -> Iterator[tuple[str, str, str, bool]]:
-        texts, changed = _unpacked(saved)[:2]
+        texts, changed = fingerprint_of(saved)[:2]
         pattern = self._rules.unchecked_pattern
         for path, was in texts.items():
-            now = entries[path].text if path in entries else _ABSENT
+            now = entries[path].text if path in entries else ABSENT
             if is_same(was, now) or path in self._set_by_loading:
                 continue
-            if was.startswith(CLASS) and now is _ABSENT:  # made at its first use, as it will be again
+            if was.startswith(CLASS) and now is ABSENT:  # made at its first use, as it will be again
                 continue
-            above = [*_lineage(path)]
+            above = [*lineage(path)]
             if (pattern and any(map(pattern.match, above))) or not any(root in self._known_roots for root in above):
                 continue
             # A start hook that runs again changes things too.
@@ -281,73 +250,18 @@ class Auditor:
             ):
                 yield path, was, now, False
 
-    def _assignment(self, path: str, saved: Record, entries: Mapping[str, Entry]) -> Assignment | None:
-        """What would put this value back, or None where that cannot be done."""
-        entry, stored, built = entries.get(path), saved["values"].get(path), self._as_built.get(path)
-        if stored is None:
-            is_as_built = entry and built and built.number is not _ABSENT and built.text == _unpacked(saved).texts[path]
-            if not (entry and built and is_as_built and entry.holder is not None):
-                return None
-            stored = {"key": entry.key, "as": "attribute", "in_place": False, "value": built.number}
-        key, live = (entry.key, entry.value) if entry else (stored["key"], None)
-        owner = entry or entries.get(path.removesuffix(f".{key}"))
-        if owner is None or not (entry.holder is not None if entry else hasattr(owner.value, "__dict__")):
-            return None
-        try:
-            value = decode(stored.get("value"), live)
-        except NotPlainError:
-            return None
-        if stored["as"] == "parameter" and (
-            entry is None or getattr(live, "shape", ()) != getattr(value, "shape", None)
-        ):
-            return None
-        if (source := stored.get("same_as")) and source not in entries and source not in saved["values"]:
-            return None
-
-        def assign(placed: dict[str, Any]) -> None:
-            new = placed.get(source, entries[source].value if source in entries else None) if source else value
-            if entry is None and stored["as"] != "attribute":
-                owner.value.register_buffer(key, new, persistent=False)
-            elif entry is None:
-                vars(owner.value)[key] = new
-            elif not source and fill(live, new, in_place=stored["in_place"]):
-                new = live
-            else:
-                entry.holder[key] = new
-            placed[path] = new
-
-        return assign
-
 
 def _can_be_shared(value: Any) -> bool:
     """Whether it matters that two attributes are the very same object."""
     return isinstance(value, list | dict | set | deque | np.ndarray) or hasattr(value, "__dict__")
 
 
-def _unpacked(saved: Record) -> _Fingerprint:
-    return _unpack(saved["fingerprint"])
-
-
-@lru_cache(maxsize=1)  # a resume asks for the same one several times
-def _unpack(fingerprint: bytes) -> _Fingerprint:
-    texts, changed, read_though_held, sampled, cut_short = json.loads(zlib.decompress(fingerprint))
-    unread = {path for path, text in texts.items() if text.startswith(HELD)}
-    return _Fingerprint(texts, set(changed), unread, unread | set(read_though_held), sampled, cut_short)
-
-
-def _lineage(path: str) -> Iterator[str]:
-    """The path, and then each one above it."""
-    while path:
-        yield path
-        path = path.rpartition(".")[0]
-
-
 def _root(path: str, roots: Collection[str]) -> str | None:
-    return next((above for above in _lineage(path) if above in roots), None)
+    return next((above for above in lineage(path) if above in roots), None)
 
 
 def _limit(path: str) -> int:
-    return (MOST_BYTES_OF_DATA if path.startswith("data") else MOST_BYTES) // (
+    return (_MOST_BYTES_OF_DATA if path.startswith("data") else _MOST_BYTES) // (
         _SHARE_OF_A_CACHE if _is_cache(path) else 1
     )
 
