@@ -19,6 +19,8 @@ import expmgr
 from scripts.bench.table import Results
 
 TOOLS = ("lightning", "expmgr")
+# By default only expmgr logs to MLflow, which takes seconds to import. These two show that cost.
+VARIANTS = ("lightning-with-mlflow", "expmgr-without-mlflow")
 REPOSITORY = Path(__file__).parents[2]
 
 
@@ -110,7 +112,7 @@ def interruptions(results: Results, scratch: Path, rounds: int, steps: int = 600
     for seed in range(min(rounds, 3)):
         chance = random.Random(seed)
         schedule = [(kind, chance.randint(60, 120)) for kind in (signal.SIGTERM, signal.SIGKILL, signal.SIGTERM) * 2]
-        for tool in TOOLS:
+        for tool in TOOLS + VARIANTS:
             launches = []
             for blow in [*schedule, None]:
                 launches.append(launch(tool, scratch / "night", *job, blow=blow))
@@ -123,9 +125,11 @@ def interruptions(results: Results, scratch: Path, rounds: int, steps: int = 600
                         rows["Durable checkpoint to exit, MLflow healthy|s"][tool].append(launches[-1].ended - saved)
             step = statistics.median(seconds for each in launches for seconds in each.step_seconds())
             rows["Steps redone|steps"][tool].append(sum(len(each.steps) for each in launches) - steps)
-            rows["Goodput|share"][tool].append(steps * step / sum(each.ended - each.began for each in launches))
+            total = sum(each.ended - each.began for each in launches)
+            rows["All launches|s"][tool].append(total)
+            rows["Goodput|share"][tool].append(steps * step / total)
             rows["Ends equal to its own uninterrupted run|1 is yes"][tool].append(
-                launches[-1].weights == undisturbed[tool]
+                launches[-1].weights == undisturbed[tool.split("-")[0]]
             )
         shutil.rmtree(scratch / "night")
     for heading, samples in rows.items():
