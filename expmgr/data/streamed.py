@@ -227,9 +227,8 @@ class StreamedSource(Source):
         return "Give it state_dict and load_state_dict to save that time."
 
     def _from_state(self, state: Any, done: int) -> tuple[Iterator[Any], int]:
-        if (
-            not self._stateful and not self._reader.is_persistent
-        ):  # its iterator's state does not tell of earlier passes
+        # Its iterator's state does not tell of earlier passes.
+        if not self._stateful and not self._reader.is_persistent:
             self._recall()
         self._loaded_at = done
         return self._reader.start(self.place, state), done
