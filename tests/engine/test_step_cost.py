@@ -10,7 +10,7 @@ import torch
 import torchmetrics
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from expmgr.engine.mark_budget import FIRST_BOUNDARIES, MarkBudget
+from expmgr.engine.mark_budget import MarkBudget
 from expmgr.state.randomness import capture_rng, seeded
 from tests.helpers import loops, tiny
 from tests.helpers.harness import assert_same_run
@@ -60,11 +60,14 @@ def test_a_step_gets_a_few_more_operations_whatever_the_model_holds(tmp_path):
     assert 0 < ours.counts[3] - stock.counts[3] < 10
 
 
-@pytest.mark.parametrize(("mark", "step", "stride"), [(3e-5, 1e-4, 1), (2e-3, 0.1, 1), (0.0101, 0.004, 253)])
-def test_marks_get_a_small_share_of_the_time(mark, step, stride):
+@pytest.mark.parametrize(
+    ("mark", "step", "first", "stride"),
+    [(3e-5, 1e-4, 32, 1), (2e-3, 0.1, 32, 1), (1.01e-3, 0.004, 32, 26), (0.0101, 0.004, 8, 253), (0.0101, 1.0, 8, 1)],
+)
+def test_marks_get_a_small_share_of_the_time(mark, step, first, stride):
     now = [0.0]
     budget = MarkBudget(lambda: now[0])
-    for _ in range(FIRST_BOUNDARIES):
+    for _ in range(first):
         assert budget.stride == 1
         budget.spend(lambda: now.__setitem__(0, now[0] + mark))
         budget.at_boundary(step)
