@@ -2,8 +2,9 @@ import os
 import re
 import signal
 
-# A shell starts a background job with Ctrl-C ignored, and every launch would inherit that.
+# A background job has Ctrl-C ignored, and nohup SIGHUP. Every launch would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", MLFLOW_DISABLE_TELEMETRY="true", OMP_NUM_THREADS="1")
 # The suite may itself be running inside a job.
 for name in list(os.environ):

@@ -9,6 +9,7 @@ import json
 import multiprocessing
 import os
 import random
+import signal
 import sys
 import tempfile
 import traceback
@@ -151,6 +152,8 @@ def _work(seeds, folder, kind, port):
 
 def main(first=0, count=20, workers=3):
     os.environ["OMP_NUM_THREADS"] = "1"
+    for number in (signal.SIGINT, signal.SIGHUP):  # ignored under nohup, which every launch would inherit
+        signal.signal(number, signal.SIG_DFL)
     with tempfile.TemporaryDirectory() as folder, running_s3(Path(folder)) as server:
         for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
             del os.environ[name]
