@@ -26,6 +26,7 @@ def scored(root, lr, *scores, name="demo", **owner):
     return run
 
 
+@pytest.mark.slow
 def test_ls_shows_the_metric_and_what_differs_and_filters_and_sorts(tmp_path):
     low, high, none = scored(tmp_path, 0.1, 0.2, 0.4), scored(tmp_path, 0.01, 0.3), scored(tmp_path, 1, name="other")
     record_result(low.spec.storage, "test", 9, 1, {"accuracy": 0.875})

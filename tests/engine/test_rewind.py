@@ -37,6 +37,7 @@ def ids(run):
     return final_state(run)["callbacks"]["Witness"]["ids"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", ["step", "epoch"])
 @pytest.mark.parametrize("stop", ["step:3", "step:7", "val:8", "epoch_end:0"])
 def test_with_the_same_config_a_rewind_ends_as_its_source_would(tmp_path, schedule, stop):
@@ -86,6 +87,7 @@ def test_the_rate_in_effect_is_what_is_listed(tmp_path, source):
     assert open_folder(fork.path).settings_in_effect["identity.lr"] == 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("skip", [1, 4, 5, 13])
 def test_skipped_batches_are_never_trained_and_never_skipped_again(tmp_path, source, skip):
     settings = fork_of(source, "@4", skip_batches=skip)

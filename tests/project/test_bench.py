@@ -2,7 +2,10 @@
 
 import json
 
+import pytest
 
+
+@pytest.mark.slow
 def test_the_in_process_rows_run(lab):
     parts = ["--parts", "save", "load", "background", "incremental", "--sizes", "smoke", "--rounds", "1"]
     lab.python("-m", "scripts.bench", *parts, env={"BENCH_JSON": "bench.json"}).wait(expect=0)

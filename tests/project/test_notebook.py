@@ -3,12 +3,14 @@
 import re
 
 import nbformat
+import pytest
 from nbclient import NotebookClient
 
 from tests.helpers.scripted_runs import rough_night
 from tests.helpers.servers import REPOSITORY
 
 
+@pytest.mark.slow
 def test_the_notebook_finds_the_newest_run_and_plots_it(tmp_path, monkeypatch):
     run = rough_night(tmp_path / "runs")
     (tmp_path / "notebooks").mkdir()

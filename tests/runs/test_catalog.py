@@ -6,6 +6,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import xxhash
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -154,7 +155,7 @@ class Protocol(RuleBasedStateMachine):
             assert self.good[-1] in [c.name for c in find_folder(self.spec.storage).checkpoints]
 
 
-TestProtocol = Protocol.TestCase
+TestProtocol = pytest.mark.slow(Protocol.TestCase)
 TestProtocol.settings = settings(max_examples=50, stateful_step_count=20)
 
 saves = st.lists(

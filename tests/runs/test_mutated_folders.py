@@ -156,6 +156,7 @@ def resume(original: ScriptedRun, root: Path, world_size: int = 1, **changes: ob
     return point.manifest.name
 
 
+@pytest.mark.slow
 @settings(max_examples=EXAMPLES, phases=[Phase.generate])  # a seed does not shrink
 @given(st.randoms(use_true_random=True), st.integers(1, 7))
 def test_no_damage_stops_a_reader_or_a_launch(original, random, count):

@@ -212,6 +212,7 @@ SETUPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setup", slow_except(SETUPS, "attributes of a module", "unusual keys and objects", "pruning"))
 def test_stopped_again_and_again(tmp_path, setup):
     build, options = SETUPS[setup]

@@ -169,6 +169,7 @@ SHAPES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", SHAPES)
 def test_other_shapes_of_loop(tmp_path, shape):
     script = shaped(shape)
