@@ -35,6 +35,12 @@ from expmgr.lifecycle.experiment import Experiment
 
 log = logging.getLogger(__name__)
 
+_LOCALS_ARE_LOST = (
+    "expmgr: This launch has passed over batches that were trained before, so the local variables that they set, such "
+    "as the loss or a count, are missing or as they began. If that caused this error, keep them in loop.state, and give "
+    "them a default for the checkpoints that lack them. The same command then goes on."
+)
+
 
 class Loop:
     """Owns a script's place in its epochs and batches. ``manager.loop`` makes one.
@@ -60,6 +66,8 @@ class Loop:
         self._restorer = Restorer(objects, self._adapter, engine, self._fork)
         self._saved = self._restorer.load()  # until the script has come back to where that was saved
         self._done_phases = self._saved.cursor.phase if self._saved else -1
+        self._is_resumed = self._saved is not None
+        self._lacks_locals = self._finished  # the last pass over training batches had none left to yield
         if self._saved is None or self._saved.cursor.epoch is None or self._finished:  # no iterator leads back there
             self._done_phases += 1
             self._resume()
@@ -153,12 +161,15 @@ class Loop:
                 source = self._validation(given)
             else:
                 source = self._pass(given) if self._in_epoch else self._pass_as_an_epoch(given)
+            is_empty = True
             for batch in source:
+                is_empty = False
                 self._engine.timer.activity.beat()
                 if saved_here and self._saved is None and self.batch_index and self._engine.group.is_leader:
                     _warn_of_counters(this())
                 saved_here = False
                 yield as_the_script_expects(given, batch)
+            self._lacks_locals |= is_empty and self._is_resumed
         finally:
             self._open_passes -= 1
 
@@ -229,6 +240,7 @@ class Loop:
                 break
             self.batch_index = feed.done - 1
             if slot.trains:
+                self._lacks_locals = False
                 adapter.batch_begins()
             if drilled:
                 drilled.batch_begins(self.batch_index, batches, trains=slot.trains)
@@ -272,6 +284,8 @@ class Loop:
             try:
                 yield
             except BaseException as error:
+                if self._lacks_locals and isinstance(error, Exception) and not isinstance(error, ExpmgrError):
+                    error.add_note(_LOCALS_ARE_LOST)
                 self._engine.watchdog.conclude(error)  # while the loaders are still open
                 raise
             if self._finished:

@@ -80,6 +80,35 @@ def test_code_between_epochs_that_would_outlast_the_grace_waits_for_the_resume(t
     assert_same_run(run, launch(script, tmp_path / "b"))
 
 
+@pytest.mark.parametrize(("reads", "kind"), [("loss", UnboundLocalError), ("mean", ZeroDivisionError)])
+def test_an_error_over_the_locals_of_batches_that_were_passed_over_names_the_fix(tmp_path, reads, kind):
+    def script(root, reads=None, grace=None):
+        manager = manager_in(root, preemption={"grace_seconds": grace})
+        model = network()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with manager.loop(model=model, optimizer=optimizer) as loop:
+            for _ in loop.epochs(3):
+                losses = []
+                for _, x in loop.steps(DataLoader(Rows(8), 4)):
+                    trouble.reached("step", loop.global_step)
+                    optimizer.zero_grad()
+                    (loss := loss_of(model, x)).backward()
+                    optimizer.step()
+                    losses.append(loss.item())
+                if reads:
+                    loop.log(seen=loss if reads == "loss" else sum(losses) / len(losses))
+        return manager.run
+
+    with pytest.raises(expmgr.Preempted):
+        launch(partial(script, grace=1e-9), tmp_path / "a", "step:3=SIGTERM")
+    with pytest.raises(kind, match="keep them in loop.state"):
+        launch(partial(script, reads=reads), tmp_path / "a")
+    with pytest.raises(RuntimeError) as unrelated:
+        launch(script, tmp_path / "a", "step:4=raise")
+    assert not any("loop.state" in note for note in getattr(unrelated.value, "__notes__", []))
+    assert_identical(final_state(launch(script, tmp_path / "a")), final_state(launch(script, tmp_path / "b")))
+
+
 def shaped(shape):
     """``shape(loop, learn, loader)`` is the body of the ``with`` block."""
 
