@@ -37,8 +37,8 @@ log = logging.getLogger(__name__)
 
 _LOCALS_ARE_LOST = (
     "expmgr: This launch has passed over batches that were trained before, so the local variables that they set, such "
-    "as the loss or a count, are missing or as they began. If that caused this error, keep them in loop.state, and give "
-    "them a default for the checkpoints that lack them. The same command then goes on."
+    "as the loss or a count, are missing or as they began. If that caused this error, keep them in loop.state, and "
+    "give them a default for the checkpoints that lack them. The same command then goes on."
 )
 
 

@@ -101,7 +101,7 @@ def test_an_error_over_the_locals_of_batches_that_were_passed_over_names_the_fix
 
     with pytest.raises(expmgr.Preempted):
         launch(partial(script, grace=1e-9), tmp_path / "a", "step:3=SIGTERM")
-    with pytest.raises(kind, match="keep them in loop.state"):
+    with pytest.raises(kind, match=r"keep them in loop\.state"):
         launch(partial(script, reads=reads), tmp_path / "a")
     with pytest.raises(RuntimeError) as unrelated:
         launch(script, tmp_path / "a", "step:4=raise")
