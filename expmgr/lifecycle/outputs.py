@@ -12,7 +12,7 @@ from pathlib import Path
 
 from expmgr.config.schema import MlflowConfig
 from expmgr.config.secrets import MASK
-from expmgr.runs.artifacts import save_artifact
+from expmgr.runs.artifacts import OWN_FILES, save_artifact
 from expmgr.runs.mlflow_link import MlflowLink, read_link
 from expmgr.runs.results import RESULTS, record_result
 from expmgr.storage import Storage
@@ -68,7 +68,9 @@ class Outputs:
             atexit.register(self._started_publisher().close, WAIT_SECONDS)
 
     def catching_mlflow_calls(self) -> AbstractContextManager[None]:
-        return redirected_to(self.locate_in_mlflow) if self._mlflow.enabled else nullcontext()
+        if not self._mlflow.enabled:
+            return nullcontext()
+        return redirected_to(self.locate_in_mlflow, self._keep_if_named_as_ours)
 
     def locate_in_mlflow(self) -> tuple[str, str] | None:
         """The tracking URI and the run's id. Waits for the publisher, but only once."""
@@ -85,6 +87,11 @@ class Outputs:
             return None
         given = self._mlflow.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
         return given if given and MASK in self._link.tracking_uri else self._link.tracking_uri, self._link.run_id
+
+    def _keep_if_named_as_ours(self, file: Path) -> None:
+        """The publisher would write over it in MLflow, unless the run folder has it."""
+        if file.name in OWN_FILES:
+            self.save_file(file.name, file)
 
     def _started_publisher(self) -> Publisher:
         publisher = Publisher(self.run.url, self._mlflow.tracking_uri)

@@ -5,10 +5,15 @@ import time
 from pathlib import Path
 
 from expmgr.errors import ExpmgrError
-from expmgr.runs.records import encode, read_object
+from expmgr.runs.code_diff import DIFF_FILE
+from expmgr.runs.records import CONFIG_FILE, encode, read_object
 from expmgr.storage import Storage
 
 ARTIFACTS = "artifacts"
+
+HISTORY_PAGE, LINEAGE_FILE = "history.html", "lineage.json"
+# What expmgr publishes beside them, unless the user has logged a file of the same name.
+OWN_FILES = (HISTORY_PAGE, LINEAGE_FILE, CONFIG_FILE, DIFF_FILE)
 
 # A listing shows any other change by the size. This file has the time at which each was replaced by one as large.
 _REPLACED_FILE = "artifacts.json"

@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from expmgr.console import count
 from expmgr.reports import wording
 from expmgr.reports.family import Family, Relative
+from expmgr.runs.artifacts import HISTORY_PAGE
 from expmgr.runs.folder import RunFolder
 from expmgr.runs.history import Attempt
 from expmgr.tracking.limits import TAG_LENGTH, fit_value
-
-HISTORY_PAGE = "history.html"
 
 _COLUMNS = ("Attempt", "Outcome", "Steps", "Lost", "Notice", "Resumed from", "Audit", "Time", "Host")
 # Character references, because the UI's renderer honours a backslash before only some of these.

@@ -4,10 +4,12 @@ In a training that would be a stray one for each attempt. So for a while they ar
 """
 
 import logging
+import posixpath
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import wrapt
@@ -16,17 +18,19 @@ log = logging.getLogger(__name__)
 
 # The tracking URI and the run's id, or None if they cannot be had.
 Locate = Callable[[], tuple[str, str] | None]
+# Is told of each file that is logged at the top of the run's artifacts.
+OnFile = Callable[[Path], None]
 
-_open: list[tuple[Locate, ExitStack]] = []
-_ours: set[str] = set()  # the ids of the runs that calls have been sent to
+_open: list[tuple[Locate, OnFile, ExitStack]] = []
+_ours: dict[str, OnFile] = {}  # by their ids, the runs that calls have been sent to
 
 
 @contextmanager
-def redirected_to(locate: Locate) -> Iterator[None]:
+def redirected_to(locate: Locate, on_file: OnFile) -> Iterator[None]:
     """MLflow is not imported for this, and ``locate`` is called only if the user's code does log."""
     _install()
     with ExitStack() as undo:
-        _open.append((locate, undo))
+        _open.append((locate, on_file, undo))
         undo.callback(_open.pop)
         yield
 
@@ -42,18 +46,25 @@ def _wrap(fluent: Any) -> None:
     def get_or_start_run() -> Any:
         if not _open or fluent.active_run() or not (found := _open[-1][0]()):
             return plain()
-        mlflow = sys.modules["mlflow"]
-
+        mlflow, (_, on_file, undo) = sys.modules["mlflow"], _open[-1]
         if mlflow.get_tracking_uri() != found[0]:
             previous = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None
-            _open[-1][1].callback(mlflow.set_tracking_uri, previous)
+            undo.callback(mlflow.set_tracking_uri, previous)
             mlflow.set_tracking_uri(found[0])
-        _ours.add(found[1])
+        _ours[found[1]] = on_file
         # Never made the active run, which MLflow would mark as finished when the process ends.
         return mlflow.get_run(found[1])
 
     class Client(fluent.MlflowClient):  # type: ignore[misc]
-        """A param cannot change, and one such as a host's name does with each attempt. That must not end a resume."""
+        """Reports logged files. Skips a param that has changed, such as a host's name, or a resume would fail."""
+
+        def log_artifact(self, run_id: str, local_path: Any, artifact_path: str | None = None) -> None:
+            super().log_artifact(run_id, local_path, artifact_path)
+            _tell_of_files(run_id, [Path(local_path)], artifact_path)
+
+        def log_artifacts(self, run_id: str, local_dir: Any, artifact_path: str | None = None) -> None:
+            super().log_artifacts(run_id, local_dir, artifact_path)
+            _tell_of_files(run_id, Path(local_dir).glob("*"), artifact_path)
 
         def log_param(self, run_id: str, key: str, value: Any, *args: Any, **kwargs: Any) -> Any:
             return (
@@ -67,6 +78,12 @@ def _wrap(fluent: Any) -> None:
             return super().log_batch(run_id, metrics, [p for p in params if p.key not in known], *args, **kwargs)
 
     fluent._get_or_start_run, fluent.MlflowClient = get_or_start_run, Client
+
+
+def _tell_of_files(run_id: str, files: Iterable[Path], artifact_path: str | None) -> None:
+    if run_id in _ours and posixpath.normpath(artifact_path or ".") == ".":
+        for file in filter(Path.is_file, files):
+            _ours[run_id](file)
 
 
 def _already_set(client: Any, run_id: str, params: dict[str, Any]) -> set[str]:

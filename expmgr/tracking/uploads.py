@@ -14,17 +14,14 @@ from expmgr.errors import ExpmgrError
 from expmgr.reports import report
 from expmgr.reports.family import Family
 from expmgr.reports.page import history_page
-from expmgr.runs.artifacts import ARTIFACTS, Stamp, list_artifacts
+from expmgr.runs.artifacts import ARTIFACTS, HISTORY_PAGE, LINEAGE_FILE, Stamp, list_artifacts
 from expmgr.runs.code_diff import DIFF_FILE
 from expmgr.runs.folder import RunFolder
 from expmgr.runs.records import CONFIG_FILE, attempt_folder
 from expmgr.storage import Storage
-from expmgr.tracking.descriptions import HISTORY_PAGE
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
-
-LINEAGE_FILE = "lineage.json"
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 10.0, 600.0
 

@@ -21,7 +21,7 @@ from tests.helpers.mlflow_stores import all_shown, artifacts, client_of, new_dat
 
 BEST = {"keep": {"monitor": "val_loss", "mode": "max"}}  # an early one, since the loss falls
 SCRIPT = """
-import lightning, expmgr
+import os, lightning, expmgr
 from tests.helpers import tiny
 
 class Notes(lightning.Callback):
@@ -30,6 +30,11 @@ class Notes(lightning.Callback):
 
         open("note.txt", "w").write(f"epoch {trainer.current_epoch}")
         mlflow.log_artifact("note.txt", "plain")
+        mlflow.log_text("mine", "config.yaml")
+        mlflow.log_text("mine too", "plain/history.html")
+        os.makedirs("folder", exist_ok=True)
+        open("folder/lineage.json", "w").write("[]")
+        mlflow.log_artifacts("folder")
         mlflow.log_param("epoch", trainer.current_epoch)
         mlflow.log_params({"step": trainer.global_step, "same": 1})
         module.logger.experiment.log_text(module.logger.run_id, f"epoch {trainer.current_epoch}", "last.txt")
@@ -181,6 +186,8 @@ def test_everything_reaches_one_mlflow_run(lab):
     files = artifacts(uri, run.id)
     assert (files["plain/note.txt"], files["last.txt"]) == ("epoch 1", "epoch 1")
     assert json.loads(files["test/report.json"]) == {"tested": True}
+    assert (files["config.yaml"], files["lineage.json"], files["plain/history.html"]) == ("mine", "[]", "mine too")
+    assert "<html" in files["history.html"]
     assert len(client_of(uri).search_runs([run.experiment])) == 3
 
 
