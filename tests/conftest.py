@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import signal
@@ -44,6 +45,10 @@ def undisturbed(tmp_path_factory):
             return runs[overrides]
 
         yield run_for
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks through all that has been imported
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -177,6 +177,7 @@ class Configured(tiny.Model):
         return [optimizer], [torch.optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: np.cos(epoch / 10))]
 
 
+@pytest.mark.slow
 def test_checkpoints_of_ordinary_modules_open_safely_without_expmgr(tmp_path):
     def build():
         options, optimizer = OmegaConf.create({"betas": [0.8, 0.9]}), functools.partial(torch.optim.Adam, lr=0.01)

@@ -9,6 +9,7 @@ import pytest
 
 from expmgr.config.schema import TRAINER_DEFAULTS
 from tests.helpers.harness import TINY, environment
+from tests.helpers.tiers import slow_except
 
 MISTAKES = {
     "checkpoint.every_step=5": "checkpoint.every_step: no such key. Did you mean checkpoint.every_steps?",
@@ -44,7 +45,7 @@ MISTAKES = {
 }
 
 
-@pytest.mark.parametrize("override", MISTAKES)
+@pytest.mark.parametrize("override", slow_except(MISTAKES, *list(MISTAKES)[::5]))
 def test_a_mistake(lab, override):
     output = lab.train(override, expect=1).output
     assert MISTAKES[override] in output

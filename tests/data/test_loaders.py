@@ -154,7 +154,7 @@ def fitting(loader):
     return lambda: (Model(), {"train_dataloaders": loader(), "val_dataloaders": batched(tiny.Samples(10))})
 
 
-@pytest.mark.parametrize("kind", slow_except(LOADERS, "weighted sampler", "cycled pair", "stream", "stateful stream"))
+@pytest.mark.parametrize("kind", slow_except(LOADERS, "weighted sampler", "stateful stream"))
 def test_resumes_exactly(tmp_path, kind):
     """Each has six batches an epoch. The stops fall in mid-epoch, on its last batch, and on its start."""
     build = fitting(LOADERS[kind])
@@ -260,6 +260,7 @@ class Billion(torch.utils.data.Dataset):
 
 
 @pytest.mark.parametrize("shuffled", [False, True])
+@pytest.mark.slow
 def test_a_billion_samples_are_never_listed(tmp_path, shuffled):
     sampler = torch.utils.data.RandomSampler(Billion(), replacement=True) if shuffled else None
     build, options = fitting(lambda: batched(Billion(), sampler=sampler)), {"max_steps": 6}

@@ -9,6 +9,7 @@ from tests.frontends.lightning.test_exact_resume import TwoOptimizers
 from tests.helpers import tiny
 from tests.helpers.harness import assert_same_run
 from tests.helpers.in_process import after_stops, attempt, plain
+from tests.helpers.tiers import slow_except
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -40,7 +41,7 @@ def test_the_last_boundary_is_saved_and_resumes_exactly(tmp_path, point, saved):
     assert_same_run(attempt(tmp_path / "a", plain(), **WINDOWS), attempt(tmp_path / "b", plain(), **WINDOWS))
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", slow_except([0, 2], 0))
 def test_a_crash_in_the_loader(tmp_path, workers):
     def build():
         return tiny.Model(), {

@@ -34,6 +34,7 @@ def test_a_signal_saves_and_the_same_command_ends_identical(lab, undisturbed):
 
 
 @pytest.mark.parametrize("listed", ["[usr2]", "12", "[SIGINT,USR2]"])
+@pytest.mark.slow
 def test_any_signal_can_be_listed(lab, listed):
     name = "SIGINT" if "INT" in listed else "SIGUSR2"
     lab.train(f"preemption.signals={listed}", trouble=f"step:2={name}", expect=75)
@@ -78,6 +79,7 @@ def test_a_position_is_saved_once(lab):
 
 
 @pytest.mark.parametrize("background", [True, False])
+@pytest.mark.slow
 def test_a_notice_during_a_save(lab, undisturbed, background):
     saves = ["checkpoint.every_steps=3", f"checkpoint.background={background}"]
     lab.train(*saves, trouble="save:3=SIGTERM", expect=75)
@@ -87,6 +89,7 @@ def test_a_notice_during_a_save(lab, undisturbed, background):
 
 
 @pytest.mark.parametrize("workers", [["data.num_workers=2"], ["data.num_workers=2", "resume.exact=false"]])
+@pytest.mark.slow
 def test_repeated_signals_to_the_whole_group_change_nothing(lab, undisturbed, workers):
     launch = lab.train(*workers, trouble="batch:8=group-SIGTERM+group-SIGUSR1,save:5=group-SIGTERM", expect=75)
     assert "Traceback" not in launch.output

@@ -96,6 +96,7 @@ def test_nothing_leaks_from_job_to_job(lab):
     assert first.endswith(" []")
 
 
+@pytest.mark.slow
 def test_a_job_is_named_for_what_its_sweep_varies(lab):
     lab.train("-m", "model.lr=0.1,0.001", "trainer.max_epochs=1", expect=0)
     lab.train("-m", "model.lr=0.3,0.4", "trainer.max_epochs=1", "run.id=mine${model.lr}", "run.root=named", expect=0)

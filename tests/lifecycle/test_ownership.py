@@ -53,6 +53,7 @@ def test_of_launches_at_once_one_trains_and_the_others_find_it_finished(lab, und
     assert_same_run(lab.run(), undisturbed())
 
 
+@pytest.mark.slow
 def test_a_dead_owner_on_another_host_is_taken_over(lab, undisturbed):
     lab.train(trouble="step:4=SIGKILL", expect=-9)
     record = Path(lab.run().path, "attempts/0001/owner.json")

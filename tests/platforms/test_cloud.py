@@ -121,6 +121,7 @@ def test_an_endpoint_that_is_no_url_is_refused(inbox, monkeypatch):
         pass
 
 
+@pytest.mark.slow
 def test_training_saves_on_a_rebalance_warning_and_leaves_on_a_notice(service, lab, undisturbed):
     reference = undisturbed()
     command = ["preemption.cloud=aws", "run.ignore=[model.pause]"]

@@ -261,6 +261,7 @@ def test_secrets_reach_neither_the_store_nor_its_artifacts(tmp_path, uri):
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
 
 
+@pytest.mark.slow
 def test_the_description_keeps_the_newest_attempts_that_fit(tmp_path, uri):
     run = ScriptedRun(tmp_path / "runs")
     for step in range(1, 26):

@@ -21,7 +21,7 @@ BATCHES = 16  # two epochs
 @pytest.mark.parametrize(
     ("model", "trainer"),
     [
-        ({}, {"val_check_interval": 0.5}),
+        pytest.param({}, {"val_check_interval": 0.5}, marks=pytest.mark.slow),
         ({"schedule": "plateau"}, {"accumulate_grad_batches": 4, "val_check_interval": 3}),
         pytest.param(
             {"schedule": "epoch"},

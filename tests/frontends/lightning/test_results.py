@@ -191,6 +191,7 @@ def test_everything_reaches_one_mlflow_run(lab):
     assert len(client_of(uri).search_runs([run.experiment])) == 3
 
 
+@pytest.mark.slow
 def test_csv_and_tensorboard_show_a_step_that_is_trained_again_once(lab, undisturbed):
     job = ("+loggers=[csv,tensorboard]", "checkpoint.every_steps=3", "checkpoint.background=false")
     lab.train(*job, trouble="step:5=SIGKILL", expect=-9)

@@ -16,6 +16,7 @@ from tests.helpers import loops, trouble
 from tests.helpers.harness import assert_same_run, curves, environment, final_state
 from tests.helpers.loops import Rows, loss_of, manager_in, network
 from tests.helpers.oracle import assert_identical
+from tests.helpers.tiers import slow_except
 
 
 def launch(script, root, ordered=""):
@@ -31,7 +32,9 @@ def after_stops(script, root, stops):
     return launch(script, root)
 
 
-@pytest.mark.parametrize("window", [1, 2], ids=["plain", "accumulation that spills into the next epoch"])
+@pytest.mark.parametrize(
+    "window", slow_except([1, 2], 2), ids=["plain", "accumulation that spills into the next epoch"]
+)
 def test_a_stop_at_any_one_point(tmp_path, window):
     script = partial(loops.train, window=window)
     undisturbed, resumed = launch(script, tmp_path / "undisturbed"), 0
