@@ -15,8 +15,8 @@ from expmgr.config.targets import check_targets
 from expmgr.config.tree import change_leaves, flatten
 from expmgr.errors import ConfigError
 from expmgr.frontends.lightning import compat
-from expmgr.frontends.lightning.compat import Trainer, extended, is_a
-from expmgr.frontends.lightning.progress_bar import DefaultBar
+from expmgr.frontends.lightning.compat import Trainer, is_a
+from expmgr.frontends.lightning.progress_bar import default_bar
 from expmgr.frontends.lightning.support import refuse_unsupported
 
 _SHOWN_ON_A_TERMINAL = {"enable_progress_bar": "ProgressBar", "enable_model_summary": "ModelSummary"}
@@ -69,7 +69,7 @@ class TrainerBuilder:
             for name, kind in _SHOWN_ON_A_TERMINAL.items():  # a log file gets expmgr's plain lines
                 options.setdefault(name, sys.stdout.isatty() or any(is_a(callback, kind) for callback in callbacks))
             if options["enable_progress_bar"] and not any(is_a(callback, "ProgressBar") for callback in callbacks):
-                callbacks.append(extended(pl.callbacks.RichProgressBar, DefaultBar)())
+                callbacks.append(default_bar(pl))
         try:
             pl.Trainer.__init__(self.trainer, **options)
         except (pl.utilities.exceptions.MisconfigurationException, ValueError, TypeError) as error:

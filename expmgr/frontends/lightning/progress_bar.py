@@ -2,7 +2,13 @@
 
 from typing import Any
 
-from expmgr.frontends.lightning.compat import LightningModule, RichProgressBar, Trainer
+from expmgr.frontends.lightning.compat import LightningModule, RichProgressBar, Trainer, extended
+from expmgr.frontends.lightning.versions import rich_bar_works
+
+
+def default_bar(package: Any) -> Any:
+    bars = package.callbacks
+    return extended(bars.RichProgressBar, DefaultBar)() if rich_bar_works(package) else bars.TQDMProgressBar()
 
 
 class DefaultBar(RichProgressBar):

@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable
+from importlib import metadata
 from operator import attrgetter
 from typing import Any
 
@@ -34,7 +35,7 @@ _LATER_NAMES = {
 
 def refuse_unknown_lightning(trainer: Trainer) -> None:
     package = package_of(trainer)
-    version = tuple(map(int, re.findall(r"\d+", package.__version__)[:3]))
+    version = _numbers(package.__version__)
     names = [(owner, name) for owner, listed in PRIVATE_NAMES.items() for name in listed.split()]
     names += [entry for since, entry in _LATER_NAMES.items() if version >= since]
     missing = [f"{owner}.{name}" for owner, name in names if not _has(trainer, owner, name)]
@@ -69,6 +70,15 @@ def unpickling_freely(load: Callable[..., Any]) -> dict[str, bool]:
 def validates_by_the_clock(trainer: Trainer) -> bool:
     """Which 2.6 brought."""
     return getattr(trainer, "_val_check_time_interval", None) is not None
+
+
+def rich_bar_works(package: Any) -> bool:
+    """Before 2.5.3 it raises an IndexError with rich 14.1 or later."""
+    return _numbers(package.__version__) >= (2, 5, 3) or _numbers(metadata.version("rich")) < (14, 1)
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
 
 
 def _has(trainer: Trainer, owner: str, name: str) -> bool:
