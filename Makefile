@@ -78,6 +78,7 @@ EXPMGR_newest := git+file://$(CURDIR)/.tools/source
 	touch $@
 
 # The working tree as a repository of its own, so that what is not yet committed is installed too.
+.PHONY: .tools/source
 .tools/source:
-	mkdir -p $@ && cp -r expmgr conf pyproject.toml README.md LICENSE .gitignore $@
+	rm -rf $@ && mkdir -p $@ && cp -r expmgr conf pyproject.toml README.md LICENSE .gitignore $@
 	cd $@ && git init --quiet && git add . && git -c user.name=test -c user.email=test@localhost commit --quiet -m Source
