@@ -56,14 +56,14 @@ class Publisher:
                     env=environment,
                     start_new_session=True,
                 )
-            reports = [self._child.stdout]
-            self._listener = threading.Thread(target=self._listen, args=reports, name="expmgr-publisher", daemon=True)
+            child = [self._child]
+            self._listener = threading.Thread(target=self._attend, args=child, name="expmgr-publisher", daemon=True)
             self._listener.start()
         except (OSError, ValueError, RuntimeError) as error:
             self._warn(f"its publisher could not start ({error})", traceback.format_exc())
 
     def close(self, timeout: float | Callable[[], float]) -> None:
-        """Deliver what is left, and return within ``timeout`` seconds with the child gone.
+        """Deliver what is left, and return within ``timeout`` seconds with the child gone or killed.
 
         A function is asked again and again, so that a notice can shorten a wait that has begun.
         """
@@ -80,10 +80,16 @@ class Publisher:
         if not self._delivered:
             self._warn(f"it was not up to date after {limit():g} s")
         child.kill()
-        with suppress(subprocess.TimeoutExpired):
-            child.wait(_SLICE_SECONDS)
         if self._listener.is_alive():
-            self._listener.join(_SLICE_SECONDS)
+            self._listener.join(3 * _SLICE_SECONDS)
+
+    def _attend(self, child: "subprocess.Popen[bytes]") -> None:
+        """Reaps the child too, which on a busy machine can take longer to exit than ``close`` may wait."""
+        assert child.stdout
+        try:
+            self._listen(child.stdout)
+        finally:
+            child.wait()
 
     def _listen(self, reports: IO[bytes]) -> None:
         last_words: deque[bytes] = deque(maxlen=_MOST_LINES)

@@ -164,6 +164,20 @@ def test_a_publisher_that_cannot_deliver_warns_once_and_raises_nothing(trouble, 
     assert warning.endswith(f"expmgr sync '{run.url}'") and not followers()
 
 
+@pytest.mark.parametrize("in_time", [True, False], ids=["delivered", "killed"])
+def test_a_publisher_that_is_slow_to_exit_leaves_no_zombie(in_time, run, uri, monkeypatch):
+    monkeypatch.setattr(publisher, "_SLICE_SECONDS", 0.0)  # as on a busy machine, no exit fits into one
+    run.launch().train(3).finish()
+    following = Publisher(run.url, uri)
+    following.start()
+    (child,) = eventually(followers, "the publisher")
+    wait_for_steps(uri, run.name, 3)
+    following.close(PATIENCE if in_time else 0)
+    if not in_time:
+        eventually(lambda: not child.is_running(), "the publisher to be reaped")
+    assert not child.is_running()  # to psutil, a zombie is still running
+
+
 PARENT_WITH_A_WORKER = """
 import os, sys
 from expmgr.tracking.publisher import Publisher
