@@ -14,7 +14,7 @@ from expmgr import ExpmgrError
 from expmgr.checkpoints import shards
 from expmgr.distributed.group import RankGroup
 from tests.helpers.harness import TINY, Lab, assert_same_run, final_state
-from tests.helpers.servers import free_port
+from tests.helpers.servers import eventually, free_port, has_ended
 from tests.helpers.tiers import needs_fsdp2
 from tests.lifecycle.test_resolution import Payload
 
@@ -177,7 +177,7 @@ def test_a_killed_rank_0_leaves_no_orphan(lab):
     ranks = [child for child in psutil.Process(launch.pid).children() if "expmgr.train" in child.cmdline()]
     launch.signal(signal.SIGKILL).wait(expect=-9)
     assert ranks
-    assert all(not rank.is_running() or rank.status() == psutil.STATUS_ZOMBIE for rank in ranks)
+    eventually(lambda: all(map(has_ended, ranks)), "the other ranks to end")
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import psutil
 import pytest
 
 REPOSITORY = Path(__file__).parents[2]
@@ -41,6 +42,13 @@ def eventually(condition: Callable[[], object], what: str, seconds: float = 120,
             raise TimeoutError(f"Gave up waiting for {what}.")
         time.sleep(every)
     return found
+
+
+def has_ended(process: psutil.Process) -> bool:
+    """Whether or not it has been reaped. A process closes its output a little before this is true."""
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
 
 
 def free_port(consecutive: int = 1) -> int:

@@ -25,7 +25,7 @@ from expmgr.tracking.publisher import Publisher
 from tests.helpers.faulty_proxy import FaultyProxy, faulty_proxy
 from tests.helpers.mlflow_stores import all_shown, new_database, running_mlflow, shown
 from tests.helpers.scripted_runs import HOSTILE, ScriptedRun, expmgr, fork_of, hostile_run, rough_night
-from tests.helpers.servers import REPOSITORY, eventually, free_port, require
+from tests.helpers.servers import REPOSITORY, eventually, free_port, has_ended, require
 
 pytestmark = [pytest.mark.system, pytest.mark.xdist_group("mlflow-server")]
 
@@ -203,13 +203,7 @@ def test_the_publisher_does_not_outlive_a_killed_parent(server, run, uri, proxy)
         (child,) = followers(psutil.Process(parent.pid))
         parent.kill()
         assert parent.stdout.read() == b""
-
-        def is_gone() -> bool:
-            with suppress(psutil.NoSuchProcess):
-                return child.status() == psutil.STATUS_ZOMBIE
-            return True
-
-        eventually(is_gone, "the orphan to leave")
+        eventually(lambda: has_ended(child), "the orphan to leave")
     if not stall:
         assert shown(uri, run.name).tags["expmgr.state"] == "lost"
 
