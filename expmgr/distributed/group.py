@@ -55,8 +55,13 @@ class RankGroup(Group):
         return values if self.is_leader else [value]
 
     def close(self) -> None:
+        """Wait for gloo's threads to end. One that is still freeing a tensor as Python exits aborts the process."""
         if dist.is_initialized():
             dist.destroy_process_group(self.process_group)
+        # They end with the last reference. An older torch releases the GIL for them only if that is the backend's.
+        backend = self.process_group._get_backend(torch.device("cpu"))
+        del self.process_group
+        del backend
 
 
 def process_group(group: Group) -> Any:

@@ -67,9 +67,12 @@ def _joined(watchdog: Watchdog) -> Iterator[tuple[RankGroup, RankGroup]]:
         yield group, writers
     finally:
         watchdog.close()
-        if watchdog.parted_in_order:  # otherwise a collective may still be waiting in one
+        # A group in which a collective may still be waiting is left open, since closing it would wait too.
+        if watchdog.parted_in_order:
             for each in (its_group, writers, group):
                 each.close()
+        elif watchdog.rescued_together:
+            its_group.close()
 
 
 def _describe_hardware(device: torch.device) -> str:

@@ -55,7 +55,7 @@ class Watchdog:
         self.scope, self.activity, self._launcher = scope, Activity(), launcher
         self.check = HealthCheck(self.activity, scope.monitor, scope.spec.settings.preemption.stall_seconds)
         self.group = Group()  # until the ranks have met
-        self.parted_in_order = False
+        self.parted_in_order = self.rescued_together = False
         self._raised = self._closing = self._told_notice = self._shared_notice = False
         self._failure: Failure | None = None
         self._failure_seen = math.inf
@@ -196,6 +196,8 @@ class Watchdog:
         if not done.done() or done.exception():
             why = f"of {done.exception()!r}" if done.done() else "the save is stuck too"
             wait([_in_thread(partial(ending, Group(), self.check.training, apart=why))], _RECORD_SECONDS)
+        else:
+            self.rescued_together = group.size > 1
         if halted:
             self._exit()
 
