@@ -6,7 +6,7 @@ The names below are the public API. Every submodule is private.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from expmgr.errors import ExpmgrError, Interrupted, Preempted
+from expmgr.errors import Diverged, ExpmgrError, Interrupted, Preempted
 
 if TYPE_CHECKING:
     from expmgr.frontends.lightning.callbacks import CheckpointCallback, PreemptionCallback
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CheckpointCallback",
+    "Diverged",
     "ExperimentManager",
     "ExpmgrError",
     "Interrupted",

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -11,6 +12,8 @@ from functools import partial
 Advance = Callable[[int], None]
 
 _QUIET_SECONDS = 0.5
+# All controls but the line feed, those that reorder text, and the surrogates that stand for a file name's bytes.
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class CurrentStreamHandler(logging.Handler):
@@ -18,9 +21,14 @@ class CurrentStreamHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            print(self.format(record), file=sys.stderr, flush=True)
+            print(printable(self.format(record)), file=sys.stderr, flush=True)
         except Exception:
             self.handleError(record)
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that a terminal would act on, so that a user's text stays text."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def show_log() -> None:

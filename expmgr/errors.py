@@ -43,6 +43,10 @@ class MismatchError(ExpmgrError):
         return f"The resume is not exact: {self.args[0]}. To train on all the same, set resume.on_mismatch=warn."
 
 
+class Diverged(ExpmgrError):
+    """The weights have turned NaN or infinite. Every rank raises it at the same point, so a script can go on."""
+
+
 class TakenOverError(ExpmgrError):
     """A later attempt owns the run."""
 

@@ -178,14 +178,15 @@ class Configured(tiny.Model):
 
 
 @pytest.mark.slow
-def test_checkpoints_of_ordinary_modules_open_safely_without_expmgr(tmp_path):
+def test_without_keep_objects_a_checkpoint_opens_safely_and_without_expmgr(tmp_path):
     def build():
         options, optimizer = OmegaConf.create({"betas": [0.8, 0.9]}), functools.partial(torch.optim.Adam, lr=0.01)
         model = Configured(options, optimizer, Path("data"), Colour.RED, torch.nn.ReLU())
         return model, {"datamodule": tiny.Data()}
 
-    run = after_stops(tmp_path / "a", build, ["batch:10"])
-    assert_same_run(run, attempt(tmp_path / "b", build))
+    settings = {"checkpoint": {"keep_objects": False}}
+    run = after_stops(tmp_path / "a", build, ["batch:10"], settings=settings)
+    assert_same_run(run, attempt(tmp_path / "b", build, settings=settings))
     saved = final_state(run)["hyper_parameters"]
     assert saved["optimizer"] == {"_target_": "torch.optim.adam.Adam", "_partial_": True, "lr": 0.01}
     assert (saved["options"], saved["folder"], saved["colour"]) == ({"betas": [0.8, 0.9]}, "data", "red")

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from expmgr.checkpoints import shards
-from expmgr.checkpoints.files import read_state
+from expmgr.checkpoints.files import read_file, read_state
 from expmgr.errors import ExpmgrError
-from expmgr.state.trees import first_unequal_path, leaves_by_path, replace_leaves
+from expmgr.state.trees import first_unequal_path, leaves_by_path, portable, replace_leaves
+from expmgr.storage.mounts import rename_if_absent
 
 SAFETENSORS = ".safetensors"
 
@@ -30,11 +31,14 @@ def read_whole(path: Path, *, trust_pickle: bool, name: str) -> dict[str, Any]:
     return rest | {"state_dict": joined["state_dict"], "optimizer_states": optimizers}
 
 
-def export(state: dict[str, Any], file: Path) -> None:
-    """Write ``state`` to a temporary file, read it back and compare, and only then rename it to ``file``."""
+def export(state: dict[str, Any], file: Path, *, force: bool, trust_pickle: bool) -> None:
+    """Write ``state`` without expmgr's part to a temporary file, compare that with it, and rename it to ``file``."""
+    state = {key: value for key, value in state.items() if key != "expmgr"}
     file.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".expmgr-", dir=file.parent) as folder:
         draft = Path(folder, "draft")
+        draft.touch()
+        mode = draft.stat().st_mode  # as the umask gives it, which safetensors ignores
         if file.suffix == SAFETENSORS:
             from safetensors.torch import load_file, save_file
 
@@ -42,13 +46,17 @@ def export(state: dict[str, Any], file: Path) -> None:
             save_file(state, draft, {"format": "pt"})
             written = load_file(draft)
         else:
-            torch.save(state, draft)
-            written = torch.load(draft, weights_only=False, mmap=True)  # our own, just now
+            torch.save(portable(state), draft)
+            written = read_file(draft, trust_pickle=trust_pickle, name=str(file))
         if path := _first_difference(state, written):
             raise ExpmgrError(f"{path} was not read back from {file} as it was written. Check that disk.")
         with draft.open("rb") as opened:
             os.fsync(opened.fileno())
-        draft.rename(file)
+        draft.chmod(mode)
+        if force:
+            draft.replace(file)
+        else:  # it may have appeared during a long export
+            rename_if_absent(draft, file)
 
 
 def weights_of(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:

@@ -5,14 +5,16 @@ import io
 import pickle
 import zipfile
 from collections import Counter, OrderedDict, deque
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 
+from expmgr.checkpoints.pickled import IN_PLACE_OF_LOADS, Pickled
 from expmgr.console import Advance
 from expmgr.errors import ExpmgrError
 from expmgr.runs.digests import HashingSink
@@ -26,7 +28,7 @@ from expmgr.storage import Storage
 INCREMENTAL = "expmgr_incremental"
 
 _GATHERED_BYTES = 1 << 18
-_USUAL = frozenset({int, float, bool, str, bytes, type(None), torch.Tensor, torch.nn.Parameter})
+_USUAL = frozenset({int, float, bool, str, bytes, type(None), torch.Tensor, torch.nn.Parameter, Pickled})
 # These are data and run no code. Users' own states (a NumPy generator's, say) are full of arrays.
 _DATA: list[Any] = [
     bytes,  # how pickle writes an empty one
@@ -123,7 +125,7 @@ def check_loadable(parts: list[Any], *, trust_pickle: bool) -> None:
     if trust_pickle:
         return
     try:
-        with _safe_load():
+        with _allowing(_DATA):
             torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     except pickle.UnpicklingError as error:
         raise UnsafeStateError(
@@ -172,14 +174,33 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+@contextmanager
+def loading(*, trust_pickle: bool) -> Iterator[None]:
+    """Hold another library's calls of ``torch.load`` in this block to the rules of expmgr's own."""
+    with ExitStack() as stack:
+        if not trust_pickle:
+            stack.enter_context(_safe_load())
+            stack.enter_context(mock.patch.object(torch, "load", _always_safe(torch.load)))
+        yield
+
+
+def _always_safe(load: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: load(*args, **kwargs | {"weights_only": True})
+
+
 def _safe_load() -> AbstractContextManager[None]:
+    """In this block a ``torch.load`` with ``weights_only`` also takes plain data, and leaves a ``Pickled`` unopened."""
+    return _allowing([*_DATA, IN_PLACE_OF_LOADS])
+
+
+def _allowing(wanted: list[Any]) -> AbstractContextManager[None]:
     # Leaving the block withdraws these, so those that the user allowed are not named again.
     allowed = torch.serialization.get_safe_globals()
-    return torch.serialization.safe_globals([item for item in _DATA if item not in allowed])
+    return torch.serialization.safe_globals([item for item in wanted if item not in allowed])
 
 
 def _unsafe_objects(file: Path | io.BytesIO) -> str:
-    with suppress(Exception), _safe_load():
+    with suppress(Exception), _allowing(_DATA):
         if names := torch.serialization.get_unsafe_globals_in_checkpoint(file):
             return ", ".join(sorted(names))
     return "objects other than tensors and plain values"

@@ -12,11 +12,19 @@ from expmgr.cli.output import print_json, say, working
 from expmgr.errors import DamagedCheckpointError, ExpmgrError
 from expmgr.reports import wording
 from expmgr.runs import finding
+from expmgr.runs.artifacts import REPLACED_FILE
 from expmgr.runs.catalog import CHECKPOINTS, read_manifest
 from expmgr.runs.digests import verified_copy
-from expmgr.runs.folder import RunFolder
+from expmgr.runs.folder import PRUNES, RunFolder
 from expmgr.runs.history import Checkpoint
-from expmgr.runs.manifest import STATE_FILE
+from expmgr.runs.manifest import MANIFEST_FILE, STATE_FILE, parse_name
+from expmgr.runs.mlflow_link import LINK_FILE
+from expmgr.runs.packs import PACKS
+from expmgr.runs.records import ATTEMPTS, RUN_FILE
+from expmgr.runs.results import RESULTS
+from expmgr.runs.summary import SUMMARY_FILE
+
+_KEPT_BY_A_RUN = (RUN_FILE, LINK_FILE, SUMMARY_FILE, REPLACED_FILE, ATTEMPTS, CHECKPOINTS, PACKS, PRUNES, RESULTS)
 
 
 def export(
@@ -29,32 +37,37 @@ def export(
 ) -> None:
     """Write one whole, verified file from any checkpoint."""
     run, checkpoint = finding.find_checkpoint(name, open_root(root))
-    target = target_file(file, run, force=force)
+    target = target_file(file, force=force)
     with working(f"Exporting {checkpoint.name}"):
-        write(run, checkpoint, target, trust_pickle=trust_pickle)
+        write(run, checkpoint, target, trust_pickle=trust_pickle, force=force)
     size = target.stat().st_size
     if as_json:
         print_json(
             {"id": run.id, "checkpoint": checkpoint.name, "step": checkpoint.step, "path": str(target), "bytes": size}
         )
     else:
-        say(f"Wrote {checkpoint.name} of {run.name}/{run.id} to {file} ({wording.size(size)}), and checked it.")
+        say(f"Wrote {checkpoint.name} of {run.label} to {file} ({wording.size(size)}), and checked it.")
 
 
-def target_file(given: Path, run: RunFolder, *, force: bool) -> Path:
-    file = given.expanduser().resolve()
+def target_file(given: Path, *, force: bool) -> Path:
+    """Return the absolute path to write, or raise. A link at that path is replaced, and not followed."""
     if given.parts and given.parts[0].endswith(":"):
         raise ExpmgrError("An export is written to this machine. Name a local file, and upload that.")
-    if file.is_dir():
+    typed = given.expanduser().absolute()
+    if typed.is_dir():
         raise ExpmgrError(f"{given} is a folder. Name a file, such as model.ckpt or model.safetensors.")
-    if run.storage.local_path and file.is_relative_to((run.storage.local_path / CHECKPOINTS).resolve()):
-        raise ExpmgrError(f"{given} is among the run's own checkpoints. Name a file elsewhere.")
-    if file.exists() and not force:
+    file = typed.parent.resolve() / typed.name
+    for path in (Path(os.path.abspath(typed)), file):
+        for folder in path.parents:
+            is_record = os.path.isfile(folder / RUN_FILE) and path.relative_to(folder).parts[0] in _KEPT_BY_A_RUN
+            if is_record or (parse_name(folder.name) and os.path.isfile(folder / MANIFEST_FILE)):
+                raise ExpmgrError(f"{given} is among the run's own checkpoints and records. Name a file elsewhere.")
+    if os.path.lexists(file) and not force:
         raise ExpmgrError(f"{given} exists. Name another file, or pass --force to replace it.")
     return file
 
 
-def write(run: RunFolder, checkpoint: Checkpoint, file: Path, *, trust_pickle: bool) -> None:
+def write(run: RunFolder, checkpoint: Checkpoint, file: Path, *, trust_pickle: bool, force: bool) -> None:
     from expmgr.checkpoints.export import export, read_whole
 
     if trust_pickle:  # the objects' classes are found as `python -m` would find them
@@ -62,7 +75,8 @@ def write(run: RunFolder, checkpoint: Checkpoint, file: Path, *, trust_pickle: b
     folder = run.storage.child(f"{CHECKPOINTS}/{checkpoint.name}")
     try:
         with verified_copy(folder, read_manifest(folder)) as copy:
-            export(read_whole(copy / STATE_FILE, trust_pickle=trust_pickle, name=checkpoint.name), file)
+            state = read_whole(copy / STATE_FILE, trust_pickle=trust_pickle, name=checkpoint.name)
+            export(state, file, force=force, trust_pickle=trust_pickle)
     except DamagedCheckpointError as error:
         raise ExpmgrError(
             f"{checkpoint.name} is damaged: {error}. `expmgr verify {run.id}` lists the good ones."

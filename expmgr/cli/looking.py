@@ -82,5 +82,5 @@ def verify(name: RunName, root: Root = None, as_json: AsJson = False) -> None:
             else "None is good. Restore one, or set run.tag to start anew."
         )
     else:
-        say(f"{run.name}/{run.id} has no checkpoints.")
+        say(f"{run.label} has no checkpoints.")
     exit_unless(ok)

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from expmgr.cli.output import complain
+from expmgr.console import printable
 from expmgr.errors import EXIT_FAILED, ExpmgrError
 from expmgr.platforms import detect_platform
 from expmgr.runs import finding
@@ -36,3 +37,13 @@ def readable_runs(root: Storage) -> tuple[list[RunFolder], bool]:
 def exit_unless(ok: bool) -> None:
     if not ok:
         raise typer.Exit(EXIT_FAILED)
+
+
+def confirm(question: str, otherwise: str) -> None:
+    """Raise unless the user answers yes. ``otherwise`` tells what to do where nobody can answer."""
+    try:
+        agreed = typer.confirm(printable(question), err=True)
+    except typer.Abort:
+        raise ExpmgrError(f"Nothing was deleted. Where nobody can answer, {otherwise}.") from None
+    if not agreed:
+        raise ExpmgrError("Nothing was deleted.")

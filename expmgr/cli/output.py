@@ -1,6 +1,5 @@
 """Text for a terminal or a pipe. Users' text is never read as markup, and never reaches the terminal as a control."""
 
-import re
 import sys
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -9,9 +8,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from expmgr.console import printable
 from expmgr.reports.report import to_json
 
-_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _STYLES = {
     **dict.fromkeys(("finished", "good"), "green"),
     **dict.fromkeys(("preempted", "interrupted"), "yellow"),
@@ -43,17 +42,22 @@ def print_table(
     columns: Sequence[str], rows: Iterable[Sequence[str]], *, right: Collection[str] = (), spare: Sequence[str] = ()
 ) -> None:
     """Empty columns are left out, and so are the ``spare`` ones, in order, until the terminal holds the rest."""
-    console, cells = _console(), [dict(zip(columns, map(_one_line, row), strict=True)) for row in rows]
-    widths = {name: max((_plain(row[name]).cell_len for row in cells), default=0) for name in columns}
-    widths = {name: max(width, len(name)) + 2 for name, width in widths.items() if width}
+    console, headers = _console(), [_plain(_one_line(name)) for name in columns]
+    cells = [[_plain(_one_line(cell), _style(cell)) for cell in row] for row in rows]
+    # By position, since a metric may have the name of another column.
+    widths = {
+        number: max(header.cell_len, *(row[number].cell_len for row in cells)) + 2
+        for number, header in enumerate(headers)
+        if any(row[number] for row in cells)
+    }
     for name in spare:
         if sum(widths.values()) - 2 > console.width:
-            widths.pop(name, None)
+            widths.pop(columns.index(name), None)
     table = Table(box=None, pad_edge=False, header_style="bold")
-    for name in widths:
-        table.add_column(name, justify="right" if name in right else "left", overflow="fold")
+    for number in widths:
+        table.add_column(headers[number], justify="right" if columns[number] in right else "left", overflow="fold")
     for row in cells:
-        table.add_row(*(_plain(row[name], _style(row[name])) for name in widths))
+        table.add_row(*(row[number] for number in widths))
     console.print(table)
 
 
@@ -66,7 +70,7 @@ def _one_line(text: str) -> str:
 
 
 def _plain(text: str, style: str = "") -> Text:
-    return Text(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], text), style)
+    return Text(printable(text), style)
 
 
 def _console(*, stderr: bool = False) -> Console:

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from expmgr.cli.checking import problem_with, without_pruned
-from expmgr.cli.options import AsJson, Root, RunName, open_root
+from expmgr.cli.options import AsJson, Root, RunName, confirm, open_root
 from expmgr.cli.output import print_json, print_table, say
 from expmgr.cli.publishing import refresh_mlflow
 from expmgr.console import count
@@ -50,10 +50,15 @@ def prune(
 
     The newest good one always stays. Safe while the run trains.
     """
-    run = finding.find(name, open_root(root))
+    run = finding.find(name, storage := open_root(root))
+    if target := run.storage.link_target(CHECKPOINTS):
+        raise ExpmgrError(f"The checkpoints of {run.label} are in {target}, and expmgr deletes nothing outside a run.")
     upload_seconds = detect_platform().upload_seconds
     chosen = plan(run, last=keep_last, best=keep_best, milestones=not drop_milestones, uploads=upload_seconds)
     if not dry_run:
+        doomed = [*(manifest.name for manifest in chosen.remove), *chosen.debris, *chosen.packs]
+        if doomed and not finding.is_named_exactly(run, name, storage):
+            confirm(f"Delete {', '.join(doomed)} from {run.path}?", "give the run's whole id")
         carry_out(run, chosen)
         if chosen.remove and run.state != "running":
             refresh_mlflow(run)
@@ -87,7 +92,8 @@ def plan(run: RunFolder, *, last: int | None, best: int | None, milestones: bool
     if run.state == "running":
         _refuse_while_starting(run)
     keep = replace(run.keep, last=last or run.keep.last, best=run.keep.best if best is None else best)
-    checked_rules, rules = rules_for(keep, milestones=False), rules_for(keep, milestones=milestones)
+    earlier = run.keep_history if best is None else []
+    checked_rules, rules = rules_for(keep, earlier, milestones=False), rules_for(keep, earlier, milestones=milestones)
     if uploads:
         rules.append(KeepUploaded(time.time() - uploads))
 

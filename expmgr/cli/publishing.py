@@ -30,7 +30,7 @@ def sync(
     runs, ok = readable_runs(storage) if name is None else ([finding.find(name, storage)], True)
     results = []
     for run in runs:
-        label = f"{run.name}/{run.id}"
+        label = run.label
         result: dict[str, Any] = {"name": run.name, "id": run.id, "tracking_uri": None, "mlflow_run_id": None}
         try:
             with working(f"Publishing {label}"):

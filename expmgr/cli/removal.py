@@ -1,5 +1,6 @@
 """``expmgr rm``."""
 
+import os
 import shutil
 from contextlib import suppress
 from typing import Annotated
@@ -7,7 +8,7 @@ from typing import Annotated
 import typer
 
 from expmgr.cli import publishing, tables
-from expmgr.cli.options import AsJson, Root, RunName, open_root
+from expmgr.cli.options import AsJson, Root, RunName, confirm, open_root
 from expmgr.cli.output import print_json, say, working
 from expmgr.errors import ExpmgrError
 from expmgr.reports import wording
@@ -33,56 +34,75 @@ def rm(
     """
     from expmgr.tracking.projection import Projection
 
-    run = finding.find(name, open_root(root))
+    storage = open_root(root)
+    run = finding.find(name, storage)
+    if yes and not finding.is_named_exactly(run, name, storage):
+        raise ExpmgrError(
+            f"Nothing was deleted: with --yes a run must be named exactly, and {name!r} only leads to {run.path}. "
+            "Give that folder or its whole id, or leave out --yes to be asked."
+        )
+    if target := run.storage.link_target():
+        if not yes:
+            confirm(f"{run.path} is a link to {target}. Delete the link, and keep the run?", "pass --yes")
+        run.storage.parent().delete(run.id)
+        if as_json:
+            print_json({"id": run.id, "bytes": 0, "mlflow_run_id": None, "forks": [], "link_to": target})
+        else:
+            say(f"Deleted the link {run.path}. The run in {target} stays.")
+        return
+
     refuse_if_live(run)
-    label, forks, size = (
-        f"{run.name}/{run.id}",
-        forks_of(run, open_root(root)),
-        sum(run.storage.files("").values()),
-    )
+    others, size = neighbours_of(run, storage), sum(run.storage.files("").values())
+    forks = [other for other in others if other.origin and other.origin.run_uid == run.record.uid]
     if not (as_json and yes):
         tables.print_removal(run, size, forks, stderr=as_json)
-    try:
-        agreed = yes or typer.confirm(f"Delete {label} for good?", err=True)
-    except typer.Abort:
-        raise ExpmgrError("Nothing was deleted. Where nobody can answer, pass --yes.") from None
-    if not agreed:
-        raise ExpmgrError("Nothing was deleted.")
-    refuse_if_live(run := run.reopened())
+    if not yes:
+        confirm(f"Delete {run.label} for good?", "pass --yes")
+    refuse_if_live(run := as_it_is_now(run))
     try:
         uri = None if keep_mlflow else tracking_uri or publishing.published_uri(run)
         with working("Removing it from MLflow"):
-            run_id = uri and Projection(run.path, uri).remove()
+            copies = [other for other in others if other.stored.uid == run.stored.uid]
+            run_id = uri and Projection(run.path, uri).remove(copies)
     except ExpmgrError as error:
         fix = "Run this again once that is put right, or pass --keep-mlflow."
-        raise ExpmgrError(f"{label} was not deleted: {str(error).rstrip('.')}. {fix}") from None
-    refuse_if_live(run.reopened())
-    remove(run)
+        raise ExpmgrError(f"{run.label} was not deleted: {str(error).rstrip('.')}. {fix}") from None
+    refuse_if_live(as_it_is_now(run))
+    remove(run, storage)
     if as_json:
         print_json({"id": run.id, "bytes": size, "mlflow_run_id": run_id, "forks": [fork.path for fork in forks]})
     else:
-        say(f"Deleted {label}" + f", and its MLflow run {run_id}" * bool(run_id) + ".")
+        say(f"Deleted {run.label}, and its MLflow run {run_id}." if run_id else f"Deleted {run.label}.")
+
+
+def as_it_is_now(shown: RunFolder) -> RunFolder:
+    """Read the run again, and raise if the folder is no longer what the user was shown."""
+    now = find_folder(shown.storage, shown)
+    if now is None or now.stored != shown.stored or len(now.attempts) != len(shown.attempts):
+        raise ExpmgrError(f"Nothing was deleted, since {shown.path} has changed meanwhile. Run this again.")
+    return now
 
 
 def refuse_if_live(run: RunFolder) -> None:
     if run.state == "running":
-        label, place = f"{run.name}/{run.id}", wording.place(run.attempts[-1])
-        raise ExpmgrError(f"{label} is training on {place}. Stop it first, with `expmgr stop --wait {run.id}`.")
+        place = wording.place(run.attempts[-1])
+        raise ExpmgrError(f"{run.label} is training on {place}. Stop it first, with `expmgr stop --wait {run.id}`.")
 
 
-def forks_of(run: RunFolder, root: Storage) -> list[RunFolder]:
-    """Under this root, and under the run's own."""
-    forks = []
+def neighbours_of(run: RunFolder, root: Storage) -> list[RunFolder]:
+    """Return the other runs under this root and under the run's own. A link to the run itself is none."""
+    others = []
     for top in {each.url: each for each in (root, run.storage.parent().parent())}.values():
         with suppress(OSError):
             for folder in run_folders(top):
                 with suppress(ExpmgrError, OSError):  # another run's trouble is not this one's
                     other = find_folder(top.child(folder))
-                    forks += [other] if other and other.origin and other.origin.run_uid == run.record.uid else []
-    return forks
+                    if other and os.path.realpath(other.path) != os.path.realpath(run.path):
+                        others.append(other)
+    return others
 
 
-def remove(run: RunFolder) -> None:
+def remove(run: RunFolder, root: Storage) -> None:
     """``run.json`` goes last, so that a removal that was cut short can be found and made again."""
     storage = run.storage
     if folder := storage.local_path:  # a link in it is removed, and never followed
@@ -90,7 +110,8 @@ def remove(run: RunFolder) -> None:
             shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()
         with suppress(OSError):
             folder.rmdir()
-            folder.parent.rmdir()
+            if folder.parent.parent == root.local_path:  # elsewhere the folder around it is the user's
+                folder.parent.rmdir()
         return
     storage.clear_partial("")
     for key in sorted(storage.files(""), key=lambda key: key == RUN_FILE):

@@ -20,29 +20,25 @@ _MOST_LINES = 80
 def print_runs(entries: Sequence[Entry], settings: Sequence[Mapping[str, Any]], metrics: Sequence[str]) -> None:
     """Without ``metrics``, those that the runs monitor. ``settings`` are each run's values of the keys that differ."""
     monitored = list(dict.fromkeys(filter(None, (entry.run.keep.monitor for entry in entries))))
+    names = metrics or monitored
+    scores = [column for name in names for column in (name, f"best {name}")]
+    spare = ("STEPS LOST", "ATTEMPTS", "GOODPUT", "UPDATED")
+    columns = ["NAME", "ID", "STATE", "STEP", *scores, "ATTEMPTS", "STEPS LOST", "GOODPUT", "UPDATED", "SETTINGS"]
     rows = []
     for entry, own in zip(entries, settings, strict=True):
         run = entry.run
-        row = {"NAME": run.name, "ID": run.id, "STATE": _outcome(run.attempts[-1]) if run.attempts else run.state}
-        row["STEP"] = f"{run.step:,}"
-        for name in metrics or monitored:
-            row[name] = _score(entry.metrics.get(name))
-            row[f"best {name}"] = _score(entry.best if name == run.keep.monitor else None)
-        row |= {
-            "ATTEMPTS": str(len(run.attempts)),
-            "STEPS LOST": f"{run.steps_lost:,}",
-            "GOODPUT": f"{run.goodput:.0%}",
-        }
+        row = [run.name, run.id, _outcome(run.attempts[-1]) if run.attempts else run.state, f"{run.step:,}"]
+        for name in names:
+            row += [_score(entry.metrics.get(name)), _score(entry.best if name == run.keep.monitor else None)]
+        row += [str(len(run.attempts)), f"{run.steps_lost:,}", f"{run.goodput:.0%}", _ago(time.time() - run.updated)]
         shown = {key: _shortened(wording.setting(value)) for key, value in [*own.items()][:_MOST_SETTINGS]}
-        more = f" and {len(own) - len(shown)} more" * (len(own) > len(shown))
-        rows.append(row | {"UPDATED": _ago(time.time() - run.updated), "SETTINGS": wording.settings(shown) + more})
-    columns = list(rows[0])
-    spare = ("STEPS LOST", "ATTEMPTS", "GOODPUT", "UPDATED")
-    print_table(columns, [list(row.values()) for row in rows], right=columns[3:-1], spare=spare)
+        more = f" and {len(own) - len(shown)} more" if len(own) > len(shown) else ""
+        rows.append([*row, wording.settings(shown) + more])
+    print_table(columns, rows, right=columns[3:-1], spare=spare)
 
 
 def print_comparison(first: RunFolder, second: RunFolder) -> None:
-    labels = [f"{run.name}/{run.id}" for run in (first, second)]
+    labels = [run.label for run in (first, second)]
     labels = [first.path, f"{second.path} "] if labels[0] == labels[1] else labels
     sections = comparison.compare(first, second)
     for section, differing in sections.items():
@@ -67,11 +63,11 @@ def print_removal(run: RunFolder, size: int, forks: Sequence[RunFolder], *, stde
     tell(f"{run.path}: {count(len(run.checkpoints), 'checkpoint')}, {wording.size(size)}. {wording.headline(run)}")
     for fork in forks:
         fate = "has checkpoints of its own, and stays" if fork.checkpoints else "has no checkpoint, and needs this run"
-        tell(f"Its fork {fork.name}/{fork.id} {fate}.")
+        tell(f"Its fork {fork.label} {fate}.")
 
 
 def print_run(run: RunFolder) -> None:
-    say(f"{run.name}/{run.id}", "bold")
+    say(run.label, "bold")
     say(wording.headline(run))
     if run.origin:
         say(wording.fork(run.origin))

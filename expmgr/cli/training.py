@@ -25,11 +25,11 @@ def stop(
     """
     run = finding.find(name, open_root(root))
     if run.state != "running":
-        raise ExpmgrError(f"{run.name}/{run.id} is not running, so there is nothing to stop. Its state is {run.state}.")
+        raise ExpmgrError(f"{run.label} is not running, so there is nothing to stop. Its state is {run.state}.")
     index, attempt = len(run.attempts) - 1, run.attempts[-1]
     run.storage.write(f"{attempt_folder(attempt.number)}/{STOP_FILE}", encode({"time": time.time()}))
     if not as_json:
-        say(f"Asked attempt {attempt.number} of {run.name}/{run.id}, on {wording.place(attempt)}, to save and leave.")
+        say(f"Asked attempt {attempt.number} of {run.label}, on {wording.place(attempt)}, to save and leave.")
     while wait and attempt.outcome == "running":
         time.sleep(ownership.heartbeat_seconds(run.storage) / 4)
         run = run.reopened()

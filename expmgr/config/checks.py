@@ -174,9 +174,6 @@ def _check_combinations(settings: Settings) -> Iterator[ConfigError | None]:
         yield ConfigError("resume.skip_batches", "only a fork skips batches. Set resume.checkpoint, as in RUN@1000.")
     if resume.skip_batches > 0 and not resume.exact:
         yield ConfigError("resume.skip_batches", "needs the loaders to keep their place. Remove resume.exact=false.")
-    if checkpoint.keep_objects and not resume.trust_pickle:
-        problem = "stores objects that only an unsafe load can read. Set resume.trust_pickle=true as well."
-        yield ConfigError("checkpoint.keep_objects", problem)
     if settings.run.test == "best" and not (checkpoint.enabled and checkpoint.keep.monitor and checkpoint.keep.best):
         problem = "'best' needs a best checkpoint to be kept. Set checkpoint.keep.monitor, or use run.test=last."
         yield ConfigError("run.test", problem)

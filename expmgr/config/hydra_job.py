@@ -13,7 +13,7 @@ from hydra.types import RunMode
 from expmgr.config.secrets import Secrets
 
 # These reach jobs that a launcher runs in other processes.
-SWEEP_DIGEST, SWEPT_KEYS = "EXPMGR_SWEEP", "EXPMGR_SWEPT_KEYS"
+SWEEP_DIGEST, SWEPT_KEYS = "EXPMGR_SWEEP", "EXPMGR_SWEPT"
 
 
 def experiment_choice() -> str | None:

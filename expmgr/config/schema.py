@@ -70,6 +70,7 @@ class RunConfig:
     ignore: list[str] = field(default_factory=list)
     secrets: list[str] = field(default_factory=list)
     test: str | None = None
+    save_diff: bool = False
 
 
 @dataclass
@@ -111,10 +112,10 @@ class KeepConfig:
 class CheckpointConfig:
     enabled: bool = True
     on_crash: bool = True
-    on_nan: str = "warn"
+    on_nan: str = "stop"
     background: bool = True
     incremental: bool = False
-    keep_objects: bool = False
+    keep_objects: bool = True
     every_steps: int | None = None
     every_seconds: Any = "auto"
     keep: KeepConfig = field(default_factory=KeepConfig)

@@ -1,10 +1,12 @@
 """Finds a config's secrets, and replaces them with ``***`` before anything is written."""
 
 import json
+import os
 import re
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
@@ -19,6 +21,9 @@ __all__ = ["MASK", "Secrets", "UnhashedSecrets", "mask_uri"]
 _OPTION = re.compile(r"([+~-]*)([\w.-]+)(=.*)?", re.DOTALL)
 # Replacing a shorter value wherever it occurs would garble text, and so give the value away.
 _SHORTEST_SCRUBBED = 4
+_VARIABLE = re.compile(r"\$\{\s*oc\.env\s*:\s*(\w+)")
+# No setting holds such a text by chance, as it might a password like "postgres".
+_RANDOM = re.compile(r"(?=.*[A-Za-z])(?=.*\d)[\w.+/=~-]{16,}")
 
 
 @dataclass(frozen=True)
@@ -40,10 +45,15 @@ class Secrets:
         A value that merely equals a secret is kept, since a run's identity must not depend on a secret.
         """
         leaves, templates = flatten(resolved), flatten(unresolved)
-        tainted = {key for key in leaves if any(self._taints(source, leaves) for source in sources(templates, key))}
+        drawn = {key for key, value in leaves.items() if self._is_from_a_secret_variable(templates.get(key), value)}
+        tainted = {
+            key
+            for key in leaves
+            if any(source in drawn or self._taints(source, leaves) for source in sources(templates, key))
+        }
 
         def mask(key: str, value: Any) -> Any:
-            if self._hides(key, value):
+            if self._hides(key, value) or key in drawn:
                 return MASK
             return templates.get(key, MASK) if key in tainted else self._mask_inside(key, value)
 
@@ -68,10 +78,12 @@ class Secrets:
         return masked
 
     def scrub(self, text: str) -> str:
-        """Mask the secrets in free text, such as a log line or an exception's message."""
-        for spelling in self._spellings:
-            text = text.replace(spelling, MASK)
-        return mask_uri(text)
+        """Mask all known secrets in a log line or a message: the config's, the environment's and the command's."""
+        return _masked(text, self.values + self._of_the_process())
+
+    def mask_value(self, text: str) -> str:
+        """Mask the secrets in a text that a program will use again, where a chance match would change a result."""
+        return _masked(text, self._unmistakable)
 
     def hides_attribute(self, name: str, *, is_text: bool) -> bool:
         """Whether an object's attribute or a dict's key of this name is taken to hold a secret."""
@@ -79,12 +91,12 @@ class Secrets:
         return by_config or self._hides(name.lstrip("_"), "text" if is_text else 1)
 
     @cached_property
-    def _spellings(self) -> list[str]:
-        """Each secret, plain and escaped up to twice, longest first. A message that quotes one may itself be quoted."""
-        found = {value for value in self.values if len(value) >= _SHORTEST_SCRUBBED}
-        for _ in range(2):
-            found |= {spelling for value in found for spelling in _escaped(value)}
-        return sorted((text for text in found if len(text) >= _SHORTEST_SCRUBBED), key=len, reverse=True)
+    def _unmistakable(self) -> tuple[str, ...]:
+        return self.values + tuple(filter(_RANDOM.fullmatch, self._of_the_process()))
+
+    def _of_the_process(self) -> tuple[str, ...]:
+        """Look each time, since a script may load its variables after it has made the manager."""
+        return _in_process(self.named, tuple(os.environ.items()), tuple(sys.argv[1:]))
 
     def _hides(self, key: str, value: Any) -> bool:
         if value is None or isinstance(value, bool) or (isinstance(value, str | dict) and not value):
@@ -99,6 +111,10 @@ class Secrets:
     def _taints(self, source: str, leaves: Mapping[str, Any]) -> bool:
         """Whether interpolating ``source`` brings in a secret. A key that is no leaf may lie inside a list."""
         return self._hides(source, leaves.get(source, "text"))
+
+    def _is_from_a_secret_variable(self, template: Any, value: Any) -> bool:
+        names = _VARIABLE.findall(template) if isinstance(template, str) and isinstance(value, str) else []
+        return any(forms.is_secret_name(name) for name in names)
 
     def _mask_inside(self, key: str, value: Any) -> Any:
         if isinstance(value, str):
@@ -132,10 +148,36 @@ class UnhashedSecrets(Secrets):
     def _taints(self, source: str, leaves: Mapping[str, Any]) -> bool:
         return self._hides(source, leaves.get(source))
 
+    def _is_from_a_secret_variable(self, template: Any, value: Any) -> bool:
+        return False
+
     def _mask_inside(self, key: str, value: Any) -> Any:
         if isinstance(value, list):
             return [self._mask_inside(key, item) for item in value]
         return forms.FIRST_URI_PASSWORD.sub(rf"\1\3{MASK}", value) if isinstance(value, str) else value
+
+
+@lru_cache(maxsize=4)
+def _in_process(named: tuple[str, ...], variables: tuple[Any, ...], arguments: tuple[str, ...]) -> tuple[str, ...]:
+    options = (option for argument in arguments if (option := _OPTION.fullmatch(argument)) and option[3])
+    command = {option[2]: option[3][1:].strip("'\"") for option in options if "${" not in option[3]}
+    found = Secrets.find(command | {"arguments": list(arguments)}, named).values
+    return found + tuple(secret for variable in variables for secret in forms.secrets_in_variable(*variable))
+
+
+def _masked(text: str, secrets: tuple[str, ...]) -> str:
+    for spelling in _spellings(secrets):
+        text = text.replace(spelling, MASK)
+    return mask_uri(text)
+
+
+@lru_cache(maxsize=16)
+def _spellings(secrets: tuple[str, ...]) -> list[str]:
+    """Return each secret, plain and escaped up to twice, longest first. A message that quotes one may be quoted too."""
+    found = {value for value in secrets if len(value) >= _SHORTEST_SCRUBBED}
+    for _ in range(2):
+        found |= {spelling for value in found for spelling in _escaped(value)}
+    return sorted((text for text in found if len(text) >= _SHORTEST_SCRUBBED), key=len, reverse=True)
 
 
 def _parts(key: str, value: dict[Any, Any] | list[Any] | tuple[Any, ...]) -> Iterator[tuple[str, Any]]:

@@ -136,7 +136,7 @@ class Drill:
         if self._first and (run.name, run.id) != (self._first.name, self._first.id):
             changes = "".join(f"\n  {c}" for c in differences(self._first.record.identity, run.record.identity))
             raise ExpmgrError(
-                f"The same command named run {self._first.name}/{self._first.id} and then {run.name}/{run.id}, so a "
+                f"The same command named run {self._first.name}/{self._first.id} and then {run.label}, so a "
                 f"relaunch would start over. Keep what changes between launches out of its name and identity.{changes}"
             )
 
@@ -168,7 +168,7 @@ class Drill:
         audits = [attempt.audit for attempt in run.attempts if attempt.audit]
         return Findings(
             verdict=verdict,
-            run=f"{run.name}/{run.id}",
+            run=run.label,
             steps=run.step - trace.steps[0],
             epochs=trace.epochs,
             difference=difference,

@@ -45,6 +45,9 @@ class TrainerAdapter(Protocol):
     def metrics(self, *, scored: bool = True) -> dict[str, float]:
         """The latest logged values. Unless ``scored``, without those that were measured on earlier weights."""
 
+    def is_finite(self) -> bool:
+        """Tell whether this rank's weights and buffers are free of new NaNs and infinities."""
+
     def capture(self) -> CapturedState: ...
 
     def keys_at_rest(self) -> list[str]:

@@ -130,6 +130,13 @@ class Checkpointer:
         if failure := group.broadcast(self._role.failure()):
             raise failure
 
+    def check_finite(self, step: int, is_finite_here: bool) -> bool:
+        """Tell whether the weights are finite on all ranks. If not, raise on all, unless that is only to warn."""
+        is_finite = not self._group.all_reduce_max([not is_finite_here])[0]
+        if not is_finite and (error := self._group.broadcast(self._role.diverged(step))):
+            raise error
+        return is_finite
+
     def raise_if_failed(self) -> None:
         if error := self._group.broadcast(self._role.failure()):
             raise error
@@ -151,9 +158,7 @@ class Checkpointer:
     def _save(self, request: SaveRequest, captured: CapturedState | None, *, background: bool) -> None:
         late = [] if captured else self._adapter.keys_at_rest()
         captured = captured or self._adapter.capture()
-        draft = replace(self.draft(request), finite=not self._group.all_reduce_max([not captured.finite])[0])
-        if not draft.finite and (error := self._group.broadcast(self._role.diverged(draft))):
-            raise error
+        draft = replace(self.draft(request), finite=self.check_finite(request.position.step, captured.finite))
         checkpoint = self._assemble(request.position, captured, self._group)
         with self._timer.activity.doing(Phase.WRITING):
             self._write(draft, checkpoint, late if background else None)

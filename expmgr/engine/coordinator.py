@@ -179,6 +179,8 @@ class StepCoordinator:
         if self._group.all_reduce_max([bool(self._role.undelivered)])[0]:
             self._deliver_reasons()
         self._checkpointer.raise_if_failed()  # a check may have failed in the last step
+        if not self._settings.checkpoint.enabled:  # otherwise the save looks
+            self._checkpointer.check_finite(self._adapter.step, self._adapter.is_finite())
         self._checkpointer.save_for_certain(self._request(Position(self._adapter.step, Stage.FINAL), "final"))
         self._role.training_ended()
         self._timer.activity.beat(Phase.OVER)

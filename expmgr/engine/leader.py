@@ -14,7 +14,7 @@ from expmgr.config.schema import Settings
 from expmgr.console import count
 from expmgr.engine import save_policy
 from expmgr.engine.role import Role
-from expmgr.errors import ExpmgrError, MismatchError, TakenOverError
+from expmgr.errors import Diverged, ExpmgrError, MismatchError, TakenOverError
 from expmgr.lifecycle.acquire import StartPlan
 from expmgr.platforms.notices import Notice
 from expmgr.runs import cadence
@@ -76,17 +76,17 @@ class Leader(Role):
             self._told.add(reason)
             self._attempt.inexact(f"on rank {rank}, {reason}")
 
-    def diverged(self, draft: Manifest) -> ExpmgrError | None:
-        found = f"The weights are not finite at step {draft.step}."
+    def diverged(self, step: int) -> ExpmgrError | None:
+        found = f"The weights are not finite at step {step}."
         back = "No finite checkpoint is kept."
         if finite := [manifest for manifest in self._attempt.kept if manifest.finite]:
             path = f"{self._attempt.storage.url}/{CHECKPOINTS}/{finite[-1].name}/{STATE_FILE}"
             back = (
                 f"The newest finite checkpoint, of step {finite[-1].step}, is kept. To go back to it in a new run, "
-                f"mend the cause and launch with {shlex.quote(f'resume.checkpoint={path}')}"
+                f"fix the cause and launch with {shlex.quote(f'resume.checkpoint={path}')}"
             )
         if self._settings.checkpoint.on_nan == "stop":
-            return ExpmgrError(f"{found} checkpoint.on_nan is stop, so they are not saved. {back}")
+            return Diverged(f"{found} checkpoint.on_nan is stop, so they are not saved. {back}")
         if self._writer.newest is None or self._writer.newest.finite:
             self.warn(f"{found} {back}")
         return None

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from expmgr.engine.health import Training
-from expmgr.errors import ConfigError, ExpmgrError, MismatchError, TakenOverError
+from expmgr.errors import ConfigError, Diverged, ExpmgrError, MismatchError, TakenOverError
 from expmgr.lifecycle.group import Group
 from expmgr.lifecycle.scope import AttemptScope
 from expmgr.runs.records import OWNER_FILE, attempt_folder
@@ -33,7 +33,7 @@ class Failure:
         if not isinstance(error, ExpmgrError):
             is_crash = isinstance(error, Exception)
             return cls(f"{type(error).__name__}: {error}", rank, step, is_crash, is_crash)
-        may_pass = step is not None and not isinstance(error, ConfigError | MismatchError | TakenOverError)
+        may_pass = step is not None and not isinstance(error, ConfigError | Diverged | MismatchError | TakenOverError)
         return cls(str(error), rank, step, may_pass, is_crash=False)
 
 

@@ -55,7 +55,7 @@ class Role:
         if self._settings.resume.on_mismatch == "refuse":
             raise MismatchError(reason)
 
-    def diverged(self, draft: Manifest) -> ExpmgrError | None:
+    def diverged(self, step: int) -> ExpmgrError | None:
         """For a state that is not finite. The error, if it must not be saved."""
 
     def training_begins(self, step: int) -> None: ...

@@ -14,7 +14,7 @@ from typing import NoReturn, Protocol, TypeVar
 from expmgr.engine.activity import Activity, Phase
 from expmgr.engine.health import Health, HealthCheck, Trouble
 from expmgr.engine.rescue import Failure, describe, keep_traceback, rescue
-from expmgr.errors import EXIT_FAILED, ExpmgrError
+from expmgr.errors import EXIT_FAILED, Diverged, ExpmgrError
 from expmgr.lifecycle.agreement import agree_on_notice
 from expmgr.lifecycle.experiment import Experiment
 from expmgr.lifecycle.group import Group
@@ -82,6 +82,7 @@ class Watchdog:
             self._failure = failure
             self._wake.set()
             self._thread.join()
+            self.parted_in_order |= self.rescued_together and isinstance(error, Diverged)
         if self.scope.leaving and not isinstance(error, ExpmgrError):  # Python shows nothing of a SystemExit
             print(describe(self.scope, error), end="", file=sys.stderr)
 

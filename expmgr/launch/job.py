@@ -16,7 +16,7 @@ from expmgr.config.checks import parse_settings, unknown_key
 from expmgr.config.schema import Settings, default_config
 from expmgr.config.secrets import Secrets
 from expmgr.config.tree import flatten, is_under, sources
-from expmgr.errors import EXIT_FAILED, ConfigError, ExpmgrError
+from expmgr.errors import EXIT_FAILED, ConfigError, Diverged, ExpmgrError
 from expmgr.launch import startup_signals, sweeps
 from expmgr.launch.logs import report, scrubbed_logs
 from expmgr.platforms.monitor import has_peers
@@ -27,7 +27,13 @@ from expmgr.runs.resolution import final_metrics
 def run_job(config: DictConfig) -> float | None:
     """Train, or find the run finished. Returns the monitored metric's last value, for a sweeper."""
     with _reported():
-        return _run(config)
+        try:
+            return _run(config)
+        except Diverged as error:
+            if (worst := sweeps.worst_score()) is None:
+                raise
+            _report_once(error)
+            return worst
 
 
 def _run(config: DictConfig) -> float | None:
@@ -110,13 +116,12 @@ def _in_users_code() -> Iterator[None]:
 
 @contextmanager
 def _reported() -> Iterator[None]:
-    """Report a job's error. A sweep goes on to its next job, except with several ranks, which would be out of step."""
+    """Report a job's error. A sweep goes on to its next job, unless the error may have left ranks out of step."""
     try:
         yield
     except ExpmgrError as error:
-        if os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0" or str(error).startswith("Rank"):
-            report(str(error))
-        if hydra_job.sweep_label() and not has_peers():
+        _report_once(error)
+        if hydra_job.sweep_label() and (isinstance(error, Diverged) or not has_peers()):
             raise ExpmgrError("a job of the sweep has failed; see above.") from error
         raise SystemExit(EXIT_FAILED) from error
     except Exception as error:
@@ -124,3 +129,8 @@ def _reported() -> Iterator[None]:
             raise
         traceback.print_exc()
         raise SystemExit(EXIT_FAILED) from error
+
+
+def _report_once(error: ExpmgrError) -> None:
+    if os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0" or str(error).startswith("Rank"):
+        report(str(error))

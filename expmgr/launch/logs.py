@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from expmgr.config.secrets import Secrets, mask_uri
+from expmgr.console import printable
 
 
 def report(problem: str) -> None:
-    print(f"expmgr: error: {mask_uri(problem)}", file=sys.stderr)
+    print(f"expmgr: error: {printable(mask_uri(problem))}", file=sys.stderr)
 
 
 @contextmanager
@@ -26,8 +27,7 @@ def scrubbed_logs(secrets: Secrets) -> Iterator[None]:
         record.msg, record.args = secrets.scrub(message), None
         return record
 
-    if secrets.values:
-        logging.setLogRecordFactory(make_scrubbed)
+    logging.setLogRecordFactory(make_scrubbed)
     try:
         yield
     finally:

@@ -1,6 +1,7 @@
 """Hydra multirun: each job is its own run, and all carry their sweep's label."""
 
 import json
+import math
 import os
 import sys
 from contextlib import ExitStack, suppress
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
+import yaml
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
@@ -21,9 +23,9 @@ from expmgr.config import hydra_job
 from expmgr.config.schema import SETTINGS_SECTIONS
 from expmgr.config.secrets import Secrets
 from expmgr.config.tree import is_under
-from expmgr.errors import ConfigError
+from expmgr.errors import EXIT_FAILED, ConfigError
 from expmgr.launch import startup_signals
-from expmgr.launch.logs import scrubbed_logs
+from expmgr.launch.logs import report, scrubbed_logs
 from expmgr.storage import open_storage
 
 
@@ -66,6 +68,20 @@ class SweepCallback(Callback):
 
     def on_multirun_end(self, config: DictConfig, **_: Any) -> None:
         self._stack.close()
+        results = Path(config.hydra.sweep.dir, "optimization_results.yaml")
+        if results.is_file() and yaml.safe_load(results.read_bytes()).get("best_value") in (math.inf, -math.inf):
+            report("no trial of the search has a finite score. Narrow its ranges.")
+            raise SystemExit(EXIT_FAILED)  # Hydra turns any other exception of a callback into a warning
+
+
+def worst_score() -> float | None:
+    """Return the score that tells a search to avoid a diverged job's values, or None outside a search.
+
+    Optuna's sweeper ends the whole search at a job that raises or returns NaN.
+    """
+    hydra = HydraConfig.get()
+    direction = hydra.sweeper.get("direction") if hydra.mode is RunMode.MULTIRUN else None
+    return {"minimize": math.inf, "maximize": -math.inf}.get(str(getattr(direction, "name", direction)))
 
 
 def refuse_shared_id(run_path: str, secrets: Secrets) -> None:

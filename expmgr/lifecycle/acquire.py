@@ -14,7 +14,7 @@ from expmgr.platforms.monitor import PreemptionMonitor
 from expmgr.platforms.notices import Notice
 from expmgr.runs import history, resolution
 from expmgr.runs.attempt import ActiveAttempt
-from expmgr.runs.code_diff import keep_uncommitted_changes
+from expmgr.runs.code_diff import record_uncommitted_changes
 from expmgr.runs.folder import RunFolder, find_folder
 from expmgr.runs.forks import open_origin
 from expmgr.runs.history import Attempt
@@ -72,7 +72,7 @@ def acquire(
             on_claim(attempt)
             attempt.open(lambda: monitor.inbox.post(Notice("expmgr stop", deliberate=True)))
             if owner.git_commit:
-                keep_uncommitted_changes(spec.storage, number, spec.secrets, owner.code)
+                record_uncommitted_changes(spec.storage, number, owner.code, save_diff=spec.settings.run.save_diff)
     run = find_folder(spec.storage, run)
     assert run
     if attempt is None:

@@ -7,14 +7,14 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from expmgr.errors import DamagedCheckpointError, ExpmgrError
+from expmgr.errors import DamagedCheckpointError, Diverged, ExpmgrError
 from expmgr.runs import ownership, resolution
 from expmgr.runs.attempt import ActiveAttempt
 from expmgr.runs.catalog import CHECKPOINTS, GONE
 from expmgr.runs.digests import check_sizes, verified_copy
 from expmgr.runs.folder import RunFolder, find_folder
 from expmgr.runs.manifest import STATE_FILE, Manifest
-from expmgr.runs.records import FORMAT_WITH_PACKS, RUN_FILE, Origin, Owner, RunRecord, attempt_folder, encode
+from expmgr.runs.records import RUN_FILE, Origin, Owner, RunRecord, attempt_folder, encode
 from expmgr.runs.run_record import read_run_record, uid_of_checkpoints
 from expmgr.runs.spec import RunSpec
 
@@ -72,6 +72,11 @@ def is_complete(spec: RunSpec, run: RunFolder, *, thorough: bool) -> bool:
     if not catalog.accepted:  # never saved, or cleared away to free the disk
         return all(problem == GONE for problem in catalog.damaged.values())
     final = catalog.accepted[-1]
+    if not final.finite and spec.settings.checkpoint.on_nan == "stop":
+        raise Diverged(
+            f"Run {spec.label} ended at step {final.step} with weights that are not finite. Fix the cause and set "
+            "run.tag for a new run, or set checkpoint.on_nan=warn to load them all the same."
+        )
     checkpoint = spec.storage.child(f"{CHECKPOINTS}/{final.name}")
     try:
         if checkpoint.local_path or thorough:
@@ -109,7 +114,8 @@ def choose_resume_point(
         )
     for name, problem in sorted(damaged.items()):
         log.warning("Skipping checkpoint %s: %s.", name, problem)
-    attempt.accept(catalog, damaged, has_packs=run.record.format >= FORMAT_WITH_PACKS)
+    whole = {manifest.name for manifest in catalog.accepted if manifest.milestone and not manifest.finite}
+    attempt.accept(run, damaged.keys() - whole)  # a milestone is kept for good, also where it is no place to go on from
     return point, damaged
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import xxhash
 
 from expmgr.runs import history
-from expmgr.runs.code_diff import read_diff
+from expmgr.runs.code_diff import read_changes, read_diff
 from expmgr.runs.folder import RunFolder
 from expmgr.runs.identity import differences
 from expmgr.runs.records import Owner
@@ -66,13 +66,17 @@ def compare(first: RunFolder, second: RunFolder) -> dict[str, dict[str, list[Any
 
 
 def uncommitted_changes(run: RunFolder) -> str:
-    number = next((files.number for files in reversed(run.files) if files.owner.pid), None)
-    return read_diff(run.storage, number) if number else ""
+    return read_diff(run.storage, _last_launch(run))
+
+
+def _last_launch(run: RunFolder) -> int:
+    return next((files.number for files in reversed(run.files) if files.owner.pid), 0)
 
 
 def _facts(run: RunFolder) -> dict[str, Mapping[str, Any]]:
     owner, changes = run.owner or Owner(0, "", 0), uncommitted_changes(run)
     code = {"git commit": owner.git_commit, "uncommitted changes": changes and xxhash.xxh32_hexdigest(changes.encode())}
+    code |= {f"uncommitted {name}": str(each) for name, each in read_changes(run.storage, _last_launch(run)).items()}
     return {
         "config": run.settings_in_effect,
         "settings": {

@@ -35,7 +35,7 @@ def tree(run: RunFolder, family: Family) -> list[Node]:
         taken = {"weights": "the weights", "state": "the state"}.get(origin.load, "everything")
         note += f", with {taken}" + (f" of step {origin.step:,}" if origin.step is not None else "")
     depth = len(nodes)
-    nodes.append(Node(depth, f"{run.name}/{run.id}", note, is_this_run=True))
+    nodes.append(Node(depth, run.label, note, is_this_run=True))
     for fork in sorted(family.forks, key=lambda fork: fork.forked_at or 0)[:_MOST_DRAWN]:
         nodes.append(
             Node(depth + 1, fork.label, "fork" + f" at step {fork.forked_at or 0:,}" * (fork.forked_at is not None))

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from expmgr.errors import ExpmgrError
-from expmgr.runs.code_diff import DIFF_FILE
+from expmgr.runs.code_diff import CHANGES_FILE, DIFF_FILE
 from expmgr.runs.records import CONFIG_FILE, encode, read_object
 from expmgr.storage import Storage
 
@@ -13,10 +13,10 @@ ARTIFACTS = "artifacts"
 
 HISTORY_PAGE, LINEAGE_FILE = "history.html", "lineage.json"
 # What expmgr publishes beside them, unless the user has logged a file of the same name.
-OWN_FILES = (HISTORY_PAGE, LINEAGE_FILE, CONFIG_FILE, DIFF_FILE)
+OWN_FILES = (HISTORY_PAGE, LINEAGE_FILE, CONFIG_FILE, CHANGES_FILE, DIFF_FILE)
 
 # A listing shows any other change by the size. This file has the time at which each was replaced by one as large.
-_REPLACED_FILE = "artifacts.json"
+REPLACED_FILE = "artifacts.json"
 _CHUNK_BYTES = 8 << 20
 
 Stamp = tuple[int, object]
@@ -32,7 +32,7 @@ def save_artifact(run: Storage, name: str, source: Path) -> None:
         while chunk := file.read(_CHUNK_BYTES):
             sink.write(chunk)
     if is_as_large:
-        run.write(_REPLACED_FILE, encode(_replaced(run) | {path: time.time()}))
+        run.write(REPLACED_FILE, encode(_replaced(run) | {path: time.time()}))
 
 
 def list_artifacts(run: Storage) -> dict[str, Stamp]:
@@ -42,4 +42,4 @@ def list_artifacts(run: Storage) -> dict[str, Stamp]:
 
 
 def _replaced(run: Storage) -> dict[str, object]:
-    return read_object(run, _REPLACED_FILE) or {}
+    return read_object(run, REPLACED_FILE) or {}

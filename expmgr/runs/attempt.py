@@ -9,10 +9,12 @@ from contextlib import suppress
 
 import yaml
 
+from expmgr.config.schema import KeepConfig
 from expmgr.config.secrets import Secrets
 from expmgr.errors import RunDeletedError, TakenOverError
 from expmgr.runs import ownership
-from expmgr.runs.catalog import CHECKPOINTS, Catalog, remove_checkpoint
+from expmgr.runs.catalog import CHECKPOINTS, remove_checkpoint
+from expmgr.runs.folder import RunFolder
 from expmgr.runs.journal import Journal
 from expmgr.runs.manifest import MANIFEST_FILE, Manifest
 from expmgr.runs.packs import PACKS, remove_packs, unused_packs
@@ -56,6 +58,7 @@ class ActiveAttempt:
         self._spec, self._upload_seconds = spec, upload_seconds
         self._folder = attempt_folder(number)
         self._damaged: list[str] = []
+        self._earlier_keep: list[KeepConfig] = []
         self._log = _LogFile(self.storage.open_log(f"{self._folder}/log", ".txt"), spec.secrets)
         self._closing = threading.Event()
         self._heartbeat: threading.Thread | None = None
@@ -76,9 +79,9 @@ class ActiveAttempt:
         config = yaml.safe_dump(self._spec.config, sort_keys=False, allow_unicode=True)
         self.storage.write(f"{self._folder}/{CONFIG_FILE}", config.encode())
 
-    def accept(self, catalog: Catalog, damaged: Iterable[str], *, has_packs: bool = False) -> None:
+    def accept(self, run: RunFolder, damaged: Iterable[str]) -> None:
         """Fix the lineage that this attempt builds on. Damaged checkpoints stay until a commit supersedes them."""
-        self._damaged = list(damaged)
+        catalog, self._damaged, self._earlier_keep = run.catalog, sorted(damaged), run.keep_history
         self.kept = [manifest for manifest in catalog.accepted if manifest.name not in self._damaged]
         self.contenders = list(self.kept)
         self._last_packs = self.kept[-1].packs if self.kept else ()
@@ -88,7 +91,9 @@ class ActiveAttempt:
         self.storage.clear_partial(CHECKPOINTS)
         for name in catalog.debris:
             remove_checkpoint(self.storage, name)
-        if has_packs:
+        if target := self.storage.link_target(CHECKPOINTS):
+            log.warning("%s is outside the run, so the checkpoints that earlier attempts left there stay.", target)
+        if run.record.format >= FORMAT_WITH_PACKS:
             self._has_packs = True
             self.storage.clear_partial(PACKS)
 
@@ -120,7 +125,7 @@ class ActiveAttempt:
         """Remove what a failed or abandoned save has left, unless another owner may be using that name."""
         self._look_for_loss()
         if not self.taken_over or self._is_deleted_and_unclaimed():
-            remove_checkpoint(self.storage, name)
+            remove_checkpoint(self.storage, name, written_by_us=True)
 
     def check_still_owner(self) -> None:
         self._look_for_loss()
@@ -148,7 +153,7 @@ class ActiveAttempt:
         if reason not in self.inexact_reasons:
             self.inexact_reasons.append(reason)
             log.warning("A resume is not exact: %s.", reason)
-            self.journal.event("inexact", reason=reason)
+            self.journal.event("inexact", reason=self._spec.secrets.scrub(reason))
 
     def note_notice(self, source: str, received: float) -> None:
         if not self._noticed:
@@ -185,16 +190,19 @@ class ActiveAttempt:
         return self._deleted and not any(map(self.storage.exists, claims))
 
     def _prune(self) -> None:
-        rules = rules_for(self._spec.settings.checkpoint.keep, milestones=False)
+        rules = rules_for(self._spec.settings.checkpoint.keep, self._earlier_keep, milestones=False)
         if self._upload_seconds:
             rules.append(KeepUploaded(time.time() - self._upload_seconds))
         beaten = {manifest.name: manifest for manifest in superseded(self.contenders, rules)}
+        own = {name for name, manifest in beaten.items() if manifest.attempt == self.number}
+        if self.storage.link_target(CHECKPOINTS):
+            self._damaged, beaten = [], {name: manifest for name, manifest in beaten.items() if name in own}
         names = [*self._damaged, *(name for name, manifest in beaten.items() if not manifest.milestone)]
         if names:
             self.journal.event("pruned", names=names)
         self.journal.sync()
         for name in names:
-            remove_checkpoint(self.storage, name)
+            remove_checkpoint(self.storage, name, written_by_us=name in own)
         self._damaged, self.contenders = [], [each for each in self.contenders if each.name not in beaten]
         if gone := {id(manifest) for manifest in beaten.values() if not manifest.milestone}:
             self.kept = [manifest for manifest in self.kept if id(manifest) not in gone]

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from expmgr.errors import DamagedCheckpointError
-from expmgr.runs.manifest import MANIFEST_FILE, Manifest, parse_name
+from expmgr.runs.manifest import MANIFEST_FILE, STATE_FILE, Manifest, parse_name
 from expmgr.runs.records import ACCEPTS_FILE, attempt_folder, attempt_numbers, read_json
 from expmgr.storage import Storage
 
@@ -67,13 +67,24 @@ def read_manifest(checkpoint: Storage) -> Manifest:
     return Manifest.from_bytes(checkpoint.read(MANIFEST_FILE), checkpoint.url)
 
 
-def remove_checkpoint(run: Storage, name: str) -> None:
-    """The manifest goes first, so that a kill leaves debris and not damage. Other people's files stay."""
-    folder = f"{CHECKPOINTS}/{name}"
-    run.delete(f"{folder}/{MANIFEST_FILE}")
-    for key in run.files(folder):
+def remove_checkpoint(run: Storage, name: str, *, written_by_us: bool = False) -> None:
+    """Delete a checkpoint's own files. The manifest goes first, so that a kill leaves debris and not damage.
+
+    Of a checkpoint that was moved away and linked back, only the link goes. Where the whole checkpoints folder is a
+    link, nothing behind it is deleted but what this process has itself written there.
+    """
+    top, folder = run, f"{CHECKPOINTS}/{name}"
+    if written_by_us and run.link_target(CHECKPOINTS):
+        top, folder = run.child(CHECKPOINTS), name
+    if top.link_target(folder):
+        top.delete(folder)
+        return
+    top.delete(f"{folder}/{MANIFEST_FILE}")
+    if top.link_target(f"{folder}/{STATE_FILE}"):
+        top.delete(f"{folder}/{STATE_FILE}")
+    for key in top.files(folder):
         if _OUR_DATA.fullmatch(key):
-            run.delete(f"{folder}/{key}")
+            top.delete(f"{folder}/{key}")
 
 
 def _latest_acceptance(run: Storage) -> tuple[int, set[str]]:

@@ -1,54 +1,52 @@
-"""What the user's code has that its last commit lacks, kept so that an attempt's code can be had again."""
+"""Records how the user's code differs from its last commit.
 
-import difflib
+By default that is only the names and digests of the changed files, since no pattern finds every secret in code.
+"""
+
+import logging
 import os
-import re
 import subprocess
 import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from expmgr.config.secrets import MASK, Secrets
+import xxhash
+
 from expmgr.runs.code import file_of
-from expmgr.runs.records import attempt_folder
+from expmgr.runs.records import attempt_folder, encode, read_object
 from expmgr.storage import Storage
 
-DIFF_FILE = "code.diff"
+log = logging.getLogger(__name__)
 
-_MOST_BYTES = 1 << 20
-_SECONDS = 5
-# Data and outputs, which would crowd the code out, and files that hold nothing but secrets.
-_LEFT_OUT = ("*.ipynb", "*.csv", "*.jsonl", "*.log", "*.lock", "*.env", "*.env.*", "*.pem", "*.key", "*.netrc")
-# A name, and a value that it is given: by =, by :, as the next argument, or on a command line.
-_NAME = r"""(?<![\w-])([\w-]{1,100})"""
-_QUOTED = r"""["']{3}.{0,4096}?["']{3}|"[^"\n]+"|'[^'\n]+'"""
-_SETTINGS = (
-    re.compile(rf"""{_NAME}["']?\]?(?: *: *\w+ *=| *[:=]) *(?:\(\n. *)?(?=({_QUOTED}|[^\s"'][^\n]{{0,4096}}))""", re.S),
-    re.compile(rf"""{_NAME}["'], *(?:default=)?(?=({_QUOTED}))""", re.S),
-    re.compile(rf"""(?=--){_NAME} +(?=(\S+))"""),
-)
-# Whatever they are called: any text that is passed to a login, and the tokens of some well-known services.
-_LOGIN = re.compile(r"""(?<=login\()[^)"']{0,100}["'][^)]{0,1000}""")
-_TOKEN = re.compile(r"\b(?:hf_|sk-|gh[pousr]_|github_pat_|glpat-|xox[abp]-|dapi|AKIA|ASIA)(?=[\w-]*[A-Z0-9])[\w-]{16,}")
+CHANGES_FILE, DIFF_FILE = "changes.json", "code.diff"
+
+_MOST_DIFF_BYTES = 16 << 20
+_MOST_FILES, _MOST_HASHED_BYTES = 10_000, 256 << 20
+_SECONDS = 10
+# Whatever the user's git config says, so that `git apply` takes the result.
+_PATCH = ("diff", "--binary", "--no-color", "--no-ext-diff", "--no-textconv", "--src-prefix=a/", "--dst-prefix=b/")
 
 
-def keep_uncommitted_changes(run: Storage, attempt: int, secrets: Secrets, modules: Iterable[str]) -> None:
-    """``modules`` are those that the run is built from. Any of them that git does not track yet is kept whole."""
-    with suppress(OSError, subprocess.SubprocessError):  # it is only a help to readers
-        top = Path(_git("rev-parse", "--show-toplevel").rstrip("\n"))
-        excluded = [f":(top,exclude){pattern}" for pattern in _LEFT_OUT]
-        diff = _git("diff", "--no-color", "--no-ext-diff", "--no-textconv", "HEAD", "--", ":/", *excluded)
+def record_uncommitted_changes(run: Storage, attempt: int, modules: Iterable[str], *, save_diff: bool) -> None:
+    """Record the changed files that git tracks, and those of the run's ``modules`` that it does not track yet."""
+    folder = attempt_folder(attempt)
+    try:
+        top = Path(os.fsdecode(_git(Path(), "rev-parse", "--show-toplevel").removesuffix(b"\n")))
         files = [path for name in modules if (file := file_of(name)) and (path := file.resolve()).is_relative_to(top)]
-        listed = ("-C", str(top), "--literal-pathspecs", "ls-files", "-z", "--others", "--exclude-standard", "--")
-        for name in _git(*listed, *map(str, files)).split("\0")[:-1] if files else ():
-            lines = [f"{line}\n" for line in (top / name).read_text("utf-8", "replace").splitlines()]
-            diff += f"diff --git a/{name} b/{name}\nnew file mode 100644\n"
-            diff += "".join(difflib.unified_diff([], lines, "/dev/null", f"b/{name}"))
-        if len(diff) > _MOST_BYTES:  # at a line's end, since half a secret would not be masked
-            diff = diff[:_MOST_BYTES].rpartition("\n")[0] + "\n[The rest is left out: the diff is over 1 MiB.]\n"
-        if diff:
-            run.write(f"{attempt_folder(attempt)}/{DIFF_FILE}", _masked(diff, secrets).encode())
+        new = _names(top, "ls-files", "-z", "--others", "--exclude-standard", "--", *map(str, files)) if files else []
+        changed = _names(top, "diff", "-z", "--name-only", "--no-renames", "HEAD", "--") + new
+        if changed:
+            run.write(f"{folder}/{CHANGES_FILE}", encode(_digests(top, changed)))
+        if changed and save_diff:
+            run.write(f"{folder}/{DIFF_FILE}", _patch(top, new))
+    except (OSError, subprocess.SubprocessError) as error:  # training does not depend on it
+        log.warning("The uncommitted changes are not recorded in full: %s", error)
+
+
+def read_changes(run: Storage, attempt: int) -> dict[str, object]:
+    """Return the digest of each changed file, by its path in the repository."""
+    return read_object(run, f"{attempt_folder(attempt)}/{CHANGES_FILE}") or {}
 
 
 def read_diff(run: Storage, attempt: int) -> str:
@@ -58,23 +56,38 @@ def read_diff(run: Storage, attempt: int) -> str:
         return ""
 
 
-def _git(*arguments: str) -> str:
-    """No more of its output than can be kept."""
+def _digests(top: Path, names: list[str]) -> dict[str, str]:
+    """Hash the files, smallest first. Those past the budget, which are data, are described by their size."""
+    described = {name: "deleted" if not os.path.lexists(top / name) else "changed" for name in names[:_MOST_FILES]}
+    sizes = {name: (top / name).stat().st_size for name in described if (top / name).is_file()}
+    bytes_left = _MOST_HASHED_BYTES
+    for name in sorted(sizes, key=sizes.__getitem__):
+        described[name] = f"{sizes[name]} bytes"
+        if (bytes_left := bytes_left - sizes[name]) >= 0:
+            with suppress(PermissionError):
+                described[name] = xxhash.xxh3_64_hexdigest((top / name).read_bytes())
+    return described
+
+
+def _patch(top: Path, new: list[str]) -> bytes:
+    patch = b""
+    for sides in (("HEAD", "--"), *(("--no-index", "--", os.devnull, name) for name in new)):
+        patch += _git(top, *_PATCH, *sides)
+        if len(patch) > _MOST_DIFF_BYTES:  # a part of a diff would pass for the whole
+            raise OSError(f"the diff is over {_MOST_DIFF_BYTES >> 20} MiB, so it is not stored. Commit large changes.")
+    return patch
+
+
+def _names(top: Path, *arguments: str) -> list[str]:
+    return os.fsdecode(_git(top, *arguments)).split("\0")[:-1]
+
+
+def _git(folder: Path, *arguments: str) -> bytes:
+    """Run git, and return its output up to just past the largest diff that is stored."""
     with tempfile.TemporaryFile() as output:
-        environment = os.environ | {"GIT_OPTIONAL_LOCKS": "0"}
-        options = {"stdout": output, "stderr": subprocess.DEVNULL, "env": environment, "timeout": _SECONDS}
-        subprocess.run(["git", *arguments], check=True, **options)  # type: ignore[call-overload]
+        command = ["git", "--no-optional-locks", "--literal-pathspecs", *arguments]
+        done = subprocess.run(command, cwd=folder, stdout=output, stderr=subprocess.DEVNULL, timeout=_SECONDS)
+        if done.returncode not in (0, 1):  # 1 tells that two files differ
+            done.check_returncode()
         output.seek(0)
-        return output.read(4 * _MOST_BYTES + 1).decode(errors="replace")
-
-
-def _masked(diff: str, secrets: Secrets) -> str:
-    """Beside the config's secrets, whatever the code or a YAML file assigns to a name that sounds like one."""
-    for form in _SETTINGS:
-        pieces, done = [], 0
-        for match in form.finditer(diff):
-            if match.start() >= done and secrets.hides_attribute(match[1].lstrip("-"), is_text=True):
-                pieces += [diff[done : match.start(2)], MASK]
-                done = match.end(2)
-        diff = "".join([*pieces, diff[done:]])
-    return secrets.scrub(_TOKEN.sub(MASK, _LOGIN.sub(MASK, diff)))
+        return output.read(_MOST_DIFF_BYTES + 1)

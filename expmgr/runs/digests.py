@@ -74,10 +74,11 @@ def check_sizes(checkpoint: Storage, manifest: Manifest) -> None:
     if manifest.packs:
         sizes |= {f"{PACKS}/{name}": size for name, size in checkpoint.parent().parent().files(PACKS).items()}
     for name, expected in (manifest.files | _packs_of(manifest)).items():
-        if name not in sizes:
+        size = sizes[name] if name in sizes else checkpoint.size(name)  # a listing does not follow links
+        if size is None:
             raise DamagedCheckpointError(f"{name} is missing")
-        if sizes[name] != expected.size:
-            raise DamagedCheckpointError(f"{name} has {sizes[name]} bytes instead of {expected.size}")
+        if size != expected.size:
+            raise DamagedCheckpointError(f"{name} has {size} bytes instead of {expected.size}")
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """From what was typed to the runs that it means."""
 
+import os
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +17,9 @@ _SELECTOR = re.compile(r"(.+)@(best|latest|[0-9][0-9_,]{0,20})", re.DOTALL)
 
 
 def find(wanted: str, root: Storage) -> RunFolder:
-    """``wanted`` is a run's folder, or an id or the start of one, with ``<name>/`` before it or not."""
+    """Open the run that ``wanted`` names: a folder, or an id or the start of one, with or without ``<name>/``."""
+    if not wanted.strip():
+        raise ExpmgrError("The run's name is empty. `expmgr ls` lists the runs.")
     if "://" in wanted:
         return open_folder(wanted)
     if run := find_folder(open_storage(wanted)):
@@ -40,6 +43,15 @@ def find(wanted: str, root: Storage) -> RunFolder:
     return open_folder(root.child(matches[0]).url)
 
 
+def is_named_exactly(run: RunFolder, wanted: str, root: Storage) -> bool:
+    """Tell whether ``wanted``, by which ``find`` found this run, is its whole name and that of no other run."""
+    if "://" in wanted or os.path.isabs(wanted):
+        return True
+    named = [folder for folder in run_folders(root) if wanted.rstrip("/") in (folder, folder.partition("/")[2])]
+    places = {root.child(folder).url for folder in named if root.size(f"{folder}/{RUN_FILE}") is not None}
+    return places == {run.path} if places else open_storage(wanted).url == run.path
+
+
 def find_checkpoint(wanted: str, root: Storage) -> tuple[RunFolder, Checkpoint]:
     """``wanted`` is ``RUN``, ``RUN@latest``, ``RUN@best`` or ``RUN@STEP``."""
     selected = _SELECTOR.fullmatch(wanted)
@@ -50,7 +62,7 @@ def find_checkpoint(wanted: str, root: Storage) -> tuple[RunFolder, Checkpoint]:
         if "@" in name and not selected:
             raise ExpmgrError(f"{error} After an @ comes best, latest or a step.") from None
         raise
-    label, kept = f"{run.name}/{run.id}", run.checkpoints
+    label, kept = run.label, run.checkpoints
     if not kept:
         raise ExpmgrError(f"Run {label} has no checkpoint. `expmgr show {label}` tells its history.")
     if which == "latest":

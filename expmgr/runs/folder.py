@@ -3,6 +3,7 @@
 import bisect
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -54,8 +55,10 @@ class RunFolder:
         self._manifests: dict[str, Manifest] = {}
         self._summarized = 0  # attempts
         self.path: str = storage.url
-        self.name: str = record.name
-        self.id: str = record.id
+        # By its place, since a folder that was copied or renamed still has its old name inside.
+        parent, _, self.id = storage.url.rpartition("/")
+        self.name = parent.rpartition("/")[2]
+        self.label = f"{self.name}/{self.id}"
         self.origin: Origin | None = record.origin
 
     @cached_property
@@ -194,6 +197,12 @@ class RunFolder:
         run._manifests = {each.name: each for each in self.catalog.accepted} if "catalog" in vars(self) else {}
         return run
 
+    def before_attempt(self, index: int) -> "RunFolder":
+        """Return a view of the run that has only its first ``index`` attempts."""
+        run = RunFolder(self.storage, self.stored)
+        run.files = self.files[:index]
+        return run
+
     def summarize(self) -> None:
         """For the run's owner, and only where that saves later readers enough."""
         settled = _settled(self.files)
@@ -206,20 +215,25 @@ class RunFolder:
         return next((files.owner for files in reversed(self.files) if files.owner.pid), None)
 
     @cached_property
-    def keep(self) -> KeepConfig:
-        """As last set. A prune acts on it, so what damage has taken is looked for in the other files that have it."""
+    def keep_history(self) -> list[KeepConfig]:
+        """Each attempt's ``checkpoint.keep``, oldest first. What damage has taken is looked for in other files."""
         keys = {name: f"checkpoint.keep.{name}" for name in vars(KeepConfig())}
-        found: dict[str, Any] = {}
-        for settings in self._settings_newest_first():
-            found = {name: settings[key] for name, key in keys.items() if key in settings} | found
-            if len(found) == len(keys):
-                break
-        return KeepConfig(**found)
+        found = [KeepConfig()]
+        for files in self.files:
+            settings = files.owner.settings
+            if not settings.keys() >= set(keys.values()):
+                settings = sound_settings(flatten(read_config(self.storage, files.number) or {})) | settings
+            found.append(replace(found[-1], **{name: settings[key] for name, key in keys.items() if key in settings}))
+        return found[1:]
 
-    def _settings_newest_first(self) -> Iterator[dict[str, Any]]:
-        for files in reversed(self.files):
-            yield files.owner.settings
-            yield sound_settings(flatten(read_config(self.storage, files.number) or {}))
+    @cached_property
+    def keep(self) -> KeepConfig:
+        """``checkpoint.keep`` as last set. If no checkpoint has that monitor, the last one that some have stands."""
+        last = self.keep_history[-1] if self.keep_history else KeepConfig()
+        saves = (line for files in self.files for line in history.events(files, "checkpoint"))
+        logged = {name for line in saves for name in line["metrics"]}
+        scoring = next((keep for keep in reversed(self.keep_history) if keep.monitor in logged), last)
+        return replace(scoring, last=last.last, every_steps=last.every_steps)
 
     def _read_attempt(self, number: int, is_last: bool) -> AttemptFiles | None:
         return self._readers.setdefault(number, AttemptReader(self.storage, number)).read(is_last=is_last)

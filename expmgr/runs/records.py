@@ -16,6 +16,7 @@ from expmgr.storage import Storage
 FORMAT_VERSION = 1
 FORMAT_WITH_PACKS = 2  # only for a run that has had an incremental checkpoint
 RUN_FILE = "run.json"
+ATTEMPTS = "attempts"
 OWNER_FILE = "owner.json"
 CONFIG_FILE = "config.yaml"
 ACCEPTS_FILE = "accepts.json"
@@ -90,11 +91,11 @@ class Owner:
 
 
 def attempt_folder(number: int) -> str:
-    return f"attempts/{number:04d}"
+    return f"{ATTEMPTS}/{number:04d}"
 
 
 def attempt_numbers(storage: Storage) -> list[int]:
-    return sorted(int(name) for name in storage.folders("attempts") if _ATTEMPT_NAME.fullmatch(name))
+    return sorted(int(name) for name in storage.folders(ATTEMPTS) if _ATTEMPT_NAME.fullmatch(name))
 
 
 def encode(record: Any) -> bytes:

@@ -50,7 +50,7 @@ def refuse_stray_requeue(spec: RunSpec, job_id: str) -> None:
     for run in _readable_runs(spec, run_folders(spec.root)):
         if run.state in ("preempted", "lost", "running") and run.attempts[-1].job_id == job_id:
             raise ExpmgrError(
-                f"Job {job_id} was requeued while training {run.name}/{run.id}, and its config now names another "
+                f"Job {job_id} was requeued while training {run.label}, and its config now names another "
                 f"run, {spec.label}:{_listed(changes_from(spec, run))}\n"
                 "Undo the edit and submit again to continue, or submit again as it is to start the new run."
             )

@@ -76,8 +76,24 @@ def best_rule(keep: KeepConfig) -> KeepBest:
     return KeepBest(keep.best, keep.monitor, keep.mode)
 
 
-def rules_for(keep: KeepConfig, *, milestones: bool = True) -> list[Rule]:
-    rules: list[Rule] = [KeepLast(keep.last), KeepLastOrdinary(), KeepLastFinite(), best_rule(keep)]
+def best_rules_in_force(settings: Iterable[KeepConfig]) -> list[KeepBest]:
+    """Return the rules for best checkpoints that still hold, given a run's settings from the oldest to the newest.
+
+    A relaunch that omits or misspells a setting must not cost a best checkpoint, so no rule ends by being left out.
+    Only a count that was spelled out replaces an earlier one, for the same metric and mode.
+    """
+    counts: dict[tuple[str, str], int] = {}
+    for keep in settings:
+        if keep.monitor is not None:
+            earlier = counts.get((keep.monitor, keep.mode), 0)
+            counts[keep.monitor, keep.mode] = max(earlier, keep.best) if keep.best == KeepConfig.best else keep.best
+    return [KeepBest(count, monitor, mode) for (monitor, mode), count in counts.items()]
+
+
+def rules_for(keep: KeepConfig, earlier: Iterable[KeepConfig] = (), *, milestones: bool = True) -> list[Rule]:
+    """Return all the rules of a run whose settings are ``keep`` now, and were ``earlier`` before."""
+    rules: list[Rule] = [KeepLast(keep.last), KeepLastOrdinary(), KeepLastFinite()]
+    rules += best_rules_in_force([*earlier, keep])
     return [*rules, KeepMilestones()] if milestones else rules
 
 

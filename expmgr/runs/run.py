@@ -14,8 +14,8 @@ class Run:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self.path: str = folder.path
-        self.name: str = folder.name
-        self.id: str = folder.id
+        self.name: str = folder.stored.name
+        self.id: str = folder.stored.id
         self.origin: Origin | None = folder.origin
 
     def __repr__(self) -> str:

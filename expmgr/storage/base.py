@@ -62,7 +62,7 @@ class Storage(Protocol):
     def files(self, folder: str, after: str = "") -> dict[str, int]:
         """The size of every file at any depth, by its key relative to ``folder``. ``""`` is the top.
 
-        Only keys that sort ``after`` that one are given.
+        Only keys that sort ``after`` that one are given. A link to a folder is neither listed nor followed.
         """
 
     def folders(self, folder: str) -> list[str]:
@@ -82,8 +82,14 @@ class Storage(Protocol):
 
     def open_log(self, folder: str, suffix: str) -> Log: ...
 
+    def link_target(self, key: str = "") -> str | None:
+        """Return where a symbolic link leads, or None if this is no link."""
+
     def delete(self, key: str) -> None:
-        """Remove a file, if it is there, and the folders that this leaves empty."""
+        """Remove a file or a link, if it is there, and the folders that this leaves empty.
+
+        A link among the key's folders is never followed: what lies behind it stays.
+        """
 
     def clear_partial(self, folder: str) -> None:
         """Remove what killed writers left of files that never appeared."""

@@ -63,16 +63,16 @@ class Folder:
     def files(self, folder: str, after: str = "") -> dict[str, int]:
         sizes: dict[str, int] = {}
         for entry in self._entries(folder):
-            if entry.is_dir():
+            if entry.is_dir(follow_symlinks=False):
                 inside = self.files(f"{folder}/{entry.name}")
                 sizes |= {f"{entry.name}/{key}": size for key, size in inside.items()}
-            elif not _PARTIAL.fullmatch(entry.name):
+            elif not (_PARTIAL.fullmatch(entry.name) or (entry.is_symlink() and not os.path.isfile(entry))):
                 with suppress(FileNotFoundError):
                     sizes[entry.name] = self._look_up(f"{folder}/{entry.name}", os.stat).st_size
         return {key: size for key, size in sizes.items() if key > after}
 
     def folders(self, folder: str) -> list[str]:
-        return sorted(entry.name for entry in self._entries(folder) if entry.is_dir())
+        return sorted(entry.name for entry in self._entries(folder) if _is_folder(entry))
 
     def local_copy(self, folder: str, sizes: Mapping[str, int], advance: Advance) -> AbstractContextManager[Path]:
         return nullcontext(self.local_path / folder)
@@ -93,12 +93,13 @@ class Folder:
         self._retry(lambda: sync_folder(path))
         return log
 
+    def link_target(self, key: str = "") -> str | None:
+        path = self.local_path / key
+        return os.path.realpath(path) if os.path.islink(path) else None
+
     def delete(self, key: str) -> None:
-        self._retry(lambda: (self.local_path / key).unlink(missing_ok=True))
-        with suppress(OSError):
-            for parent in Path(key).parents[:-1]:
-                with suppress(FileNotFoundError):
-                    (self.local_path / parent).rmdir()
+        if not any(self.link_target(str(parent)) for parent in Path(key).parents[:-1]):
+            self._unlink(key)
 
     def clear_partial(self, folder: str) -> None:
         for entry in self._entries(folder):
@@ -112,6 +113,13 @@ class Folder:
 
     def seconds_left(self) -> float:
         return self._deadline.seconds_left()
+
+    def _unlink(self, key: str) -> None:
+        self._retry(lambda: (self.local_path / key).unlink(missing_ok=True))
+        with suppress(OSError):
+            for parent in Path(key).parents[:-1]:
+                with suppress(FileNotFoundError):
+                    (self.local_path / parent).rmdir()
 
     def _retry(self, operation: Callable[[], Result]) -> Result:
         return nfs.retry_stale(operation, self._deadline)
@@ -153,8 +161,13 @@ class Folder:
             self._retry(lambda: publish(partial, path))
         finally:
             with suppress(OSError):  # it must not hide the write's own outcome, and the next attempt clears it
-                self.delete(str(partial.relative_to(self.local_path)))
+                self._unlink(str(partial.relative_to(self.local_path)))
         self._retry(lambda: sync_folder(path.parent))
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    """A link to a folder counts as one, and a link that leads to itself does not."""
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
 
 
 def _make_folder(path: Path) -> None:

@@ -15,10 +15,7 @@ from expmgr.errors import ExpmgrError
 from expmgr.storage.base import NO_ROOM
 from expmgr.storage.downloads import download_folder
 from expmgr.storage.s3_client import Client, Reply
-from expmgr.storage.s3_for_fsspec import stand_in_for_s3fs
 from expmgr.storage.s3_transfer import MARKER, Upload, clear_marked, download, is_signed, new_signature
-
-stand_in_for_s3fs()
 
 
 class Bucket:
@@ -134,6 +131,9 @@ class Bucket:
 
     def open_log(self, folder: str, suffix: str) -> "_Segments":
         return _Segments(self.child(folder), suffix)
+
+    def link_target(self, key: str = "") -> None:
+        """A bucket has no links."""
 
     def delete(self, key: str) -> None:
         self._client.call("delete_object", Key=self._prefix + key)

@@ -1,7 +1,7 @@
 """The Markdown at the top of a run's page in MLflow, and of each attempt's."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from expmgr.console import count
 from expmgr.reports import wording
@@ -9,35 +9,13 @@ from expmgr.reports.family import Family, Relative
 from expmgr.runs.artifacts import HISTORY_PAGE
 from expmgr.runs.folder import RunFolder
 from expmgr.runs.history import Attempt
-from expmgr.tracking.limits import TAG_LENGTH, fit_value
+from expmgr.tracking.limits import fit_value
 
 _COLUMNS = ("Attempt", "Outcome", "Steps", "Lost", "Notice", "Resumed from", "Audit", "Time", "Host")
 # Character references, because the UI's renderer honours a backslash before only some of these.
 _MARKUP = re.compile(r"[\\`*_\[\]<>&|~#!:@$]|(?<=www)\.", re.IGNORECASE)
 _LONGEST_TEXT = 300
 _MOST_FORKS = 20
-# Around expmgr's part. A link without a text shows as nothing.
-_OPEN, _CLOSE = "[](#expmgr)", "[](#your-notes-go-below)"
-_OUR_TABLE = "| Attempt&emsp; |"
-_OUR_LINE = re.compile(
-    r"^((\*\*.*\*\* )?\[Open the timeline\].*|\*\*\w+ at step .*\*\* *|\*\*Error:\*\* .*|Attempt \d+ on .*"
-    r"|\|.*&emsp; \|.*|\|(:--\|){8,}|Forked from .*"
-    r"|A resume was not exact.*|The timeline also has .*"
-    r"|- (Attempt \d+\. |(Error|Not exact|\w+ changed|Warning|Skipped \S+|Differs after the resume)&#58;).*)$\n?",
-    re.MULTILINE,
-)
-
-
-def with_block(note: str, describe: Callable[[int], str]) -> str:
-    """The description with expmgr's part renewed. What the user has typed around that stays."""
-    before, opened, rest = note.partition(_OPEN)
-    _, closed, after = rest.partition(_CLOSE)
-    if not (opened and closed):  # it is new, release 0.1 wrote it, or the user has deleted a mark
-        bare = note.replace(_OPEN, "").replace(_CLOSE, "")
-        own = (_OUR_LINE.sub("", bare) if _OUR_TABLE in bare else bare).strip()
-        before, after = "", own and f"\n\n{own}"
-    room = TAG_LENGTH - len(f"{before}{_OPEN}\n\n{_CLOSE}{after}")
-    return f"{before}{_OPEN}{fit_value(describe(room), room)}\n\n{_CLOSE}{after}" if room > 0 else note
 
 
 def describe_run(run: RunFolder, page: str, attempt_pages: Mapping[int, str], family: Family, room: int) -> str:
@@ -78,7 +56,7 @@ def describe_attempt(attempt: Attempt, room: int) -> str:
 
 def _links(run: RunFolder, family: Family) -> Iterator[str]:
     def link(relative: Relative) -> str:
-        return f"[{escape(relative.label.removeprefix(f'{run.name}/'))}]({relative.page})"
+        return f"[{escape(relative.label.removeprefix(f'{run.stored.name}/'))}]({relative.page})"
 
     if family.source:
         yield f"Source: {link(family.source)}"

@@ -1,13 +1,13 @@
 """Brings MLflow in line with a run folder, by sending the difference. Safe to repeat, to kill and to race."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from tenacity import retry, retry_if_not_exception_type, stop_after_attempt, stop_after_delay, wait_random
 
 from expmgr.config.secrets import Secrets, mask_uri
 from expmgr.errors import ExpmgrError
-from expmgr.runs.folder import open_folder
+from expmgr.runs.folder import RunFolder, open_folder
 from expmgr.tracking import limits, matching, store
 from expmgr.tracking.family import find_relatives
 from expmgr.tracking.session import Session, experiment_name, tell
@@ -37,8 +37,12 @@ class Projection:
                 self._session.tell_relatives()
         return run_id
 
-    def remove(self) -> str | None:
-        """Delete the run and its attempts as the UI does, so they can be restored. Returns its id, if it was there."""
+    def remove(self, copies: Iterable[RunFolder] = ()) -> str | None:
+        """Delete the run and its attempts as the UI does, so they can be restored, and return its id.
+
+        It stays, and None is returned, where it also shows a copy of the folder: one of ``copies``, or the one that
+        was last published.
+        """
         with self._explained("removing the run from"):
             client, run = store.connect(self._tracking_uri), open_folder(self._run_url)
             experiment = client.get_experiment_by_name(experiment_name(run))
@@ -46,10 +50,13 @@ class Projection:
                 return None
             branch = matching.find(client, experiment.experiment_id, run)[1]
             parent = branch.get(matching.PARENT)
-            if parent and (parent.tags.get("expmgr.path", run.path) != run.path):
+            others = list(copies)
+            if parent and (shown := parent.tags.get("expmgr.path", run.path)) != run.path:
                 with suppress(ExpmgrError, OSError):
-                    if open_folder(parent.tags["expmgr.path"]).record.uid == run.record.uid:
-                        return None  # it shows a copy of this folder, which stays
+                    others.append(open_folder(shown))
+            for other in others:
+                if parent and matching.find(client, experiment.experiment_id, other)[1].get(matching.PARENT) == parent:
+                    return None
             source, forks = find_relatives(client, experiment.experiment_id, run)
             for _, each in sorted(branch.items(), reverse=True):
                 client.delete_run(each.id)

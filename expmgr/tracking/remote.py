@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-from expmgr.tracking import descriptions, limits
+from expmgr.tracking import limits, notes
 from expmgr.tracking.limits import batches
 from expmgr.tracking.views import ATTEMPT_TAG, BRANCH_TAG, GENERATION_TAG, UID_TAG, Sample, View
 
@@ -110,7 +110,7 @@ def _changed(remote: Remote, tags: dict[str, str]) -> list[tuple[str, str]]:
 
 def _shared_with_the_user(remote: Remote, view: View) -> dict[str, str]:
     """The description with the user's own text kept, and the name unless the user has changed it."""
-    tags = {_NOTE: descriptions.with_block(remote.tags.get(_NOTE, ""), view.describe)}
+    tags = {_NOTE: notes.with_block(remote.tags.get(_NOTE, ""), view.describe, view.described_earlier)}
     # MLflow draws the same red cross for a run that was stopped as for one that has failed.
     names = {state: f"{view.name} ({state})" for state in ("preempted", "interrupted", "lost")}
     if remote.tags.get(_NAME) in (view.name, *names.values()):

@@ -28,7 +28,7 @@ _EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
 
 def experiment_name(run: RunFolder) -> str:
     given = run.owner.settings.get("mlflow.experiment") if run.owner else None
-    return limits.fit_value(given or run.name, limits.KEY_LENGTH)
+    return limits.fit_value(given or run.stored.name, limits.KEY_LENGTH)
 
 
 def tell(client: "MlflowClient", relatives: Iterable[Remote]) -> None:

@@ -15,7 +15,7 @@ from expmgr.reports import report
 from expmgr.reports.family import Family
 from expmgr.reports.page import history_page
 from expmgr.runs.artifacts import ARTIFACTS, HISTORY_PAGE, LINEAGE_FILE, Stamp, list_artifacts
-from expmgr.runs.code_diff import DIFF_FILE
+from expmgr.runs.code_diff import CHANGES_FILE, DIFF_FILE
 from expmgr.runs.folder import RunFolder
 from expmgr.runs.records import CONFIG_FILE, attempt_folder
 from expmgr.storage import Storage
@@ -111,8 +111,8 @@ def _own_files(run: RunFolder, family: Family) -> dict[str, bytes]:
         LINEAGE_FILE: report.to_json(report.full_report(run)).encode(),
     }
     for attempt in reversed(run.attempts):
-        with suppress(FileNotFoundError):  # killed before it wrote one
-            for name in (CONFIG_FILE, DIFF_FILE):
+        for name in (CONFIG_FILE, CHANGES_FILE, DIFF_FILE):
+            with suppress(FileNotFoundError):  # it had none, or was killed before it wrote one
                 files[name] = run.storage.read(f"{attempt_folder(attempt.number)}/{name}")
         if CONFIG_FILE in files:
             break

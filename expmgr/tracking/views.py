@@ -1,8 +1,8 @@
 """What MLflow should show for a run and for each attempt. The same folder always gives the same view."""
 
 import shlex
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ SOURCE_TAG, SOURCE_STEP_TAG, RELATIVES_TAG = "expmgr.source_uid", "expmgr.source
 
 # FAILED is kept for errors: a run that was only stopped can go on.
 _STATUS = {"new": "SCHEDULED", "running": "RUNNING", "finished": "FINISHED", "failed": "FAILED"}
+_MOST_ATTEMPTS_BACK = 4
 _LONGEST_SWEPT, _LONGEST_NAME = 100, 230  # which leaves room for the state
 
 
@@ -41,6 +42,7 @@ class View:
     params: dict[str, str]
     tags: dict[str, str]
     samples: list[Sample]
+    described_earlier: Callable[[], Iterable[str]] = tuple
 
     @property
     def status(self) -> str:
@@ -53,10 +55,10 @@ def short_id(run_id: str) -> str:
 
 def run_name(run: RunFolder, attempt: int | None = None) -> str:
     """A sweep's job is named for what it varies too, unless the user has given it an id."""
-    first, name = run.files[0].owner if run.files else None, run.id
+    first, name = run.files[0].owner if run.files else None, run.stored.id
     if attempt is not None:
         name = f"{name} attempt {attempt}"
-    elif first and first.swept and not first.settings.get("run.id"):
+    elif first and first.swept and not first.settings.get("run.stored.id"):
         name = f"{fit_value(wording.settings(first.swept), _LONGEST_SWEPT)} · {name}"
     return fit_value(name, _LONGEST_NAME)
 
@@ -71,7 +73,7 @@ def run_view(run: RunFolder, page: str, attempt_pages: Mapping[int, str], family
     owners = [files.owner for files in reversed(run.files)]
     tags = {
         **(_source(run.owner) if run.owner else {}),
-        "expmgr.id": run.id,
+        "expmgr.id": run.stored.id,
         "expmgr.state": run.state,
         "expmgr.path": run.path,
         "expmgr.sweep": next((owner.sweep for owner in owners if owner.sweep), None),
@@ -93,7 +95,13 @@ def run_view(run: RunFolder, page: str, attempt_pages: Mapping[int, str], family
     ]
     ended = run.attempts[-1].ended if run.attempts else None
     describe = partial(describe_run, run, page, attempt_pages, family)
-    return _view(run.state, run_name(run), describe, ended, _params(run), tags, samples)
+
+    def described_earlier() -> Iterator[str]:
+        for number in range(len(run.attempts))[-_MOST_ATTEMPTS_BACK:]:
+            yield describe_run(run.before_attempt(number), page, attempt_pages, family, TAG_LENGTH)
+
+    view = _view(run.state, run_name(run), describe, ended, _params(run), tags, samples)
+    return replace(view, described_earlier=described_earlier)
 
 
 def _params(run: RunFolder) -> dict[str, Any]:

@@ -1,6 +1,5 @@
-"""Models load as their makers expect: with their objects, and from one whole file."""
+"""Models load as their makers expect: from one whole file."""
 
-import dataclasses
 import json
 import re
 from pathlib import Path
@@ -9,60 +8,29 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-import expmgr
 from tests.helpers import loops, tiny
 from tests.helpers.harness import REPOSITORY, final_state
-from tests.helpers.in_process import after_stops, attempt
+from tests.helpers.in_process import attempt, plain
 from tests.helpers.mlflow_stores import client_of, new_database
 
-OBJECTS = {"checkpoint": {"keep_objects": True}, "resume": {"trust_pickle": True}}
 FSDP2 = ("model._target_=tests.helpers.tiny.ShardedModel", "trainer.devices=2")
 FSDP2 += (
     "+trainer.strategy={_target_:lightning.pytorch.strategies.ModelParallelStrategy,data_parallel_size:2,tensor_parallel_size:1}",
 )
 
 
-@dataclasses.dataclass
-class Sizes:
-    depth: int = 1
-
-
-class WithObjects(tiny.Model):
-    def __init__(self, act=torch.nn.ReLU, sizes=None, api_key=None):
-        super().__init__()
-        self.save_hyperparameters()
-        self.act = act()
-        self.twin = self.layers[0]  # tied weights
-
-
-def with_objects():
-    return WithObjects(torch.nn.Tanh, Sizes(3), "hunter2-secret"), {"datamodule": tiny.Data()}
-
-
 def export(lab, *arguments, expect=0):
     return lab.python("-m", "expmgr.cli", "export", *arguments).wait(expect).output
 
 
-def test_start_up_says_what_is_left_out_and_how_to_keep_it(tmp_path, caplog):
-    attempt(tmp_path, with_objects)
-    (said,) = [record.message for record in caplog.records if "checkpoint.keep_objects=true" in record.message]
-    assert "leave out act and keep only the plain values of sizes" in said
-    assert caplog.text.index(said) < caplog.text.index("Saved step")
-    with pytest.raises(expmgr.ExpmgrError, match=r"keep_objects: .*resume\.trust_pickle=true"):
-        attempt(tmp_path, with_objects, settings={"checkpoint": {"keep_objects": True}})
-
-
-@pytest.mark.slow
-def test_objects_are_kept_through_a_resume_and_an_export(lab, caplog):
-    run = after_stops(lab.folder / "runs", with_objects, ["step:5"], settings=OBJECTS)
-    assert "pass --trust-pickle" in export(lab, run.id, "model.ckpt", expect=1)
-    export(lab, run.id, "model.ckpt", "--trust-pickle")
-    for path in (run.latest_checkpoint.path, lab.folder / "model.ckpt"):
-        model = WithObjects.load_from_checkpoint(path, weights_only=False)
-        assert (type(model.act), model.hparams.sizes, model.hparams.api_key) == (torch.nn.Tanh, Sizes(3), "***")
-    export(lab, run.id, "model.safetensors", "--trust-pickle")
-    torch.testing.assert_close(load_file(lab.folder / "model.safetensors"), dict(model.state_dict()), rtol=0, atol=0)
-    assert "keep_objects" not in caplog.text
+@pytest.mark.parametrize("name", ["model.ckpt", "model.safetensors"])
+def test_an_export_follows_the_umask_and_holds_nothing_of_expmgr_s(lab, name):
+    run = attempt(lab.folder / "runs", plain())
+    script = "import os, sys; os.umask(0o027); from expmgr.cli import main; main()"
+    (lab.folder / "export.py").write_text(script)
+    lab.python("export.py", "export", run.id, name).wait(expect=0)
+    assert (lab.folder / name).stat().st_mode & 0o777 == 0o640
+    assert b"expmgr" not in (lab.folder / name).read_bytes()
 
 
 def test_an_incremental_checkpoint_becomes_whole(lab, any_root):
@@ -85,6 +53,13 @@ def test_nothing_is_overwritten_and_nothing_damaged_is_exported(lab):
     assert "no checkpoint.keep.monitor" in export(lab, "one@best", "best.ckpt", expect=1)
     file = Path(lab.run().latest_checkpoint.path)
     assert "the run's own checkpoints" in export(lab, "one", file, "--force", expect=1)
+    lab.train("run.id=other", "run.root=elsewhere", expect=0)
+    others = Path(lab.run("elsewhere").latest_checkpoint.path)
+    before = others.read_bytes()
+    assert "the run's own checkpoints" in export(lab, "one", others, "--force", expect=1)
+    (lab.folder / "link.ckpt").symlink_to(others)
+    export(lab, "one", "link.ckpt", "--force")
+    assert others.read_bytes() == before and not (lab.folder / "link.ckpt").is_symlink()
     file.write_bytes(file.read_bytes()[:-1] + b"!")
     assert "is damaged" in export(lab, "one", "mine.ckpt", "--force", expect=1)
     assert (lab.folder / "mine.ckpt").read_text() == "mine"

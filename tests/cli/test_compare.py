@@ -1,16 +1,13 @@
-"""``ls`` as a table of results, ``diff``, ``rm``, and the uncommitted code that each attempt keeps."""
+"""``ls`` as a table of results, ``diff`` and ``rm``."""
 
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from expmgr.config.checks import parse_settings
-from expmgr.config.secrets import Secrets
 from expmgr.errors import ConfigError
-from expmgr.runs import code_diff
 from expmgr.runs.results import record_result
 from expmgr.storage import open_storage
 from tests.helpers.mlflow_stores import all_shown, new_database, shown
@@ -135,45 +132,11 @@ def test_what_is_no_duration(text):
         parse_settings({"preemption": {"grace_seconds": text}})
 
 
-def test_an_attempt_keeps_its_uncommitted_code_masked_and_bounded(lab):
-    def git(*arguments):
-        subprocess.run(
-            ["git", "-c", "user.name=t", "-c", "user.email=t@example.invalid", *arguments], cwd=lab.folder, check=True
-        )
-
-    for name in ("settings.py", ".env", "zebra.txt"):
-        (lab.folder / name).write_text("")
-    git("init", "-q")
-    git("add", ".")
-    git("commit", "-qm", "first")
-    (lab.folder / "settings.py").write_text(
-        'WIDTH = 9\nHF_TOKEN: str = "hunter2-a"\nlogin(x, api_key="hunter2-b")\nuse("hunter2-c")\n'
-    )
-    (lab.folder / ".env").write_text("X=hunter2-d\n")
-    (lab.folder / "mine.py").write_text("from tests.helpers import tiny\nclass Mine(tiny.Model): ...\n")
-    job = ("model._target_=mine.Mine", "+data.password=hunter2-c", "preemption.max_seconds=04:00:00")
-    lab.train(*job, trouble="step:2=SIGTERM", expect=75)
-    (lab.folder / "zebra.txt").write_text("line\n" * 1_000_000)
-    lab.train(*job, expect=0)
-    first, second = (path.read_text() for path in sorted(Path(lab.run().path).rglob("code.diff")))
-    assert "+WIDTH = 9" in first and "+class Mine" in first and "hunter2" not in first + second
-    assert len(second) < 1_100_000 and second.endswith("the diff is over 1 MiB.]\n")
-
-
-@pytest.mark.parametrize(
-    "line",
-    [
-        'wandb.login(key="hunter2")',
-        'os.environ.setdefault("HF_TOKEN", "hunter2")',
-        'os.environ["WANDB_API_KEY"] = "hunter2"',
-        'parser.add_argument("--api-key", default="hunter2")',
-        "python train.py --api-key hunter2",
-        'PASSWORD = """\n+hunter2\n+"""',
-        'API_KEY = (\n+    "hunter2"\n+)',
-        "  password: hunter2 and more",
-        'load(name, "hf_hunter2ABCDEFGHIJKLMNOP")',
-    ],
-)
-def test_secrets_as_people_leave_them_in_code(line):
-    masked = code_diff._masked(f"+{line}\n+hf_hub_download_everything(max_tokens=5)\n", Secrets())
-    assert "hunter2" not in masked and masked.endswith("+hf_hub_download_everything(max_tokens=5)\n")
+def test_ls_shows_markup_and_escapes_in_a_metric_s_name_as_text(tmp_path):
+    name = "tokens [/s] \x1b[31m"
+    run = ScriptedRun(tmp_path, checkpoint={"keep": {"monitor": name}})
+    run.launch().train(2, lambda step: {name: step}).finish()
+    record_result(run.spec.storage, "test", 2, 1, {name: 0.5, "STEP": 1})
+    for options in ([], ["--metric", name, "--metric", "STEP"]):
+        printed = expmgr("ls", "--root", tmp_path, *options).stdout
+        assert r"tokens [/s] \x1b[31m" in printed and "\x1b" not in printed

@@ -89,3 +89,28 @@ def test_what_only_resembles_a_secret_is_left_alone():
 def test_a_secret_is_found_however_a_message_quotes_it(spell):
     secret = f"{S}\\ 'é\"\n/{S}"
     assert S not in Secrets.find({"password": secret}, []).scrub(f"refused {spell(secret)}")
+
+
+@pytest.mark.parametrize(
+    "argument",
+    [
+        json.dumps({"api_key": S}),
+        "--data=" + json.dumps({"hub": {"token": S + "0123456789"}, "size": 3}),
+        "--options=" + json.dumps(json.dumps({"password": f"a b {S}"})),
+        f"+data.login={{user: me, password: {S}}}",
+        f"+data.login={{credentials:{{key:{S}}}}}",
+        f"--extra={{'client_secret': '{S}'}}",
+        f"--api-key={S}",
+    ],
+)
+def test_a_secret_in_the_command_is_masked_there_and_in_any_message(argument, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["train.py", argument])
+    assert S not in " ".join(Secrets().mask_command(["train.py", argument]))
+    assert S not in Secrets().scrub(f"ValueError: cannot parse {argument!r}")
+
+
+@pytest.mark.parametrize("name", ["HF_TOKEN", "WANDB_API_KEY", "AWS_SECRET_ACCESS_KEY", "DB_PASSWORD", "GH_PAT"])
+def test_a_secret_of_the_environment_is_masked_in_a_message(name, monkeypatch):
+    monkeypatch.setenv(name, secret := f"{S}0123456789")
+    monkeypatch.setenv("SORT_KEY", "val_loss")
+    assert Secrets().scrub(f"401 for {secret}: val_loss") == "401 for ***: val_loss"

@@ -100,7 +100,8 @@ class Counting(tiny.Model):
     ],
 )
 def test_what_cannot_be_saved_safely_is_not(tmp_path, model, point, because):
-    run = crash(tmp_path, lambda: (model(), {"datamodule": tiny.Data()}), point)
+    settings = {"checkpoint": {"on_nan": "warn"}}  # or a diverged run would stop before it crashes
+    run = crash(tmp_path, lambda: (model(), {"datamodule": tiny.Data()}), point, settings=settings)
     assert [c.reason for c in run.lineage] == ["periodic"]
     assert f"Nothing is saved on this crash, because {because}" in run.attempts[0].warnings[0]
 

@@ -10,7 +10,7 @@ from tests.helpers.in_process import after_stops, attempt
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-EVERY_FOURTH = {"checkpoint": {"every_steps": 4}}
+EVERY_FOURTH = {"checkpoint": {"every_steps": 4, "on_nan": "warn"}}
 
 
 class Diverging(tiny.Model):
@@ -35,9 +35,9 @@ def test_the_newest_finite_checkpoint_stays_and_the_warning_leads_back_to_it(tmp
     assert (fork.attempts[0].first_step, fork.latest_checkpoint.finite) == (8, True)
 
 
-def test_stop_fails_the_attempt_as_soon_as_a_logged_loss_shows_it(tmp_path):
-    with pytest.raises(expmgr.ExpmgrError, match=r"not finite at step 10.*of step 8, is kept"):
-        attempt(tmp_path, diverging, settings={"checkpoint": {"every_steps": 4, "on_nan": "stop"}})
+def test_by_default_the_attempt_fails_as_soon_as_a_logged_loss_shows_it(tmp_path):
+    with pytest.raises(expmgr.Diverged, match=r"not finite at step 10.*of step 8, is kept"):
+        attempt(tmp_path, diverging, settings={"checkpoint": {"every_steps": 4}})
     run = expmgr.open_run(next((tmp_path / "test").iterdir()))
     assert (run.state, run.step, run.latest_checkpoint.finite) == ("failed", 8, True)
 
@@ -73,10 +73,17 @@ def test_masks_and_a_skipped_step_are_no_divergence(tmp_path):
     assert (scaler.get_scale(), run.state, run.attempts[0].warnings) == (4, "finished", [])
 
 
-def test_a_loop_is_told_too(tmp_path):
-    manager, model = loops.manager_in(tmp_path, checkpoint={"every_steps": 1}), torch.nn.Linear(1, 1)
-    with manager.loop(model=model) as loop:
+@pytest.mark.parametrize("checkpoint", [{"every_steps": 1}, {}, {"enabled": False}])
+def test_a_loop_that_diverges_never_finishes(tmp_path, checkpoint):
+    manager, model = loops.manager_in(tmp_path, checkpoint=checkpoint), torch.nn.Linear(1, 1)
+    with pytest.raises(expmgr.Diverged), manager.loop(model=model) as loop:
         for step in range(6):
             model.weight.data += torch.inf if step == 2 else 1
             loop.step()
-    assert [c.step for c in manager.run.checkpoints if c.finite] == [2]
+    assert manager.run.state == "failed" and all(c.finite for c in manager.run.checkpoints)
+
+
+def test_a_run_that_was_allowed_to_finish_with_nan_is_not_passed_off_as_good(tmp_path):
+    attempt(tmp_path, diverging, settings=EVERY_FOURTH)
+    with pytest.raises(expmgr.Diverged, match="ended at step 24 with weights that are not finite"):
+        attempt(tmp_path, diverging)

@@ -1,6 +1,7 @@
 """Real MLflow stores for the tests, and what one holds for a run, as plain data."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -102,6 +103,7 @@ def all_shown(uri: str, experiment_name: str) -> list[Shown]:
 
     def read(run) -> Shown:
         tags = {key: value for key, value in run.data.tags.items() if key != "mlflow.parentRunId"}
+        tags = {key: re.sub(r"\(#expmgr-\w+\)", "(#expmgr)", value) for key, value in tags.items()}  # digests of links
         for other in runs:
             link = f"#/experiments/{experiment.experiment_id}/runs/{other.info.run_id}"
             tags = {key: value.replace(link, f"<{other.info.run_name}>") for key, value in tags.items()}

@@ -38,6 +38,24 @@ def test_a_failed_job_does_not_stop_the_others(lab):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_job_that_diverges_fails_by_itself(lab, ranks):
+    lab.train("-m", "model.lr=0.01,1e30,0.02", f"trainer.devices={ranks}", expect=1)
+    states = {rate: run.state for rate, run in by_rate(lab).items()}
+    assert states == {0.01: "finished", 1e30: "failed", 0.02: "finished"}
+
+
+@pytest.mark.slow
+def test_a_search_goes_on_past_trials_that_diverge_and_fails_if_all_do(lab):
+    search = ["-m", "hydra/sweeper=seeded_optuna", "hydra.sweeper.n_trials=6", MONITOR, "trainer.max_epochs=1"]
+    output = lab.train(*search, "model.lr=choice(1e30,0.01)", expect=0).output
+    runs = by_rate(lab)
+    assert (runs[1e30].state, runs[0.01].state) == ("failed", "finished")
+    assert f"Best value: {runs[0.01].metrics()['val_loss'][-1].value}" in output
+    assert "no trial of the search has a finite" in lab.train(*search, "model.lr=choice(1e30,1e31)", expect=1).output
+
+
+@pytest.mark.slow
 def test_jobs_that_would_share_an_id_are_refused_and_a_repeat_is_not(lab):
     refused = lab.train("-m", "checkpoint.every_steps=5,6", expect=1)
     assert "checkpoint.every_steps: the jobs with 5 and 6 would share run" in refused.output

@@ -35,7 +35,7 @@ DRIFTS = (f"model._target_={__name__}.Drifts", "checkpoint.every_steps=5", "chec
 
 def train(root, *, dies_at=None, drifts_from=math.inf, steps=12, every=5, **resume):
     """With a checkpoint at step 5. Like a kill, its error leaves steps unsaved."""
-    checkpoint = {"every_steps": every, "on_crash": False, "background": False}
+    checkpoint = {"every_steps": every, "on_crash": False, "background": False, "on_nan": "warn"}
     manager, model = loops.manager_in(root, checkpoint=checkpoint, resume=resume), loops.network()
     with manager.loop(model=model) as loop:
         while loop.global_step < steps:

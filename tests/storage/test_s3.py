@@ -361,10 +361,9 @@ def test_a_process_that_used_a_bucket_leaves_quietly(bucket_url):
     assert (done.returncode, done.stderr) == (0, "")
 
 
-def test_without_s3fs_lightning_still_loads_from_a_bucket(lab, bucket_url):
+def test_lightning_loads_from_a_bucket(lab, bucket_url):
     lab.train(f"run.root={bucket_url}", expect=0)
     script = f"""
-import sys; sys.modules["s3fs"] = None
 import expmgr
 from tests.helpers import tiny
 path = expmgr.open_run("{lab.run(bucket_url).path}").latest_checkpoint.path

@@ -1,5 +1,6 @@
 """People use MLflow too: they type notes, delete and restore runs, copy folders, and follow links."""
 
+import re
 import shutil
 
 import pytest
@@ -53,15 +54,31 @@ def test_a_user_s_text_and_name_stay(tmp_path, uri):
     assert parent.name == "the good one" and parent.attempts[1].description.endswith("\n\nOnly mine.")
 
 
-def test_release_0_1_s_description_is_replaced_and_a_note_below_it_is_not(tmp_path, uri):
-    run, client = rough_night(tmp_path / "runs"), client_of(uri)
+def test_a_line_typed_anywhere_in_a_description_is_kept(tmp_path, uri):
+    run, client = ScriptedRun(tmp_path / "runs"), client_of(uri)
+    run.launch().train(10).preempt()
     run_id = publish(run, uri)
-    ours = client.get_run(run_id).data.tags[NOTE]
-    table = "".join(line for line in ours.splitlines(keepends=True) if line.startswith("|"))
-    old = f"**Running at step 3: 1 attempt.** [Open the timeline](#/x)\n\n{table}\n- Attempt 1. Warning&#58; slow\n"
-    client.set_tag(run_id, NOTE, f"{old}- Try a lower rate.")
+    lines = client.get_run(run_id).data.tags[NOTE].split("\n")
+    notes = [f"| my note {number} |" for number in range(len(lines))]
+    client.set_tag(run_id, NOTE, "\n".join(text for pair in zip(lines, notes, strict=True) for text in pair))
+    for step in (20, 30):
+        run.launch().train(step).preempt()
+        publish(run, uri)
+        description = client.get_run(run_id).data.tags[NOTE]
+        assert [line for line in description.split("\n") if "my note" in line] == notes
+        assert description.count("Preempted at step") == 1
+
+
+def test_a_description_without_digests_loses_only_what_expmgr_wrote(tmp_path, uri):
+    run, client = ScriptedRun(tmp_path / "runs"), client_of(uri)
+    run.launch().train(10).preempt()
+    run_id = publish(run, uri)
+    unsigned = re.sub(r"#expmgr-\w+", "#expmgr", client.get_run(run_id).data.tags[NOTE])
+    client.set_tag(run_id, NOTE, unsigned.replace("\n\n", "\nTry a lower rate.\n", 1))
+    run.launch().train(20).finish()
     publish(run, uri)
-    assert client.get_run(run_id).data.tags[NOTE] == f"{ours}\n\n- Try a lower rate."
+    description = client.get_run(run_id).data.tags[NOTE]
+    assert description.endswith("\n\nTry a lower rate.") and "Preempted at step" not in description
 
 
 def test_a_restored_run_outlives_its_stand_ins(tmp_path, uri):

@@ -10,7 +10,7 @@ from expmgr.data.feed import Loaders
 from expmgr.engine.adapter import CapturedState, Tree
 from expmgr.engine.audit import Audit
 from expmgr.engine.core import Engine
-from expmgr.frontends.lightning import hyperparameters, own_loggers, progress
+from expmgr.frontends.lightning import connectors, hyperparameters, own_loggers, progress
 from expmgr.frontends.lightning.audited import audited_objects
 from expmgr.frontends.lightning.compat import Trainer, callbacks_of, datamodule_of, is_a, overrides
 from expmgr.lifecycle.group import Group
@@ -51,16 +51,17 @@ class LightningAdapter:
 
     def __init__(self, trainer: Trainer, engine: Engine, loaders: Loaders | None) -> None:
         self.trainer, self.group, self.loaders = trainer, engine.group, loaders
-        self.seed, self._secrets = engine.spec.config["seed"], engine.spec.secrets
+        self.seed, settings = engine.spec.config["seed"], engine.spec.settings
         self.index = ModuleIndex({"": trainer.lightning_module})
         self._divergence = DivergenceCheck(self.index)
         self.audit = Audit(engine, self.index, partial(audited_objects, trainer))
         self.validation_metrics: set[str] = set()
         self._rollback = Rollback[tuple[LightningRankState, Tree]](self.index)
         self._epoch_rng: Tree = {}
-        self._keeps_objects = engine.spec.settings.checkpoint.keep_objects
-        if self.group.is_leader and engine.plan.attempt and engine.spec.settings.checkpoint.enabled:
-            for owner in () if self._keeps_objects else (trainer.lightning_module, datamodule_of(trainer)):
+        self._hparams = hyperparameters.StoredHyperparameters(trainer.lightning_module, settings, engine.spec.secrets)
+        saves = self.group.is_leader and engine.plan.attempt and settings.checkpoint.enabled
+        if saves and not settings.checkpoint.keep_objects:
+            for owner in (trainer.lightning_module, datamodule_of(trainer)):
                 hyperparameters.warn_of_objects(owner)
         self._hook_state: Tree = {}  # a sample of what the save hooks added at the last ordinary save
         self._hook_state_may_have_moved = self._hook_state_is_marked = False
@@ -107,6 +108,10 @@ class LightningAdapter:
 
     def batch_begins(self) -> None:
         self._hook_state_may_have_moved = not self._hook_state_is_marked
+
+    def is_finite(self) -> bool:
+        self.index.refresh()
+        return self._divergence.is_finite()
 
     def capture(self) -> CapturedState:
         own_loggers.flush(self.trainer)
@@ -175,8 +180,7 @@ class LightningAdapter:
 
     def _dump(self) -> Tree:
         """Lightning's own part."""
-        checkpoint = self.trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
-        return checkpoint if self._keeps_objects else hyperparameters.with_plain_values(checkpoint, self._secrets)
+        return self._hparams.put_into(connectors.unmasked_checkpoint(self.trainer))
 
     def _rank_state(self, copy: Copy = copy_leaf) -> LightningRankState:
         """Copies of all that a batch or a validation can change."""

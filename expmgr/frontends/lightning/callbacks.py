@@ -57,14 +57,15 @@ class CheckpointCallback(_ExpmgrCallback):
         root: A folder or ``s3://bucket/prefix``.
         seed: Seeds Python, NumPy and torch at once. By default they are left as the script has seeded them, or get 0.
         ignore: Keys that do not decide the result, such as ``data.cache_dir``.
+        save_diff: Store each attempt's uncommitted changes, with any secret that is in them.
         resume: The config's section of that name.
         mlflow: The config's section of that name.
         enabled: False saves nothing.
         on_crash: After an exception, save the last boundary where that is safe.
-        on_nan: What follows a save that finds weights which are not finite: ``warn``, or ``stop`` the attempt.
+        on_nan: What follows a save that finds weights which are not finite: ``stop`` the attempt, or ``warn``.
         background: Write periodic checkpoints while training goes on.
         incremental: Store tensors that have not changed once, and not in every checkpoint.
-        keep_objects: Store hyperparameters that are objects. Needs ``resume={"trust_pickle": True}``.
+        keep_objects: False stores hyperparameters only as plain values, so that a safe load opens every checkpoint.
         every_steps: Optimizer steps between saves.
         every_seconds: Seconds between saves, or ``auto`` to choose them from what a save costs.
         keep: Which checkpoints stay: ``last``, ``best``, ``monitor``, ``mode`` and ``every_steps``.
@@ -80,14 +81,15 @@ class CheckpointCallback(_ExpmgrCallback):
         root: str | Path | None = None,
         seed: int | None = None,
         ignore: Sequence[str] = (),
+        save_diff: bool = False,
         resume: Mapping[str, Any] | None = None,
         mlflow: Mapping[str, Any] | None = None,
         enabled: bool = True,
         on_crash: bool = True,
-        on_nan: Literal["warn", "stop"] = "warn",
+        on_nan: Literal["warn", "stop"] = "stop",
         background: bool = True,
         incremental: bool = False,
-        keep_objects: bool = False,
+        keep_objects: bool = True,
         every_steps: int | None = None,
         every_seconds: float | str | None = "auto",
         keep: Mapping[str, Any] | None = None,
@@ -95,7 +97,7 @@ class CheckpointCallback(_ExpmgrCallback):
         checkpoint: dict[str, Any] = {"enabled": enabled, "on_crash": on_crash, "background": background, "keep": keep}
         checkpoint |= {"every_steps": every_steps, "every_seconds": every_seconds, "on_nan": on_nan}
         checkpoint |= {"incremental": incremental, "keep_objects": keep_objects}
-        run = {"name": name, "id": id, "tag": tag, "root": root, "ignore": ignore}
+        run = {"name": name, "id": id, "tag": tag, "root": root, "ignore": ignore, "save_diff": save_diff}
         config = {"seed": seed, "identity": identity or {}, "run": run, "resume": resume, "mlflow": mlflow}
         self._experiment = Experiment(plain.values(config | {"checkpoint": checkpoint}), {})
         _confine_if_drilled(self._experiment)

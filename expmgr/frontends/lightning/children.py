@@ -4,13 +4,14 @@ They outlive a fit: in a sweep they run every job. Lightning's own observer is n
 failure by killing rank 0 before that can record anything.
 """
 
+import atexit
 import os
 import subprocess
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
-from expmgr.errors import Interrupted, Preempted
+from expmgr.errors import Diverged, Interrupted, Preempted
 
 LAUNCHER_PID = "EXPMGR_LAUNCHER_PID"
 
@@ -26,6 +27,9 @@ def supervised() -> Iterator[None]:
     """Around a fit. If it does not end well, the children go before this process does."""
     try:
         yield
+    except Diverged:  # they have raised it too, and a sweep goes on with them
+        atexit.register(dismiss, patience=30)
+        raise
     except BaseException as error:
         dismiss(patience=30 if isinstance(error, Preempted | Interrupted) else 5)
         raise

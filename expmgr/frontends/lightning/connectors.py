@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from expmgr.checkpoints.files import loading
 from expmgr.engine.adapter import KEY, Tree
 from expmgr.frontends.lightning import children, hyperparameters, versions
 from expmgr.frontends.lightning.compat import (
@@ -37,6 +38,12 @@ def migrated(trainer: Trainer, checkpoint: Tree, path: Path) -> Tree:
     return dict(package_of(trainer).utilities.migration.utils._pl_migrate_checkpoint(checkpoint, path))
 
 
+def unmasked_checkpoint(trainer: Trainer) -> Tree:
+    connector = trainer._checkpoint_connector
+    assert isinstance(connector, RunCheckpoints)
+    return super(RunCheckpoints, connector).dump_checkpoint(False)
+
+
 def is_only_partly_restored(trainer: Trainer) -> bool:
     return bool(vars(trainer._checkpoint_connector)["misfits"])
 
@@ -58,14 +65,15 @@ def restore_again(trainer: Trainer, checkpoint: Tree, before_optimizers: Callabl
     return connector.misfits
 
 
-def load_into_shards(trainer: Trainer, path: Path, *, optimizers: bool) -> None:
-    """As ``ModelParallelStrategy`` loads, but from a path that each rank has for itself. It unpickles freely."""
+def load_into_shards(trainer: Trainer, path: Path, *, optimizers: bool, trust_pickle: bool) -> None:
+    """As ``ModelParallelStrategy`` loads, but from a path that each rank has for itself."""
     targets: dict[str, Any] = {"state_dict": trainer.strategy.model}
     if optimizers:
         targets |= {f"optimizer_{index}": optimizer for index, optimizer in enumerate(trainer.optimizers)}
     load = fabric_of(trainer).strategies.model_parallel._load_checkpoint
     strict = trainer.lightning_module.strict_loading
-    load(path, targets, strict, optimizer_states_from_list=True, **versions.unpickling_freely(load))
+    with loading(trust_pickle=trust_pickle):
+        load(path, targets, strict, optimizer_states_from_list=True, **versions.unpickling_freely(load))
 
 
 class RunCheckpoints(CheckpointConnector):

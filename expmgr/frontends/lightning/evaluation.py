@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from expmgr.checkpoints.export import read_whole
+from expmgr.checkpoints.files import loading
 from expmgr.config.secrets import MASK
 from expmgr.errors import ExpmgrError
 from expmgr.frontends.lightning import connectors, loggers, own_loggers
@@ -54,7 +55,7 @@ def record_results(trainer: Trainer, experiment: Experiment, fitted: Outputs | N
 @functools.cache
 def wrap_trainer_class(trainer_class: Any) -> None:
     """The class and not the trainer, which must stay one that can be pickled. Other trainers pass straight through."""
-    for stage in ("test", "validate"):
+    for stage in ("test", "validate", "predict"):
         setattr(trainer_class, stage, _recording(getattr(trainer_class, stage), stage))
 
 
@@ -78,7 +79,7 @@ def _recording(plain: Any, stage: str) -> Any:
             return plain(*call.args, **call.kwargs)
         with _attached(trainer, subject, outputs, from_a_run=holder is not None):
             results = plain(*call.args, **call.kwargs)
-        if trainer.is_global_zero and results and subject.step is not None:
+        if stage != "predict" and trainer.is_global_zero and results and subject.step is not None:
             values = (item for each in results for item in each.items())
             outputs.record(stage, subject.step, {name: float(v) for name, v in values if isinstance(v, int | float)})
         outputs.publish()
@@ -165,5 +166,7 @@ class _NotingTheStep(CheckpointConnector):
             state, file = _read(os.fspath(checkpoint_path), self.subject)
             self._ckpt_path, self._loaded_checkpoint = checkpoint_path, connectors.migrated(self.trainer, state, file)
         else:
-            super().resume_start(checkpoint_path, *args, **kwargs)
+            is_trusted = self.subject.experiment.spec.settings.resume.trust_pickle or not self.from_a_run
+            with loading(trust_pickle=is_trusted):
+                super().resume_start(checkpoint_path, *args, **kwargs)
         self.subject.step = self._loaded_checkpoint.get("global_step", self.subject.step)

@@ -1,21 +1,25 @@
-"""Saved hyperparameters as plain values without secrets, so that a safe load opens the checkpoint anywhere."""
+"""Hyperparameters as a checkpoint stores them: without secrets, and with objects that a resume need not unpickle."""
 
 import argparse
 import dataclasses
 import enum
 import logging
 import os
+from collections import OrderedDict
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
-from omegaconf import ListConfig
+from omegaconf import DictConfig, ListConfig
 
+from expmgr.checkpoints.pickled import Pickled
+from expmgr.config.schema import Settings
 from expmgr.config.secrets import MASK, Secrets
-from expmgr.state.trees import first_unequal_path, leaves_by_path
+from expmgr.state.trees import address_of, first_unequal_path, leaves_by_path, tensors_in
 
 log = logging.getLogger(__name__)
 
@@ -23,15 +27,57 @@ TYPE_KEYS = ("hparams_type", "datamodule_hparams_type")
 KEYS = ("hyper_parameters", "datamodule_hyper_parameters")
 
 
+_SCALARS = (bool, int, float, str, bytes, type(None), torch.Tensor, torch.dtype, torch.device)
+
+
 class _NotPlainError(Exception):
     pass
 
 
-def with_plain_values(checkpoint: dict[str, Any], secrets: Secrets) -> dict[str, Any]:
-    """A resume builds the model from its config, so what has no plain form can be left out."""
-    plain = {key: _plain_part(checkpoint[key], secrets) for key in KEYS if key in checkpoint}
-    # In place of OmegaConf's class. Given any string, Lightning loads them as a dict with attribute access.
-    return checkpoint | plain | {key: "AttributeDict" for key in TYPE_KEYS if key in checkpoint}
+class StoredHyperparameters:
+    """Owns the pickles of one fit's object hyperparameters, each of which is made once."""
+
+    def __init__(self, module: Any, settings: Settings, secrets: Secrets) -> None:
+        self._module, self._settings, self._secrets = module, settings, secrets
+        self._pickles: dict[int, tuple[Any, Pickled | str]] = {}  # by the object's id
+
+    def put_into(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        """Return the checkpoint with Lightning's own entries for hyperparameters replaced."""
+        given = {key: dict(checkpoint[key]) for key in KEYS if key in checkpoint}
+        stored = {key: _plain_part(values, self._secrets) for key, values in given.items()}
+        if self._settings.checkpoint.keep_objects:
+            self._add_objects(stored, given, checkpoint["state_dict"])
+        # In place of OmegaConf's class. Given any string, Lightning loads them as a dict with attribute access.
+        return checkpoint | stored | {key: "AttributeDict" for key in TYPE_KEYS if key in checkpoint}
+
+    def _add_objects(self, stored: dict[str, Any], given: dict[str, Any], weights: Mapping[str, Any]) -> None:
+        # Lightning has dropped what it cannot pickle, and the constructor's default must not take its place.
+        for name, value in vars(self._module).get("_hparams_initial", {}).items():
+            if name not in self._module.hparams:
+                given.setdefault(KEYS[0], {})[name] = value
+        # Configs and paths alone are not worth a file that a safe load refuses.
+        needs_pickle = any(_holds_objects(values) for values in given.values()) or self._settings.resume.trust_pickle
+        for key, values in given.items():
+            for name, value in values.items():
+                if self._secrets.hides_attribute(str(name), is_text=False) and isinstance(
+                    value, Mapping | list | tuple
+                ):
+                    stored[key][name] = stored[key].get(name, MASK)
+                elif needs_pickle and _holds_objects(value, (*_SCALARS, np.generic), (dict, list, tuple)):
+                    stored.setdefault(key, {})[name] = self._pickled(name, value, weights)
+                elif isinstance(value, DictConfig | ListConfig):
+                    stored[key][name] = _with_attributes(stored[key][name])
+
+    def _pickled(self, name: str, value: Any, weights: Mapping[str, Any]) -> Pickled | str:
+        if id(value) not in self._pickles:
+            addresses = set(map(address_of, tensors_in(weights))) - {None}
+            try:
+                self._pickles[id(value)] = value, Pickled.of(value, self._secrets, addresses)
+            except Exception as error:  # pickling runs the object's own code
+                advice = f"pass {name}=... to load_from_checkpoint"
+                log.warning("The hyperparameter %s cannot be stored (%s), so %s.", name, error, advice)
+                self._pickles[id(value)] = value, f"<not stored: {advice}>"
+        return self._pickles[id(value)][1]
 
 
 def warn_of_objects(owner: Any) -> None:
@@ -48,7 +94,7 @@ def warn_of_objects(owner: Any) -> None:
     if parts:
         log.warning(
             "Some hyperparameters of %s are objects, so checkpoints %s. Pass those to load_from_checkpoint, or store "
-            "them with checkpoint.keep_objects=true and resume.trust_pickle=true.",
+            "them with checkpoint.keep_objects=true.",
             type(owner).__name__,
             " and ".join(parts),
         )
@@ -69,6 +115,31 @@ def _plain_part(given: Mapping[str, Any], secrets: Secrets) -> dict[str, Any]:
     return secrets.mask_config(plain, {})
 
 
+def _holds_objects(
+    value: Any,
+    scalars: tuple[type, ...] = (*_SCALARS, np.generic, PurePath),
+    containers: tuple[type, ...] = (dict, list, tuple, DictConfig, ListConfig),
+) -> bool:
+    """Tell whether a value is or holds anything but these scalars and containers."""
+    if type(value) in containers:
+        items = [*value, *value.values()] if isinstance(value, Mapping) else value
+        return any(_holds_objects(item, scalars, containers) for item in items)
+    return isinstance(value, enum.Enum) or not isinstance(value, scalars)
+
+
+def _with_attributes(value: Any) -> Any:
+    """Let ``config.lr`` work on a plain copy of a config. A safe load keeps the attributes of an ``OrderedDict``."""
+    if isinstance(value, list):
+        return [_with_attributes(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    config = OrderedDict((key, _with_attributes(item)) for key, item in value.items())
+    vars(config).update(
+        (key, item) for key, item in config.items() if isinstance(key, str) and not hasattr(config, key)
+    )
+    return config
+
+
 def _loses_its_class(value: Any) -> bool:
     return isinstance(value, enum.Enum | argparse.Namespace | partial) or dataclasses.is_dataclass(value)
 
@@ -81,7 +152,7 @@ def _plain(value: Any, secrets: Secrets | None) -> Any:
     if isinstance(value, str | os.PathLike):
         if secrets is None:
             return str(value)
-        return MASK if str(value) in secrets.values else secrets.scrub(str(value))
+        return MASK if str(value) in secrets.values else secrets.mask_value(str(value))
     if value is None or isinstance(value, bool | int | float | bytes | torch.Tensor | torch.dtype | torch.device):
         return value
     if isinstance(value, argparse.Namespace) or (dataclasses.is_dataclass(value) and not isinstance(value, type)):

@@ -174,8 +174,7 @@ class Restorer:
         if "pytorch-lightning_version" not in checkpoint:
             raise ConfigError("resume.checkpoint", f"{self._name} is not a Lightning checkpoint. Name one that is.")
         if shards_weights:
-            # What it unpickles has just passed the safe load.
-            connectors.load_into_shards(self._trainer, self._path, optimizers=optimizers)
+            connectors.load_into_shards(self._trainer, self._path, optimizers=optimizers, trust_pickle=trust)
             checkpoint["optimizer_states"] = []
         # Nothing small may keep the mapped file, and so its space on disk, alive.
         checkpoint = {k: v if k in _COPIED_BY_LIGHTNING else copied(v) for k, v in checkpoint.items()}

@@ -126,6 +126,10 @@ class LoopAdapter:
         gradients = _gradients(optimizer) if len(self._objects.optimizers) > 1 else ()
         self._updated[id(optimizer)] = {key: (weakref.ref(grad), grad._version) for key, grad in gradients}
 
+    def is_finite(self) -> bool:
+        self._index.refresh()
+        return self._divergence.is_finite()
+
     def capture(self) -> CapturedState:
         self._index.refresh()
         own = replace(self._rank_state(), values=copied(self.values), gradients=self._pending_gradients())

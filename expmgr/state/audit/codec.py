@@ -39,10 +39,10 @@ class Encoder:
         self._spend(8, depth)
         if kind in _ATOMS or (kind is int and value.bit_length() < 2000):
             return value
-        if kind is bytes and self._secrets.scrub(text := value.decode("latin-1")) == text:
+        if kind is bytes and self._secrets.mask_value(text := value.decode("latin-1")) == text:
             self._spend(len(value), depth)
             return "bytes", text
-        if kind is str and self._secrets.scrub(value) == value:
+        if kind is str and self._secrets.mask_value(value) == value:
             self._spend(len(value), depth)
             return value
         if kind in (torch.Tensor, torch.nn.Parameter) and not is_lazy(value):

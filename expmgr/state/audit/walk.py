@@ -232,7 +232,7 @@ class Walk:
         # Another process would not know an object, such as a parameter, or an object's id.
         if not is_plain_key(key) or (isinstance(key, int) and key >= 1 << 40) or len(text := str(key)) > _LONGEST_KEY:
             return f"#{position}"
-        return text if isinstance(key, int) or text.isidentifier() else self._rules.secrets.scrub(text)
+        return text if isinstance(key, int) or text.isidentifier() else self._rules.secrets.mask_value(text)
 
 
 def _own_names(attributes: Mapping[str, Any]) -> list[str]:

@@ -1,0 +1,64 @@
+"""Keeps expmgr's part of an MLflow description up to date, and every line that somebody else has typed.
+
+The mark that opens expmgr's part lists a short digest of each line that expmgr wrote. So the text itself tells whose a
+line is, also when an editor that was opened long ago writes it back.
+"""
+
+import re
+from collections.abc import Callable, Iterable
+
+import xxhash
+
+from expmgr.tracking.limits import TAG_LENGTH, fit_value
+
+# A link without a text shows as nothing.
+_OPEN = re.compile(r"\[\]\(#expmgr(?:-([0-9a-f]*))?\)")
+_CLOSE = "[](#your-notes-go-below)"
+_DIGITS = 6
+
+
+def with_block(note: str, describe: Callable[[int], str], earlier: Callable[[], Iterable[str]] = tuple) -> str:
+    """Return the description with expmgr's part renewed. Lines that were typed inside that part move below it.
+
+    ``describe`` gives the part in at most so many characters. ``earlier`` gives what the part may have been before,
+    for a description that has no digests.
+    """
+    opened = _OPEN.search(note)
+    before, rest = (note[: opened.start()], note[opened.end() :]) if opened else ("", note)
+    inside, _, after = rest.partition(_CLOSE)
+    if opened and opened[1]:
+        ours = set(re.findall("." * _DIGITS, opened[1]))
+    else:
+        texts = [describe(TAG_LENGTH), *earlier()] if inside.strip() else []
+        ours = {digest for text in texts for digest in _digests(text)}
+    if typed := _typed_lines(inside, ours):
+        after = f"\n\n{typed}\n\n{after.lstrip()}".rstrip()
+    after = after or "\n\n"  # a place to type
+
+    room = TAG_LENGTH
+    while room > 0:
+        text = fit_value(describe(room), room)
+        renewed = f"{before}[](#expmgr-{''.join(_digests(text))}){text}\n\n{_CLOSE}{after}"
+        if len(renewed) <= TAG_LENGTH:
+            return renewed
+        room = min(room, len(text)) - (len(renewed) - TAG_LENGTH)
+    return note
+
+
+def _typed_lines(text: str, ours: set[str]) -> str:
+    """Return the lines that are not ours as they are, with an empty line wherever ours stood between them."""
+    pieces: list[list[str]] = [[]]
+    for line in text.split("\n"):
+        if line.strip() and _digest(line) in ours:
+            pieces.append([])
+        else:
+            pieces[-1].append(line)
+    return "\n\n".join(piece.strip("\r\n") for piece in map("\n".join, pieces) if piece.strip())
+
+
+def _digests(text: str) -> list[str]:
+    return [_digest(line) for line in text.split("\n") if line.strip()]
+
+
+def _digest(line: str) -> str:
+    return xxhash.xxh32_hexdigest(line.strip().encode(errors="replace"))[:_DIGITS]
