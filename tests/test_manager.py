@@ -20,7 +20,7 @@ from omegaconf import OmegaConf
 from torch.utils.data import DataLoader
 
 import expmgr
-from expmgr.runs.identity import run_id
+from expmgr.runs.identity.ids import run_id
 from tests.helpers import tiny
 from tests.helpers.harness import assert_same_run, final_state
 from tests.helpers.in_process import after_stops, attempt, plain

@@ -17,9 +17,9 @@ import torch
 from expmgr.checkpoints.pickled import IN_PLACE_OF_LOADS, Pickled
 from expmgr.console import Advance
 from expmgr.errors import ExpmgrError
-from expmgr.runs.digests import HashingSink
-from expmgr.runs.manifest import FileDigest
-from expmgr.runs.packs import PACKS, is_pack_name
+from expmgr.runs.format.digests import HashingSink
+from expmgr.runs.format.manifest import FileDigest
+from expmgr.runs.format.packs import PACKS, is_pack_name
 from expmgr.state.torch_versions import without_crc32
 from expmgr.state.trees import portable, replace_leaves
 from expmgr.storage import Storage

@@ -19,8 +19,8 @@ import xxhash
 
 from expmgr.checkpoints.files import INCREMENTAL, read_file, write_state
 from expmgr.console import Advance
-from expmgr.runs.manifest import FileDigest, Manifest
-from expmgr.runs.packs import PACKS, pack_name
+from expmgr.runs.format.manifest import FileDigest, Manifest
+from expmgr.runs.format.packs import PACKS, pack_name
 from expmgr.state.trees import leaves_by_path, replace_leaves, size_of
 from expmgr.storage import Storage
 

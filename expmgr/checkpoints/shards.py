@@ -18,8 +18,8 @@ from expmgr.checkpoints.files import StreamFile, write_state
 from expmgr.distributed.group import process_group
 from expmgr.errors import ExpmgrError
 from expmgr.lifecycle.group import Group
-from expmgr.runs.digests import HashingSink
-from expmgr.runs.manifest import STATE_FILE, FileDigest
+from expmgr.runs.format.digests import HashingSink
+from expmgr.runs.format.manifest import STATE_FILE, FileDigest
 from expmgr.state.trees import size_of
 from expmgr.storage import Storage
 

@@ -18,10 +18,10 @@ from expmgr.checkpoints.snapshot import NoRoomError, Snapshot, StateMovedError
 from expmgr.console import Advance, byte_progress
 from expmgr.errors import ExpmgrError
 from expmgr.runs.attempt import ActiveAttempt
-from expmgr.runs.cadence import CAUTION
-from expmgr.runs.catalog import CHECKPOINTS
-from expmgr.runs.manifest import STATE_FILE, FileDigest, Manifest, Position
-from expmgr.runs.records import FORMAT_VERSION, FORMAT_WITH_PACKS
+from expmgr.runs.format.catalog import CHECKPOINTS
+from expmgr.runs.format.manifest import STATE_FILE, FileDigest, Manifest, Position
+from expmgr.runs.format.records import FORMAT_VERSION, FORMAT_WITH_PACKS
+from expmgr.runs.history.cadence import CAUTION
 from expmgr.state.trees import portable, size_of
 
 log = logging.getLogger(__name__)

@@ -1,11 +1,11 @@
 """Checkpoints held to their digests, beside an owner that may remove one at any time."""
 
 from expmgr.errors import DamagedCheckpointError
-from expmgr.runs import history
-from expmgr.runs.catalog import CHECKPOINTS, GONE
-from expmgr.runs.digests import verified_copy
 from expmgr.runs.folder import RunFolder
-from expmgr.runs.manifest import Manifest
+from expmgr.runs.format.catalog import CHECKPOINTS, GONE
+from expmgr.runs.format.digests import verified_copy
+from expmgr.runs.format.manifest import Manifest
+from expmgr.runs.history import history
 
 
 def problem_with(run: RunFolder, manifest: Manifest) -> str | None:

@@ -12,17 +12,17 @@ from expmgr.cli.output import print_json, say, working
 from expmgr.errors import DamagedCheckpointError, ExpmgrError
 from expmgr.reports import wording
 from expmgr.runs import finding
-from expmgr.runs.artifacts import REPLACED_FILE
-from expmgr.runs.catalog import CHECKPOINTS, read_manifest
-from expmgr.runs.digests import verified_copy
 from expmgr.runs.folder import PRUNES, RunFolder
-from expmgr.runs.history import Checkpoint
-from expmgr.runs.manifest import MANIFEST_FILE, STATE_FILE, parse_name
-from expmgr.runs.mlflow_link import LINK_FILE
-from expmgr.runs.packs import PACKS
-from expmgr.runs.records import ATTEMPTS, RUN_FILE
-from expmgr.runs.results import RESULTS
-from expmgr.runs.summary import SUMMARY_FILE
+from expmgr.runs.format.artifacts import REPLACED_FILE
+from expmgr.runs.format.catalog import CHECKPOINTS, read_manifest
+from expmgr.runs.format.digests import verified_copy
+from expmgr.runs.format.manifest import MANIFEST_FILE, STATE_FILE, parse_name
+from expmgr.runs.format.mlflow_link import LINK_FILE
+from expmgr.runs.format.packs import PACKS
+from expmgr.runs.format.records import ATTEMPTS, RUN_FILE
+from expmgr.runs.format.results import RESULTS
+from expmgr.runs.history.history import Checkpoint
+from expmgr.runs.history.summary import SUMMARY_FILE
 
 _KEPT_BY_A_RUN = (RUN_FILE, LINK_FILE, SUMMARY_FILE, REPLACED_FILE, ATTEMPTS, CHECKPOINTS, PACKS, PRUNES, RESULTS)
 

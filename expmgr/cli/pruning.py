@@ -16,12 +16,13 @@ from expmgr.console import count
 from expmgr.errors import ExpmgrError
 from expmgr.platforms import detect_platform
 from expmgr.reports import wording
-from expmgr.runs import finding, history, ownership
-from expmgr.runs.catalog import CHECKPOINTS, remove_checkpoint
+from expmgr.runs import finding, ownership
 from expmgr.runs.folder import PRUNES, RunFolder
-from expmgr.runs.manifest import MANIFEST_FILE, STATE_FILE, Manifest, parse_name
-from expmgr.runs.packs import remove_packs, unused_packs
-from expmgr.runs.records import ACCEPTS_FILE, attempt_folder, encode
+from expmgr.runs.format.catalog import CHECKPOINTS, remove_checkpoint
+from expmgr.runs.format.manifest import MANIFEST_FILE, STATE_FILE, Manifest, parse_name
+from expmgr.runs.format.packs import remove_packs, unused_packs
+from expmgr.runs.format.records import ACCEPTS_FILE, attempt_folder, encode
+from expmgr.runs.history import history
 from expmgr.runs.retention import KeepUploaded, rules_for, superseded
 from expmgr.storage import NO_ROOM
 

@@ -12,7 +12,7 @@ from expmgr.config.secrets import MASK
 from expmgr.errors import ExpmgrError
 from expmgr.runs import finding
 from expmgr.runs.folder import RunFolder
-from expmgr.runs.mlflow_link import MlflowLink, read_link
+from expmgr.runs.format.mlflow_link import MlflowLink, read_link
 
 _DEFAULT_STORE = "mlflow.db"
 

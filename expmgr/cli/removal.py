@@ -14,7 +14,7 @@ from expmgr.errors import ExpmgrError
 from expmgr.reports import wording
 from expmgr.runs import finding
 from expmgr.runs.folder import RunFolder, find_folder, run_folders
-from expmgr.runs.records import RUN_FILE
+from expmgr.runs.format.records import RUN_FILE
 from expmgr.storage import Storage
 
 

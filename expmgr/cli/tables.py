@@ -8,9 +8,9 @@ from expmgr.cli.listing import Entry
 from expmgr.cli.output import complain, print_table, say
 from expmgr.console import count
 from expmgr.reports import comparison, wording
-from expmgr.runs.code_diff import DIFF_FILE
 from expmgr.runs.folder import RunFolder
-from expmgr.runs.history import Attempt
+from expmgr.runs.history.history import Attempt
+from expmgr.runs.identity.code_diff import DIFF_FILE
 
 _MOST_PRUNED = 8
 _MOST_SETTINGS, _LONGEST_VALUE = 6, 32

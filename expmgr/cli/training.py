@@ -10,7 +10,7 @@ from expmgr.cli.output import print_json, say
 from expmgr.errors import ExpmgrError
 from expmgr.reports import wording
 from expmgr.runs import finding, ownership
-from expmgr.runs.records import STOP_FILE, attempt_folder, encode
+from expmgr.runs.format.records import STOP_FILE, attempt_folder, encode
 
 
 def stop(

@@ -15,9 +15,9 @@ from expmgr.drill.trace import Difference, first_divergence, read_trace
 from expmgr.errors import ExpmgrError
 from expmgr.lifecycle.drill_orders import END_NOTICE, DrillOrders, Strike
 from expmgr.platforms import detect_platform
-from expmgr.runs import history
 from expmgr.runs.folder import RunFolder, find_folder, open_folder, run_folders
-from expmgr.runs.identity import differences
+from expmgr.runs.history import history
+from expmgr.runs.identity.ids import differences
 from expmgr.storage import open_storage
 
 DEFAULT_STEPS, FEWEST_STEPS = 12, 6

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from expmgr.runs.manifest import Position
+from expmgr.runs.format.manifest import Position
 from expmgr.state.rank_state import RankState
 
 # Under this key a checkpoint holds what expmgr adds.

@@ -18,8 +18,8 @@ from expmgr.engine.role import Role
 from expmgr.engine.step_timer import StepTimer
 from expmgr.lifecycle.acquire import StartPlan
 from expmgr.lifecycle.group import Group
-from expmgr.runs.catalog import CHECKPOINTS
-from expmgr.runs.manifest import STATE_FILE, FileDigest, Manifest, Position
+from expmgr.runs.format.catalog import CHECKPOINTS
+from expmgr.runs.format.manifest import STATE_FILE, FileDigest, Manifest, Position
 from expmgr.state.rollback import CannotRollBackError
 from expmgr.state.trees import portable, size_of
 from expmgr.storage import Storage

@@ -19,9 +19,9 @@ from expmgr.lifecycle.agreement import agree_on_notice
 from expmgr.lifecycle.group import Group
 from expmgr.platforms.monitor import PreemptionMonitor
 from expmgr.platforms.notices import NoticeReceived
-from expmgr.runs import cadence
-from expmgr.runs.cadence import CAUTION
-from expmgr.runs.manifest import Position, Stage
+from expmgr.runs.format.manifest import Position, Stage
+from expmgr.runs.history import cadence
+from expmgr.runs.history.cadence import CAUTION
 
 log = logging.getLogger(__name__)
 

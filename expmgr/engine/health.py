@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 from expmgr.engine.activity import Activity, Phase
 from expmgr.lifecycle.group import Group
 from expmgr.platforms.monitor import PreemptionMonitor
-from expmgr.runs.cadence import CAUTION
+from expmgr.runs.history.cadence import CAUTION
 
 _LEAST_WARNING_SECONDS = 60.0
 _STUCK_SECONDS = 1.0  # a training thread that has moved more recently is left to act on a notice itself

@@ -17,12 +17,12 @@ from expmgr.engine.role import Role
 from expmgr.errors import Diverged, ExpmgrError, MismatchError, TakenOverError
 from expmgr.lifecycle.acquire import StartPlan
 from expmgr.platforms.notices import Notice
-from expmgr.runs import cadence
 from expmgr.runs.attempt import ActiveAttempt
-from expmgr.runs.catalog import CHECKPOINTS
-from expmgr.runs.manifest import STATE_FILE, Manifest, Position
-from expmgr.runs.records import FORMAT_WITH_PACKS
-from expmgr.runs.replay import ReplayCheck, is_loss, open_replay_check
+from expmgr.runs.format.catalog import CHECKPOINTS
+from expmgr.runs.format.manifest import STATE_FILE, Manifest, Position
+from expmgr.runs.format.records import FORMAT_WITH_PACKS
+from expmgr.runs.history import cadence
+from expmgr.runs.history.replay import ReplayCheck, is_loss, open_replay_check
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from expmgr.engine.health import Training
 from expmgr.errors import ConfigError, Diverged, ExpmgrError, MismatchError, TakenOverError
 from expmgr.lifecycle.group import Group
 from expmgr.lifecycle.scope import AttemptScope
-from expmgr.runs.records import OWNER_FILE, attempt_folder
+from expmgr.runs.format.records import OWNER_FILE, attempt_folder
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from expmgr.checkpoints.writer import Write
 from expmgr.config.schema import Settings
 from expmgr.errors import ExpmgrError, MismatchError
 from expmgr.platforms.notices import Notice
-from expmgr.runs.manifest import Manifest, Position
+from expmgr.runs.format.manifest import Manifest, Position
 
 
 class Role:

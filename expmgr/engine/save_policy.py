@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from expmgr.checkpoints.retries import RETRY_SECONDS
 from expmgr.config.schema import CheckpointConfig, KeepConfig
-from expmgr.runs.cadence import crosses
-from expmgr.runs.manifest import Manifest
+from expmgr.runs.format.manifest import Manifest
+from expmgr.runs.history.cadence import crosses
 from expmgr.runs.retention import best_rule
 
 

@@ -21,7 +21,7 @@ from expmgr.launch import startup_signals, sweeps
 from expmgr.launch.logs import report, scrubbed_logs
 from expmgr.platforms.monitor import has_peers
 from expmgr.runs.folder import open_folder
-from expmgr.runs.resolution import final_metrics
+from expmgr.runs.identity.resolution import final_metrics
 
 
 def run_job(config: DictConfig) -> float | None:

@@ -12,16 +12,17 @@ from expmgr.lifecycle import claim, finalize
 from expmgr.platforms.base import Platform
 from expmgr.platforms.monitor import PreemptionMonitor
 from expmgr.platforms.notices import Notice
-from expmgr.runs import history, resolution
 from expmgr.runs.attempt import ActiveAttempt
-from expmgr.runs.code_diff import record_uncommitted_changes
 from expmgr.runs.folder import RunFolder, find_folder
-from expmgr.runs.forks import open_origin
-from expmgr.runs.history import Attempt
-from expmgr.runs.manifest import Manifest
-from expmgr.runs.records import Origin, Owner
-from expmgr.runs.run_record import amend_run_record
-from expmgr.runs.spec import RunSpec
+from expmgr.runs.format.manifest import Manifest
+from expmgr.runs.format.records import Origin, Owner
+from expmgr.runs.format.run_record import amend_run_record
+from expmgr.runs.history import history
+from expmgr.runs.history.history import Attempt
+from expmgr.runs.identity import resolution
+from expmgr.runs.identity.code_diff import record_uncommitted_changes
+from expmgr.runs.identity.forks import open_origin
+from expmgr.runs.identity.spec import RunSpec
 
 log = logging.getLogger(__name__)
 

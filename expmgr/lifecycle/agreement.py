@@ -10,7 +10,7 @@ from expmgr.lifecycle.fetching import state_for_rank
 from expmgr.lifecycle.group import Group
 from expmgr.platforms.monitor import PreemptionMonitor
 from expmgr.platforms.notices import Notice, NoticeReceived
-from expmgr.runs.spec import RunSpec
+from expmgr.runs.identity.spec import RunSpec
 
 
 def agree_on_plan(

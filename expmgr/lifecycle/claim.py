@@ -8,15 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from expmgr.errors import DamagedCheckpointError, Diverged, ExpmgrError
-from expmgr.runs import ownership, resolution
+from expmgr.runs import ownership
 from expmgr.runs.attempt import ActiveAttempt
-from expmgr.runs.catalog import CHECKPOINTS, GONE
-from expmgr.runs.digests import check_sizes, verified_copy
 from expmgr.runs.folder import RunFolder, find_folder
-from expmgr.runs.manifest import STATE_FILE, Manifest
-from expmgr.runs.records import RUN_FILE, Origin, Owner, RunRecord, attempt_folder, encode
-from expmgr.runs.run_record import read_run_record, uid_of_checkpoints
-from expmgr.runs.spec import RunSpec
+from expmgr.runs.format.catalog import CHECKPOINTS, GONE
+from expmgr.runs.format.digests import check_sizes, verified_copy
+from expmgr.runs.format.manifest import STATE_FILE, Manifest
+from expmgr.runs.format.records import RUN_FILE, Origin, Owner, RunRecord, attempt_folder, encode
+from expmgr.runs.format.run_record import read_run_record, uid_of_checkpoints
+from expmgr.runs.identity import resolution
+from expmgr.runs.identity.spec import RunSpec
 
 log = logging.getLogger(__name__)
 

@@ -14,12 +14,12 @@ from expmgr.lifecycle import claim
 from expmgr.lifecycle.acquire import announce_finished
 from expmgr.lifecycle.drill_orders import DrillOrders
 from expmgr.platforms import detect_platform
-from expmgr.runs import provenance, resolution
-from expmgr.runs.code import module_digests
 from expmgr.runs.folder import RunFolder, find_folder
-from expmgr.runs.records import RUN_FILE
+from expmgr.runs.format.records import RUN_FILE
+from expmgr.runs.identity import provenance, resolution
+from expmgr.runs.identity.code import module_digests
+from expmgr.runs.identity.spec import RunSpec
 from expmgr.runs.run import Run, open_run
-from expmgr.runs.spec import RunSpec
 from expmgr.storage import open_storage
 
 

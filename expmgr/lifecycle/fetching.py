@@ -10,8 +10,8 @@ from expmgr.errors import DamagedCheckpointError, ExpmgrError
 from expmgr.lifecycle.acquire import StartPlan
 from expmgr.lifecycle.claim import open_checkpoint
 from expmgr.lifecycle.group import Group
-from expmgr.runs.forks import open_origin
-from expmgr.runs.spec import RunSpec
+from expmgr.runs.identity.forks import open_origin
+from expmgr.runs.identity.spec import RunSpec
 from expmgr.storage.downloads import is_download, linked_download
 
 

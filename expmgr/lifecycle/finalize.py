@@ -9,9 +9,9 @@ from expmgr.errors import ExpmgrError
 from expmgr.lifecycle import restart_policy
 from expmgr.platforms.base import Platform
 from expmgr.platforms.notices import Notice
-from expmgr.runs import history
 from expmgr.runs.attempt import ActiveAttempt
 from expmgr.runs.folder import RunFolder, find_folder
+from expmgr.runs.history import history
 
 log = logging.getLogger(__name__)
 

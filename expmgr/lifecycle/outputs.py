@@ -12,9 +12,9 @@ from pathlib import Path
 
 from expmgr.config.schema import MlflowConfig
 from expmgr.config.secrets import MASK
-from expmgr.runs.artifacts import OWN_FILES, save_artifact
-from expmgr.runs.mlflow_link import MlflowLink, read_link
-from expmgr.runs.results import RESULTS, record_result
+from expmgr.runs.format.artifacts import OWN_FILES, save_artifact
+from expmgr.runs.format.mlflow_link import MlflowLink, read_link
+from expmgr.runs.format.results import RESULTS, record_result
 from expmgr.storage import Storage
 from expmgr.tracking.fluent import redirected_to
 from expmgr.tracking.publisher import WAIT_SECONDS, Publisher

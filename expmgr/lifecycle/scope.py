@@ -20,9 +20,9 @@ from expmgr.lifecycle.group import Group
 from expmgr.lifecycle.outputs import Outputs
 from expmgr.platforms.monitor import PreemptionMonitor, remember_peers
 from expmgr.platforms.notices import Notice, NoticeReceived
-from expmgr.runs import provenance
 from expmgr.runs.attempt import ActiveAttempt
-from expmgr.runs.code import code_digests
+from expmgr.runs.identity import provenance
+from expmgr.runs.identity.code import code_digests
 from expmgr.tracking.publisher import WAIT_SECONDS, Publisher
 
 log = logging.getLogger(__name__)

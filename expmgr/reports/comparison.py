@@ -6,12 +6,12 @@ from typing import Any
 
 import xxhash
 
-from expmgr.runs import history
-from expmgr.runs.code_diff import read_changes, read_diff
 from expmgr.runs.folder import RunFolder
-from expmgr.runs.identity import differences
-from expmgr.runs.records import Owner
-from expmgr.runs.results import distinct_values
+from expmgr.runs.format.records import Owner
+from expmgr.runs.format.results import distinct_values
+from expmgr.runs.history import history
+from expmgr.runs.identity.code_diff import read_changes, read_diff
+from expmgr.runs.identity.ids import differences
 
 # A fork has these in its config, and they mean nothing to any other run.
 _OF_A_FORK = ("resume.load", "resume.skip_batches")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from expmgr.runs.history import Attempt, Checkpoint
+from expmgr.runs.history.history import Attempt, Checkpoint
 
 WIDTH, HEIGHT = 960, 300
 LEFT, RIGHT, TOP, BOTTOM = 92, 948, 34, 270

@@ -7,10 +7,10 @@ from datetime import UTC, datetime
 from typing import Any
 
 from expmgr.console import count
-from expmgr.runs.curves import discarded_values
 from expmgr.runs.folder import RunFolder
-from expmgr.runs.history import Attempt, Checkpoint
-from expmgr.runs.records import Origin
+from expmgr.runs.format.records import Origin
+from expmgr.runs.history.curves import discarded_values
+from expmgr.runs.history.history import Attempt, Checkpoint
 
 _MOST_LISTED = 5
 

@@ -13,12 +13,12 @@ from expmgr.config.schema import KeepConfig
 from expmgr.config.secrets import Secrets
 from expmgr.errors import RunDeletedError, TakenOverError
 from expmgr.runs import ownership
-from expmgr.runs.catalog import CHECKPOINTS, remove_checkpoint
 from expmgr.runs.folder import RunFolder
-from expmgr.runs.journal import Journal
-from expmgr.runs.manifest import MANIFEST_FILE, Manifest
-from expmgr.runs.packs import PACKS, remove_packs, unused_packs
-from expmgr.runs.records import (
+from expmgr.runs.format.catalog import CHECKPOINTS, remove_checkpoint
+from expmgr.runs.format.journal import Journal
+from expmgr.runs.format.manifest import MANIFEST_FILE, Manifest
+from expmgr.runs.format.packs import PACKS, remove_packs, unused_packs
+from expmgr.runs.format.records import (
     ACCEPTS_FILE,
     CONFIG_FILE,
     FORMAT_WITH_PACKS,
@@ -30,9 +30,9 @@ from expmgr.runs.records import (
     read_json,
     read_owner,
 )
+from expmgr.runs.format.run_record import amend_run_record
+from expmgr.runs.identity.spec import RunSpec
 from expmgr.runs.retention import KeepUploaded, rules_for, superseded
-from expmgr.runs.run_record import amend_run_record
-from expmgr.runs.spec import RunSpec
 from expmgr.storage import Log
 
 log = logging.getLogger(__name__)

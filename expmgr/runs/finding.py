@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from expmgr.errors import ExpmgrError
 from expmgr.runs.folder import RunFolder, find_folder, open_folder, run_folders
-from expmgr.runs.history import Checkpoint
-from expmgr.runs.records import RUN_FILE
+from expmgr.runs.format.records import RUN_FILE
+from expmgr.runs.history.history import Checkpoint
 from expmgr.storage import Storage, open_storage
 
 _BUCKET_READERS = 16

@@ -11,14 +11,10 @@ from typing import Any, NamedTuple
 from expmgr.config.schema import KeepConfig
 from expmgr.config.tree import flatten
 from expmgr.errors import ExpmgrError
-from expmgr.runs import history, summary
-from expmgr.runs.attempt_reader import AttemptReader
-from expmgr.runs.catalog import CHECKPOINTS, Catalog, read_catalog
-from expmgr.runs.curves import FirstValues
-from expmgr.runs.history import Attempt, AttemptFiles, Checkpoint
-from expmgr.runs.journal import METRICS, JournalReader
-from expmgr.runs.manifest import STATE_FILE, Manifest
-from expmgr.runs.records import (
+from expmgr.runs.format.catalog import CHECKPOINTS, Catalog, read_catalog
+from expmgr.runs.format.journal import METRICS, JournalReader
+from expmgr.runs.format.manifest import STATE_FILE, Manifest
+from expmgr.runs.format.records import (
     RUN_FILE,
     Origin,
     Owner,
@@ -28,9 +24,13 @@ from expmgr.runs.records import (
     read_json,
     sound_settings,
 )
-from expmgr.runs.results import Result, distinct_values, read_results
+from expmgr.runs.format.results import Result, distinct_values, read_results
+from expmgr.runs.format.run_record import read_run_record, with_confirmed_uid
+from expmgr.runs.history import history, summary
+from expmgr.runs.history.attempt_reader import AttemptReader
+from expmgr.runs.history.curves import FirstValues
+from expmgr.runs.history.history import Attempt, AttemptFiles, Checkpoint
 from expmgr.runs.retention import KeepBest
-from expmgr.runs.run_record import read_run_record, with_confirmed_uid
 from expmgr.storage import Storage, open_storage
 
 # What `expmgr prune` has removed, one file a time: only an attempt may write to a journal.

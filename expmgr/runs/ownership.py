@@ -11,10 +11,10 @@ from pathlib import Path
 import psutil
 
 from expmgr.errors import ExpmgrError
-from expmgr.runs.catalog import CHECKPOINTS
-from expmgr.runs.journal import EVENTS, JournalReader
-from expmgr.runs.manifest import parse_name
-from expmgr.runs.records import (
+from expmgr.runs.format.catalog import CHECKPOINTS
+from expmgr.runs.format.journal import EVENTS, JournalReader
+from expmgr.runs.format.manifest import parse_name
+from expmgr.runs.format.records import (
     HEARTBEAT_FILE,
     OWNER_FILE,
     Owner,

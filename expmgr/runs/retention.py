@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from expmgr.config.schema import KeepConfig
-from expmgr.runs.manifest import Manifest
+from expmgr.runs.format.manifest import Manifest
 
 
 class Rule(Protocol):

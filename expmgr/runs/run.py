@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from expmgr.runs.folder import Point, RunFolder, open_folder
-from expmgr.runs.history import Attempt, Checkpoint
-from expmgr.runs.mlflow_link import read_link
-from expmgr.runs.records import Origin
+from expmgr.runs.format.mlflow_link import read_link
+from expmgr.runs.format.records import Origin
+from expmgr.runs.history.history import Attempt, Checkpoint
 
 
 class Run:

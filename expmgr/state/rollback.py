@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch.nn.parameter import is_lazy
 
-from expmgr.runs.manifest import Position, Stage
+from expmgr.runs.format.manifest import Position, Stage
 from expmgr.state.copies import copy_together
 from expmgr.state.modules import ModuleIndex
 from expmgr.state.trees import copy_leaf, first_unequal_path, local_part, map_leaves

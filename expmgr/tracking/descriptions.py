@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from expmgr.console import count
 from expmgr.reports import wording
 from expmgr.reports.family import Family, Relative
-from expmgr.runs.artifacts import HISTORY_PAGE
 from expmgr.runs.folder import RunFolder
-from expmgr.runs.history import Attempt
+from expmgr.runs.format.artifacts import HISTORY_PAGE
+from expmgr.runs.history.history import Attempt
 from expmgr.tracking.limits import fit_value
 
 _COLUMNS = ("Attempt", "Outcome", "Steps", "Lost", "Notice", "Resumed from", "Audit", "Time", "Host")

@@ -17,7 +17,7 @@ from typing import IO
 from expmgr.config.hydra_job import launch_folder
 from expmgr.config.secrets import Secrets
 from expmgr.platforms.signals import signals_blocked
-from expmgr.runs.records import attempt_folder, attempt_numbers, read_owner
+from expmgr.runs.format.records import attempt_folder, attempt_numbers, read_owner
 from expmgr.storage import open_storage
 
 log = logging.getLogger(__name__)

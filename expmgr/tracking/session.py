@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from expmgr.errors import ExpmgrError
 from expmgr.reports.family import Family
 from expmgr.runs.folder import RunFolder, open_folder
-from expmgr.runs.mlflow_link import MlflowLink, write_link
-from expmgr.runs.records import RUN_FILE
+from expmgr.runs.format.mlflow_link import MlflowLink, write_link
+from expmgr.runs.format.records import RUN_FILE
 from expmgr.tracking import limits, matching, remote
 from expmgr.tracking.family import family_of, find_relatives
 from expmgr.tracking.limits import OWN_METRICS

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 
-from expmgr.runs.curves import FirstValues
-from expmgr.runs.journal import METRICS, JournalReader
-from expmgr.runs.results import Result, distinct_values
+from expmgr.runs.format.journal import METRICS, JournalReader
+from expmgr.runs.format.results import Result, distinct_values
+from expmgr.runs.history.curves import FirstValues
 from expmgr.storage import Storage
 from expmgr.tracking.limits import fit_key
 from expmgr.tracking.views import Sample, milliseconds

@@ -14,10 +14,10 @@ from expmgr.errors import ExpmgrError
 from expmgr.reports import report
 from expmgr.reports.family import Family
 from expmgr.reports.page import history_page
-from expmgr.runs.artifacts import ARTIFACTS, HISTORY_PAGE, LINEAGE_FILE, Stamp, list_artifacts
-from expmgr.runs.code_diff import CHANGES_FILE, DIFF_FILE
 from expmgr.runs.folder import RunFolder
-from expmgr.runs.records import CONFIG_FILE, attempt_folder
+from expmgr.runs.format.artifacts import ARTIFACTS, HISTORY_PAGE, LINEAGE_FILE, Stamp, list_artifacts
+from expmgr.runs.format.records import CONFIG_FILE, attempt_folder
+from expmgr.runs.identity.code_diff import CHANGES_FILE, DIFF_FILE
 from expmgr.storage import Storage
 
 if TYPE_CHECKING:

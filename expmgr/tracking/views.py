@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from expmgr.reports import wording
 from expmgr.reports.family import Family
-from expmgr.runs import history
 from expmgr.runs.folder import RunFolder
-from expmgr.runs.history import Attempt
-from expmgr.runs.records import Owner
+from expmgr.runs.format.records import Owner
+from expmgr.runs.history import history
+from expmgr.runs.history.history import Attempt
 from expmgr.tracking.descriptions import describe_attempt, describe_run
 from expmgr.tracking.limits import OWN_METRICS, PARAM_LENGTH, TAG_LENGTH, fit_key, fit_value
 

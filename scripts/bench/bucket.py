@@ -14,9 +14,9 @@ import botocore.session
 
 import expmgr
 from expmgr.engine.checkpointer import SaveRequest
-from expmgr.runs.digests import verified_copy
 from expmgr.runs.folder import open_folder
-from expmgr.runs.manifest import Position
+from expmgr.runs.format.digests import verified_copy
+from expmgr.runs.format.manifest import Position
 from scripts.bench.disk import payload, resume_rows, timed
 from scripts.bench.subject import Subject, at_a_boundary
 from scripts.bench.table import Results

@@ -20,7 +20,7 @@ from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 
 import expmgr
 from expmgr.engine.checkpointer import SaveRequest
-from expmgr.runs.manifest import Position
+from expmgr.runs.format.manifest import Position
 from expmgr.state.trees import tensors_in
 from scripts.bench.subject import QUIET, Done, Subject, at_a_boundary, batches, manager_in, stock_trainer
 from scripts.bench.table import Results

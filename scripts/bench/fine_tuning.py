@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from expmgr.engine.checkpointer import SaveRequest
-from expmgr.runs.manifest import Position
+from expmgr.runs.format.manifest import Position
 from expmgr.state.trees import size_of, tensors_in
 from scripts.bench.disk import timed
 from scripts.bench.subject import Subject, at_a_boundary

@@ -11,7 +11,7 @@ import torch
 from expmgr.checkpoints import snapshot
 from expmgr.checkpoints import writer as writing
 from expmgr.errors import RunDeletedError
-from expmgr.runs.manifest import Manifest
+from expmgr.runs.format.manifest import Manifest
 from expmgr.storage import deadline
 from tests.helpers.scripted_runs import ScriptedRun
 

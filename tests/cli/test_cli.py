@@ -19,7 +19,7 @@ from typer.testing import CliRunner
 from expmgr.cli import checking, commands, pruning
 from expmgr.reports import report
 from expmgr.runs import ownership
-from expmgr.runs.records import Owner
+from expmgr.runs.format.records import Owner
 from expmgr.storage.folder import Folder
 from tests.helpers.mlflow_stores import all_shown, new_database, shown
 from tests.helpers.scripted_runs import ScriptedRun, audited_run, expmgr, expmgr_json, hostile_run, rough_night

@@ -8,7 +8,7 @@ import pytest
 
 from expmgr.config.checks import parse_settings
 from expmgr.errors import ConfigError
-from expmgr.runs.results import record_result
+from expmgr.runs.format.results import record_result
 from expmgr.storage import open_storage
 from tests.helpers.mlflow_stores import all_shown, new_database, shown
 from tests.helpers.scripted_runs import ScriptedRun, expmgr, expmgr_json, fork_of, hostile_run, rough_night

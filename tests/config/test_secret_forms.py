@@ -10,8 +10,8 @@ import pytest
 from expmgr.config import plain
 from expmgr.config.secrets import Secrets
 from expmgr.lifecycle.experiment import Experiment
-from expmgr.runs import resolution
-from expmgr.runs.spec import RunSpec
+from expmgr.runs.identity import resolution
+from expmgr.runs.identity.spec import RunSpec
 from tests.helpers.scripted_runs import ScriptedRun
 
 S = "S3CR3Tvalue"

@@ -2,7 +2,7 @@ import pytest
 
 from expmgr.config.schema import CheckpointConfig, KeepConfig
 from expmgr.engine.save_policy import SaveContext, is_among_best, is_due
-from expmgr.runs.manifest import Manifest
+from expmgr.runs.format.manifest import Manifest
 
 QUIET = SaveContext(previous_step=6, step=7, has_checkpoint=True, saving=False, failures=0, waited=4.0, interval=60.0)
 CONFIG = CheckpointConfig(every_steps=10, keep=KeepConfig(every_steps=25))

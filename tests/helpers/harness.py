@@ -124,7 +124,7 @@ def final_state(run):
     from torch.distributed.checkpoint.format_utils import _EmptyStateDictLoadPlanner
     from torch.distributed.checkpoint.state_dict_loader import _load_state_dict
 
-    from expmgr.runs.digests import verified_copy
+    from expmgr.runs.format.digests import verified_copy
 
     manifest = open_folder(run.path).catalog.accepted[-1]
     assert manifest.reason == "final"

@@ -16,11 +16,11 @@ from unittest import mock
 from expmgr.lifecycle import claim
 from expmgr.runs import ownership
 from expmgr.runs.attempt import ActiveAttempt
-from expmgr.runs.digests import HashingSink
 from expmgr.runs.folder import RunFolder, open_folder
-from expmgr.runs.manifest import STATE_FILE, Manifest
-from expmgr.runs.records import Origin, Owner, attempt_numbers
-from expmgr.runs.spec import RunSpec
+from expmgr.runs.format.digests import HashingSink
+from expmgr.runs.format.manifest import STATE_FILE, Manifest
+from expmgr.runs.format.records import Origin, Owner, attempt_numbers
+from expmgr.runs.identity.spec import RunSpec
 from expmgr.storage import open_storage
 
 OFFLINE = {"AWS_EC2_METADATA_DISABLED": "true", "MLFLOW_DISABLE_TELEMETRY": "true"}
@@ -140,7 +140,7 @@ class ScriptedAttempt:
         self.writer.close()
 
     def _on_clock(self):
-        return mock.patch("expmgr.runs.journal.time", self._clock)
+        return mock.patch("expmgr.runs.format.journal.time", self._clock)
 
 
 def loss(step: int, attempt: int) -> float:

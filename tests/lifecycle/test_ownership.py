@@ -11,7 +11,7 @@ import pytest
 
 from expmgr.runs import ownership
 from expmgr.runs.folder import open_folder
-from expmgr.runs.records import Owner
+from expmgr.runs.format.records import Owner
 from tests.helpers.harness import TINY, assert_same_run
 
 SHORT_LEASE = """

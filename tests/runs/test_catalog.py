@@ -15,15 +15,17 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from expmgr.config.schema import KeepConfig
 from expmgr.errors import ExpmgrError, TakenOverError
 from expmgr.lifecycle import claim
-from expmgr.runs import cadence, digests, ownership
+from expmgr.runs import ownership
 from expmgr.runs.attempt import ActiveAttempt
-from expmgr.runs.digests import digest_file
 from expmgr.runs.folder import find_folder
-from expmgr.runs.history import Attempt
-from expmgr.runs.manifest import Manifest
-from expmgr.runs.records import Owner
+from expmgr.runs.format import digests
+from expmgr.runs.format.digests import digest_file
+from expmgr.runs.format.manifest import Manifest
+from expmgr.runs.format.records import Owner
+from expmgr.runs.history import cadence
+from expmgr.runs.history.history import Attempt
+from expmgr.runs.identity.spec import RunSpec
 from expmgr.runs.retention import rules_for, superseded
-from expmgr.runs.spec import RunSpec
 from expmgr.storage.folder import Folder
 
 

@@ -7,8 +7,8 @@ from functools import partial
 import pytest
 import xxhash
 
-from expmgr.runs import code
-from expmgr.runs.history import changed_code
+from expmgr.runs.history.history import changed_code
+from expmgr.runs.identity import code
 from tests.helpers import in_process, loops, tiny
 
 FILES = {

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from expmgr.runs import history
-from expmgr.runs.curves import FirstValues
-from expmgr.runs.history import AttemptFiles
-from expmgr.runs.records import Owner
+from expmgr.runs.format.records import Owner
+from expmgr.runs.history import history
+from expmgr.runs.history.curves import FirstValues
+from expmgr.runs.history.history import AttemptFiles
 
 thorough = settings(max_examples=200)
 

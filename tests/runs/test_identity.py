@@ -6,8 +6,8 @@ from omegaconf import OmegaConf
 from expmgr.config import plain
 from expmgr.config.secrets import Secrets
 from expmgr.errors import ConfigError
-from expmgr.runs.identity import differences, is_extension
-from expmgr.runs.spec import RunSpec
+from expmgr.runs.identity.ids import differences, is_extension
+from expmgr.runs.identity.spec import RunSpec
 
 BASE = {"seed": 0, "model": {"_target_": "a.B", "lr": 0.001}, "data": {"path": "x"}, "trainer": {"max_steps": 10}}
 

@@ -21,11 +21,13 @@ from expmgr.lifecycle import claim
 from expmgr.reports import report
 from expmgr.reports.family import Family
 from expmgr.reports.page import history_page
-from expmgr.runs import cadence, history, ownership, resolution
+from expmgr.runs import ownership
 from expmgr.runs.attempt import ActiveAttempt
 from expmgr.runs.folder import RunFolder, open_folder
-from expmgr.runs.records import Origin, Owner
-from expmgr.runs.replay import open_replay_check
+from expmgr.runs.format.records import Origin, Owner
+from expmgr.runs.history import cadence, history
+from expmgr.runs.history.replay import open_replay_check
+from expmgr.runs.identity import resolution
 from expmgr.storage import open_storage
 from expmgr.tracking.unsent import UnsentMetrics
 from expmgr.tracking.views import attempt_view, run_view

@@ -11,9 +11,9 @@ import pytest
 import torch
 
 from expmgr import ExpmgrError
-from expmgr.runs import replay
-from expmgr.runs.curves import discarded_values
-from expmgr.runs.journal import METRICS, JournalReader
+from expmgr.runs.format.journal import METRICS, JournalReader
+from expmgr.runs.history import replay
+from expmgr.runs.history.curves import discarded_values
 from expmgr.storage.folder import Folder
 from tests.distributed.test_ranks import DDP, together
 from tests.helpers import loops, tiny

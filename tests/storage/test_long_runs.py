@@ -2,7 +2,7 @@
 
 import pytest
 
-from expmgr.runs.manifest import Manifest
+from expmgr.runs.format.manifest import Manifest
 from expmgr.storage import open_storage
 from expmgr.tracking.projection import Projection
 from tests.helpers.faulty_proxy import faulty_proxy

@@ -13,8 +13,8 @@ import pytest
 
 from expmgr.errors import TakenOverError
 from expmgr.runs import ownership
-from expmgr.runs.digests import digest_file
-from expmgr.runs.records import Owner
+from expmgr.runs.format.digests import digest_file
+from expmgr.runs.format.records import Owner
 from expmgr.storage import nfs, open_storage
 from tests.helpers.scripted_runs import ScriptedRun
 from tests.helpers.servers import eventually

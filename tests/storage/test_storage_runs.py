@@ -10,7 +10,7 @@ import pytest
 from expmgr.cli import checking, pruning
 from expmgr.errors import RunDeletedError, TakenOverError
 from expmgr.runs import ownership
-from expmgr.runs.records import Owner
+from expmgr.runs.format.records import Owner
 from expmgr.storage.folder import Folder
 from tests.helpers.scripted_runs import ScriptedRun, expmgr, expmgr_json, loss, rough_night
 from tests.helpers.servers import eventually

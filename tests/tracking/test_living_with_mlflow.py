@@ -6,11 +6,11 @@ import shutil
 import pytest
 
 from expmgr.errors import ExpmgrError
-from expmgr.runs.artifacts import save_artifact
 from expmgr.runs.folder import open_folder
-from expmgr.runs.journal import JournalReader
-from expmgr.runs.records import Origin
-from expmgr.runs.results import record_result
+from expmgr.runs.format.artifacts import save_artifact
+from expmgr.runs.format.journal import JournalReader
+from expmgr.runs.format.records import Origin
+from expmgr.runs.format.results import record_result
 from expmgr.tracking.projection import Projection
 from tests.helpers.mlflow_stores import all_shown, artifacts, client_of, new_database, shown
 from tests.helpers.scripted_runs import ScriptedRun, fork_of, rough_night

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from packaging.version import Version
 
 from expmgr.errors import ExpmgrError
-from expmgr.runs.records import Origin
+from expmgr.runs.format.records import Origin
 from expmgr.tracking import limits, store
 from expmgr.tracking.projection import Projection
 from tests.helpers.mlflow_stores import all_shown, artifacts, client_of, new_database, shown

@@ -14,7 +14,7 @@ from expmgr.frontends.lightning import connectors, hyperparameters, own_loggers,
 from expmgr.frontends.lightning.audited import audited_objects
 from expmgr.frontends.lightning.compat import Trainer, callbacks_of, datamodule_of, is_a, overrides
 from expmgr.lifecycle.group import Group
-from expmgr.runs.manifest import Position, Stage
+from expmgr.runs.format.manifest import Position, Stage
 from expmgr.state.divergence import DivergenceCheck
 from expmgr.state.modules import ModuleIndex
 from expmgr.state.randomness import capture_rng

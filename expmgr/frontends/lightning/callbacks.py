@@ -22,7 +22,7 @@ from expmgr.frontends.lightning import drilled, evaluation, naming, support
 from expmgr.frontends.lightning.compat import callbacks_of
 from expmgr.frontends.lightning.fit import FitArguments, is_managed, managed_fit
 from expmgr.lifecycle.experiment import Experiment
-from expmgr.runs import provenance
+from expmgr.runs.identity import provenance
 from expmgr.runs.run import Run
 from expmgr.state.randomness import seed_everything
 

@@ -14,7 +14,7 @@ from expmgr.frontends.lightning.adapter import LightningAdapter
 from expmgr.frontends.lightning.audited import subject_of
 from expmgr.frontends.lightning.compat import Callback, Trainer
 from expmgr.frontends.lightning.restoring import Restorer
-from expmgr.runs.manifest import Stage
+from expmgr.runs.format.manifest import Stage
 
 
 class Driver(Callback):

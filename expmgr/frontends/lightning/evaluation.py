@@ -19,12 +19,12 @@ from expmgr.frontends.lightning import connectors, loggers, own_loggers
 from expmgr.frontends.lightning.compat import CheckpointConnector, Trainer, callbacks_of, is_a, package_of, recast
 from expmgr.lifecycle.experiment import Experiment
 from expmgr.lifecycle.outputs import Outputs
-from expmgr.runs.catalog import CHECKPOINTS
-from expmgr.runs.forks import open_origin
-from expmgr.runs.manifest import STATE_FILE
-from expmgr.runs.mlflow_link import read_link
+from expmgr.runs.format.catalog import CHECKPOINTS
+from expmgr.runs.format.manifest import STATE_FILE
+from expmgr.runs.format.mlflow_link import read_link
+from expmgr.runs.format.run_record import read_run_record
+from expmgr.runs.identity.forks import open_origin
 from expmgr.runs.run import open_run
-from expmgr.runs.run_record import read_run_record
 from expmgr.state.trees import first_unequal_path, to_device
 from expmgr.storage import open_storage
 

@@ -31,7 +31,7 @@ from expmgr.frontends.lightning.compat import (
 )
 from expmgr.frontends.lightning.versions import move_on
 from expmgr.platforms.signals import signals_blocked
-from expmgr.runs.manifest import Stage
+from expmgr.runs.format.manifest import Stage
 from expmgr.state.randomness import derive_seed, seeded
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ from importlib.util import find_spec
 from typing import Any
 
 from expmgr.frontends.lightning.compat import ExperimentWriter, Logger, Trainer, extended, is_a, package_of, recast
-from expmgr.runs.run_record import read_run_record
-from expmgr.runs.spec import RunSpec
+from expmgr.runs.format.run_record import read_run_record
+from expmgr.runs.identity.spec import RunSpec
 
 _LARGEST_SCALAR_EVENT = 1024
 

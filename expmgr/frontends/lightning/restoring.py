@@ -13,7 +13,7 @@ from expmgr.errors import ConfigError, ExpmgrError
 from expmgr.frontends.lightning import connectors, loops, progress, schedules, versions
 from expmgr.frontends.lightning.adapter import LightningAdapter, LightningRankState
 from expmgr.frontends.lightning.compat import callbacks_of, datamodule_of, is_a, overrides
-from expmgr.runs.manifest import Stage
+from expmgr.runs.format.manifest import Stage
 from expmgr.state import structure
 from expmgr.state.optimizer_settings import ConfiguredSettings
 from expmgr.state.randomness import restore_rng

@@ -4,8 +4,8 @@ import os
 from typing import Any
 
 from expmgr.frontends.lightning.compat import Callback, LightningModule, Trainer, callbacks_of, fabric_of, is_a
-from expmgr.runs.records import RUN_FILE
-from expmgr.runs.spec import RunSpec
+from expmgr.runs.format.records import RUN_FILE
+from expmgr.runs.identity.spec import RunSpec
 
 
 class KeepSavedConfig(Callback):

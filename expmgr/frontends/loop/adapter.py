@@ -15,7 +15,7 @@ from expmgr.frontends.loop.logbook import Logbook
 from expmgr.frontends.loop.objects import StatefulObjects
 from expmgr.frontends.loop.passes import Slots
 from expmgr.lifecycle.group import Group
-from expmgr.runs.manifest import Position
+from expmgr.runs.format.manifest import Position
 from expmgr.state import structure
 from expmgr.state.divergence import DivergenceCheck
 from expmgr.state.modules import ModuleIndex

@@ -10,10 +10,10 @@ from functools import cache
 from importlib import metadata
 from typing import Any
 
-from expmgr.runs.code import FRAMEWORKS
+from expmgr.runs.format.records import Owner
+from expmgr.runs.identity.code import FRAMEWORKS
+from expmgr.runs.identity.spec import RunSpec
 from expmgr.runs.ownership import process_mark
-from expmgr.runs.records import Owner
-from expmgr.runs.spec import RunSpec
 
 
 def describe_launch(spec: RunSpec, **known: Any) -> Owner:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import xxhash
 
 from expmgr.errors import DamagedCheckpointError
-from expmgr.runs.packs import is_pack_name
-from expmgr.runs.records import FORMAT_VERSION, check_format, encode
-from expmgr.runs.shapes import Count, Shape, Time, build, parse_object
+from expmgr.runs.format.packs import is_pack_name
+from expmgr.runs.format.records import FORMAT_VERSION, check_format, encode
+from expmgr.runs.format.shapes import Count, Shape, Time, build, parse_object
 
 MANIFEST_FILE = "manifest.json"
 STATE_FILE = "state.ckpt"

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from expmgr.runs.records import encode, read_object
-from expmgr.runs.shapes import Count, build
+from expmgr.runs.format.records import encode, read_object
+from expmgr.runs.format.shapes import Count, build
 from expmgr.storage import Storage
 
 LINK_FILE = "mlflow.json"

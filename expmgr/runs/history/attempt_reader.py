@@ -3,9 +3,9 @@
 import time
 
 from expmgr.runs import ownership
-from expmgr.runs.history import AttemptFiles
-from expmgr.runs.journal import EVENTS, METRICS, JournalReader, Line
-from expmgr.runs.records import Owner, read_owner
+from expmgr.runs.format.journal import EVENTS, METRICS, JournalReader, Line
+from expmgr.runs.format.records import Owner, read_owner
+from expmgr.runs.history.history import AttemptFiles
 from expmgr.storage import Storage
 
 

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import xxhash
 
-from expmgr.runs.code import file_of
-from expmgr.runs.records import attempt_folder, encode, read_object
+from expmgr.runs.format.records import attempt_folder, encode, read_object
+from expmgr.runs.identity.code import file_of
 from expmgr.storage import Storage
 
 log = logging.getLogger(__name__)

@@ -6,9 +6,9 @@ from typing import Any
 
 from expmgr.config.schema import Settings
 from expmgr.config.tree import flatten
-from expmgr.runs.identity import differences
-from expmgr.runs.journal import Line
-from expmgr.runs.records import Owner
+from expmgr.runs.format.journal import Line
+from expmgr.runs.format.records import Owner
+from expmgr.runs.identity.ids import differences
 
 # An attempt of an earlier release lacks the later keys, which is no change of settings.
 _DEFAULTS = flatten(asdict(Settings()))

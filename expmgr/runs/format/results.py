@@ -6,8 +6,8 @@ import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from expmgr.runs.records import encode
-from expmgr.runs.shapes import Count, Time, build, parse_object
+from expmgr.runs.format.records import encode
+from expmgr.runs.format.shapes import Count, Time, build, parse_object
 from expmgr.storage import Storage
 
 RESULTS = "results"

@@ -9,8 +9,8 @@ import xxhash
 
 from expmgr.console import Advance, byte_progress
 from expmgr.errors import DamagedCheckpointError
-from expmgr.runs.manifest import FileDigest, Manifest
-from expmgr.runs.packs import PACKS
+from expmgr.runs.format.manifest import FileDigest, Manifest
+from expmgr.runs.format.packs import PACKS
 from expmgr.storage import Sink, Storage
 from expmgr.storage.nfs import retry_stale
 

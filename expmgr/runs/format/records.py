@@ -10,7 +10,7 @@ import yaml
 
 from expmgr.config.limits import check_yaml
 from expmgr.errors import ConfigError, ExpmgrError
-from expmgr.runs.shapes import Between, Count, Shape, Time, build, parse_object
+from expmgr.runs.format.shapes import Between, Count, Shape, Time, build, parse_object
 from expmgr.storage import Storage
 
 FORMAT_VERSION = 1

@@ -6,9 +6,17 @@ from dataclasses import replace
 from typing import Any
 
 from expmgr.errors import DamagedCheckpointError, ExpmgrError
-from expmgr.runs.catalog import CHECKPOINTS, read_manifest
-from expmgr.runs.records import FORMAT_VERSION, RUN_FILE, RunRecord, attempt_numbers, check_format, encode, read_owner
-from expmgr.runs.shapes import build, parse_object, shape_of
+from expmgr.runs.format.catalog import CHECKPOINTS, read_manifest
+from expmgr.runs.format.records import (
+    FORMAT_VERSION,
+    RUN_FILE,
+    RunRecord,
+    attempt_numbers,
+    check_format,
+    encode,
+    read_owner,
+)
+from expmgr.runs.format.shapes import build, parse_object, shape_of
 from expmgr.storage import Storage
 
 _UID = re.compile(r"[0-9a-f]{32}")

@@ -8,12 +8,12 @@ import xxhash
 
 from expmgr.console import byte_progress
 from expmgr.errors import ConfigError, DamagedCheckpointError, ExpmgrError
-from expmgr.runs.catalog import CHECKPOINTS, read_manifest
-from expmgr.runs.digests import digest_file, verified_copy
 from expmgr.runs.finding import find_checkpoint
-from expmgr.runs.manifest import MANIFEST_FILE, STATE_FILE, parse_name
-from expmgr.runs.records import Origin
-from expmgr.runs.run_record import read_run_record
+from expmgr.runs.format.catalog import CHECKPOINTS, read_manifest
+from expmgr.runs.format.digests import digest_file, verified_copy
+from expmgr.runs.format.manifest import MANIFEST_FILE, STATE_FILE, parse_name
+from expmgr.runs.format.records import Origin
+from expmgr.runs.format.run_record import read_run_record
 from expmgr.storage import Storage, open_storage
 
 _KEY = "resume.checkpoint"

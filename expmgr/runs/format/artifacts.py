@@ -5,8 +5,8 @@ import time
 from pathlib import Path
 
 from expmgr.errors import ExpmgrError
-from expmgr.runs.code_diff import CHANGES_FILE, DIFF_FILE
-from expmgr.runs.records import CONFIG_FILE, encode, read_object
+from expmgr.runs.format.records import CONFIG_FILE, encode, read_object
+from expmgr.runs.identity.code_diff import CHANGES_FILE, DIFF_FILE
 from expmgr.storage import Storage
 
 ARTIFACTS = "artifacts"

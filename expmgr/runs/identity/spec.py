@@ -10,7 +10,7 @@ from expmgr.config.schema import SETTINGS_SECTIONS, Settings
 from expmgr.config.secrets import Secrets, UnhashedSecrets
 from expmgr.config.tree import flatten, is_under
 from expmgr.errors import ConfigError, ExpmgrError
-from expmgr.runs.identity import Identity, identity_of, refuse_volatile, run_id, without
+from expmgr.runs.identity.ids import Identity, identity_of, refuse_volatile, run_id, without
 from expmgr.storage import Storage, open_storage
 
 

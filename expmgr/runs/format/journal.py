@@ -11,9 +11,9 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from expmgr.runs.lines import Line as Line
-from expmgr.runs.lines import event_lines, metric_lines
-from expmgr.runs.records import attempt_folder
+from expmgr.runs.format.lines import Line as Line
+from expmgr.runs.format.lines import event_lines, metric_lines
+from expmgr.runs.format.records import attempt_folder
 from expmgr.storage import Storage
 
 EVENTS, METRICS = "events", "metrics"

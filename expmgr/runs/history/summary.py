@@ -9,10 +9,10 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from expmgr.runs.history import AttemptFiles
-from expmgr.runs.lines import checked_event, checked_metrics
-from expmgr.runs.records import owner_from
-from expmgr.runs.shapes import parse_object
+from expmgr.runs.format.lines import checked_event, checked_metrics
+from expmgr.runs.format.records import owner_from
+from expmgr.runs.format.shapes import parse_object
+from expmgr.runs.history.history import AttemptFiles
 from expmgr.storage import Storage
 
 SUMMARY_FILE = "summary.json.gz"

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from expmgr.errors import ConfigError, ExpmgrError
 from expmgr.runs.folder import RunFolder, find_folder, run_folders
-from expmgr.runs.history import AttemptFiles, last_event
-from expmgr.runs.identity import Change, Identity, differences, identity_of, is_extension, without
-from expmgr.runs.records import RUN_FILE, read_config
-from expmgr.runs.spec import RunSpec
+from expmgr.runs.format.records import RUN_FILE, read_config
+from expmgr.runs.history.history import AttemptFiles, last_event
+from expmgr.runs.identity.ids import Change, Identity, differences, identity_of, is_extension, without
+from expmgr.runs.identity.spec import RunSpec
 
 _FEW_KEYS = 3
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from copy import copy
 from typing import Any, Literal
 
-from expmgr.runs.shapes import Count, Seconds, Shape, Time, parse_object
+from expmgr.runs.format.shapes import Count, Seconds, Shape, Time, parse_object
 
 Line = dict[str, Any]
 

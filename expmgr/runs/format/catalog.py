@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from expmgr.errors import DamagedCheckpointError
-from expmgr.runs.manifest import MANIFEST_FILE, STATE_FILE, Manifest, parse_name
-from expmgr.runs.records import ACCEPTS_FILE, attempt_folder, attempt_numbers, read_json
+from expmgr.runs.format.manifest import MANIFEST_FILE, STATE_FILE, Manifest, parse_name
+from expmgr.runs.format.records import ACCEPTS_FILE, attempt_folder, attempt_numbers, read_json
 from expmgr.storage import Storage
 
 CHECKPOINTS = "checkpoints"

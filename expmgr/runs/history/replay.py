@@ -6,11 +6,11 @@ from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 
-from expmgr.runs.history import Attempt
-from expmgr.runs.identity import LIMITS
-from expmgr.runs.journal import METRICS, JournalReader, Line
-from expmgr.runs.manifest import Manifest
-from expmgr.runs.records import read_owner
+from expmgr.runs.format.journal import METRICS, JournalReader, Line
+from expmgr.runs.format.manifest import Manifest
+from expmgr.runs.format.records import read_owner
+from expmgr.runs.history.history import Attempt
+from expmgr.runs.identity.ids import LIMITS
 from expmgr.storage import Storage
 
 _MOST_BYTES, _MOST_ATTEMPTS = 8 << 20, 4

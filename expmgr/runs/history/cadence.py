@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from expmgr.runs.history import Attempt
+from expmgr.runs.history.history import Attempt
 
 SHORTEST_INTERVAL, LONGEST_INTERVAL = 30.0, 1800.0
 # Counted as one loss after one hour, beside the run's own record, so that a new run has a rate to go by.

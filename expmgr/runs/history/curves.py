@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from expmgr.runs.history import Attempt
-from expmgr.runs.journal import Line
+from expmgr.runs.format.journal import Line
+from expmgr.runs.history.history import Attempt
 
 
 class Discarded(NamedTuple):

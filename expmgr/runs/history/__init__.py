@@ -1,0 +1,1 @@
+"""What has happened to a run, worked out from its files."""
