@@ -2,12 +2,14 @@
 
 import io
 import logging
+import os
 import re
+import select
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from typing import Any
 
 Advance = Callable[[int], None]
 
@@ -50,22 +52,44 @@ def print_in_any_locale() -> None:
             sys.stdout.reconfigure(errors="replace")
 
 
-def outlive_output() -> None:
-    """From now on, drop what stdout and stderr cannot take: their reader or terminal may be gone, or their disk full.
+@contextmanager
+def outliving_output() -> Iterator[None]:
+    """Drop what stdout and stderr cannot take: their reader or terminal may be gone, or their disk full.
 
-    This works on the file beneath each stream, so it covers whoever already holds the stream, and the flush at exit.
+    This works on the file beneath each stream, so it covers whoever already holds the stream.
     """
-    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-        buffer = getattr(stream, "buffer", None)
-        if isinstance(file := getattr(buffer, "raw", buffer), io.FileIO):
-            vars(file)["write"] = partial(_write_or_drop, file)
+    with ExitStack() as stack:
+        for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+            buffer = getattr(stream, "buffer", None)
+            if isinstance(file := getattr(buffer, "raw", buffer), io.FileIO) and "write" not in vars(file):
+                stack.enter_context(_dropping_failed_writes(stream, file))
+        yield
 
 
-def _write_or_drop(file: io.FileIO, data: bytes) -> int:
+@contextmanager
+def _dropping_failed_writes(stream: Any, file: io.FileIO) -> Iterator[None]:
+    is_broken = False
+
+    def write(data: bytes) -> int:
+        nonlocal is_broken
+        try:
+            written, is_broken = io.FileIO.write(file, data), False
+        except OSError:
+            written, is_broken = len(data), True
+        return written
+
+    vars(file)["write"] = write
     try:
-        return io.FileIO.write(file, data)
-    except OSError:
-        return len(data)
+        yield
+    finally:
+        with suppress(OSError, ValueError):  # the script may have closed it
+            stream.flush()
+            hung_up = select.poll()
+            hung_up.register(file, 0)
+            if is_broken or hung_up.poll(0):  # or the next print, or the flush at exit, would change the exit status
+                with open(os.devnull, "wb") as nowhere:
+                    os.dup2(nowhere.fileno(), file.fileno())
+        del vars(file)["write"]
 
 
 def count(number: int, noun: str, plural: str = "") -> str:

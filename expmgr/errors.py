@@ -12,6 +12,10 @@ class ExpmgrError(Exception):
     """expmgr refuses or cannot go on. The message names the cause and the fix, and needs no traceback."""
 
 
+class RankError(ExpmgrError):
+    """Something has failed on this rank alone, so no other rank will report it."""
+
+
 class ConfigError(ExpmgrError):
     """A setting is wrong."""
 
@@ -75,6 +79,12 @@ def explained_io_errors(location: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise ExpmgrError(
-            f"{location} cannot be used: {error}. Mend that and launch the same command again."
-        ) from error
+        raise ExpmgrError(f"{location} cannot be used: {error}. Fix that and launch the same command again.") from error
+
+
+def causes(error: BaseException) -> Iterator[BaseException]:
+    """Yield an error, and then each one that it wraps."""
+    cause: BaseException | None = error
+    while cause is not None:
+        yield cause
+        cause = cause.__cause__ or cause.__context__

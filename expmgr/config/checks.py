@@ -8,7 +8,14 @@ from dataclasses import asdict
 from typing import Any, cast
 
 from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import (
+    ConfigAttributeError,
+    ConfigKeyError,
+    ConfigTypeError,
+    MissingMandatoryValue,
+    OmegaConfBaseException,
+    ValidationError,
+)
 
 from expmgr.config.durations import seconds_in
 from expmgr.config.schema import SETTINGS_SECTIONS, TRAINER_DEFAULTS, Settings
@@ -102,15 +109,21 @@ def unknown_key(key: str, others: Iterable[str] = ()) -> ConfigError:
 def explain(error: OmegaConfBaseException) -> ConfigError:
     """Reword an OmegaConf error for users, since its own message speaks of its internals."""
     key, problem = str(error.full_key or "config"), str(error).splitlines()[0]
-    if re.match(r"Key '.*' (is )?not in ", problem):
+    if isinstance(error, ConfigKeyError | ConfigAttributeError):
         return unknown_key(key)
-    if problem.startswith("Missing mandatory value"):
+    if isinstance(error, MissingMandatoryValue):
         return ConfigError(key, f"has no value. Add {key}=... to the command.")
-    if problem.endswith("is not Optional"):
+    if isinstance(error, ValidationError) and error.value is None:
         return ConfigError(key, "is empty. Give it a value, or remove it to get the default.")
-    if "is not a subclass of" in problem or "Cannot merge" in problem or "Invalid value assigned" in problem:
+    if isinstance(error, ValidationError | ConfigTypeError) and (
+        _is_container(error.value) or _is_container(error.child_node)
+    ):
         return ConfigError(key, f"{problem}. Write a list as [a,b], and set a section's keys one by one.")
     return ConfigError(key, f"{problem.rstrip('.')}. Correct the value.")
+
+
+def _is_container(value: Any) -> bool:
+    return isinstance(value, Mapping | list | tuple) or OmegaConf.is_config(value)
 
 
 def _check_experiment(config: Mapping[str, Any]) -> Iterator[ConfigError | None]:

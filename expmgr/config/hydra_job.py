@@ -1,8 +1,6 @@
 """Facts about the Hydra job that this process may be running, and the masking of secrets in Hydra's files."""
 
-import glob
 import os
-import re
 from pathlib import Path
 from typing import Any
 
@@ -51,19 +49,6 @@ def launch_folder() -> Path:
         return here
     launched, output = Path(runtime.cwd).resolve(), Path(runtime.cwd, runtime.output_dir).resolve()
     return launched if output != launched and here.is_relative_to(output) else here
-
-
-def folders_of_other_launches(holding: str) -> list[Path]:
-    """The ``hydra.job.chdir`` folders of this command's launches that contain the path ``holding``, newest first.
-
-    They differ from the working folder only in numbers: a date, a time, or a job's place in a sweep.
-    """
-    here = Path.cwd()
-    top = Path(os.path.commonpath([here, launch_folder()]))
-    pattern = re.sub(r"\d+", "[0-9]*", glob.escape(str(here.relative_to(top))))
-    found = (top / folder for folder in glob.glob(pattern, root_dir=top))
-    having = (folder for folder in found if os.path.exists(folder / holding))
-    return sorted(having, key=lambda folder: (folder / holding).stat().st_mtime, reverse=True)
 
 
 def mask_dumps(secrets: Secrets, masked_config: dict[str, Any]) -> None:

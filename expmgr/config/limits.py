@@ -1,13 +1,14 @@
 """How deep and how large a config may be, measured before anything is expanded. docs/configuration.md states these."""
 
 import io
-import re
 from collections.abc import Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
 import yaml
+from omegaconf._utils import split_key
 
+from expmgr.config.tree import references
 from expmgr.errors import ConfigError
 
 MOST_LEVELS = 32
@@ -16,9 +17,6 @@ MOST_ARGUMENT_VALUES = 1_000_000  # these never become OmegaConf's nodes, which 
 MOST_CHARACTERS = 10_000_000
 MOST_FILE_BYTES = 2 << 20
 
-_REFERENCE = re.compile(
-    r"(?<!\\)\$\{\s*(?:oc\.(?:select|deprecated|dict\.\w+)\s*:\s*['\"]?)?([^\s${}:,'\"]+)['\"]?\s*[,}]"
-)
 _PLACE_SHOWN = 120
 
 Place = tuple[str, ...]
@@ -94,9 +92,11 @@ def check_interpolations(written: Any) -> None:
         return sizes[place]
 
     def targets(place: Place, node: Any) -> Iterator[tuple[Place, Any]]:
-        for reference in _REFERENCE.findall(node) if isinstance(node, str) else ():
+        if not isinstance(node, str):
+            return
+        for reference in references(node):
             dots = len(reference) - len(reference.lstrip("."))
-            if found := find((*(place[:-dots] if dots else ()), *re.findall(r"[^.\[\]]+", reference))):
+            if found := find((*(place[:-dots] if dots else ()), *filter(None, split_key(reference)))):
                 yield found
 
     indexes: dict[Place, dict[str, Any]] = {}

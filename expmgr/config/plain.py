@@ -16,7 +16,7 @@ from expmgr.config import limits
 from expmgr.config.checks import explain, unknown_key
 from expmgr.config.schema import KEYS_THAT_ARE_NOT_TEXT, TRAINER_DEFAULTS
 from expmgr.config.tree import change_leaves
-from expmgr.errors import ConfigError
+from expmgr.errors import ConfigError, causes
 
 
 def resolved_and_not(config: DictConfig) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -87,7 +87,7 @@ def _resolved_and_not(config: DictConfig | ListConfig) -> tuple[Any, Any]:
     except RecursionError:
         raise limits.too_deep("config") from None
     except OmegaConfBaseException as error:
-        if str(error).startswith("RecursionError"):  # which OmegaConf wraps
+        if any(isinstance(cause, RecursionError) for cause in causes(error)):
             raise limits.too_deep(str(error.full_key or "config")) from None
         raise explain(error) from None
 

@@ -7,26 +7,20 @@ from functools import lru_cache
 
 MASK = "***"
 
-# Run ids are hashed from what the three FIRST_ patterns leave unmasked, so never change them. Add new forms below.
-FIRST_NAME = re.compile(
-    r"(^|[_-])(password|passwd|passphrase|secret|credentials?|authorization"
-    r"|(api|access|secret|private|account|wandb)[_-]?key"
-    r"|(hf|hub|huggingface|auth|access|api|bearer|session|refresh|sas|github|gitlab|slack|wandb|tracking)[_-]?token)$",
+_NAME = re.compile(
+    r"((^|[_-])(secret|credentials?|authorization|(api|access|secret|private|account|wandb)[_-]?key"
+    r"|(hf|hub|huggingface|auth|access|api|bearer|session|refresh|sas|github|gitlab|slack|wandb|tracking)[_-]?token)"
+    r"|(password|passwd|passphrase|clientsecret|(^|_)(db|smtp|user|admin)_(pass|pwd)"
+    r"|(^|_)(oauth|jwt|bot|secret|security|private|personal|deploy|vault|mlflow|databricks|neptune|comet)_?token)_?\d*)$",
     re.IGNORECASE,
 )
-FIRST_SECTION = re.compile(r"(^|[_-])(credentials?|secrets|passwords|api_keys)$", re.IGNORECASE)
+_SECTION = re.compile(r"(^|[_-])(credentials?|secrets|passwords|api_keys)$", re.IGNORECASE)
 # Before the @, or in the query.
-FIRST_URI_PASSWORD = re.compile(
+_URI_PASSWORD = re.compile(
     r"(://[^\s/:@]*:)([^\s/]+)(?=@)|([?&](?:[\w-]*(?:password|secret|token|signature|api_?key)|pwd|sig)=)([^\s&#'\"]+)",
     re.IGNORECASE,
 )
-
 _WORD_BREAK = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])|[ -]")
-_LATER_NAME = re.compile(
-    r"(password|passwd|passphrase|clientsecret|(^|_)(db|smtp|user|admin)_(pass|pwd)"
-    r"|(^|_)(oauth|jwt|bot|secret|security|private|personal|deploy|vault|mlflow|databricks|neptune|comet)_?token)_?\d*$",
-    re.IGNORECASE,
-)
 # Elsewhere the part before an @ is no login: abfss://container@account, hf://model@revision.
 _LOGIN_SCHEME = r"\b(?:https?|wss?|grpcs?|ftps?|rediss?|nats|amqps?|mqtts?|mongodb(?:\+srv)?|postgres(?:ql)?|mysql)://"
 _TOKEN_AS_USER = re.compile(rf"{_LOGIN_SCHEME}([^\s/:@?#'\"]+)(?::|:x-oauth-basic)?@", re.IGNORECASE)
@@ -49,13 +43,12 @@ _HEADER = re.compile(r"\bauthorization: *(?:bearer|basic|token) +([^\s'\"]+)", r
 
 def is_secret_name(name: str) -> bool:
     """Whether a key's name, in snake_case, camelCase or kebab-case, says that it holds a secret."""
-    words = _WORD_BREAK.sub("_", name)
-    return bool(FIRST_NAME.search(name) or FIRST_NAME.search(words) or _LATER_NAME.search(words))
+    return bool(_NAME.search(name) or _NAME.search(_WORD_BREAK.sub("_", name)))
 
 
 @lru_cache(maxsize=4096)
 def is_secret_section(name: str) -> bool:
-    return bool(FIRST_SECTION.search(_WORD_BREAK.sub("_", name))) or is_secret_name(name)
+    return bool(_SECTION.search(_WORD_BREAK.sub("_", name))) or is_secret_name(name)
 
 
 def mask_uri(text: str) -> str:
@@ -89,7 +82,7 @@ def secrets_in_variable(name: str, value: str) -> Iterator[str]:
 
 
 def _spans(text: str) -> Iterator[tuple[int, int]]:
-    for match in FIRST_URI_PASSWORD.finditer(text):
+    for match in _URI_PASSWORD.finditer(text):
         yield match.span(2 if match[2] else 4)
     for form in (_TOKEN_AS_USER, _PASSWORD_WITH_SLASH, _HEADER):
         yield from (match.span(1) for match in form.finditer(text))

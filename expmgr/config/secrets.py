@@ -16,7 +16,7 @@ from expmgr.config import secret_forms as forms
 from expmgr.config.secret_forms import MASK, mask_uri
 from expmgr.config.tree import change_leaves, flatten, is_under, sources
 
-__all__ = ["MASK", "Secrets", "UnhashedSecrets", "mask_uri"]
+__all__ = ["MASK", "Secrets", "mask_uri"]
 
 _OPTION = re.compile(r"([+~-]*)([\w.-]+)(=.*)?", re.DOTALL)
 # Replacing a shorter value wherever it occurs would garble text, and so give the value away.
@@ -136,25 +136,6 @@ class Secrets:
             yield str(value)
         if isinstance(value, str):
             yield from forms.secrets_in(value)
-
-
-class UnhashedSecrets(Secrets):
-    """The fixed, narrower rules for the secrets that a run's id leaves out. Masking more would change stored ids."""
-
-    def _has_secret_name(self, key: str) -> bool:
-        *sections, name = key.split(".")
-        return bool(forms.FIRST_NAME.search(name)) or any(map(forms.FIRST_SECTION.search, sections))
-
-    def _taints(self, source: str, leaves: Mapping[str, Any]) -> bool:
-        return self._hides(source, leaves.get(source))
-
-    def _is_from_a_secret_variable(self, template: Any, value: Any) -> bool:
-        return False
-
-    def _mask_inside(self, key: str, value: Any) -> Any:
-        if isinstance(value, list):
-            return [self._mask_inside(key, item) for item in value]
-        return forms.FIRST_URI_PASSWORD.sub(rf"\1\3{MASK}", value) if isinstance(value, str) else value
 
 
 @lru_cache(maxsize=4)

@@ -1,10 +1,16 @@
 """Nested configs seen as dotted keys."""
 
-import re
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
-_INTERPOLATION = re.compile(r"(?<!\\)\$\{\s*([^\s${}:,]+)\s*(?::\s*([\w.]*))?")
+from omegaconf import AnyNode, grammar_parser
+from omegaconf.errors import OmegaConfBaseException
+from omegaconf.grammar_visitor import GrammarVisitor
+
+# The resolvers whose first argument is a key.
+_SELECTING = ("oc.select", "oc.deprecated", "oc.dict.keys", "oc.dict.values")
 
 
 def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
@@ -61,15 +67,32 @@ def _direct_sources(unresolved: Mapping[str, Any], key: str) -> set[str]:
             for source in _direct_sources(unresolved, other)
         }
     direct = set()
-    for match in _INTERPOLATION.finditer(str(unresolved[key])):
-        name, argument = match.groups()
-        if argument is not None:
-            direct.add(f"{name}:")
-        if target := name if argument is None else argument if name == "oc.select" else None:
-            relative = target.lstrip(".")
-            levels = len(target) - len(relative)
-            direct.add(".".join([*key.split(".")[:-levels], relative]) if levels else target)
+    for target in references(str(unresolved[key])):
+        relative = target.lstrip(".")
+        levels = len(target) - len(relative)
+        direct.add(".".join([*key.split(".")[:-levels], relative]) if levels else target)
     return direct
+
+
+@lru_cache(maxsize=4096)
+def references(text: str) -> tuple[str, ...]:
+    """Return the keys, and the resolvers as ``name:``, that a value interpolates, as OmegaConf's parser reads it."""
+    found = []
+
+    def key(name: str, memo: object) -> AnyNode:
+        found.append(name)
+        return AnyNode("")
+
+    def resolver(name: str, args: tuple[Any, ...], args_str: object) -> str:
+        found.append(f"{name}:")
+        if name in _SELECTING and args:
+            found.append(str(args[0]))
+        return ""
+
+    if "${" in text:
+        with suppress(OmegaConfBaseException):  # resolving the config reports it
+            GrammarVisitor(key, resolver, memo=None).visit(grammar_parser.parse(text))
+    return tuple(found)
 
 
 def _holds_mappings(value: Any) -> bool:

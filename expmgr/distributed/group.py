@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from expmgr.errors import ExpmgrError
+from expmgr.errors import RankError
 from expmgr.lifecycle.group import Group
 
 T = TypeVar("T")
@@ -24,7 +24,7 @@ class RankGroup(Group):
         try:
             self.process_group: Any = dist.new_group(backend="gloo", timeout=_PATIENCE)
         except RuntimeError as error:
-            raise ExpmgrError(
+            raise RankError(
                 f"Rank {self.rank} cannot join the gloo group through which expmgr's ranks agree. gloo listens on the "
                 "address that the hostname resolves to, which other machines may not reach even where NCCL works. "
                 "Set GLOO_SOCKET_IFNAME to the network interface between them, as you would NCCL_SOCKET_IFNAME. "

@@ -1,20 +1,19 @@
 """Hydra, set up so that users' files win, mistakes get one line, and no secret is written or logged."""
 
 import os
-import re
 import sys
 from pathlib import Path
 from typing import Any
 
 import hydra
 import yaml
-from hydra.errors import CompactHydraException, MissingConfigException
+from hydra.errors import CompactHydraException, ConfigCompositionException, MissingConfigException
 from omegaconf import DictConfig
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 import expmgr
 from expmgr.config.checks import did_you_mean, explain, unknown_key
-from expmgr.console import outlive_output, print_in_any_locale
+from expmgr.console import outliving_output, print_in_any_locale
 from expmgr.errors import EXIT_FAILED, ConfigError, ExpmgrError
 from expmgr.launch import config_files, startup_signals
 from expmgr.launch.job import run_job
@@ -33,11 +32,9 @@ def run_app(held: set[int]) -> None:
         return run_job(config)
 
     print_in_any_locale()
-    outlive_output()
-    config_files.register()
     os.environ.setdefault("HYDRA_FULL_ERROR", "1")  # so that exceptions reach this function, and debuggers
     try:
-        with startup_signals.holding(held):
+        with outliving_output(), config_files.registered(), startup_signals.holding(held):
             own_folder, sys.argv[1:] = _rearranged(command[1:])
             hydra.main(config_path=own_folder or str(PACKAGED_CONF), config_name="expmgr", version_base="1.3")(task)()
     except (ExpmgrError, CompactHydraException, OmegaConfBaseException, yaml.MarkedYAMLError, RecursionError) as error:
@@ -82,8 +79,8 @@ def _explained(error: Exception) -> str:
     if isinstance(error, RecursionError):
         return "a defaults list includes itself, or an override is nested too deeply. Break the cycle."
     cause = error.__cause__ or error.__context__
-    if missing := re.match(r"Could not override '([^']+)'\.\s+To append to your config use \+", str(error)):
-        key = missing[1]
+    if isinstance(error, ConfigCompositionException) and isinstance(cause, ConfigAttributeError | ConfigKeyError):
+        key = str(cause.full_key)
         if key.partition(".")[0] in ("model", "data", "callbacks", "loggers"):
             siblings = getattr(cause, "parent_node", None) or ()
             hint = did_you_mean(key, (f"{key.rpartition('.')[0]}.{name}" for name in siblings))

@@ -1,9 +1,12 @@
 """How the entry point's Hydra reads the schema and the users' files."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import reduce
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import yaml
 from hydra._internal.core_plugins import file_config_source
@@ -22,13 +25,17 @@ _HEADER_CHARACTERS = 512  # as many as Hydra reads
 _SECTIONS = (*SETTINGS_SECTIONS, "checkpoint.keep", "trainer")
 
 
-def register() -> None:
+@contextmanager
+def registered() -> Iterator[None]:
+    """Give Hydra the schema and the bounded file reader for the length of the block."""
     schema = OmegaConf.create(default_config())
     for section in _SECTIONS:  # typed, but open: Hydra would stop at the first unknown key, where expmgr names them all
         OmegaConf.set_struct(OmegaConf.select(schema, section), False)
-    ConfigStore.instance().store(name="expmgr_schema", node=schema)
     Plugins.instance()  # which registers Hydra's own source
-    SourcesRegistry.instance().types[FileConfigSource.scheme()] = FileConfigSource
+    store, sources = ConfigStore.instance(), SourcesRegistry.instance().types
+    with mock.patch.dict(store.repo), mock.patch.dict(sources, {FileConfigSource.scheme(): FileConfigSource}):
+        store.store(name="expmgr_schema", node=schema)
+        yield
 
 
 # Under the name of Hydra's own: a submitit job registers that anew, and Hydra refuses a class of another name.

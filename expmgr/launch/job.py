@@ -16,7 +16,7 @@ from expmgr.config.checks import parse_settings, unknown_key
 from expmgr.config.schema import Settings, default_config
 from expmgr.config.secrets import Secrets
 from expmgr.config.tree import flatten, is_under, sources
-from expmgr.errors import EXIT_FAILED, ConfigError, Diverged, ExpmgrError
+from expmgr.errors import EXIT_FAILED, ConfigError, Diverged, ExpmgrError, RankError
 from expmgr.launch import startup_signals, sweeps
 from expmgr.launch.logs import report, scrubbed_logs
 from expmgr.platforms.monitor import has_peers
@@ -132,5 +132,5 @@ def _reported() -> Iterator[None]:
 
 
 def _report_once(error: ExpmgrError) -> None:
-    if os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0" or str(error).startswith("Rank"):
+    if os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0" or isinstance(error, RankError):
         report(str(error))

@@ -15,7 +15,7 @@ from expmgr.runs.format.catalog import CHECKPOINTS, GONE
 from expmgr.runs.format.digests import check_sizes, verified_copy
 from expmgr.runs.format.manifest import STATE_FILE, Manifest
 from expmgr.runs.format.records import RUN_FILE, Origin, Owner, RunRecord, attempt_folder, encode
-from expmgr.runs.format.run_record import read_run_record, uid_of_checkpoints
+from expmgr.runs.format.run_record import read_run_record, uids_of_checkpoints
 from expmgr.runs.identity import resolution
 from expmgr.runs.identity.spec import RunSpec
 
@@ -33,7 +33,7 @@ class ResumePoint:
 def ensure_run(spec: RunSpec, origin: Origin | None) -> RunRecord:
     """Of several launches at once, one creates the run and the others read what it wrote."""
     # Where only run.json was lost, the checkpoints still know which run they belong to.
-    uid = uid_of_checkpoints(spec.storage) or spec.fresh_uid
+    uid = next(uids_of_checkpoints(spec.storage, spec.storage.folders(CHECKPOINTS)), spec.fresh_uid)
     with suppress(FileExistsError):
         spec.storage.create(RUN_FILE, encode(RunRecord(spec.name, spec.id, uid, time.time(), spec.identity, origin)))
     if (record := read_run_record(spec.storage)) is None:

@@ -1,9 +1,9 @@
 """What every way in starts from: a checked config, and the run that it names."""
 
-import os
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,9 @@ from expmgr.lifecycle.acquire import announce_finished
 from expmgr.lifecycle.drill_orders import DrillOrders
 from expmgr.platforms import detect_platform
 from expmgr.runs.folder import RunFolder, find_folder
-from expmgr.runs.format.records import RUN_FILE
 from expmgr.runs.identity import provenance, resolution
 from expmgr.runs.identity.code import module_digests
+from expmgr.runs.identity.ids import Identity
 from expmgr.runs.identity.spec import RunSpec
 from expmgr.runs.run import Run, open_run
 from expmgr.storage import open_storage
@@ -31,11 +31,11 @@ class Experiment:
         self.started, self.platform, self.sweep = time.time(), detect_platform(), hydra_job.sweep_label()
         self.drill = DrillOrders.from_environment()
         seed = provenance.seed_in_effect() if resolved.get("seed", 0) is None else resolved.get("seed", 0)
-        self._written = {**resolved, "seed": seed}
         self._unresolved, self._ignore = unresolved, tuple(ignore)
         self._default_name = hydra_job.experiment_choice() or "default"
-        self.config = plain.decoded(self._written)  # with its secrets, so never stored
+        self.config = plain.decoded({**resolved, "seed": seed})  # with its secrets, so never stored
         self._last_seen: RunFolder | None = None
+        self._identities: dict[str, Identity] | None = None
         self.spec = self.name_run()
         try:
             self.spec.root.child(self.spec.name).check_writable()
@@ -48,24 +48,12 @@ class Experiment:
 
     def name_run(self, trainer: Mapping[str, Any] | None = None, **sections: Any) -> RunSpec:
         """Name the run anew, from the config with these trainer settings added and these sections replaced."""
-
-        def spec_of(config: dict[str, Any]) -> RunSpec:
-            defaults = {"default_root": self.platform.default_root, "default_name": self._default_name}
-            config = self.drill.confine(config | sections) if self.drill else config | sections
-            spec = RunSpec.of(config, self._unresolved, variables=self._ignore, **defaults)
-            return self._rooted(spec if trainer is None else spec.with_trainer(trainer))
-
-        spec = spec_of(self.config)
-        if (as_written := self._written.get("trainer")) and as_written != self.config["trainer"]:
-            # Release 0.1 hashed a trainer setting from the environment as the text that it was.
-            earlier = spec_of(self.config | {"trainer": as_written})
-            with explained_io_errors(spec.root.url):
-                if spec.storage.size(RUN_FILE) is None and earlier.storage.size(RUN_FILE):
-                    spec = replace(
-                        spec, root=earlier.root, id=earlier.id, identity=earlier.identity, hashed=earlier.hashed
-                    )
+        config = self.drill.confine(self.config | sections) if self.drill else self.config | sections
+        defaults = {"default_root": self.platform.default_root, "default_name": self._default_name}
+        spec = RunSpec.of(config, self._unresolved, variables=self._ignore, **defaults)
+        spec = self._rooted(spec if trainer is None else spec.with_trainer(trainer))
         with explained_io_errors(spec.root.url):
-            self.spec = resolution.under_stored_id(spec)
+            self.spec = resolution.under_stored_id(spec, partial(self._stored_identities, spec))
         return self.spec
 
     def check_launch(self, world_size: int) -> RunFolder | None:
@@ -107,11 +95,10 @@ class Experiment:
         written = (spec.settings.run.root or self.platform.default_root).removeprefix("file://")
         if spec.root.local_path is None or (root := Path(written).expanduser()).is_absolute():
             return spec
-        here, launched = Path.cwd(), hydra_job.launch_folder()
-        if here == launched:
-            return spec
-        # Release 0.1 started it from the folder that Hydra had changed to.
-        record = f"{root}/{spec.label}/{RUN_FILE}"
-        holders = [folder for folder in (here, launched) if os.path.exists(folder / record)]
-        holders = holders or hydra_job.folders_of_other_launches(record) or [launched]
-        return replace(spec, root=open_storage(holders[0] / root))
+        return replace(spec, root=open_storage(hydra_job.launch_folder() / root))
+
+    def _stored_identities(self, spec: RunSpec) -> dict[str, Identity]:
+        """Read them once, since a run is named several times as its trainer is built."""
+        if self._identities is None:
+            self._identities = resolution.stored_identities(spec.root.child(spec.name))
+        return self._identities

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
-from expmgr.errors import DamagedCheckpointError, ExpmgrError
+from expmgr.errors import DamagedCheckpointError, RankError
 from expmgr.lifecycle.acquire import StartPlan
 from expmgr.lifecycle.claim import open_checkpoint
 from expmgr.lifecycle.group import Group
@@ -25,7 +25,7 @@ def state_for_rank(spec: RunSpec, plan: StartPlan, group: Group, copies: ExitSta
         try:
             return open_checkpoint(spec, plan.checkpoint, copies).state
         except DamagedCheckpointError as error:
-            raise ExpmgrError(f"Rank {group.rank} fetched {plan.checkpoint.name}, and {error}. Launch again.") from None
+            raise RankError(f"Rank {group.rank} fetched {plan.checkpoint.name}, and {error}. Launch again.") from None
 
     if is_download(plan.state):
         return _shared(plan.state, fetch, group, copies)
@@ -36,7 +36,7 @@ def state_for_rank(spec: RunSpec, plan: StartPlan, group: Group, copies: ExitSta
     # Rank 0 has checked the checkpoint where it lies.
     assert spec.storage.local_path
     if not (path := spec.storage.local_path.joinpath(*plan.state.parts[-3:])).exists():
-        raise ExpmgrError(f"Rank {group.rank} cannot see {path}. Choose a run.root that all machines share.")
+        raise RankError(f"Rank {group.rank} cannot see {path}. Choose a run.root that all machines share.")
     return path
 
 

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TypeVar
 
 from expmgr.config import hydra_job
-from expmgr.console import outlive_output
+from expmgr.console import outliving_output
 from expmgr.errors import Interrupted, Preempted, explained_io_errors
 from expmgr.lifecycle import finalize
 from expmgr.lifecycle.acquire import StartPlan, acquire
@@ -192,11 +192,10 @@ def attempt_scope(experiment: Experiment, *, world_size: int, local_rank: int) -
 
     After a notice, or a failure that is to be tried again, it raises Preempted or Interrupted.
     """
-    outlive_output()
     monitor = PreemptionMonitor(experiment.spec.settings.preemption, experiment.platform, experiment.started)
     if not (alone := world_size == 1):
         remember_peers()
-    with monitor.watching(first_on_machine=local_rank == 0), ExitStack() as held:
+    with outliving_output(), monitor.watching(first_on_machine=local_rank == 0), ExitStack() as held:
         scope = AttemptScope(experiment, monitor, held, alone=alone)
         held.enter_context(scope.outputs.catching_mlflow_calls())
         held.callback(scope.spec.storage.give_up_at, None)

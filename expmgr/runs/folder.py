@@ -25,7 +25,7 @@ from expmgr.runs.format.records import (
     sound_settings,
 )
 from expmgr.runs.format.results import Result, distinct_values, read_results
-from expmgr.runs.format.run_record import read_run_record, with_confirmed_uid
+from expmgr.runs.format.run_record import check_uid, read_run_record
 from expmgr.runs.history import history, summary
 from expmgr.runs.history.attempt_reader import AttemptReader
 from expmgr.runs.history.curves import FirstValues
@@ -63,8 +63,9 @@ class RunFolder:
 
     @cached_property
     def record(self) -> RunRecord:
-        """Not read before it is needed, since it costs a manifest that ``ls`` can do without."""
-        return with_confirmed_uid(self.storage, self.stored)
+        """The stored record, once a checkpoint has confirmed its uid. That costs a request, which ``ls`` avoids."""
+        check_uid(self.storage, self.stored, history.unpruned(self.files))
+        return self.stored
 
     @property
     def updated(self) -> float:

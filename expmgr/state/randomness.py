@@ -22,7 +22,7 @@ class _GlobalNumpy:
     """Fast access to NumPy's global generator, whose own ``get_state`` and ``set_state`` take 3% of a fast step."""
 
     def get_state(self) -> Any:
-        """The twister's words and place as bytes, and the normal draw that is kept for the next call, if any."""
+        """Return the Mersenne Twister's state as bytes, and the normal draw that is kept for the next call, if any."""
         if type(generator := _NUMPYS._bit_generator) is not np.random.MT19937:
             return np.random.get_state(legacy=False)
         address, size = generator.ctypes.state_address, 4 * (_TWISTER_WORDS + 1)
@@ -34,12 +34,9 @@ class _GlobalNumpy:
     def set_state(self, state: Any) -> None:
         if isinstance(state, dict):
             np.random.set_state(state)
-        elif state[1] is None:
-            np.random.seed(0)  # forgets a kept draw
-            ctypes.memmove(_NUMPYS._bit_generator.ctypes.state_address, state[0], len(state[0]))
         else:
-            *words, place = memoryview(state[0]).cast("I").tolist()
-            _NUMPYS.set_state(("MT19937", words, place, 1, state[1]))  # a list is read 20 times as fast as an array
+            *words, place = memoryview(state[0]).cast("I").tolist()  # a list is read 20 times as fast as an array
+            _NUMPYS.set_state(("MT19937", words, place, int(state[1] is not None), state[1] or 0.0))
 
     def seed(self, seed: int) -> None:
         np.random.seed(seed)

@@ -6,13 +6,14 @@ from contextlib import contextmanager, suppress
 from tenacity import retry, retry_if_not_exception_type, stop_after_attempt, stop_after_delay, wait_random
 
 from expmgr.config.secrets import Secrets, mask_uri
-from expmgr.errors import ExpmgrError
+from expmgr.errors import ExpmgrError, causes
 from expmgr.runs.folder import RunFolder, open_folder
 from expmgr.tracking import limits, matching, store
 from expmgr.tracking.family import find_relatives
 from expmgr.tracking.session import Session, experiment_name, tell
 from expmgr.tracking.uploads import UploadError
 
+_NOT_LOGGED_IN = ("UNAUTHENTICATED", "CUSTOMER_UNAUTHORIZED")
 _LONGEST_PROBLEM = 300
 
 
@@ -94,7 +95,7 @@ class Projection:
         except Exception as error:  # each kind of store has errors of its own
             problem = scrub(f"{doing} {self.destination} failed ({_root_cause(error)})")
             problem = limits.fit_value(problem, len(self.destination) + _LONGEST_PROBLEM)
-            if any(sign in str(error) for sign in ("error code 401", "UNAUTHENTICATED")):
+            if any(getattr(cause, "error_code", None) in _NOT_LOGGED_IN for cause in causes(error)):
                 problem += ". Set MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN"
             raise ExpmgrError(problem) from None
 

@@ -1,4 +1,4 @@
-"""Every form of secret is masked, and no run that release 0.1 stored gets another id for it."""
+"""Every form of secret is masked, and a run that an earlier release stored with one is still found."""
 
 import json
 import shlex
@@ -10,25 +10,24 @@ import pytest
 from expmgr.config import plain
 from expmgr.config.secrets import Secrets
 from expmgr.lifecycle.experiment import Experiment
-from expmgr.runs.identity import resolution
+from expmgr.runs.identity.ids import run_id
 from expmgr.runs.identity.spec import RunSpec
 from tests.helpers.scripted_runs import ScriptedRun
 
 S = "S3CR3Tvalue"
-# The ids are those that release 0.1 gives: for the config, and with a trainer of max_steps=3.
 FORMS = [
-    ({"repo": f"https://{S}@example.org/a/b"}, "0d018c34", "cebe9f0f"),
-    ({"db": f"postgres://u:{S}/x@h/db"}, "e9ab22d7", "be0a81ff"),
-    ({"a": [[{"api_key": S}]]}, "d3d6d87e", "95b3411d"),
-    ({"clientSecret": S}, "e7068308", "ec27857d"),
-    ({"password": {"prod": S}}, "5cd01edc", "c5988b47"),
-    ({"password": S + "\\x"}, "143171b4", "d833bfc7"),
-    ({"api_key": S}, "6025851e", "1a105f95"),
-    ({"api_keys": [S]}, "4935d673", "d1ce6c9b"),
-    ({"dsn": f"Server=h;Password={S};Port=1"}, "61c0e285", "d459c509"),
-    ({"args": ["--password", S]}, "3c6783b5", "c36c6101"),
-    ({"clientSecret": S, "url": "h/${model.clientSecret}"}, "34fa49f7", "d2f57129"),
-    ({"a": [[{"api_key": S}]], "b": "k ${model.a[0][0].api_key}"}, "2a14e7d3", "ea352c8f"),
+    {"repo": f"https://{S}@example.org/a/b"},
+    {"db": f"postgres://u:{S}/x@h/db"},
+    {"a": [[{"api_key": S}]]},
+    {"clientSecret": S},
+    {"password": {"prod": S}},
+    {"password": S + "\\x"},
+    {"api_key": S},
+    {"api_keys": [S]},
+    {"dsn": f"Server=h;Password={S};Port=1"},
+    {"args": ["--password", S]},
+    {"clientSecret": S, "url": "h/${model.clientSecret}"},
+    {"a": [[{"api_key": S}]], "b": "k ${model.a[0][0].api_key}"},
 ]
 
 
@@ -37,27 +36,37 @@ def spec_of(model: dict, root: object = "unused") -> RunSpec:
     return RunSpec.of(*config, default_root=str(root), default_name="demo")
 
 
-@pytest.mark.parametrize(("model", "run_id", "id_with_trainer"), FORMS)
-def test_a_form_is_masked_and_keeps_its_released_id(model, run_id, id_with_trainer):
+@pytest.mark.parametrize("model", FORMS)
+def test_a_form_is_masked_and_does_not_name_the_run(model):
     spec = spec_of(model)
-    assert (spec.id, spec.with_trainer({"max_steps": 3}).id) == (run_id, id_with_trainer)
+    assert spec.id == spec_of(json.loads(json.dumps(model).replace(S, "r0tated-since"))).id
     assert S not in json.dumps([spec.config, spec.identity, spec.operating_settings])
     assert S not in spec.secrets.scrub(f"cannot log in with {model}, nor with {[repr(model)]}")
-    assert not resolution.differences(spec.hashed, spec.identity)
 
 
-def test_a_run_that_was_stored_with_its_secret_goes_on_and_does_not_tell_it(tmp_path, monkeypatch):
-    model = {"clientSecret": S, "repo": f"https://{S}@example.org/a", "lr": 1}
+@pytest.mark.parametrize(
+    ("config", "stored"),
+    [
+        ({"model": {"clientSecret": S}}, {"model.clientSecret": S}),
+        ({"model": {"repo": f"https://{S}@example.org/a"}}, {"model.repo": f"https://{S}@example.org/a"}),
+        (
+            {"trainer": {"max_steps": "3", "deterministic": "null"}},
+            {"trainer.max_steps": "3", "trainer.deterministic": "null"},
+        ),
+    ],
+)
+def test_a_run_that_was_hashed_in_another_way_is_found_by_its_stored_identity(tmp_path, monkeypatch, config, stored):
+    def as_released(run, spec_with=ScriptedRun.spec_with):
+        identity = spec_with(run).identity | stored
+        return replace(spec_with(run), identity=identity, id=run_id(identity))
+
     with monkeypatch.context() as released:
-        masking = ScriptedRun.spec_with
-        released.setattr(ScriptedRun, "spec_with", lambda run: replace(spec := masking(run), identity=spec.hashed))
-        run = ScriptedRun(tmp_path, model=model)
+        released.setattr(ScriptedRun, "spec_with", as_released)
+        run = ScriptedRun(tmp_path, **config)
         run.launch().train(2).preempt()
-    assert S in run.spec.storage.read("attempts/0001/owner.json").decode()
-    resolution.check_launch(run.spec_with(), run.open(), 1)
-    run.launch().train(4).preempt()
-    assert run.open().attempts[1].changed_config == []
-    assert not [path for path in tmp_path.rglob("0002/*.*") if S in path.read_text()]
+    experiment = Experiment(run.config | {"run": {"root": str(tmp_path), "name": "demo"}}, {})
+    assert experiment.spec.id == run.id != run_id(experiment.spec.identity)
+    assert experiment.check_launch(1).step == 2 and S not in json.dumps(experiment.spec.identity)
 
 
 def test_a_new_secret_finds_the_same_run_and_another_value_does_not(tmp_path):

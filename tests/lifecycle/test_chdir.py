@@ -47,14 +47,11 @@ def test_a_relative_root_stays_where_the_command_is_given(lab, launch, overrides
     assert only_run(lab, root) == ["preempted", "finished"]
 
 
-@pytest.mark.parametrize(
-    ("then", "now"),
-    [pytest.param("out", "out", marks=pytest.mark.slow), ("out/2026-01-31/23-59-59", "out/2026-02-01/00-00-07")],
-)
-def test_a_run_that_release_0_1_stored_under_hydra_s_folder_goes_on_there(lab, launch, then, now):
-    launch(then, f"+run.root={lab.folder / then / 'runs'}", stop=True)
-    launch(now)
-    assert only_run(lab, f"{then}/runs") == ["preempted", "finished"]
+def test_a_run_under_hydra_s_folder_goes_on_with_the_root_that_the_changelog_gives(lab, launch):
+    root = f"+run.root={lab.folder / 'out/first/runs'}"
+    launch("out/first", root, stop=True)
+    launch("out/second", root)
+    assert only_run(lab, "out/first/runs") == ["preempted", "finished"]
 
 
 @pytest.mark.slow

@@ -28,6 +28,7 @@ from expmgr.runs.format.records import Origin, Owner
 from expmgr.runs.history import cadence, history
 from expmgr.runs.history.replay import open_replay_check
 from expmgr.runs.identity import resolution
+from expmgr.runs.identity.forks import open_origin
 from expmgr.storage import open_storage
 from expmgr.tracking.unsent import UnsentMetrics
 from expmgr.tracking.views import attempt_view, run_view
@@ -108,8 +109,15 @@ def is_of_a_newer_format(folder: Path) -> bool:
     """Which no reader can tell from damage, and which is refused by name."""
     with suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
         version = json.loads((folder / "run.json").read_bytes())["format"]
-        return type(version) is int and 1 < version < 2**63
+        return type(version) is int and version > 2
     return False
+
+
+def is_refused(folder: Path) -> bool:
+    try:
+        return (folder / "run.json").exists() and not open_folder(folder).record
+    except ExpmgrError as error:
+        return "Delete that one file" in str(error)
 
 
 def expmgr(root: Path, *arguments: str, statuses: tuple[int, ...] = (0,)) -> str:
@@ -176,6 +184,8 @@ def test_no_damage_stops_a_reader_or_a_launch(original, random, count):
         if is_of_a_newer_format(folder):
             assert "healthy" in expmgr(root, "ls", statuses=(1,))
             return
+        if folder / "run.json" in chosen and is_refused(folder):
+            (folder / "run.json").unlink()  # as the refusal says
         intact = folder / "checkpoints" / NEWEST / "manifest.json" not in chosen
         if (folder / "run.json").exists():
             read_everything(root, open_folder(folder))
@@ -195,7 +205,6 @@ def test_no_damage_stops_a_reader_or_a_launch(original, random, count):
         (OWNER, '"world_size": 1', '"world_size": 7'),
         (OWNER, '"settings": {', '"settings": null, "x": {'),
         (OWNER, '"checkpoint.keep.monitor"', '"checkpoint.keep.monitos"'),
-        ("run.json", '"uid": "', '"uid": "0'),
         ("run.json", "{", ""),
     ],
 )
@@ -217,17 +226,22 @@ def test_a_real_change_is_still_refused_beside_damage(original, tmp_path):
     assert resume(original, tmp_path, trainer={"max_steps": 30}) == NEWEST
 
 
-def test_one_changed_digit_of_the_uid_disowns_no_checkpoint(original, tmp_path):
+def test_another_uid_in_the_run_record_is_refused_and_the_fix_that_it_names_loses_nothing(original, tmp_path):
     record, uid = copy_of(original, tmp_path) / "run.json", original.record.uid
     record.write_text(record.read_text().replace(uid, "01"[uid[0] == "0"] + uid[1:]))
+    with pytest.raises(ExpmgrError, match=r"run\.json .* Delete that one file"):
+        resume(original, tmp_path)
+    with ExitStack() as copies:
+        assert open_origin(f"{record.parent}/checkpoints/{NEWEST}", "all", open_storage(tmp_path), copies)[0].step == 8
+    record.unlink()
     assert resume(original, tmp_path) == NEWEST
 
 
-def test_a_line_loses_only_the_field_that_is_damaged(original, tmp_path):
+def test_a_damaged_line_is_skipped_and_costs_no_checkpoint(original, tmp_path):
     events = copy_of(original, tmp_path) / "attempts/0001/events/000001.jsonl"
-    events.write_text(events.read_text().replace('"seconds"', '"secondr"').replace('null,"step":4', 'null,"step":"4"'))
-    run = open_folder(tmp_path / original.spec.label)
-    assert (run.attempts, run.lineage[1]) == (original.open().attempts, original.open().lineage[1])
+    events.write_text(events.read_text().replace('"seconds":0.1', '"seconds":"x"'))
+    assert open_folder(tmp_path / original.spec.label).best_checkpoint.name == BEST
+    assert resume(original, tmp_path) == NEWEST
 
 
 def test_a_clock_that_was_set_back_leaves_the_time_trained(tmp_path):

@@ -11,7 +11,7 @@ import xxhash
 from expmgr.errors import DamagedCheckpointError
 from expmgr.runs.format.packs import is_pack_name
 from expmgr.runs.format.records import FORMAT_VERSION, check_format, encode
-from expmgr.runs.format.shapes import Count, Shape, Time, build, parse_object
+from expmgr.runs.format.typed import Count, Time, checked, parse_object
 
 MANIFEST_FILE = "manifest.json"
 STATE_FILE = "state.ckpt"
@@ -93,19 +93,15 @@ class Manifest:
 
     @classmethod
     def from_bytes(cls, data: bytes, location: str) -> "Manifest":
-        content = Shape({}).sound_part(parse_object(data) or {})  # no deeper than can be hashed
+        content = parse_object(data) or {}
         if content.pop("checksum", None) != _checksum(content) or not isinstance(content.get("format"), int):
             raise DamagedCheckpointError("its manifest is garbled")
         check_format(content["format"], location)
-        manifest: Manifest | None = build(cls, content)
-        # Without one of its files, a checkpoint would be loaded in part unchecked.
-        whole = manifest and isinstance(content.get("files"), dict) and len(manifest.files) == len(content["files"])
-        if not (manifest and whole and manifest.stage.upper() in Stage.__members__):
+        manifest = checked(content, cls)
+        if not (manifest and manifest.stage.upper() in Stage.__members__ and all(map(is_pack_name, manifest.packs))):
             raise DamagedCheckpointError("its manifest is garbled")
         if any(".." in name.split("/") or name.split("/")[0] != STATE_FILE for name in manifest.files):
             raise DamagedCheckpointError("its manifest names files outside the checkpoint")
-        if len(manifest.packs) != len(content.get("packs") or ()) or not all(map(is_pack_name, manifest.packs)):
-            raise DamagedCheckpointError("its manifest is garbled")
         return manifest
 
 

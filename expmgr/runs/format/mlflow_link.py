@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from expmgr.runs.format.records import encode, read_object
-from expmgr.runs.format.shapes import Count, build
+from expmgr.runs.format.typed import Count, checked
 from expmgr.storage import Storage
 
 LINK_FILE = "mlflow.json"
@@ -17,8 +17,7 @@ class MlflowLink:
 
 
 def read_link(run: Storage) -> MlflowLink | None:
-    link: MlflowLink | None = build(MlflowLink, read_object(run, LINK_FILE) or {})
-    return link
+    return checked(read_object(run, LINK_FILE), MlflowLink)
 
 
 def write_link(run: Storage, link: MlflowLink) -> None:

@@ -3,14 +3,15 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields, replace
-from typing import Annotated, Any, Literal, TypeVar
+from dataclasses import asdict, dataclass, field
+from typing import Annotated, Any, Literal, TypedDict
 
+import msgspec
 import yaml
 
 from expmgr.config.limits import check_yaml
 from expmgr.errors import ConfigError, ExpmgrError
-from expmgr.runs.format.shapes import Between, Count, Shape, Time, build, parse_object
+from expmgr.runs.format.typed import Count, Time, checked, parse_object
 from expmgr.storage import Storage
 
 FORMAT_VERSION = 1
@@ -23,24 +24,31 @@ ACCEPTS_FILE = "accepts.json"
 HEARTBEAT_FILE = "heartbeat.json"
 STOP_FILE = "stop.json"
 
-Record = TypeVar("Record")
 
 _ATTEMPT_NAME = re.compile(r"(?!0000)[0-9]{4}|[1-9][0-9]{4,8}")
-# The fields of heartbeat.json, stop.json, accepts.json and a prune's record.
-_SMALL_FILES = Shape({"time": Time, "checkpoints": list[str], "names": list[str]})
 # The settings of an earlier attempt that are acted on. The others are only shown.
-_SETTINGS_READ = Shape(
+_SettingsRead = TypedDict(
+    "_SettingsRead",
     {
         "run.ignore": list[str],
         "mlflow.tracking_uri": str | None,
         "mlflow.experiment": str | None,
-        "checkpoint.keep.last": Annotated[int, Between(1, 2**63)],
+        "checkpoint.keep.last": Annotated[int, msgspec.Meta(ge=1)],
         "checkpoint.keep.best": Count,
         "checkpoint.keep.monitor": str | None,
         "checkpoint.keep.mode": Literal["min", "max"],
         "checkpoint.keep.every_steps": Count | None,
-    }
+    },
+    total=False,
 )
+
+
+class SmallFile(TypedDict, total=False):
+    """The fields of heartbeat.json, stop.json, accepts.json and a prune's record."""
+
+    time: Time
+    checkpoints: list[str]
+    names: list[str]
 
 
 @dataclass(frozen=True)
@@ -61,7 +69,9 @@ class Origin:
 class RunRecord:
     name: str
     id: str
-    uid: str  # random: tells this run from a deleted or distant one with the same id
+    uid: Annotated[
+        str, msgspec.Meta(min_length=1)
+    ]  # random: tells this run from a deleted or distant one with the same id
     created: Time
     identity: dict[str, Any]
     origin: Origin | None = None
@@ -74,7 +84,7 @@ class Owner:
 
     started: Time
     host: str
-    pid: Annotated[int, Between(0, 2**31 - 1)]
+    pid: Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]
     process: str = ""  # see ownership.process_mark
     platform: str = "local"
     job_id: str | None = None
@@ -103,15 +113,9 @@ def encode(record: Any) -> bytes:
     return json.dumps(content, indent=1).encode() + b"\n"
 
 
-def decode(kind: type[Record], content: Mapping[str, Any]) -> Record:
-    """For content that a digest vouches for. Fields that a later release has added are passed over."""
-    return kind(**{f.name: content[f.name] for f in fields(kind) if f.name in content})  # type: ignore[arg-type]
-
-
-def read_json(storage: Storage, key: str) -> dict[str, Any] | None:
-    """The sound fields. None where the file is missing or garbled. An error while reading is neither, and is raised."""
-    content = read_object(storage, key)
-    return None if content is None else _SMALL_FILES.sound_part(content)
+def read_json(storage: Storage, key: str) -> SmallFile | None:
+    """Read a small file, or return None if it is missing or damaged. An error while reading is raised."""
+    return checked(read_object(storage, key), SmallFile)
 
 
 def read_owner(storage: Storage, number: int) -> Owner | None:
@@ -119,12 +123,12 @@ def read_owner(storage: Storage, number: int) -> Owner | None:
 
 
 def owner_from(content: dict[str, Any]) -> Owner | None:
-    owner: Owner | None = build(Owner, content)
-    return owner and replace(owner, settings=sound_settings(owner.settings))
+    owner = checked(content, Owner)
+    return owner if owner and checked(owner.settings, _SettingsRead) is not None else None
 
 
 def read_config(storage: Storage, number: int) -> dict[str, Any] | None:
-    """An attempt's config, which is read only to stand in for a damaged ``owner.json``."""
+    """Read an attempt's config, which is needed only to stand in for a damaged ``owner.json``."""
     try:
         text = storage.read(f"{attempt_folder(number)}/{CONFIG_FILE}").decode()
         check_yaml(text, CONFIG_FILE)
@@ -135,7 +139,8 @@ def read_config(storage: Storage, number: int) -> dict[str, Any] | None:
 
 
 def sound_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return _SETTINGS_READ.sound_part(settings, only_declared=True)
+    """Return the settings that later attempts act on, or none if any is damaged."""
+    return dict(checked(settings, _SettingsRead) or {})
 
 
 def read_object(storage: Storage, key: str) -> dict[str, Any] | None:

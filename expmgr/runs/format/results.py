@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from expmgr.runs.format.records import encode
-from expmgr.runs.format.shapes import Count, Time, build, parse_object
+from expmgr.runs.format.typed import Count, Time, checked, parse_object
 from expmgr.storage import Storage
 
 RESULTS = "results"
@@ -27,7 +27,7 @@ class Result:
 def read_results(run: Storage) -> list[Result]:
     """Oldest first."""
     contents = (parse_object(run.read(f"{RESULTS}/{key}")) for key in run.files(RESULTS) if _FILE.fullmatch(key))
-    return sorted(filter(None, (build(Result, content or {}) for content in contents)), key=lambda result: result.time)
+    return sorted(filter(None, (checked(content, Result) for content in contents)), key=lambda result: result.time)
 
 
 def record_result(run: Storage, stage: str, step: int, call: int, metrics: Mapping[str, float]) -> dict[str, float]:

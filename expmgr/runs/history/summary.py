@@ -11,7 +11,7 @@ from dataclasses import asdict
 
 from expmgr.runs.format.lines import checked_event, checked_metrics
 from expmgr.runs.format.records import owner_from
-from expmgr.runs.format.shapes import parse_object
+from expmgr.runs.format.typed import parse_object
 from expmgr.runs.history.history import AttemptFiles
 from expmgr.storage import Storage
 

@@ -1,7 +1,7 @@
 """``resume.checkpoint``: a new run that starts from another run's checkpoint, or from any Lightning file."""
 
 import posixpath
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import xxhash
@@ -38,7 +38,9 @@ def open_origin(wanted: str, load: str, root: Storage, copies: ExitStack) -> tup
         ) from None
     except DamagedCheckpointError as error:
         raise ConfigError(_KEY, f"{folder} is damaged: {error}. Choose another checkpoint.") from None
-    run = read_run_record(open_storage(folder.rpartition(f"/{CHECKPOINTS}/")[0] or folder))
+    run = None
+    with suppress(ExpmgrError):  # a good checkpoint can be used whatever has become of its run's record
+        run = read_run_record(open_storage(folder.rpartition(f"/{CHECKPOINTS}/")[0] or folder))
     files = (manifest.files | manifest.packs).values()
     digest = xxhash.xxh3_128_hexdigest(repr(sorted(file.digest for file in files)).encode())
     name, run_id = (run.name, run.id) if run else (None, None)

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from expmgr.config import plain
 from expmgr.config.schema import HASHED_TRAINER_DEFAULTS, SETTINGS_SECTIONS, UNHASHED_TRAINER_DEFAULTS
 from expmgr.config.secret_forms import MASK
 from expmgr.config.tree import flatten, is_under, sources
@@ -56,6 +57,13 @@ def identity_of(config: Mapping[str, Any], ignore: Iterable[str] = ()) -> Identi
         if flat.get("resume.skip_batches"):
             identity["resume.skip_batches"] = flat["resume.skip_batches"]
     return {key: _canonical(value) for key, value in sorted(without(identity, ignore).items())}
+
+
+def in_current_form(stored: Identity) -> Identity:
+    """Return a stored identity as this release would write it. A trainer's setting may have been stored as text."""
+    texts = {key: value for key, value in stored.items() if isinstance(value, str) and key.startswith("trainer.")}
+    trainer = {key.removeprefix("trainer."): value for key, value in plain.decoded(texts).items()}
+    return without(stored, texts) | identity_of({"trainer": trainer})
 
 
 def run_id(identity: Identity) -> str:

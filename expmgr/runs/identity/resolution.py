@@ -1,18 +1,22 @@
 """Whether a launch may go on with the run that it names. Reads only."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 
 from expmgr.errors import ConfigError, ExpmgrError
 from expmgr.runs.folder import RunFolder, find_folder, run_folders
 from expmgr.runs.format.records import RUN_FILE, read_config
+from expmgr.runs.format.run_record import read_run_record
 from expmgr.runs.history.history import AttemptFiles, last_event
-from expmgr.runs.identity.ids import Change, Identity, differences, identity_of, is_extension, without
+from expmgr.runs.identity.ids import Change, Identity, differences, identity_of, in_current_form, is_extension, without
 from expmgr.runs.identity.spec import RunSpec
+from expmgr.storage import Storage
 
 _FEW_KEYS = 3
+_BUCKET_READERS = 16
 
 
 def check_launch(spec: RunSpec, run: RunFolder | None, world_size: int) -> None:
@@ -35,11 +39,12 @@ def check_launch(spec: RunSpec, run: RunFolder | None, world_size: int) -> None:
             "Only a higher trainer.max_steps or trainer.max_epochs extends a run."
         )
     trained = last_trained(run)
-    bound = trained and trained.owner.pid and (run.lineage or is_finished(spec, run))
-    resized = trained and bound and trained.owner.world_size != world_size and not _was_saved_at(run, world_size)
-    if trained and resized and not resume.allow_resize:
+    # A manifest has a checksum, and so outranks owner.json.
+    saved = run.catalog.accepted[-1].world_size if run.catalog.accepted else None
+    size = saved or (trained.owner.world_size if trained and trained.owner.pid and is_finished(spec, run) else None)
+    if size not in (None, world_size) and not resume.allow_resize:
         raise ExpmgrError(
-            f"Run {spec.label} was trained at world size {trained.owner.world_size} and this launch has {world_size}, "
+            f"Run {spec.label} was trained at world size {size} and this launch has {world_size}, "
             "which changes the global batch. Use the same number of devices, set resume.allow_resize=true to go on "
             "all the same, or set run.tag for a new run."
         )
@@ -61,7 +66,7 @@ def changes_from(spec: RunSpec, run: RunFolder) -> list[Change]:
     trained = last_trained(run)
     owner = trained.owner if trained and trained.owner.pid else None
     ignored = [*spec.settings.run.ignore, *(owner.settings.get("run.ignore", []) if owner else [])]
-    stored = owner.identity if owner and owner.identity else run.record.identity
+    stored = in_current_form(owner.identity if owner and owner.identity else run.record.identity)
     wanted = without(spec.identity, ignored)
     changes = differences(without(stored, ignored), wanted)
     if changes and (second := _identity_in_config(run, trained)):
@@ -73,13 +78,27 @@ def changes_from(spec: RunSpec, run: RunFolder) -> list[Change]:
     return changes
 
 
-def under_stored_id(spec: RunSpec) -> RunSpec:
-    """Some forms of secret count toward an id. Where only those have changed, the run is still the same one."""
-    if spec.settings.run.id or not differences(spec.identity, spec.hashed) or spec.storage.size(RUN_FILE) is not None:
+def stored_identities(runs: Storage) -> dict[str, Identity]:
+    """Return the identity of each readable run in the folder of one name, by the run's id."""
+
+    def read(run_id: str) -> Identity | None:
+        with suppress(ExpmgrError, OSError):  # another run's trouble is not this one's
+            if record := read_run_record(runs.child(run_id)):
+                return in_current_form(record.identity)
+        return None
+
+    ids = runs.folders("")
+    with ThreadPoolExecutor(1 if runs.local_path else _BUCKET_READERS) as pool:
+        return {run_id: found for run_id, found in zip(ids, pool.map(read, ids), strict=True) if found is not None}
+
+
+def under_stored_id(spec: RunSpec, identities: Callable[[], Mapping[str, Identity]]) -> RunSpec:
+    """Find the run by its id, or else by its stored identity, since an earlier release may have hashed it otherwise."""
+    if spec.settings.run.id or spec.storage.size(RUN_FILE) is not None:
         return spec
-    folders = (f"{spec.name}/{other}" for other in spec.root.folders(spec.name))
-    same = [run for run in _readable_runs(spec, folders) if _is_hashed_from(run, spec.identity)]
-    return replace(spec, id=max(same, key=lambda run: run.updated).path.rpartition("/")[2]) if same else spec
+    alike = (f"{spec.name}/{other}" for other, old in identities().items() if not differences(old, spec.identity))
+    same = [run for run in _readable_runs(spec, alike) if _is_named_by_its_identity(run)]
+    return replace(spec, id=max(same, key=lambda run: run.updated).id) if same else spec
 
 
 def last_trained(run: RunFolder) -> AttemptFiles | None:
@@ -125,11 +144,6 @@ def _has_trained(files: AttemptFiles) -> bool:
     return bool(last_event(files, "training") or last_event(files, "checkpoint"))
 
 
-def _was_saved_at(run: RunFolder, world_size: int) -> bool:
-    """The manifest has a checksum, and so outranks ``owner.json``."""
-    return bool(run.catalog.accepted) and run.catalog.accepted[-1].world_size == world_size
-
-
 def _identity_in_config(run: RunFolder, trained: AttemptFiles | None) -> Identity | None:
     files = trained or (run.files[-1] if run.files else None)
     config = read_config(run.storage, files.number) if files else None
@@ -139,10 +153,9 @@ def _identity_in_config(run: RunFolder, trained: AttemptFiles | None) -> Identit
         return None
 
 
-def _is_hashed_from(run: RunFolder, identity: Identity) -> bool:
-    """A run that was given its id is found only by that id."""
-    is_hashed = not (run.files and run.files[0].owner.settings.get("run.id"))
-    return is_hashed and not differences(run.record.identity, identity)
+def _is_named_by_its_identity(run: RunFolder) -> bool:
+    """A run that was given its id, or whose folder was copied under another name, is found only by that name."""
+    return run.id == run.stored.id and not (run.files and run.files[0].owner.settings.get("run.id"))
 
 
 def _override(key: str, text: str) -> str:

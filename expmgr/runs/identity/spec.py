@@ -7,7 +7,7 @@ from typing import Any
 
 from expmgr.config.checks import check_name, did_you_mean, parse_settings
 from expmgr.config.schema import SETTINGS_SECTIONS, Settings
-from expmgr.config.secrets import Secrets, UnhashedSecrets
+from expmgr.config.secrets import Secrets
 from expmgr.config.tree import flatten, is_under
 from expmgr.errors import ConfigError, ExpmgrError
 from expmgr.runs.identity.ids import Identity, identity_of, refuse_volatile, run_id, without
@@ -24,9 +24,6 @@ class RunSpec:
     unresolved: dict[str, Any]  # by dotted key, as written; never stored
     secrets: Secrets
     identity: Identity
-    # What the id is made from. These still have the forms of secret that release 0.1 hashed, so are never stored.
-    hashed: Identity = field(repr=False)
-    hashed_trainer: dict[str, Any] = field(repr=False)
     # For the run if it turns out to be new. Loggers that go by the uid are opened before the run is made.
     fresh_uid: str = field(default_factory=lambda: uuid.uuid4().hex, compare=False)
 
@@ -46,9 +43,7 @@ class RunSpec:
         complete = dict(resolved) | asdict(settings) | {"seed": resolved.get("seed", 0)}
         secrets = Secrets.find(complete, settings.run.secrets)
         config = secrets.mask_config(complete, unresolved)
-        hashed_config = UnhashedSecrets(secrets.named).mask_config(complete, unresolved)
-        ignored = [*settings.run.ignore, *variables]
-        identity, hashed = identity_of(config, ignored), identity_of(hashed_config, ignored)
+        identity = identity_of(config, [*settings.run.ignore, *variables])
         templates = flatten(unresolved)
         refuse_volatile(identity, templates)
         name = settings.run.name or default_name
@@ -58,8 +53,7 @@ class RunSpec:
             root = open_storage(settings.run.root or default_root)
         except ExpmgrError as error:
             raise ConfigError("run.root", str(error)) from None
-        chosen_id, trainer = settings.run.id or run_id(hashed), hashed_config.get("trainer") or {}
-        return cls(root, name, chosen_id, settings, config, templates, secrets, identity, hashed, trainer)
+        return cls(root, name, settings.run.id or run_id(identity), settings, config, templates, secrets, identity)
 
     @property
     def storage(self) -> Storage:
@@ -75,22 +69,12 @@ class RunSpec:
         return {key: value for key, value in flatten(self.config).items() if key not in self.identity and value != {}}
 
     def with_trainer(self, arguments: Mapping[str, Any]) -> "RunSpec":
-        """The spec once a script has added Trainer arguments of its own, which decide the result like any others."""
+        """Return the spec with a script's own Trainer arguments added, which decide the result like any others."""
         trainer = (self.config.get("trainer") or {}) | self.secrets.mask_config(arguments, {})
-        hashed_trainer = self.hashed_trainer | UnhashedSecrets(self.secrets.named).mask_config(arguments, {})
-        hashed = self._with_section(self.hashed, hashed_trainer)
-        return replace(
-            self,
-            id=self.settings.run.id or run_id(hashed),
-            config=self.config | {"trainer": trainer},
-            identity=self._with_section(self.identity, trainer),
-            hashed=hashed,
-            hashed_trainer=hashed_trainer,
-        )
-
-    def _with_section(self, identity: Identity, trainer: Mapping[str, Any]) -> Identity:
-        merged = without(identity, ["trainer"]) | identity_of({"trainer": trainer}, self.settings.run.ignore)
-        return dict(sorted(merged.items()))
+        merged = without(self.identity, ["trainer"]) | identity_of({"trainer": trainer}, self.settings.run.ignore)
+        identity = dict(sorted(merged.items()))
+        config = self.config | {"trainer": trainer}
+        return replace(self, id=self.settings.run.id or run_id(identity), config=config, identity=identity)
 
 
 def _check_keys_exist(setting: str, keys: Iterable[str], config: Mapping[str, Any]) -> None:
