@@ -41,10 +41,7 @@ class DamagedCheckpointError(ExpmgrError):
 
 
 class MismatchError(ExpmgrError):
-    """A resume has failed a check, and the config asks not to train on."""
-
-    def __str__(self) -> str:
-        return f"The resume is not exact: {self.args[0]}. To train on all the same, set resume.on_mismatch=warn."
+    """A launch has failed a check that it is the same run, and does not train."""
 
 
 class Diverged(ExpmgrError):

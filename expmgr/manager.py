@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Self
@@ -92,7 +93,7 @@ class ExperimentManager:
 
         self._builder_of(trainer).suit(model)
         if any(getattr(callback, "belongs_to_expmgr", False) for callback in vars(trainer)["callbacks"]):
-            problem = "manager.fit does the work of expmgr's own callbacks, whose settings it would pass over."
+            problem = "manager.fit does the work of expmgr's own callbacks, whose settings it would ignore."
             raise ConfigError("callbacks", f"{problem} Leave them out, or call trainer.fit instead.")
         self._experiment.name_run(self._arguments, **naming.fork_from(trainer, ckpt_path, self._experiment))
         with managed_fit(
@@ -111,7 +112,7 @@ class ExperimentManager:
         from expmgr.frontends.loop import open_loop
 
         self._experiment.name_run()
-        return open_loop(self._experiment, objects)
+        return open_loop(self._experiment, objects, sys._getframe(1))
 
     def is_finished(self, trainer: Trainer) -> bool:
         """Whether ``fit`` would find nothing left to train, so that building the model can be skipped."""

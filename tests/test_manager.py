@@ -3,6 +3,7 @@
 import argparse
 import enum
 import functools
+import json
 import random
 import signal
 import subprocess
@@ -270,9 +271,11 @@ def test_text_from_the_environment_is_read_as_its_keys_type_and_an_earlier_run_i
     monkeypatch.setenv("BITS", "32")
     assert manager_for("${oc.env:BITS}").path == manager_for(32).path
     # As release 0.1 hashed it.
-    earlier = run_id({"run.tag": "32", "seed": 5, "trainer.max_steps": 1, "trainer.precision": "32"})
+    identity = {"run.tag": "32", "seed": 5, "trainer.max_steps": 1, "trainer.precision": "32"}
+    earlier = run_id(identity)
+    record = {"name": "default", "id": earlier, "uid": "0" * 32, "created": 0, "identity": identity, "format": 1}
     (tmp_path / "default" / earlier).mkdir(parents=True)
-    (tmp_path / "default" / earlier / "run.json").write_text("{}")
+    (tmp_path / "default" / earlier / "run.json").write_text(json.dumps(record))
     assert Path(manager_for("${oc.env:BITS}").path).name == earlier
 
 

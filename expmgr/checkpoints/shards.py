@@ -20,14 +20,25 @@ from expmgr.errors import ExpmgrError
 from expmgr.lifecycle.group import Group
 from expmgr.runs.format.digests import HashingSink
 from expmgr.runs.format.manifest import STATE_FILE, FileDigest
-from expmgr.state.trees import size_of
+from expmgr.state.training import KEY
+from expmgr.state.trees import Tree, leaves_by_path, replace_leaves, size_of
 from expmgr.storage import Storage
 
 REST_FILE = "meta.pt"
-PLACES = "shards"  # in a loop's header: the path of each sharded tensor, with its dtype
+PLACES = "shards"  # in the header: the path of each sharded tensor, with its dtype
 
 _INDEX_FILE = ".metadata"
 _INDEX_CLASSES = ("torch.distributed.checkpoint.metadata", "torch.distributed.checkpoint.filesystem")
+
+
+def split_shards(checkpoint: Tree) -> tuple[Tree, Tree] | None:
+    """Return the distributed tensors by their dotted paths, and the rest with a list of where those belong."""
+    sharded = {key: leaf for key, leaf in leaves_by_path(checkpoint).items() if hasattr(leaf, "to_local")}
+    if not sharded:
+        return None
+    rest = replace_leaves(checkpoint, dict.fromkeys(sharded))
+    rest[KEY] = rest[KEY] | {PLACES: {key: tensor.dtype for key, tensor in sharded.items()}}
+    return {dotted(key): tensor for key, tensor in sharded.items()}, rest
 
 
 def write_shards(

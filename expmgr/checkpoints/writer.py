@@ -1,6 +1,7 @@
 """The one path from a state to a committed checkpoint, whatever the reason for it."""
 
 import logging
+import threading
 import time
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,7 +21,6 @@ from expmgr.errors import ExpmgrError
 from expmgr.runs.attempt import ActiveAttempt
 from expmgr.runs.format.catalog import CHECKPOINTS
 from expmgr.runs.format.manifest import STATE_FILE, FileDigest, Manifest, Position
-from expmgr.runs.format.records import FORMAT_VERSION, FORMAT_WITH_PACKS
 from expmgr.runs.history.cadence import CAUTION
 from expmgr.state.trees import portable, size_of
 
@@ -61,6 +61,7 @@ class CheckpointWriter:
         self.in_flight: Manifest | None = None
         self._snapshot = Snapshot()
         self._pending: Future[Manifest | None] | None = None
+        self._following: threading.Thread | None = None
         self._retrying: str | None = None  # the name of a last save that has been tried
         self._storage_failed = False  # in the last try: only such a fault passes with time
         self._abandon = self._said_no_room = self._copy_all_at_once = False
@@ -72,6 +73,25 @@ class CheckpointWriter:
     def wait(self) -> None:
         if self._pending:
             self._pending.result()
+        if self._following:
+            self._following.join()
+
+    def afterwards(self, write: Callable[[], None]) -> None:
+        """Make a small write at once or, while a save is under way, in the background after that."""
+        pending, earlier = self._pending, self._following
+
+        def write_in_turn() -> None:
+            if pending:
+                pending.result()
+            if earlier:
+                earlier.join()
+            write()
+
+        if self.in_flight is None:
+            write_in_turn()
+        else:
+            self._following = threading.Thread(target=write_in_turn, name="expmgr-save")
+            self._following.start()
 
     def wait_until_copied(self) -> None:
         self._snapshot.wait_until_filled()
@@ -89,8 +109,8 @@ class CheckpointWriter:
     ) -> Future[Manifest | None]:
         """Write and commit a checkpoint. The future's result is its manifest, or None after a failure.
 
-        A draft in the format with packs is written incrementally. With ``late`` it writes in the background, and the
-        caller promises to leave those keys' tensors alone until ``wait_until_copied``.
+        With ``late`` it writes in the background, and the caller
+        promises to leave those keys' tensors alone until ``wait_until_copied``.
         """
         size, began = size_of(checkpoint), time.monotonic()
         if late is None or (copy := self._take_snapshot(checkpoint, size, late)) is None:
@@ -123,11 +143,10 @@ class CheckpointWriter:
         began = began or time.monotonic()
         try:
             parent = self.newest.name if self.newest else None
+            self._attempt.upgrade_format()
             files, packs = write()
-            version = FORMAT_WITH_PACKS if packs else FORMAT_VERSION
-            manifest = replace(
-                draft, files=files, packs=packs or {}, format=version, parent=parent, created=time.time()
-            )
+            layout = "whole" if draft.layout == "incremental" and not packs else draft.layout
+            manifest = replace(draft, files=files, packs=packs or {}, layout=layout, parent=parent, created=time.time())
             self._attempt.commit(manifest, seconds=time.monotonic() - began, trained=trained)
         except Exception as error:
             self._failed(draft, error)
@@ -183,8 +202,7 @@ class CheckpointWriter:
     def _write(self, draft: Manifest, checkpoint: dict[str, Any], advance: Advance) -> Written:
         self._attempt.check_still_owner()  # or this would begin to rebuild a deleted folder
         checkpoint, packs = portable(checkpoint), None
-        if draft.format == FORMAT_WITH_PACKS:
-            self._attempt.allow_packs()
+        if draft.layout == "incremental":
             checkpoint, packs = self._packs.write(draft.name, checkpoint, advance)
         key = f"{CHECKPOINTS}/{draft.name}/{STATE_FILE}"
         return Written(
@@ -216,11 +234,12 @@ class CheckpointWriter:
         if not retries.is_worth_another_try(self.failures, self._spare_seconds() if may_wait else 0.0):
             self.fatal = ExpmgrError(
                 f"{self.failures} saves in a row have failed, the last with: {cause}. "
-                f"Make room in {self._attempt.storage.url} or mend the cause, then launch the same command again."
+                f"Make room in {self._attempt.storage.url} or fix the cause, then launch the same command again."
             )
 
 
 def _amounts(manifest: Manifest, seconds: float) -> str:
     new = sum(file.size for name, file in manifest.packs.items() if name.startswith(f"{manifest.name}."))
     old = sum(file.size for file in manifest.packs.values()) - new
-    return f"{decimal(manifest.size + new)} in {seconds:.2f} s" + f", beside {decimal(old)} stored before" * bool(old)
+    written = f"{decimal(manifest.size + new)} in {seconds:.2f} s"
+    return f"{written}, beside {decimal(old)} stored before" if old else written

@@ -68,14 +68,15 @@ def target_file(given: Path, *, force: bool) -> Path:
 
 
 def write(run: RunFolder, checkpoint: Checkpoint, file: Path, *, trust_pickle: bool, force: bool) -> None:
-    from expmgr.checkpoints.export import export, read_whole
+    from expmgr.checkpoints.export import export
+    from expmgr.checkpoints.reading import CheckpointFile
 
     if trust_pickle:  # the objects' classes are found as `python -m` would find them
         sys.path.insert(0, os.getcwd())
     folder = run.storage.child(f"{CHECKPOINTS}/{checkpoint.name}")
     try:
         with verified_copy(folder, read_manifest(folder)) as copy:
-            state = read_whole(copy / STATE_FILE, trust_pickle=trust_pickle, name=checkpoint.name)
+            state = CheckpointFile(copy / STATE_FILE, checkpoint.name, trust_pickle).read_whole()
             export(state, file, force=force, trust_pickle=trust_pickle)
     except DamagedCheckpointError as error:
         raise ExpmgrError(

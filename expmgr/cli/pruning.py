@@ -122,8 +122,8 @@ def carry_out(run: RunFolder, plan: PrunePlan) -> None:
     # The record comes first, so that a kill leaves nothing that looks like damage. On a full disk it comes as soon as
     # there is room for it.
     recorded = not names or _record(run, names)
-    for name in names:
-        remove_checkpoint(run.storage, name)
+    for manifest in plan.remove:
+        remove_checkpoint(run.storage, manifest.name, manifest.files)
         recorded = recorded or _record(run, names)
     remove_packs(run.storage, plan.packs)
     if not (recorded or _record(run, names)):

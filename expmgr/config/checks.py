@@ -147,7 +147,7 @@ def _check_settings(settings: Settings) -> Iterator[ConfigError | None]:
         ("resume.mode", settings.resume.mode, ("auto", "require", "never")),
         ("resume.load", settings.resume.load, ("all", "state", "weights")),
         ("run.test", settings.run.test, (None, "best", "last")),
-        ("resume.on_mismatch", settings.resume.on_mismatch, ("warn", "refuse")),
+        ("resume.on_mismatch", settings.resume.on_mismatch, ("refuse", "warn", "new")),
         ("resume.streams", settings.resume.streams, ("auto", "state", "replay")),
         ("preemption.requeue", preemption.requeue, ("auto", True, False)),
         ("preemption.cloud", preemption.cloud, (None, "aws", "gcp", "azure")),

@@ -13,8 +13,8 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from expmgr.config import limits
-from expmgr.config.checks import explain, unknown_key
-from expmgr.config.schema import KEYS_THAT_ARE_NOT_TEXT, TRAINER_DEFAULTS
+from expmgr.config.checks import explain, parse_settings, unknown_key
+from expmgr.config.schema import KEYS_THAT_ARE_NOT_TEXT, TRAINER_DEFAULTS, Settings
 from expmgr.config.tree import change_leaves
 from expmgr.errors import ConfigError, causes
 
@@ -59,6 +59,11 @@ def values(given: Any, most_values: int = limits.MOST_ARGUMENT_VALUES) -> Any:
         raise ConfigError(key, f"a {type(given).__name__} cannot name a run. Use numbers, strings, lists and dicts.")
 
     return copy(given, "", 0)
+
+
+def checked_settings(sections: Mapping[str, Any]) -> Settings:
+    """Check some of expmgr's sections, given as Python values."""
+    return parse_settings(decoded(values(sections)))
 
 
 def as_config(config: DictConfig | Mapping[str, Any]) -> DictConfig:

@@ -82,7 +82,7 @@ class ResumeConfig:
     allow_resize: bool = False
     trust_pickle: bool = False
     exact: bool = True
-    on_mismatch: str = "warn"
+    on_mismatch: str = "refuse"
     unchecked: list[str] = field(default_factory=list)
     streams: str = "auto"
 

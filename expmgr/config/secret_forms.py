@@ -38,6 +38,8 @@ _NO_VALUE = re.compile(r"(\.\.\.|None|null|[Tt]rue|[Ff]alse|\[\]|\{\})[),]*|")
 # A variable's name need only suggest a secret, since its value is masked in messages and never in settings.
 _VARIABLE = re.compile(r"(^|_)(TOKEN|SECRET|KEY|PASS|PAT|AUTH)S?(_?\d*|_STRING)$", re.IGNORECASE)
 _WORDS = re.compile(r"[a-z._/-]+")  # as in SORT_KEY=val_loss
+# The prefixes that services give their tokens, a JSON web token, and the value of an Authorization header.
+TOKEN = re.compile(r"\b(hf_|gh[opsu]_|github_pat_|glpat-|sk-|xox[abp]-|ya29\.|A[KS]IA|eyJ|Bearer )[\w.-]{12,}")
 _HEADER = re.compile(r"\bauthorization: *(?:bearer|basic|token) +([^\s'\"]+)", re.IGNORECASE)
 
 

@@ -24,6 +24,7 @@ _SHORTEST_SCRUBBED = 4
 _VARIABLE = re.compile(r"\$\{\s*oc\.env\s*:\s*(\w+)")
 # No setting holds such a text by chance, as it might a password like "postgres".
 _RANDOM = re.compile(r"(?=.*[A-Za-z])(?=.*\d)[\w.+/=~-]{16,}")
+_MAY_BE_A_PASSWORD = re.compile(r"(?=.*[A-Za-z])(?=.*\d)[^\s/]{8,200}")
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,12 @@ class Secrets:
     def mask_value(self, text: str) -> str:
         """Mask the secrets in a text that a program will use again, where a chance match would change a result."""
         return _masked(text, self._unmistakable)
+
+    def is_credential(self, text: str) -> bool:
+        """Tell by a text's value alone whether it holds a secret: a known one, or one in a well-known form."""
+        if forms.TOKEN.search(text) or self.mask_value(text) != text:
+            return True
+        return bool(_MAY_BE_A_PASSWORD.fullmatch(text)) and text in os.environ.values()
 
     def hides_attribute(self, name: str, *, is_text: bool) -> bool:
         """Whether an object's attribute or a dict's key of this name is taken to hold a secret."""

@@ -1,4 +1,4 @@
-"""A shallow copy of a dataset's attributes, to see what a call has changed in it and to take that back."""
+"""Copies a dataset's attributes shallowly, to see what a call has changed in it and to take that back."""
 
 import copy
 import operator
@@ -6,20 +6,23 @@ import random
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import is_dataclass
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from expmgr.data.arrays import dense_parts, hash_whole
 from expmgr.data.inspection import is_stateful
+from expmgr.objects import breadth_first
+from expmgr.state.arrays import dense_parts, hash_whole
 from expmgr.state.randomness import GENERATOR_TYPES, get_state, set_state
 
 _MOST_PARTS = 2_000
 _MOST_FOLLOWED = 200  # of a container's items
 _MOST_COPIED_ITEMS = 100_000
 _MOST_COPIED_BYTES = 1 << 16
+_NUMBERS = (int, float, np.number, type(None))
 _ABSENT: Any = object()
 
 
@@ -55,15 +58,25 @@ class Attributes:
 
     def __init__(self, root: Any) -> None:
         self._objects: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        self._kinds: dict[int, type] = {}  # by the id of each object's `vars`
         self._containers: list[tuple[Any, Any]] = []
         self._arrays: list[tuple[Any, Any]] = []
         self._generators: list[tuple[Any, Any]] = []
-        package, waiting, seen = _package(root), deque([root]), set[int]()
-        while waiting and len(seen) < _MOST_PARTS:
-            item = waiting.popleft()
-            if not isinstance(item, str | bytes | int | float) and id(item) not in seen:
-                seen.add(id(item))
-                waiting.extend(self._copy(item, package))
+        deque(breadth_first([root], partial(self._copy, package=_package(root)), _MOST_PARTS), maxlen=0)
+
+    def loaded(self) -> set[tuple[type, str]]:
+        """Return the attributes, by class and name, that a lazy load or a cache has since filled with data.
+
+        Any other attribute that the same object has assigned meanwhile goes with those, such as a flag or an index.
+        """
+        filled = {id(live) for live, then in self._containers if _has_gained_data(live, then)}
+        changes, found = self.changes(), set[tuple[type, str]]()
+        for live, then in self._objects:
+            names = {name for name, value in live.items() if id(value) in filled or _is_filled(then.get(name), value)}
+            if names:
+                names |= {change.name for change in changes if change.attributes is live}
+            found |= {(self._kinds[id(live)], name) for name in names}
+        return found
 
     def changes(self) -> list[Change]:
         """The attributes that have been assigned other values since the copy was made."""
@@ -101,6 +114,7 @@ class Attributes:
                 self._generators.append((item, get_state(item)))
         elif _is_part(item, package):
             self._objects.append((vars(item), dict(vars(item))))
+            self._kinds[id(vars(item))] = type(item)
             yield from vars(item).values()
 
 
@@ -109,6 +123,18 @@ def _is_part(item: Any, package: str) -> bool:
         return False
     holds_data = hasattr(type(item), "__iter__") or hasattr(type(item), "__getitem__")
     return holds_data or is_stateful(type(item)) or is_dataclass(item) or _package(item) == package
+
+
+def _is_filled(before: Any, now: Any) -> bool:
+    was_empty = before is None or (isinstance(before, dict | list | tuple | str) and not before)
+    return was_empty and now is not before and not isinstance(now, (*_NUMBERS, *GENERATOR_TYPES))
+
+
+def _has_gained_data(live: Any, then: Any) -> bool:
+    """Tell whether a container holds new items other than numbers, which would be counts and not data."""
+    known = set(map(id, then.values() if isinstance(then, dict) else then))
+    items = live.values() if isinstance(live, dict) else live
+    return any(id(item) not in known and not isinstance(item, _NUMBERS) for item in items)
 
 
 def _is_small_and_private(array: "torch.Tensor | np.ndarray[Any, Any]") -> bool:

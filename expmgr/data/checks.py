@@ -1,7 +1,7 @@
 """What a resume compares its data with: the batches that came next, and the lengths of earlier epochs."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
@@ -19,6 +19,14 @@ class DataChecks:
     inexact: Callable[[str], None]  # reports a known reason why the resume is not exact
     mismatch: Callable[[str], None]  # reports a check that failed
     forks: bool = False  # this attempt starts a fork, whose batches may be meant to differ
+    rounds: bool = False  # other hardware or libraries may round what is computed in another way
+    loaded: set[tuple[type, str]] = field(
+        default_factory=set
+    )  # gets the attributes that datasets fill as they are read
+
+    def departs(self, reason: str) -> None:
+        """Report that the batches will not be those of an uninterrupted run, which only a fork may intend."""
+        (self.inexact if self.forks else self.mismatch)(reason)
 
 
 class Expected(NamedTuple):

@@ -1,18 +1,23 @@
 """Digests that tell whether a dataset, a sampler's memory or a batch is what it was in an earlier attempt."""
 
+import math
+import os
 import random
-import re
 from collections import deque
-from collections.abc import Iterator, Mapping
-from itertools import islice
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import xxhash
+from torch.utils.data import DataLoader, SubsetRandomSampler
 
-from expmgr.data.arrays import Array, MappedFiles, dense_parts, hash_sample, hash_whole
 from expmgr.data.inspection import reachable
+from expmgr.objects import attributes_of
+from expmgr.state.arrays import Array, MappedFiles, dense_parts, hash_sample, hash_whole, sample
+from expmgr.state.digests import digest_value, is_name
 from expmgr.state.randomness import GENERATOR_TYPES, digest_generators
 
 # Of one dataset: the bytes in memory that are hashed whole, and the places at which all its arrays are sampled.
@@ -20,10 +25,13 @@ _WHOLE_BYTES = 1 << 30
 _PLACES = 256
 _SMALL_BYTES = 1 << 14  # no more than a sample of it would page in
 
-_BATCH_WHOLE_BYTES = 64 << 20
-_MOST_BATCH_VALUES = 50_000
 _MOST_FIELDS = 32
-_FOLDER = re.compile(r"^(/|\w+://)\S*/(?=\S*$)")
+_OUTLINED_VALUES, _MOST_LISTED = 64, 10_000
+_ROUNDING = 0.01  # of the largest value, which is more than bfloat16 rounds by
+_MOST_FILES, _FILE_BYTES = 16, 1 << 20
+
+# A digest of all that is not a float, and a few of the floats.
+Outline = tuple[str, list[float]]
 
 
 class Digest(NamedTuple):
@@ -35,6 +43,9 @@ class Digest(NamedTuple):
     sample: str
     covered: str  # which arrays were also hashed whole
     whole: str
+
+    def matches(self, other: "Digest") -> bool:
+        return self.sample == other.sample and (self.covered != other.covered or self.whole == other.whole)
 
 
 class Contents:
@@ -48,32 +59,44 @@ class Contents:
         self._root, self._skip, self._memory, self._generators = root, skip, memory, generators
 
     def digest(self) -> Digest:
-        sample, covered, whole = xxhash.xxh3_64(), xxhash.xxh3_64(), xxhash.xxh3_64()
+        sampled, covered, whole = xxhash.xxh3_64(), xxhash.xxh3_64(), xxhash.xxh3_64()
         large: list[Array] = []
         for item in reachable([self._root], self._skip):
             if not isinstance(item, torch.Tensor | np.ndarray):
-                sample.update(self._remembered(item))
+                sampled.update(self._remembered(item))
                 continue
             for part in dense_parts(item):
                 if part.nbytes > _SMALL_BYTES:
                     large.append(part)
                 else:
-                    sample.update(hash_whole(part))
+                    sampled.update(hash_whole(part))
         files, left = MappedFiles() if large else None, _WHOLE_BYTES
         for number, array in enumerate(large):
-            sample.update(hash_sample(array, max(2, _PLACES // len(large))))
+            sampled.update(hash_sample(array, max(2, _PLACES // len(large))))
             if files and array.nbytes <= left and not files.hold(array):
                 left -= array.nbytes
                 covered.update(b"%d," % number)
                 whole.update(hash_whole(array))
-        return Digest(sample.hexdigest(), covered.hexdigest(), whole.hexdigest())
+        return Digest(sampled.hexdigest(), covered.hexdigest(), whole.hexdigest())
+
+    def outline(self) -> Outline:
+        """Describe the contents in a way that rounding does not change much."""
+        exact, floats = xxhash.xxh3_64(), list[float]()
+        for item in reachable([self._root], self._skip):
+            for part in dense_parts(item) if isinstance(item, torch.Tensor | np.ndarray) else ():
+                if not (part.is_floating_point() if isinstance(part, torch.Tensor) else part.dtype.kind == "f"):
+                    exact.update(hash_sample(part, 2))
+                elif len(floats) < _OUTLINED_VALUES:
+                    floats += sample(part, 16).flatten().tolist()
+            if isinstance(item, list | tuple | range):
+                exact.update(_listed(item))
+        return exact.hexdigest(), floats
 
     def match(self, saved: Any, digest: Digest | None = None) -> bool:
         """Whether the contents match a ``saved`` digest. Pass the current ``digest`` if it is already known."""
         if isinstance(saved, int):
             return saved == self._first_format()
-        then, now = Digest(*saved), digest or self.digest()
-        return then.sample == now.sample and (then.covered != now.covered or then.whole == now.whole)
+        return Digest(*saved).matches(digest or self.digest())
 
     def _remembered(self, item: Any) -> bytes:
         """The bytes to hash for an item that may record earlier passes: a counter, a list or a generator."""
@@ -96,52 +119,70 @@ class Contents:
         return digest.intdigest() >> 1
 
 
+def differ_only_by_rounding(one: Outline | None, other: Outline | None) -> bool:
+    """Compare two outlines. An earlier release recorded none, and gets the benefit of the doubt."""
+    if one is None or other is None:
+        return True
+    scale = max((abs(value) for value in one[1] if math.isfinite(value)), default=0.0)
+    is_alike = one[0] == other[0] and len(one[1]) == len(other[1])
+    return is_alike and np.allclose(one[1], other[1], rtol=0, atol=_ROUNDING * scale, equal_nan=True)
+
+
+def describe_data(data: Any) -> dict[str, Any]:
+    """Describe a loader, a dataset or an array without reading a sample, to tell it from another launch's."""
+    dataset: Any = data.dataset if isinstance(data, DataLoader) else data
+    contents = Contents(dataset)
+    described: dict[str, Any] = {"content": contents.digest(), "outline": contents.outline()}
+    with suppress(TypeError, NotImplementedError):
+        described["size"] = len(dataset)
+    if isinstance(data, DataLoader):
+        described["batch size"] = data.batch_size or getattr(data.batch_sampler, "batch_size", None)
+        subsets = (item for item in reachable([data.sampler], dataset) if isinstance(item, SubsetRandomSampler))
+        described["subset"] = [Contents(list(subset.indices)).outline()[0] for subset in subsets]
+    # A dataset may keep no more than the name of its file.
+    held = (value for item in reachable([dataset]) for value in attributes_of(item).values())
+    files = [value for value in held if isinstance(value, str | Path) and os.path.isfile(value)]
+    described["files"] = [_digest_of_file(file) for file in files[:_MOST_FILES]]
+    return described
+
+
+def data_differences(then: Mapping[str, Any], now: Mapping[str, Any], *, rounds: bool) -> Iterator[str]:
+    """Yield what differs between two results of ``describe_data``."""
+    for what in ("size", "batch size"):
+        if then.get(what) != now.get(what):
+            yield f"{what}: {then.get(what)} -> {now.get(what)}"
+    is_same = Digest(*then["content"]).matches(Digest(*now["content"])) and then["outline"][0] == now["outline"][0]
+    is_same |= rounds and differ_only_by_rounding(then["outline"], now["outline"])
+    if not is_same or any(then.get(what) != now.get(what) for what in ("subset", "files")):
+        yield "content"
+
+
+def _listed(items: Sequence[Any]) -> bytes:
+    """Return the bytes that stand for a list of indices, labels or file names."""
+    if not items or not isinstance(items[0], int | str | Path | np.integer):
+        return b""
+    picked = items[:: max(1, len(items) // _MOST_LISTED)]
+    plain = (item for item in picked if isinstance(item, int | str | Path | np.integer))
+    return ascii([len(items), *(str(item).rpartition("/")[2] for item in plain)]).encode()
+
+
+def _digest_of_file(path: str | Path) -> str:
+    with suppress(OSError), open(path, "rb") as file:
+        return f"{os.path.getsize(path)} {xxhash.xxh3_64_hexdigest(file.read(_FILE_BYTES))}"
+    return ""
+
+
 def digest_batch(batch: Any, path: str = "batch", depth: int = 2) -> dict[str, str]:
     """One digest for each field, by a path such as ``batch.labels`` or ``batch.0``."""
     fields: list[tuple[Any, Any]] = []
     if depth and isinstance(batch, Mapping | list | tuple) and len(batch) <= _MOST_FIELDS:
         if isinstance(batch, Mapping):
-            fields = [(key, value) for key, value in batch.items()] if all(map(_is_name, batch)) else []
+            fields = [(key, value) for key, value in batch.items()] if all(map(is_name, batch)) else []
         elif path == "batch" or not all(isinstance(value, str | bytes | int | float) for value in batch):
             fields = list(enumerate(batch))
     if not fields:
         return {path: digest_value(batch)}
     return {p: d for key, value in fields for p, d in digest_batch(value, f"{path}.{key}", depth - 1).items()}
-
-
-def digest_value(value: Any) -> str:
-    digest = xxhash.xxh3_64()
-    for piece in islice(_pieces(value, depth=8), _MOST_BATCH_VALUES):
-        digest.update(piece)
-    return digest.hexdigest()
-
-
-def _pieces(value: Any, depth: int, only_arrays: bool = False) -> Iterator[bytes]:
-    """Yield the bytes to hash. In an unknown class only arrays count: other attributes may be ids and handles."""
-    children: Any = ()
-    yield b","  # so that every value counts toward the bound
-    if isinstance(value, torch.Tensor | np.ndarray):
-        for part in dense_parts(value):
-            yield hash_whole(part) if part.nbytes <= _BATCH_WHOLE_BYTES else hash_sample(part, _PLACES)
-        children = value.flat if isinstance(value, np.ndarray) and value.dtype == object else ()
-    elif isinstance(value, str | bytes | int | float | np.generic):
-        if not only_arrays:  # a file's folder is left out, since data is often copied to each job's own
-            text = _FOLDER.sub("", value) if isinstance(value, str) else value
-            yield text if isinstance(text, bytes) else ascii(text).encode()
-    elif isinstance(value, Mapping):
-        children = (value[key] for key in sorted(filter(_is_name, value), key=str))
-    elif isinstance(value, list | tuple):
-        children = value
-    elif not callable(value):
-        slots = [name for kind in type(value).__mro__ for name in getattr(kind, "__slots__", ())]
-        held = getattr(value, "__dict__", {}) | {name: getattr(value, name, None) for name in slots}
-        children, only_arrays = (held[name] for name in sorted(held)), True
-    for child in children if depth else ():
-        yield from _pieces(child, depth - 1, only_arrays)
-
-
-def _is_name(key: Any) -> bool:
-    return isinstance(key, str | int) or (isinstance(key, tuple) and all(map(_is_name, key)))
 
 
 def _in_first_format(array: Array) -> bytes:

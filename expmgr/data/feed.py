@@ -8,9 +8,11 @@ from torch.utils.data import IterableDataset
 
 from expmgr.data.checks import DataChecks
 from expmgr.data.indexed import IndexedSource
-from expmgr.data.inspection import is_plain_loader
+from expmgr.data.inspection import is_plain_loader, is_stateful
 from expmgr.data.source import END, LoaderContext, Source
 from expmgr.data.streamed import StreamedSource
+
+__all__ = ["END", "BatchFeed", "Loaders", "is_stateful"]
 
 
 def source_for(loader: Any, context: LoaderContext) -> Source:
@@ -85,7 +87,9 @@ class BatchFeed:
         context = self._sources[0].context
         self.length = state["length"] if old_world_size == context.world_size else self._measure()
         if len(state["sources"]) != len(self._sources):
-            context.inexact(f"there are {len(self._sources)} training loaders instead of {len(state['sources'])}")
+            context.checks.departs(
+                f"there are {len(self._sources)} training loaders instead of {len(state['sources'])}"
+            )
             for source in self._sources:
                 source.begin(self._epoch)
             return

@@ -46,7 +46,7 @@ class IndexedSource(Source):
         context.salts.setdefault("fetch", digest_generators(fetch_generators))
         if context.resumable and is_stateful(loader) and is_stateful(loader.dataset):
             context.inexact(f"the state_dict of the map-style dataset in {context.name} is not saved")
-        self._tasks = _Tasks()
+        self._tasks, self._has_been_read = _Tasks(), False
         self._batches_of = _Fetch(loader)
         self._options: dict[str, Any] = {}
         self._inner: DataLoader[Any] | None = None
@@ -80,7 +80,7 @@ class IndexedSource(Source):
         if self._expected and self._expected.done != self.place.done:
             self._expected = None
         if state.get("stale") and not self._expected:
-            self.context.inexact(
+            self.context.checks.departs(
                 f"the persistent workers of {self.context.name} had not seen a change to the dataset's "
                 f"{', '.join(state['stale'])}, and new ones do. Set persistent_workers=False"
             )
@@ -142,6 +142,15 @@ class IndexedSource(Source):
             self._as_workers_saw = Attributes(self.loader.dataset) if options["persistent_workers"] else None
         with signals_blocked():
             return iter(self._inner)
+
+    def _fetch(self) -> Fetched:
+        """Fetch a batch. The first one shows what the dataset loads for itself, which is no state of training."""
+        if self._has_been_read or self.loader.num_workers:
+            return super()._fetch()
+        self._has_been_read, before = True, Attributes(self.loader.dataset)
+        fetched = super()._fetch()
+        self.context.checks.loaded.update(before.loaded())
+        return fetched
 
     def _read_ahead(self) -> None:
         """Read a batch early for a save. What that changes in the dataset is undone until the batch is handed out."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from expmgr.data.checks import DataChecks, Expected, Fields
-from expmgr.data.digests import Contents, digest_batch
+from expmgr.data.digests import Contents, differ_only_by_rounding, digest_batch
 from expmgr.data.workers import WorkerShield
 from expmgr.state.randomness import derive_seed
 
@@ -78,7 +78,9 @@ class Source(ABC):
         self._restored = False
         self._data: dict[str, Any] = {}
         if context.resumable:
-            self._data = self._sizes() | ({"content": content.digest()} if (content := self._content()) else {})
+            self._data = self._sizes()
+            if content := self._content():
+                self._data |= {"content": content.digest(), "outline": content.outline()}
 
     def begin(self, epoch: int, cycle: int = 0) -> None:
         if self._restored:
@@ -144,17 +146,19 @@ class Source(ABC):
         changes = self.changes_since(state)
         self._expected = expected if expected and expected.seed == self.context.seed and not changes else None
         for change in changes:
-            (self.context.checks.inexact if self.context.checks.forks else self.context.checks.mismatch)(change)
+            self.context.checks.departs(change)
 
     def changes_since(self, state: dict[str, Any]) -> list[str]:
         """How the data differs from that in a saved state."""
         changes = []
         for what, old in state["data"].items():
             new, subject = self._data.get(what, old), f"the {what} of the data in {self.context.name}"
-            if what != "content" and new != old:
+            if what not in ("content", "outline") and new != old:
                 changes.append(f"{subject} has changed from {old} to {new}")
-            elif new != old and (content := self._content()) and not content.match(old, new):
-                changes.append(f"{subject} has changed")
+            elif what == "content" and new != old and (content := self._content()) and not content.match(old, new):
+                outlines = (data.get("outline") for data in (state["data"], self._data))
+                if not (self.context.checks.rounds and differ_only_by_rounding(*outlines)):
+                    changes.append(f"{subject} has changed")
         return changes
 
     def resize(self, state: dict[str, Any], old_world_size: int) -> None:
@@ -195,7 +199,9 @@ class Source(ABC):
         """Report whether the batches after a resume were the expected ones. ``fix`` is the advice if not."""
         if difference and not self.context.checks.forks:
             ignoring = ", or list in resume.unchecked a field that may differ" if "values" in difference else ""
-            self.context.checks.mismatch(f"{self.context.name} {difference}. {fix}{ignoring}")
+            may_be_rounding = self.context.checks.rounds and bool(ignoring)
+            report = self.context.inexact if may_be_rounding else self.context.checks.mismatch
+            report(f"{self.context.name} {difference}. {fix}{ignoring}")
         elif not difference and self.context.rank == 0:
             log.info("Checked %s: it gives the batch that it gave before.", self.context.name)
 

@@ -9,10 +9,10 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from expmgr.data.attributes import Attributes, Change
-from expmgr.data.digests import digest_value
 from expmgr.data.inspection import can_report_state
 from expmgr.data.source import END
 from expmgr.data.workers import unchanged
+from expmgr.state.digests import digest_value
 from expmgr.state.randomness import RandomStream, capture_rng, restore_rng
 from expmgr.state.trees import copied
 

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 from expmgr.console import count
 from expmgr.data.attributes import Attributes
 from expmgr.data.checks import Expected, Fields, is_short
-from expmgr.data.digests import Contents, digest_value
+from expmgr.data.digests import Contents
 from expmgr.data.inspection import can_report_state, is_stateful
 from expmgr.data.replay import Replay
 from expmgr.data.source import END, Fetched, LoaderContext, Pass, Source, fields_of
 from expmgr.data.stream import own_states
 from expmgr.data.stream_reader import StreamReader
 from expmgr.data.workers import WorkerShield
+from expmgr.state.digests import digest_value
 from expmgr.state.trees import copied
 
 log = logging.getLogger(__name__)
@@ -101,7 +102,7 @@ class StreamedSource(Source):
         elif state["workers"] != self._reader.num_workers:
             self._forget_place()
             workers = count(self._reader.num_workers, "worker")
-            self.context.inexact(f"{self.context.name} streams through {workers} instead of {state['workers']}")
+            self.context.checks.departs(f"{self.context.name} streams through {workers} instead of {state['workers']}")
 
     def resize(self, state: dict[str, Any], old_world_size: int) -> None:
         super().resize(state, old_world_size)

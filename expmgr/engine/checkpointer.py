@@ -12,16 +12,16 @@ from expmgr.checkpoints.snapshot import NoRoomError, Snapshot
 from expmgr.checkpoints.writer import Written
 from expmgr.config.schema import CheckpointConfig
 from expmgr.engine.activity import Phase
-from expmgr.engine.adapter import KEY, CapturedState, TrainerAdapter, Tree
 from expmgr.engine.device_fence import DeviceFence
 from expmgr.engine.role import Role
 from expmgr.engine.step_timer import StepTimer
 from expmgr.lifecycle.acquire import StartPlan
 from expmgr.lifecycle.group import Group
 from expmgr.runs.format.catalog import CHECKPOINTS
-from expmgr.runs.format.manifest import STATE_FILE, FileDigest, Manifest, Position
+from expmgr.runs.format.manifest import STATE_FILE, FileDigest, Manifest, Position, Stage
+from expmgr.state.capture import CapturedState, TrainingState
 from expmgr.state.rollback import CannotRollBackError
-from expmgr.state.trees import portable, size_of
+from expmgr.state.trees import Tree, portable, size_of
 from expmgr.storage import Storage
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ class Checkpointer:
 
     def __init__(
         self,
-        adapter: TrainerAdapter,
+        state: TrainingState,
         group: Group,
         role: Role,
         timer: StepTimer,
@@ -52,9 +52,10 @@ class Checkpointer:
     ) -> None:
         """``writers`` is a second group of the same ranks, which writes shards while training uses ``group``."""
         self._writers, self._snapshot, self._said_no_room = writers or group, Snapshot(), False
-        self._adapter, self._group, self._role, self._timer = adapter, group, role, timer
+        self._state, self._training, self._group, self._role, self._timer = state, state.training, group, role, timer
+        self.unproven: int | None = None  # the step of a checkpoint whose next step is still to be recorded
         self._plan, self._storage, self._config = plan, storage, config
-        self._fence = DeviceFence(adapter.device)
+        self._fence = DeviceFence(state.training.device)
 
     def draft(self, request: SaveRequest) -> Manifest:
         assert self._plan.attempt is not None
@@ -63,13 +64,14 @@ class Checkpointer:
             step=request.position.step,
             attempt=self._plan.attempt,
             stage=request.position.stage.name.lower(),
-            epoch=self._adapter.epoch,
+            epoch=self._training.epoch,
             reason=request.reason,
-            metrics=self._adapter.metrics(scored=request.scored),
+            metrics=self._training.metrics(scored=request.scored),
             scored=request.scored,
             milestone=request.milestone,
             world_size=self._group.size,
             exact=self._role.is_exact,
+            frontend=self._training.frontend,
         )
 
     def save_and_go_on(self, request: SaveRequest, captured: CapturedState | None = None) -> None:
@@ -87,15 +89,15 @@ class Checkpointer:
                 self.raise_if_failed()
 
     def mark(self, position: Position) -> None:
-        self._adapter.mark(position)
+        self._state.mark(position)
         self._fence.record()
 
     def capture_marked(self) -> CapturedState | None:
         """The last boundary's state, if every rank still has it."""
         captured = None
-        if self._adapter.marked:  # the same on all ranks
+        if self._state.marked:  # the same on all ranks
             with suppress(CannotRollBackError):
-                captured = self._adapter.capture_marked()
+                captured = self._state.capture_marked(self._group.size)
         return None if self._group.all_reduce_max([captured is None])[0] else captured
 
     def save_marked(self, group: Group, reason: str) -> None:
@@ -104,7 +106,7 @@ class Checkpointer:
         ``group`` takes the place of the ranks' own, in which some may be waiting. One rank that still has the weights
         is enough: where a rank has raised, the others have often begun their update, above all on GPUs.
         """
-        marks = group.all_gather(self._adapter.marked)
+        marks = group.all_gather(self._state.marked)
         position = max(filter(None, marks), default=None)
         if position and not group.broadcast(self._role.needs(position)):
             return
@@ -113,11 +115,11 @@ class Checkpointer:
             try:
                 captured = self._capture_for(position, led)
             except Exception as error:
-                problem = f"on rank {group.rank} " * (group.size > 1) + str(error)
+                problem = f"on rank {group.rank} {error}" if group.size > 1 else str(error)
             if problem := next(filter(None, group.all_gather(problem)), None):
                 raise CannotRollBackError(problem)
             assert position
-            checkpoint = self._assemble(position, captured, led)
+            checkpoint = self._state.assemble(captured, position, led)
             draft = replace(led.broadcast(self.draft(SaveRequest(position, reason))), exact=self._role.is_exact)
             with self._timer.activity.doing(Phase.WRITING):
                 if led.leader != group.leader:
@@ -145,34 +147,31 @@ class Checkpointer:
         return self._config.enabled and self._group.broadcast(self._role.needs(position))
 
     def _capture_for(self, position: Position | None, group: Group) -> CapturedState:
-        if group.size > 1 and self._adapter.is_sharded:
+        if group.size > 1 and self._training.is_sharded:
             raise CannotRollBackError("the state is sharded, and the shards of a step that was cut short may not match")
-        if position and self._adapter.last_marked != position:
+        if position and self._state.last_marked != position:
             raise CannotRollBackError(f"training had not stopped at step {position.step}, as it had on another rank")
         self._fence.check_reached()
-        captured = self._adapter.capture_marked(only_own=position is not None and not self._adapter.marked)
+        have_moved = position is not None and not self._state.marked
+        captured = self._state.capture_marked(group.size, weights_have_moved=have_moved)
         if not captured.finite:
             raise CannotRollBackError("the weights are not finite")
         return captured
 
     def _save(self, request: SaveRequest, captured: CapturedState | None, *, background: bool) -> None:
-        late = [] if captured else self._adapter.keys_at_rest()
-        captured = captured or self._adapter.capture()
+        late = [] if captured else self._training.keys_at_rest()
+        captured = captured or self._state.capture(self._group.size)
         draft = replace(self.draft(request), finite=self.check_finite(request.position.step, captured.finite))
-        checkpoint = self._assemble(request.position, captured, self._group)
+        checkpoint = self._state.assemble(captured, request.position, self._group)
+        self.unproven = request.position.step if request.position.stage in (Stage.READY, Stage.SCORED) else None
         with self._timer.activity.doing(Phase.WRITING):
             self._write(draft, checkpoint, late if background else None)
 
-    @staticmethod
-    def _assemble(position: Position, captured: CapturedState, group: Group) -> Tree:
-        """Gather the ranks' own states into one checkpoint, which is complete only on the group's leader."""
-        ranks = group.gather(captured.own.without_shared(group).to_saved())
-        return captured.shared | {KEY: captured.header | {"stage": position.stage.name.lower(), "ranks": ranks}}
-
     def _write(self, draft: Manifest, checkpoint: Tree, late: list[str] | None) -> None:
-        if (split := self._adapter.split_shards(checkpoint)) is None:
+        if (split := self._training.own_shards(checkpoint) or shards.split_shards(checkpoint)) is None:
             return self._role.write(draft, checkpoint, self._timer.trained, late)
         self._role.wait_until_written()
+        draft = replace(draft, layout="sharded")
         copy = self._copy_of_shards(*split) if late is not None else None
         sharded, rest = map(portable, copy or split)
         folder = self._storage.child(f"{CHECKPOINTS}/{draft.name}")

@@ -9,19 +9,21 @@ from typing import NoReturn
 from expmgr.config.schema import Settings
 from expmgr.engine import save_policy
 from expmgr.engine.activity import Phase
-from expmgr.engine.adapter import CapturedState, TrainerAdapter
 from expmgr.engine.ballot import Ballot, Vote, stride_for
 from expmgr.engine.checkpointer import Checkpointer, SaveRequest
+from expmgr.engine.health import spare_seconds
 from expmgr.engine.mark_budget import FIRST_BOUNDARIES, MarkBudget
 from expmgr.engine.role import Role
 from expmgr.engine.step_timer import StepTimer
 from expmgr.lifecycle.agreement import agree_on_notice
+from expmgr.lifecycle.drill_orders import END_NOTICE
 from expmgr.lifecycle.group import Group
 from expmgr.platforms.monitor import PreemptionMonitor
 from expmgr.platforms.notices import NoticeReceived
 from expmgr.runs.format.manifest import Position, Stage
 from expmgr.runs.history import cadence
 from expmgr.runs.history.cadence import CAUTION
+from expmgr.state.capture import CapturedState, TrainingState
 
 log = logging.getLogger(__name__)
 
@@ -30,11 +32,12 @@ class Verdict(IntEnum):
     """What a rank wants to do next. All ranks follow the highest."""
 
     GO_ON = 0
-    SAVE = 1
-    SAVE_BEST = 2
-    LEAVE = 3  # at the next boundary
-    LEAVE_NOW = 4  # the next boundary would come too late
-    FAIL = 5
+    CHECK = 1  # that the weights are finite, which a save does too
+    SAVE = 2
+    SAVE_BEST = 3
+    LEAVE = 4  # at the next boundary
+    LEAVE_NOW = 5  # the next boundary would come too late
+    FAIL = 6
 
 
 class StepCoordinator:
@@ -42,7 +45,7 @@ class StepCoordinator:
 
     def __init__(
         self,
-        adapter: TrainerAdapter,
+        state: TrainingState,
         checkpointer: Checkpointer,
         group: Group,
         role: Role,
@@ -50,7 +53,9 @@ class StepCoordinator:
         timer: StepTimer,
         settings: Settings,
     ) -> None:
-        self._adapter, self._checkpointer, self._group, self._role = adapter, checkpointer, group, role
+        self._state, self._training, self._checkpointer = state, state.training, checkpointer
+        self._group, self._role = group, role
+        self.is_leaving = False  # the notice's checkpoint is committed, and one more step is taken for its proof
         self._monitor, self._timer, self._settings = monitor, timer, settings
         self._first_step = self._previous_step = 0  # where this attempt began, and at the last boundary
         self._boundaries = 0
@@ -66,10 +71,10 @@ class StepCoordinator:
     @property
     def has_stepped(self) -> bool:
         """Whether an optimizer has stepped since the last boundary. An attempt starts as if one had."""
-        return not self._boundaries or self._adapter.step > self._previous_step
+        return not self._boundaries or self._training.step > self._previous_step
 
     def training_begins(self) -> None:
-        self._first_step = self._previous_step = self._adapter.step
+        self._first_step = self._previous_step = self._training.step
         self._timer.restart()
         self._timer.activity.beat(Phase.SLOW)
         self._role.training_begins(self._first_step)
@@ -79,7 +84,8 @@ class StepCoordinator:
 
         ``may_have_scored`` is for a front end in which rank 0 alone can call ``scored``, at any step.
         """
-        position, config = Position(self._adapter.step), self._settings.checkpoint
+        self.leave_if_saved()
+        position, config = Position(self._training.step), self._settings.checkpoint
         self._note_progress(trains=True)
         self._boundaries, self._window, self._window_left = self._boundaries + 1, window, window
         self._marks.at_boundary(window * self._timer.usual_seconds)
@@ -89,41 +95,46 @@ class StepCoordinator:
         self._due, self._may_have_scored = max(self._due, self._save_due(position)), False
         verdict = self._agree(self._due, at_once=on_time)
         if verdict >= Verdict.LEAVE:
-            self._leave(position)
+            return self._leave_after_a_step(position)
         if verdict:
             self._due = Verdict.GO_ON
+        if verdict is Verdict.CHECK:
+            self._checkpointer.check_finite(position.step, self._state.is_finite())
+        elif verdict:
             self._checkpointer.save_and_go_on(self._request(position, "best" if verdict > Verdict.SAVE else "periodic"))
         self._previous_step = position.step
         if config.enabled and (config.on_crash or window > 1):
             self._mark(position)
+        return None
 
     def inside_window(self) -> None:
         """Before each of an optimizer step's other batches."""
         self._note_progress(trains=True)
         self._window_left = max(1, self._window_left - 1)
-        if self._agreed.long_window or self._group.size == 1:
+        if not self.is_leaving and (self._agreed.long_window or self._group.size == 1):
             self._between_boundaries(self._window_left * self._timer.batch_seconds)
 
     def before_update(self, why: str = "the optimizer had begun to change the weights") -> None:
         """Drop the mark and wait for a save's copy to finish, since the state is about to change for good."""
-        self._adapter.unmark(why)
+        self._state.unmark(why)
         self._wait_for_snapshot()
 
     def count_step(self) -> None:
-        self._role.record_progress(self._adapter.step, self._timer.trained)
+        self._role.record_progress(self._training.step, self._timer.trained)
 
     def before_validation(self, batches: float, *, at_boundary: bool) -> None:
         """Leave on a notice or mark the position, if the validation starts at a boundary.
 
         ``batches`` is how often ``before_validation_batch`` will follow on this rank, or infinity if not known.
         """
+        self.leave_if_saved()
         self._wait_for_snapshot()
         self._note_progress()
         if self._group.size > 1:  # ranks can agree only as often as all of them are sure to have a batch
             batches = -self._group.all_reduce_max([-int(batches) if math.isfinite(batches) else 0])[0]
         self._validation_polls = batches
         if at_boundary:
-            position = Position(self._adapter.step, Stage.PREVAL)
+            position = Position(self._training.step, Stage.PREVAL)
             if self._agree(at_once=True) >= Verdict.LEAVE:
                 self._leave(position)
             if self._settings.checkpoint.enabled:
@@ -141,10 +152,10 @@ class StepCoordinator:
         self.scored()
         self._warn_if_no_monitor()
         if at_boundary:
-            self._adapter.unmark("the hooks that follow a validation had begun")
+            self._state.unmark("the hooks that follow a validation had begun")
         elif self._settings.checkpoint.keep.monitor:
             # By the next boundary these weights will have moved on, so the window's start is saved with their score.
-            position = Position(self._adapter.step, Stage.SCORED)
+            position = Position(self._training.step, Stage.SCORED)
             if self._group.broadcast(self._is_among_best(position)) and (marked := self._checkpointer.capture_marked()):
                 self._checkpointer.save_and_go_on(self._request(position, "best"), marked)
 
@@ -153,7 +164,7 @@ class StepCoordinator:
 
         After a notice that code still runs if it is known to fit. If that is not known, the state is saved first.
         """
-        position = Position(self._adapter.step, Stage.PREVAL)
+        position = Position(self._training.step, Stage.PREVAL)
         self._note_progress()
         urgent = seconds is not None and self._is_too_long(seconds)
         verdict = self._agree(urgent=urgent, ahead=seconds or 0.0, at_once=True)
@@ -164,38 +175,45 @@ class StepCoordinator:
 
     def save_if_best(self) -> None:
         """Save now if the score is among the best. For use between boundaries, as the weights move by the next."""
-        position = Position(self._adapter.step, Stage.SCORED)
+        position = Position(self._training.step, Stage.SCORED)
         if self._settings.checkpoint.keep.monitor and self._group.broadcast(self._is_among_best(position)):
             self._checkpointer.save_and_go_on(self._request(position, "best"))
 
     def scored(self) -> None:
         """The monitored metric has just been measured on the weights as they are."""
-        self._scored_step = self._adapter.step
+        self._scored_step = self._training.step
+
+    def leave_if_saved(self) -> None:
+        """End an attempt that has saved on a notice, and has taken its last step or would now do more than that."""
+        if self.is_leaving:
+            raise NoticeReceived
 
     def training_ended(self) -> None:
+        self.leave_if_saved()
         self._note_progress()
         self._warn_if_no_monitor()
-        self._role.record_result(self._adapter.metrics())
+        self._role.record("result", metrics=self._training.metrics())
         if self._group.all_reduce_max([bool(self._role.undelivered)])[0]:
             self._deliver_reasons()
         self._checkpointer.raise_if_failed()  # a check may have failed in the last step
         if not self._settings.checkpoint.enabled:  # otherwise the save looks
-            self._checkpointer.check_finite(self._adapter.step, self._adapter.is_finite())
-        self._checkpointer.save_for_certain(self._request(Position(self._adapter.step, Stage.FINAL), "final"))
+            self._checkpointer.check_finite(self._training.step, self._state.is_finite())
+        self._checkpointer.save_for_certain(self._request(Position(self._training.step, Stage.FINAL), "final"))
         self._role.training_ended()
         self._timer.activity.beat(Phase.OVER)
 
     def epoch_ends(self) -> None:
+        self.leave_if_saved()
         self.before_update("the hooks that end an epoch had begun")
         self._may_have_scored = True
         self._timer.activity.beat(Phase.SLOW)
 
     def _between_boundaries(self, seconds_to_next: float) -> None:
         """On a notice, go on if the next boundary comes in time. Otherwise save the last one and leave."""
-        position = self._adapter.marked
+        position = self._state.marked
         if self._agree(urgent=self._is_too_long(seconds_to_next)) is Verdict.LEAVE_NOW:
             if not self._settings.checkpoint.enabled:
-                self._leave(Position(self._adapter.step))
+                self._leave(Position(self._training.step))
             if position and position != self._stuck_at:
                 if marked := self._checkpointer.capture_marked():
                     self._leave(position, marked)
@@ -215,7 +233,7 @@ class StepCoordinator:
                 1000 * self._marks.seconds,
                 stride,
             )
-        return self._adapter.unmark(f"steps are so short that only one boundary in {stride} is kept within reach")
+        return self._state.unmark(f"steps are so short that only one boundary in {stride} is kept within reach")
 
     def _vote(self, due: Verdict, urgent: bool) -> Vote:
         own, undelivered, long_window = due, bool(self._role.undelivered), self._window_may_be_too_long()
@@ -261,7 +279,7 @@ class StepCoordinator:
 
     def _window_may_be_too_long(self) -> bool:
         """Whether an accumulation window may outlast the grace period. Only then must ranks agree inside it."""
-        if self._adapter.step == self._first_step or self._monitor.inbox.notice:
+        if self._training.step == self._first_step or self._monitor.inbox.notice:
             return True
         window = self._window * self._timer.batch_seconds
         return window + self._role.save_seconds >= self._monitor.grace_seconds / (2 * CAUTION)
@@ -269,6 +287,19 @@ class StepCoordinator:
     def _leave(self, position: Position, captured: CapturedState | None = None) -> NoReturn:
         self._save_on_notice(position, captured)
         raise NoticeReceived
+
+    def _leave_after_a_step(self, position: Position) -> None:
+        """Save on a notice. Then go on for the step that the proof needs, if every rank has ample time for it."""
+        self._save_on_notice(position)
+        monitor, notice = self._monitor, self._monitor.inbox.notice
+        step = self._window * (self._timer.batch_seconds or self._timer.trained)
+        left = min(monitor.seconds_left(), monitor.grace_seconds) - spare_seconds(monitor)
+        is_possible = self._checkpointer.unproven == position.step and not (notice and notice.source == END_NOTICE)
+        if self._group.all_reduce_max([not is_possible or CAUTION * (step + self._role.save_seconds) > left])[0]:
+            raise NoticeReceived
+        self.is_leaving, self._previous_step = True, position.step
+        self._state.unmark("the notice's checkpoint is already saved")
+        self._role.hold_records()  # for good, since the resume takes this step again
 
     def _save_on_notice(self, position: Position, captured: CapturedState | None = None) -> None:
         self._role.make_way(position, self._monitor.seconds_left())
@@ -281,12 +312,13 @@ class StepCoordinator:
     def _save_due(self, position: Position) -> Verdict:
         inbox = self._monitor.inbox
         requested, inbox.save_requested = inbox.save_requested, False
+        otherwise = Verdict.CHECK if self._role.must_look_at_weights() else Verdict.GO_ON
         if not self._settings.checkpoint.enabled:
-            return Verdict.GO_ON
+            return otherwise
         if self._scored_step == position.step and self._is_among_best(position):
             return Verdict.SAVE_BEST
         is_due = self._role.is_save_due(self._previous_step, position.step, self._timer.save_pause)
-        return Verdict.SAVE if is_due or requested else Verdict.GO_ON
+        return Verdict.SAVE if is_due or requested else otherwise
 
     def _is_among_best(self, position: Position) -> bool:
         return self._role.is_among_best(lambda: self._checkpointer.draft(self._request(position, "best")))
@@ -315,6 +347,6 @@ class StepCoordinator:
         monitor = self._settings.checkpoint.keep.monitor
         if self._group.is_leader and monitor and not self._told_no_monitor:
             self._told_no_monitor = True
-            if monitor not in (logged := self._adapter.metrics()):
+            if monitor not in (logged := self._training.metrics()):
                 names = ", ".join(sorted(logged)) or "none"
                 log.warning("checkpoint.keep.monitor: %r has not been logged so far. These have: %s.", monitor, names)

@@ -1,14 +1,16 @@
-"""What a fork does beside loading its source: it settles whose optimizer settings hold, and passes over batches."""
+"""Settles whose optimizer settings hold in a fork or an extension, and skips the batches that a fork leaves out."""
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
 from expmgr.console import count
-from expmgr.data.feed import BatchFeed
-from expmgr.data.source import END
-from expmgr.engine.core import Engine
+from expmgr.data.feed import END, BatchFeed
+from expmgr.engine.activity import Activity
+from expmgr.engine.role import Role
 from expmgr.state.optimizer_settings import ConfiguredSettings, Replaced
 
 log = logging.getLogger(__name__)
@@ -16,32 +18,31 @@ log = logging.getLogger(__name__)
 _OTHER_NAMES = {"lr": ("learning_rate", "max_lr", "base_lr"), "weight_decay": ("wd",)}
 
 
-class Fork:
-    """Owns the batches that are still to be skipped. No boundary comes before the last, so no checkpoint has any."""
+class Departure:
+    """Does what only a launch does that is meant to depart from the run it loads. Rank 0 says what that was."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine, resume = engine, engine.spec.settings.resume
-        self.load = resume.load if engine.plan.forks else None
-        self.to_skip = resume.skip_batches if engine.plan.forks else 0
+    def __init__(self, role: Role, activity: Activity, *, to_skip: int, is_leader: bool) -> None:
+        self._role, self._activity, self._is_leader = role, activity, is_leader
+        self.to_skip = to_skip  # no boundary comes before the last of these batches, so no checkpoint has any left
 
     def skip(self, feed: BatchFeed, most: float = math.inf) -> int:
-        """As far as this epoch goes. Returns how many. They are read, so that any loader moves on as in training."""
+        """Skip batches as far as this epoch goes, and count them. They are read, so that any loader moves on."""
         first = feed.done
         while self.to_skip and feed.done - first < most and feed.next() is not END:
             self.to_skip -= 1
-            self._engine.timer.activity.beat()
-        if (skipped := feed.done - first) and self._engine.group.is_leader:
+            self._activity.beat()
+        if (skipped := feed.done - first) and self._is_leader:
             log.info("Skipped %s, from number %d of this epoch.", count(skipped, "batch", "batches"), first)
         return skipped
 
-    def keep_loaded_settings(self, configured: ConfiguredSettings) -> None:
-        """Under ``resume.load=all``. Lists and comparisons would otherwise show values that were never used."""
-        identity, changes = self._engine.spec.identity, dict[str, Replaced]()
+    def keep_loaded_settings(self, configured: ConfiguredSettings, identity: Mapping[str, Any]) -> None:
+        """Record the source's settings under ``resume.load=all``, or lists would show values that were never used."""
+        changes = dict[str, Replaced]()
         for replaced in configured.replaced():
             for key in _keys_of(replaced, identity):
                 changes.setdefault(key, replaced)
-        if changes and self._engine.group.is_leader:
-            self._engine.role.record_in_effect({key: each.loaded for key, each in changes.items()})
+        if changes and self._is_leader:
+            self._role.record("in_effect", settings={key: each.loaded for key, each in changes.items()})
             log.warning(
                 "The checkpoint's optimizer settings replace the config's: %s. "
                 "With resume.load=state the config's apply.",
@@ -49,20 +50,34 @@ class Fork:
             )
 
     def take_new_settings(self, configured: ConfiguredSettings, steps: Sequence[int]) -> None:
-        """Under ``resume.load=state``. ``steps`` is how often each schedule would have stepped by now."""
+        """Apply the config under ``resume.load=state``. ``steps`` is how often each schedule would have stepped."""
         configured.check_kind()
         configured.put_back(steps)
-        if self._engine.group.is_leader and configured.optimizers:
-            rates = dict.fromkeys(
-                f"{float(g.get('lr') or 0):.4g}" for o in configured.optimizers for g in o.param_groups
-            )
+        if self._is_leader and configured.optimizers:
+            groups = (group for optimizer in configured.optimizers.values() for group in optimizer.param_groups)
+            rates = dict.fromkeys(f"{float(group.get('lr') or 0):.4g}" for group in groups)
             log.info("The optimizer keeps its state, and goes on at the config's learning rate: %s.", ", ".join(rates))
             if not configured.has_the_same_groups:
                 log.warning("The optimizer's groups that training has added keep the checkpoint's settings.")
 
+    def take_edited_settings(self, configured: ConfiguredSettings, edited: Collection[str]) -> None:
+        """Apply the settings that were edited, and step each new schedule to where the saved one stood.
+
+        A saved schedule holds its old length, past which it would climb again or fail.
+        """
+        schedulers = configured.schedulers.values()
+        steps = [getattr(scheduler, "last_epoch", None) for scheduler in schedulers]
+        goes_by_scores = any(isinstance(scheduler, ReduceLROnPlateau) for scheduler in schedulers)
+        if steps and None not in steps and configured.has_the_same_groups and not goes_by_scores:
+            configured.put_back([done or 0 for done in steps])
+            return
+        configured.put_back_only(edited)
+        if steps and self._is_leader:
+            log.warning("The learning rate schedule cannot be replayed, so it keeps the length that it was saved with.")
+
 
 def _keys_of(replaced: Replaced, identity: Mapping[str, Any]) -> list[str]:
-    """The config's keys that gave the setting its value. A schedule's entry that none gave is only its progress."""
+    """Find the config's keys that gave a setting its value. A schedule's entry that none gave is only its progress."""
     names = (replaced.name, *_OTHER_NAMES.get(replaced.name, ()))
     keys = [key for key, value in identity.items() if key.rpartition(".")[2] in names and value == replaced.configured]
-    return keys or [f"optimizer.{replaced.name}"] * (replaced.owner == "optimizer")
+    return keys or ([f"optimizer.{replaced.name}"] if replaced.owner == "optimizer" else [])

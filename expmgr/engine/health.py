@@ -15,7 +15,11 @@ _STUCK_SECONDS = 1.0  # a training thread that has moved more recently is left t
 _MOST_SPARE_SECONDS = 5.0  # of the grace, for the journal, the requeue and the exit
 
 
-class Training(Protocol):
+def spare_seconds(monitor: PreemptionMonitor) -> float:
+    return min(_MOST_SPARE_SECONDS, monitor.grace_seconds / 4)
+
+
+class Progress(Protocol):
     """What the watchdog asks of a training, from its own thread."""
 
     @property
@@ -74,7 +78,7 @@ class HealthCheck:
 
     def __init__(self, activity: Activity, monitor: PreemptionMonitor, stall_seconds: float | None) -> None:
         self._activity, self._monitor, self._limit = activity, monitor, stall_seconds or math.inf
-        self.training: Training | None = None
+        self.training: Progress | None = None
         self._compiled = -math.inf
 
     @property
@@ -94,7 +98,7 @@ class HealthCheck:
         worth_a_warning = min(max(_LEAST_WARNING_SECONDS, 10 * batch), self._limit)
         moves = idle < activity.allowance(worth_a_warning, validating=validating)
         notice, left = monitor.inbox.notice, monitor.seconds_left()
-        spare = min(_MOST_SPARE_SECONDS, monitor.grace_seconds / 4)
+        spare = spare_seconds(monitor)
         if notice and notice.deliberate:  # no kill follows, so work is given up only for a stall
             must_save = time.time() - notice.received > max(monitor.grace_seconds, 3 * batch)
             must_leave = must_save and not moves

@@ -2,31 +2,31 @@
 
 from expmgr.config.schema import CheckpointConfig
 from expmgr.engine.activity import Phase
-from expmgr.engine.adapter import TrainerAdapter
 from expmgr.engine.checkpointer import Checkpointer
 from expmgr.engine.role import Role
 from expmgr.engine.step_timer import StepTimer
 from expmgr.lifecycle.group import Group
+from expmgr.state.capture import TrainingState
 from expmgr.state.rollback import CannotRollBackError
 
 
 class LastBoundary:
-    """Gives the watchdog a training's progress and a way to save its last boundary (``health.Training``)."""
+    """Gives the watchdog a training's progress and a way to save its last boundary (``health.Progress``)."""
 
     def __init__(
         self,
-        adapter: TrainerAdapter,
+        state: TrainingState,
         checkpointer: Checkpointer,
         role: Role,
         timer: StepTimer,
         config: CheckpointConfig,
     ) -> None:
-        self._adapter, self._checkpointer, self._role = adapter, checkpointer, role
+        self._state, self._checkpointer, self._role = state, checkpointer, role
         self._timer, self._config = timer, config
 
     @property
     def step(self) -> int:
-        return self._adapter.step
+        return self._state.training.step
 
     @property
     def batch_seconds(self) -> float:
@@ -38,15 +38,15 @@ class LastBoundary:
 
     @property
     def is_validating(self) -> bool:
-        return self._adapter.is_validating
+        return self._state.training.is_validating
 
     @property
     def is_marked(self) -> bool:
-        return self._adapter.marked is not None
+        return self._state.marked is not None
 
     def save_last_boundary(self, group: Group | str, reason: str) -> None:
         """Save the last marked boundary. A failure is only a warning, so that it cannot hide the user's exception."""
-        self._role.record_progress(self._adapter.step, self._timer.trained)
+        self._role.record_progress(self._state.training.step, self._timer.trained)
         wanted = self._config.enabled and (self._config.on_crash or reason == "notice")
         try:
             if not isinstance(group, str):  # a background save is committed before the attempt ends

@@ -6,23 +6,21 @@ import shlex
 import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from expmgr.checkpoints.files import UnsafeStateError, check_loadable, unusual_parts
 from expmgr.checkpoints.writer import CheckpointWriter, Write
 from expmgr.config.schema import Settings
-from expmgr.console import count
 from expmgr.engine import save_policy
 from expmgr.engine.role import Role
-from expmgr.errors import Diverged, ExpmgrError, MismatchError, TakenOverError
+from expmgr.errors import Diverged, ExpmgrError, TakenOverError
 from expmgr.lifecycle.acquire import StartPlan
 from expmgr.platforms.notices import Notice
 from expmgr.runs.attempt import ActiveAttempt
 from expmgr.runs.format.catalog import CHECKPOINTS
 from expmgr.runs.format.manifest import STATE_FILE, Manifest, Position
-from expmgr.runs.format.records import FORMAT_WITH_PACKS
 from expmgr.runs.history import cadence
-from expmgr.runs.history.replay import ReplayCheck, is_loss, open_replay_check
 
 log = logging.getLogger(__name__)
 
@@ -38,9 +36,9 @@ class Leader(Role):
         self._first_position = Position(0)
         self._checked_kinds: set[type] = set()
         self._unloadable: ExpmgrError | None = None
-        self._replay = self._open_replay_check()
-        self._refusal: MismatchError | None = None
-        self._loss_is_finite, self._must_look = True, False
+        self._held: list[Callable[[], None]] | None = None
+        self._not_finite: set[str] = set()  # the metrics whose last value was not
+        self._must_look = False
         self._interval_chosen_for: float | None = None
         self._interval = self._announced_interval = 0.0
 
@@ -62,14 +60,14 @@ class Leader(Role):
                 self._attempt.check_still_owner()
             except TakenOverError as error:
                 return error
-        return self._refusal or self._unloadable or self._writer.fatal
+        return self._unloadable or self._writer.fatal
 
     def warn(self, message: str) -> None:
         self._attempt.warn(message)
 
-    def inexact(self, reason: str) -> None:
+    def inexact(self, reason: str, *, quietly: bool = False) -> None:
         self._told.add(reason)
-        self._attempt.inexact(reason)
+        self._attempt.inexact(reason, quietly=quietly)
 
     def inexact_on_rank(self, rank: int, reason: str) -> None:
         if reason not in self._told:  # what all ranks find is said once
@@ -97,39 +95,49 @@ class Leader(Role):
         self._attempt.journal.progress(step, 0.0)
 
     def record_progress(self, step: int, trained: float) -> None:
-        self._attempt.journal.progress(step, trained)
+        if self._held is None:
+            self._attempt.journal.progress(step, trained)
+        else:
+            self._held.append(partial(self.record_progress, step, trained))
 
     def record_metrics(self, values: Mapping[str, float], step: int | None) -> None:
         journal = self._attempt.journal
-        if journal.step is not None and values:  # what a start hook logs as it runs again on a resume is not new
-            x = journal.step if step is None else step
-            journal.metrics(values, x)
-            if self._settings.checkpoint.on_nan == "stop":
-                self._note_losses(values)
-            if self._replay:
-                self._check_replayed(self._replay, values, x, journal.step)
+        if self._held is not None:
+            self._held.append(partial(self.record_metrics, values, step))
+        elif journal.step is not None and values:  # what a start hook logs as it runs again on a resume is not new
+            journal.metrics(values, journal.step if step is None else step)
+            # A value that turns NaN brings a look at the weights. It is on the host already, unlike them.
+            not_finite = {name for name, value in values.items() if not math.isfinite(value)}
+            self._must_look |= self._settings.checkpoint.on_nan == "stop" and not not_finite <= self._not_finite
+            self._not_finite = self._not_finite - values.keys() | not_finite
 
     def record_notice(self, notice: Notice, kill_time: float | None) -> None:
         self._attempt.note_notice(notice.source, notice.received)
         self._attempt.storage.give_up_at(kill_time)
 
-    def record_audit(self, checked: int, differs: list[str]) -> None:
-        self._attempt.journal.event("audit", checked=checked, differs=differs)
+    def record(self, event: str, **details: Any) -> None:
+        self._attempt.journal.event(event, **details)
 
-    def record_result(self, metrics: Mapping[str, float]) -> None:
-        self._attempt.journal.event("result", metrics=metrics)
+    def store(self, name: str, content: dict[str, Any]) -> None:
+        self._writer.afterwards(partial(self._attempt.store, name, content))
 
-    def record_in_effect(self, settings: Mapping[str, Any]) -> None:
-        self._attempt.journal.event("in_effect", settings=settings)
+    def hold_records(self) -> None:
+        self._held = []
+
+    def release_records(self) -> None:
+        held, self._held = self._held, None
+        for write in held or ():
+            write()
+
+    def must_look_at_weights(self) -> bool:
+        must_look, self._must_look = self._must_look, False
+        return must_look
 
     def training_ended(self) -> None:
         self.has_ended = self._attempt.trained_to_the_end = True
 
     def is_save_due(self, previous_step: int, step: int, pause: float | None) -> bool:
         writer = self._writer
-        if self._must_look:
-            self._must_look = False
-            return True
         has_checkpoint, saving = bool(self._attempt.kept), writer.in_flight is not None
         waited = time.monotonic() - max(writer.last_try, self._began)
         interval = self._seconds_between_saves(pause) if has_checkpoint and not saving else None
@@ -157,7 +165,7 @@ class Leader(Role):
         if self._may_write(draft, checkpoint):
             first = not self._attempt.kept and draft.reason == "periodic"  # a storage that fails should show at once
             if self._settings.checkpoint.incremental and not self._is_for_users(draft):
-                draft = replace(draft, format=FORMAT_WITH_PACKS)
+                draft = replace(draft, layout="incremental")
             self._writer.write(draft, checkpoint, trained, None if first else late)
 
     def write_together(
@@ -194,39 +202,6 @@ class Leader(Role):
             return False
         self._checked_kinds |= kinds
         return True
-
-    def _note_losses(self, values: Mapping[str, float]) -> None:
-        """A loss that turns NaN brings a save, which looks at the weights. It is on the host already, unlike them."""
-        if losses := [value for name, value in values.items() if is_loss(name, self._settings.checkpoint.keep.monitor)]:
-            was_finite, self._loss_is_finite = self._loss_is_finite, all(map(math.isfinite, losses))
-            self._must_look |= was_finite and not self._loss_is_finite
-
-    def _open_replay_check(self) -> ReplayCheck | None:
-        attempt, plan, monitor = self._attempt, self._plan, self._settings.checkpoint.keep.monitor
-        if plan.checkpoint is None:
-            return None
-        try:
-            check = open_replay_check(attempt.storage, attempt.number, plan.checkpoint, plan.earlier, monitor)
-        except OSError as error:
-            self.warn(f"The steps that are trained again go unchecked, since their journal cannot be read: {error}")
-            return None
-        if check and not check.remaining:
-            log.info("The steps that are trained again go unchecked, since no loss was logged in them.")
-            return None
-        return check
-
-    def _check_replayed(self, replay: ReplayCheck, values: Mapping[str, float], x: int, step: int) -> None:
-        if difference := replay.compare(values, x, step):
-            self._replay = None
-            try:
-                self.mismatch(difference)
-            except MismatchError as refusal:  # only rank 0 is here, and the ranks must leave together
-                self._refusal = refusal
-        elif not replay.remaining:
-            self._replay = None
-            if replay.matched:
-                message = "Checked the steps trained again, up to step %d: the loss matches in %s."
-                log.info(message, replay.last, count(replay.matched, "logged value"))
 
     def _seconds_between_saves(self, pause: float | None) -> float | None:
         if (configured := self._settings.checkpoint.every_seconds) != "auto":

@@ -1,6 +1,5 @@
 """A drill's part inside a launch: it traces each batch, sends the ordered signal, and ends the run early."""
 
-import dataclasses
 import json
 import os
 import signal
@@ -9,10 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-import xxhash
-from torch.nn.parameter import is_lazy
 
 from expmgr.engine.role import Role
 from expmgr.errors import ExpmgrError
@@ -20,8 +16,8 @@ from expmgr.lifecycle.drill_orders import END_NOTICE, DrillOrders
 from expmgr.lifecycle.group import Group
 from expmgr.lifecycle.scope import AttemptScope
 from expmgr.platforms.notices import Notice
+from expmgr.state.digests import checksums, digest_value
 from expmgr.state.randomness import capture_rng
-from expmgr.state.trees import digest_tensor
 
 # In the run's folder, with a file for each rank.
 TRACE_FOLDER = "trace"
@@ -63,8 +59,8 @@ class Probe:
         """Start the batch's trace line. ``place`` begins with the epoch and ends with the batch's index."""
         if not self._batches:
             self._first_step = step
-        generators = {name: _digest(state) for name, state in capture_rng(self._device).items()}
-        self._line = {"step": step, "place": place, "batch": _digest(batch), "generators": generators}
+        generators = {name: digest_value(state) for name, state in capture_rng(self._device).items()}
+        self._line = {"step": step, "place": place, "batch": digest_value(batch), "generators": generators}
         if (strike := self.orders.strike) and strike.moment == "update" and step >= strike.step:
             self._role.wait_until_written()  # so that the kill costs the same steps on a disk of any speed
         self._strike_if_due(step, "batch")
@@ -120,28 +116,8 @@ class Probe:
             tensors |= {f"weight {name}": tensor for name, tensor in module.named_parameters(prefix)}
             if self._group.is_leader:  # DDP overwrites the others' with rank 0's before it uses them
                 tensors |= {f"buffer {name}": tensor for name, tensor in module.named_buffers(prefix)}
-        return {name: _digest(tensor) for name, tensor in tensors.items() if not (is_lazy(tensor) or tensor.is_meta)}
+        return dict(zip(tensors, checksums(list(tensors.values())), strict=True))
 
     def _write(self, line: Mapping[str, Any]) -> None:
         with self._trace.open("ab", buffering=0) as trace:  # in one piece, since a kill may come at any time
             trace.write(json.dumps(line).encode() + b"\n")
-
-
-def _digest(value: Any) -> str:
-    digest, pending = xxhash.xxh3_64(), [value]
-    while pending:
-        item = pending.pop()
-        if isinstance(item, torch.Tensor):
-            if item.is_nested:
-                pending.extend(item.unbind())
-            else:
-                digest.update(digest_tensor(item).encode())
-        elif isinstance(item, np.ndarray | np.generic) and not item.dtype.hasobject:
-            digest.update(item.tobytes())
-        elif isinstance(item, Mapping | list | tuple):
-            pending.extend(item.values() if isinstance(item, Mapping) else item)
-        elif dataclasses.is_dataclass(item):
-            pending.extend(getattr(item, field.name, None) for field in dataclasses.fields(item))
-        elif isinstance(item, int | float | str | bytes):
-            digest.update(repr(item).encode())
-    return digest.hexdigest()

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Self
 
-from expmgr.engine.health import Training
+from expmgr.engine.health import Progress
 from expmgr.errors import ConfigError, Diverged, ExpmgrError, MismatchError, TakenOverError
 from expmgr.lifecycle.group import Group
 from expmgr.lifecycle.scope import AttemptScope
@@ -25,6 +25,7 @@ class Failure:
     step: int | None = None
     restartable: bool = True
     is_crash: bool = True  # and not a refusal by expmgr, or an exit by the script
+    is_mismatch: bool = False
     time: float = field(default_factory=time.time)
 
     @classmethod
@@ -34,7 +35,7 @@ class Failure:
             is_crash = isinstance(error, Exception)
             return cls(f"{type(error).__name__}: {error}", rank, step, is_crash, is_crash)
         may_pass = step is not None and not isinstance(error, ConfigError | Diverged | MismatchError | TakenOverError)
-        return cls(str(error), rank, step, may_pass, is_crash=False)
+        return cls(str(error), rank, step, may_pass, is_crash=False, is_mismatch=isinstance(error, MismatchError))
 
 
 def describe(scope: AttemptScope, error: BaseException) -> str:
@@ -54,7 +55,7 @@ def keep_traceback(scope: AttemptScope, rank: int, error: BaseException) -> None
 def rescue(
     scope: AttemptScope,
     group: Group,
-    training: Training | None,
+    training: Progress | None,
     *,
     own: Failure | None,
     cause: Failure | None = None,
@@ -66,6 +67,8 @@ def rescue(
     neither on any rank, training was stuck after a notice. ``apart`` tells why the other ranks take no part.
     """
     errors = sorted(filter(None, group.all_gather(own)), key=lambda error: error.time)
+    if scope.is_saved:  # only the proof is lost
+        return scope.finalize_notice(group)
     for error in errors:
         if error.is_crash and error.rank is not None:
             scope.record_error(error.rank, error.step, error.message)
@@ -79,6 +82,6 @@ def rescue(
     if training and scope.training and all(error.is_crash for error in errors):
         training.save_last_boundary(apart or group, "crash" if first else "notice")
     if first:
-        scope.finalize_failure(where + first.message, restartable=first.restartable, group=group)
-    else:
-        scope.finalize_notice(group)
+        message = where + first.message
+        return scope.finalize_failure(message, restartable=first.restartable, refused=first.is_mismatch, group=group)
+    return scope.finalize_notice(group)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from expmgr.checkpoints.writer import Write
+from expmgr.config.overrides import line_with
 from expmgr.config.schema import Settings
 from expmgr.errors import ExpmgrError, MismatchError
 from expmgr.platforms.notices import Notice
@@ -41,7 +42,7 @@ class Role:
 
     def warn(self, message: str) -> None: ...
 
-    def inexact(self, reason: str) -> None:
+    def inexact(self, reason: str, *, quietly: bool = False) -> None:
         """Name a cause for which this run may not end as an uninterrupted one would. Any rank may, at any time."""
         if reason not in self._told:
             self._told.add(reason)
@@ -49,11 +50,17 @@ class Role:
 
     def inexact_on_rank(self, rank: int, reason: str) -> None: ...
 
-    def mismatch(self, reason: str) -> None:
-        """As ``inexact``, for a check of the resume that has failed. Raises under ``resume.on_mismatch=refuse``."""
-        self.inexact(reason)
-        if self._settings.resume.on_mismatch == "refuse":
-            raise MismatchError(reason)
+    def mismatch(self, *reasons: str) -> None:
+        """Report checks of the resume that have failed. This raises, unless ``resume.on_mismatch`` is ``warn``."""
+        for reason in reasons:
+            self.inexact(reason, quietly=self._settings.resume.on_mismatch != "warn")
+        if reasons and self._settings.resume.on_mismatch != "warn":
+            raise MismatchError(
+                f"This launch would not be the same run, so it does not train: {'; '.join(reasons)}.\n"
+                "The run is as it was, and can be resumed. Undo the change, or put one of these before the command:\n"
+                f"  {line_with('resume.on_mismatch=warn')}  to go on all the same\n"
+                f"  {line_with('resume.on_mismatch=new')}   to start a new run beside it"
+            )
 
     def diverged(self, step: int) -> ExpmgrError | None:
         """For a state that is not finite. The error, if it must not be saved."""
@@ -66,15 +73,22 @@ class Role:
 
     def record_notice(self, notice: Notice, kill_time: float | None) -> None: ...
 
-    def record_audit(self, checked: int, differs: list[str]) -> None: ...
+    def record(self, event: str, **details: Any) -> None: ...
 
-    def record_result(self, metrics: Mapping[str, float]) -> None: ...
+    def store(self, name: str, content: dict[str, Any]) -> None:
+        """Write a small file into the attempt's folder, behind any save that is under way."""
 
-    def record_in_effect(self, settings: Mapping[str, Any]) -> None:
-        """The values, by the config's keys, that a fork has taken from its source in place of its own."""
+    def hold_records(self) -> None:
+        """Keep progress and metrics out of the journal, since the step under way may not count."""
+
+    def release_records(self) -> None: ...
 
     def training_ended(self) -> None:
         self.has_ended = True
+
+    def must_look_at_weights(self) -> bool:
+        """Tell, once, that a logged value has stopped being finite."""
+        return False
 
     def is_save_due(self, previous_step: int, step: int, pause: float | None) -> bool:
         """``pause`` is what this attempt's last save has cost training."""

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from functools import partial
 from typing import NoReturn, Protocol, TypeVar
 
@@ -35,6 +35,9 @@ class Launcher(Protocol):
         """A sentence on the process that has died, if one has."""
 
     def dismiss(self, patience: float) -> None: ...
+
+    def supervised(self) -> AbstractContextManager[None]:
+        """Return a context that stays open until the attempt's outcome is on record."""
 
 
 class _ApartError(Exception):

@@ -1,7 +1,7 @@
 """Rank 0's start-up: decide between new, resuming and finished, become the owner, and say so in one line."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -22,6 +22,8 @@ from expmgr.runs.history.history import Attempt
 from expmgr.runs.identity import resolution
 from expmgr.runs.identity.code_diff import record_uncommitted_changes
 from expmgr.runs.identity.forks import open_origin
+from expmgr.runs.identity.launches import read_launch
+from expmgr.runs.identity.provenance import rounding_changes
 from expmgr.runs.identity.spec import RunSpec
 
 log = logging.getLogger(__name__)
@@ -38,6 +40,7 @@ class StartPlan:
     earlier: Sequence[Attempt] = ()
     last_save_seconds: float = 0.0
     source: str | None = None  # of a fork: where that state lies, which `RUN@latest` alone would not settle
+    departures: Sequence[str] = ()  # why the steps are not expected to give what they gave before
 
     @property
     def forks(self) -> bool:
@@ -88,7 +91,8 @@ def acquire(
         run.summarize()
     if point:
         _announce_resume(spec, run, owner, attempt, point.manifest)
-        return StartPlan(record.uid, number, point.manifest, point.state, earlier, save_seconds)
+        departures = list(_departures(run, owner, point.manifest))
+        return StartPlan(record.uid, number, point.manifest, point.state, earlier, save_seconds, None, departures)
     if origin and origin != run.origin:  # nothing was trained from the one before
         amend_run_record(spec.storage, origin=asdict(origin))
     _announce_start(spec, origin, again=bool(earlier))
@@ -101,7 +105,8 @@ def acquire(
 def announce_finished(run: RunFolder, code: dict[str, str]) -> None:
     log.info("Run %s/%s has already finished, at step %d. Set run.tag to run it again.", run.name, run.id, run.step)
     trained = resolution.last_trained(run)
-    if changed := history.changed_code(trained.owner.code if trained else {}, code):
+    changed = history.changed_code(trained.owner.code if trained else {}, code)
+    if changed and read_launch(run) is None:  # otherwise the training code has been compared
         log.warning("The code has changed since it finished: %s.", ", ".join(changed))
 
 
@@ -137,7 +142,9 @@ def _open_finished(spec: RunSpec, run: RunFolder, owner: Owner, copies: ExitStac
 
 
 def _announce_start(spec: RunSpec, origin: Origin | None, *, again: bool) -> None:
-    source = f", from {'the weights of ' * (origin.load == 'weights')}{origin.path}" if origin else ""
+    source = ""
+    if origin:
+        source = f", from the weights of {origin.path}" if origin.load == "weights" else f", from {origin.path}"
     if again:
         why = "it has no checkpoint yet" if spec.settings.checkpoint.enabled else "checkpoint.enabled is false"
         log.info("Starting run %s from the beginning%s: %s.", spec.label, source, why)
@@ -152,12 +159,14 @@ def _announce_resume(spec: RunSpec, run: RunFolder, owner: Owner, attempt: Activ
     log.info("Resuming run %s %s (attempt %d%s).", spec.label, where, attempt.number, lost)
     if changes := resolution.changes_from(spec, run):
         log.info("Extending it: %s. It may differ from a run launched at this length.", "; ".join(map(str, changes)))
-    if trained := resolution.last_trained(run):
-        if changed := history.changed_code(trained.owner.code, owner.code):
-            log.warning("The code has changed since attempt %d: %s.", trained.number, ", ".join(changed))
-        if (torch := trained.owner.versions.get("torch")) not in (None, owner.versions.get("torch")):
-            attempt.inexact(f"torch has changed from {torch} to {owner.versions.get('torch')}")
-        if trained.owner.hardware not in ("", owner.hardware):
-            attempt.inexact(f"the hardware has changed from {trained.owner.hardware} to {owner.hardware}")
+    trained = resolution.last_trained(run)
+    if trained and (changed := history.changed_code(trained.owner.code, owner.code)):
+        log.warning("The code has changed since attempt %d: %s.", trained.number, ", ".join(changed))
+
+
+def _departures(run: RunFolder, owner: Owner, checkpoint: Manifest) -> Iterator[str]:
+    for files in run.files:
+        if files.number == checkpoint.attempt:
+            yield from rounding_changes(files.owner, owner)
     if checkpoint.world_size != owner.world_size:
-        attempt.inexact(f"the world size has changed from {checkpoint.world_size} to {owner.world_size}")
+        yield f"the world size has changed from {checkpoint.world_size} to {owner.world_size}"

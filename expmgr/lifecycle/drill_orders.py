@@ -10,7 +10,6 @@ from typing import Any
 VARIABLE = "EXPMGR_DRILL"
 # The source of the notice that ends a launch once it has trained enough.
 END_NOTICE = "the end of the drill"
-VALIDATION_BATCHES = 3
 
 
 @dataclass(frozen=True)
@@ -35,6 +34,7 @@ class DrillOrders:
     save_step: int | None = None
     strike: Strike | None = None
     given: list[str] = field(default_factory=list)  # keys that the user has set for this drill, and that stand
+    validation_batches: int = 3
 
     @classmethod
     def from_environment(cls) -> "DrillOrders | None":

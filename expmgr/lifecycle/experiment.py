@@ -9,13 +9,21 @@ from typing import Any
 
 from expmgr import console
 from expmgr.config import hydra_job, plain
-from expmgr.errors import ConfigError, explained_io_errors
+from expmgr.config.overrides import with_overrides
+from expmgr.config.secrets import MASK
+from expmgr.errors import ConfigError, ExpmgrError, explained_io_errors
 from expmgr.lifecycle import claim
 from expmgr.lifecycle.acquire import announce_finished
 from expmgr.lifecycle.drill_orders import DrillOrders
+from expmgr.lifecycle.outputs import Outputs
 from expmgr.platforms import detect_platform
 from expmgr.runs.folder import RunFolder, find_folder
-from expmgr.runs.identity import provenance, resolution
+from expmgr.runs.format.catalog import CHECKPOINTS
+from expmgr.runs.format.manifest import STATE_FILE
+from expmgr.runs.format.mlflow_link import read_link
+from expmgr.runs.format.run_record import read_run_record
+from expmgr.runs.history import history
+from expmgr.runs.identity import launches, provenance, resolution
 from expmgr.runs.identity.code import module_digests
 from expmgr.runs.identity.ids import Identity
 from expmgr.runs.identity.spec import RunSpec
@@ -29,12 +37,13 @@ class Experiment:
     def __init__(self, resolved: Mapping[str, Any], unresolved: Mapping[str, Any], ignore: Iterable[str] = ()) -> None:
         console.show_log()
         self.started, self.platform, self.sweep = time.time(), detect_platform(), hydra_job.sweep_label()
-        self.drill = DrillOrders.from_environment()
+        self.drill, self.found_a_seed = DrillOrders.from_environment(), provenance.is_seeded()
         seed = provenance.seed_in_effect() if resolved.get("seed", 0) is None else resolved.get("seed", 0)
         self._unresolved, self._ignore = unresolved, tuple(ignore)
         self._default_name = hydra_job.experiment_choice() or "default"
-        self.config = plain.decoded({**resolved, "seed": seed})  # with its secrets, so never stored
+        self.config = plain.decoded(with_overrides({**resolved, "seed": seed}))  # with its secrets, so never stored
         self._last_seen: RunFolder | None = None
+        self.first_weights: dict[str, list[str]] = {}  # of the fits that this process has finished, by run
         self._identities: dict[str, Identity] | None = None
         self.spec = self.name_run()
         try:
@@ -46,9 +55,15 @@ class Experiment:
     def seed(self) -> int:
         return int(self.config["seed"])
 
+    @staticmethod
+    def seed_in_effect() -> int:
+        """Return the seed that the script has given torch by now, or 0."""
+        return provenance.seed_in_effect()
+
     def name_run(self, trainer: Mapping[str, Any] | None = None, **sections: Any) -> RunSpec:
         """Name the run anew, from the config with these trainer settings added and these sections replaced."""
-        config = self.drill.confine(self.config | sections) if self.drill else self.config | sections
+        config = with_overrides(self.config | sections)
+        config = self.drill.confine(config) if self.drill else config
         defaults = {"default_root": self.platform.default_root, "default_name": self._default_name}
         spec = RunSpec.of(config, self._unresolved, variables=self._ignore, **defaults)
         spec = self._rooted(spec if trainer is None else spec.with_trainer(trainer))
@@ -63,6 +78,10 @@ class Experiment:
             resolution.check_launch(self.spec, run, world_size)
         return run
 
+    @property
+    def last_seen(self) -> RunFolder | None:
+        return self._last_seen
+
     def take_last_seen(self) -> RunFolder | None:
         """What ``check_launch`` has read, for the attempt that follows it. The next attempt reads all anew."""
         run, self._last_seen = self._last_seen, None
@@ -73,10 +92,40 @@ class Experiment:
         with explained_io_errors(self.spec.storage.url):
             if run is None or not claim.is_complete(self.spec, run, thorough=False):
                 return False
-        if announce:
             trained = resolution.last_trained(run)
-            announce_finished(run, module_digests(trained.owner.code if trained else ()))
+            assert trained
+            code = module_digests(trained.owner.code)
+            has_same_inputs = trained.owner.inputs in ("", provenance.describe_inputs(self.spec.identity))
+            is_untouched = has_same_inputs and not history.changed_code(trained.owner.code, code)
+            # Only the built model and data can tell whether a change matters, or which of several runs is meant.
+            if run.catalog.accepted and launches.read_launch(run) and not is_untouched:
+                return False
+            if launches.runs_beside(self.spec):
+                return False
+        if announce:
+            announce_finished(run, code)
         return True
+
+    def outputs_of_checkpoint(self, path: str) -> Outputs | None:
+        """Return the outputs of the run that holds this checkpoint, or None if it lies in no run."""
+        folder, found, rest = path.rpartition(f"/{CHECKPOINTS}/")
+        if not (found and rest.rstrip("/").endswith(f"/{STATE_FILE}")):
+            return None
+        try:
+            run = open_storage(folder)
+        except ExpmgrError:  # a kind of location that only the framework can open
+            return None
+        if read_run_record(run) is None:
+            return None
+        mlflow, link = self.spec.settings.mlflow, read_link(run)
+        if link and MASK not in link.tracking_uri:  # it belongs to the store that has it already
+            mlflow = replace(mlflow, tracking_uri=link.tracking_uri)
+        return Outputs(run, mlflow)
+
+    def stored_uid(self) -> str | None:
+        """Return the uid of the run that was last named, if that exists yet."""
+        record = read_run_record(self.spec.storage)
+        return record.uid if record else None
 
     def open_run(self) -> Run:
         return open_run(self.spec.storage.url)

@@ -36,6 +36,20 @@ def failed(attempt: ActiveAttempt, message: str, platform: Platform, settings: S
     return restarts
 
 
+def refused(attempt: ActiveAttempt, message: str, platform: Platform, settings: Settings) -> bool:
+    """Record a failed check of the resume, and tell whether the same command is to be launched again.
+
+    That is so under ``resume.on_mismatch=new``. This process has loaded the old run, and the next starts a new one.
+    """
+    attempt.journal.event("refused")
+    attempt.end("failed", message)
+    if starts_anew := settings.resume.on_mismatch == "new":
+        follows = "The job is requeued to" if requeue(None, "preempted", platform, settings) else "Launch it again to"
+        log.warning("%s\n%s start a new run beside this one.", message.partition("\n")[0], follows)
+    attempt.close()
+    return starts_anew
+
+
 def refuse_forced_restart(run: RunFolder, platform: Platform, settings: Settings) -> None:
     """torchrun starts its workers again whatever their status was, also where the restart policy has said no."""
     context = _failure_context(run.attempts, settings)

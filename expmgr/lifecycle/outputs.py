@@ -15,6 +15,7 @@ from expmgr.config.secrets import MASK
 from expmgr.runs.format.artifacts import OWN_FILES, save_artifact
 from expmgr.runs.format.mlflow_link import MlflowLink, read_link
 from expmgr.runs.format.results import RESULTS, record_result
+from expmgr.runs.run import Run, open_run
 from expmgr.storage import Storage
 from expmgr.tracking.fluent import redirected_to
 from expmgr.tracking.publisher import WAIT_SECONDS, Publisher
@@ -33,6 +34,12 @@ class Outputs:
         self._calls = Counter[tuple[str, int]]()
         self._link: MlflowLink | None = None
         self._has_waited = self._is_behind = self._is_followed = False
+
+    def open_run(self) -> Run:
+        return open_run(self.run.url)
+
+    def move_to(self, run: Storage) -> None:
+        self.run, self._link, self._has_waited = run, None, False
 
     def save_file(self, name: str, source: Path) -> None:
         source.stat()  # a wrong path is the caller's error, while the storage's trouble must not end a training

@@ -4,8 +4,9 @@ import atexit
 import gc
 import logging
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
 from typing import TypeVar
 
 from expmgr.config import hydra_job
@@ -21,6 +22,7 @@ from expmgr.lifecycle.outputs import Outputs
 from expmgr.platforms.monitor import PreemptionMonitor, remember_peers
 from expmgr.platforms.notices import Notice, NoticeReceived
 from expmgr.runs.attempt import ActiveAttempt
+from expmgr.runs.format.records import Owner
 from expmgr.runs.identity import provenance
 from expmgr.runs.identity.code import code_digests
 from expmgr.tracking.publisher import WAIT_SECONDS, Publisher
@@ -45,6 +47,7 @@ class AttemptScope:
         self.ended = False  # the outcome is on record
         self.leaving: SystemExit | None = None  # what to raise then, where it is not the error itself
         self._alone, self._recorded = alone, False
+        self.is_saved = False  # on a notice, so that nothing which follows is a failure
         self.training = False  # from then on there is work to lose
         self.experiment, self._held, self._group = experiment, held, Group()
         self._copies = held.enter_context(ExitStack())
@@ -60,27 +63,42 @@ class AttemptScope:
         """Enter a context that must stay open until the outcome is on record."""
         return self._held.enter_context(context)
 
-    def acquire(self, group: Group, *, parts: Iterable[object], hardware: str) -> StartPlan:
-        """Claim the run, with all ranks. ``parts`` are the objects whose source files the result depends on."""
-        experiment, platform, self._group = self.experiment, self.experiment.platform, group
-        seen = experiment.take_last_seen()
+    def meet(self, group: Group) -> None:
+        self._group = group
+
+    def describe_owner(self, parts: Iterable[object], hardware: str, processor: str) -> Owner:
+        """Describe this launch. ``parts`` are the objects whose source files the result depends on."""
+        experiment = self.experiment
+        return provenance.describe_launch(
+            self.spec,
+            started=experiment.started,
+            code=code_digests(parts),
+            sweep=experiment.sweep,
+            swept=hydra_job.swept_values(self.spec.secrets),
+            platform=experiment.platform.name,
+            job_id=experiment.platform.job_id,
+            world_size=self._group.size,
+            hardware=hardware,
+            processor=processor,
+        )
+
+    def move_to(self, run_id: str) -> None:
+        """Make this an attempt of another run of the same name. Nothing may have been claimed yet."""
+        self.spec = self.experiment.spec = replace(self.spec, id=run_id)
+        self._held.callback(self.spec.storage.give_up_at, None)
+        self.outputs.move_to(self.spec.storage)
+        self._publisher = Publisher(self.spec.storage.url, self.spec.settings.mlflow.tracking_uri)
+        self.experiment.check_launch(self._group.size)
+
+    def acquire(self, owner: Callable[[], Owner]) -> StartPlan:
+        """Claim the run, with all ranks."""
+        platform, group, seen = self.experiment.platform, self._group, self.experiment.take_last_seen()
 
         def decide() -> StartPlan:
             self.monitor.warn_of_launcher()
             self.monitor.learn_deadline()
-            owner = provenance.describe_launch(
-                self.spec,
-                started=experiment.started,
-                code=code_digests(parts),
-                sweep=experiment.sweep,
-                swept=hydra_job.swept_values(self.spec.secrets),
-                platform=platform.name,
-                job_id=platform.job_id,
-                world_size=group.size,
-                hardware=hardware,
-            )
             with explained_io_errors(self.spec.storage.url):
-                return acquire(self.spec, seen, owner, platform, self.monitor, self._claimed, self._copies)
+                return acquire(self.spec, seen, owner(), platform, self.monitor, self._claimed, self._copies)
 
         plan = agree_on_plan(self.spec, group, self.monitor, decide, self._copies)
         self.number = self.outputs.attempt = plan.attempt
@@ -106,7 +124,9 @@ class AttemptScope:
         """Without ``stacks``, that it is over."""
         if (attempt := self._open_attempt) and stacks:
             attempt.journal.event("stalled", step=step, since=time.time() - seconds, seconds=seconds)
-            places = _by_place(stacks) + "\nThe other ranks do not all answer." * (len(stacks) < self._group.size)
+            places = _by_place(stacks)
+            if len(stacks) < self._group.size:
+                places += "\nThe other ranks do not all answer."
             log.warning("Training has made no progress for %.0f s, at step %s.\n%s", seconds, step, places)
             attempt.journal.sync()
         elif attempt:
@@ -150,12 +170,15 @@ class AttemptScope:
         # A launcher may kill every rank when the first one leaves, so none does before rank 0 is done.
         self._leave((group or self._group).broadcast(outcome))
 
-    def finalize_failure(self, message: str, *, restartable: bool, group: Group) -> None:
+    def finalize_failure(self, message: str, *, restartable: bool, refused: bool, group: Group) -> None:
         notice, restarts = self.monitor.inbox.notice, False
         if attempt := self._take_attempt():
             restartable &= not (notice and notice.deliberate)
             platform, settings = self.experiment.platform, self.spec.settings
-            restarts = finalize.failed(attempt, message, platform, settings, restartable=restartable)
+            if refused:
+                restarts = finalize.refused(attempt, message, platform, settings)
+            else:
+                restarts = finalize.failed(attempt, message, platform, settings, restartable=restartable)
         self.ended = True
         self._publisher.close(_MLFLOW_SECONDS_IN_A_HURRY)
         if group.broadcast(restarts):

@@ -111,13 +111,18 @@ def notice(attempt: Attempt) -> str:
 
 
 def audit(attempt: Attempt) -> str:
-    """How the state after a resume compared with the state at the save."""
+    """Say how the state after a resume compared with the state at the save."""
     if attempt.audit is None:
         return ""
     checked, differs = attempt.audit["checked"], len(attempt.audit["differs"])
     if differs:
-        return f"{checked:,} checked, {differs:,} differ{'s' * (differs == 1)}"
+        return f"{checked:,} checked, {differs:,} {'differs' if differs == 1 else 'differ'}"
     return f"{checked:,} checked, all match" if checked else "unchecked"
+
+
+def proof(attempt: Attempt) -> str:
+    """Say how the first resumed step compared with the same step before the interruption."""
+    return attempt.proof or ("none" if attempt.resumed_from else "")
 
 
 def differing_paths(attempt: Attempt) -> str:

@@ -6,6 +6,7 @@ import time
 import traceback
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
+from typing import Any
 
 import yaml
 
@@ -21,7 +22,7 @@ from expmgr.runs.format.packs import PACKS, remove_packs, unused_packs
 from expmgr.runs.format.records import (
     ACCEPTS_FILE,
     CONFIG_FILE,
-    FORMAT_WITH_PACKS,
+    FORMAT_VERSION,
     HEARTBEAT_FILE,
     OWNER_FILE,
     STOP_FILE,
@@ -50,7 +51,7 @@ class ActiveAttempt:
         # All of those but the ones that stay only as milestones, of which a long run has thousands.
         self.contenders: list[Manifest] = []
         self._last_packs: Collection[str] = ()  # the next incremental save builds on them
-        self._has_packs = False
+        self._has_packs, self._format = False, FORMAT_VERSION
         self._owner = read_owner(self.storage, number)
         self._superseded = self._deleted = self._noticed = False
         self.trained_to_the_end = False  # and the final checkpoint, if there is to be one, is committed
@@ -93,15 +94,24 @@ class ActiveAttempt:
             remove_checkpoint(self.storage, name)
         if target := self.storage.link_target(CHECKPOINTS):
             log.warning("%s is outside the run, so the checkpoints that earlier attempts left there stay.", target)
-        if run.record.format >= FORMAT_WITH_PACKS:
-            self._has_packs = True
+        self._format = run.record.format
+        self._has_packs = any(files.owner.settings.get("checkpoint.incremental") for files in run.files)
+        if self._has_packs and self.number > 1:
             self.storage.clear_partial(PACKS)
 
-    def allow_packs(self) -> None:
-        """Before the first is written, since an earlier release would misread the run."""
-        if not self._has_packs:
-            amend_run_record(self.storage, format=FORMAT_WITH_PACKS)
-            self._has_packs = True
+    def upgrade_format(self) -> None:
+        """Mark the run with the present format before a save, or an earlier release would misread it."""
+        if self._format < FORMAT_VERSION:
+            amend_run_record(self.storage, format=FORMAT_VERSION)
+            self._format = FORMAT_VERSION
+
+    def store(self, name: str, content: dict[str, Any]) -> None:
+        """Write a small file into the attempt's folder. Training does not depend on it, so a failure only warns."""
+        try:
+            if not (self.taken_over or ownership.is_claim_gone(self.storage, self.number, self._owner)):
+                self.storage.write(f"{self._folder}/{name}", encode(content))
+        except OSError as error:
+            log.warning("%s could not be written: %s", name, error)
 
     def commit(self, manifest: Manifest, *, seconds: float, trained: float) -> None:
         """Make a checkpoint exist whose files are already durable, then apply retention."""
@@ -148,11 +158,12 @@ class ActiveAttempt:
         lines = [message, "".join(traceback.format_exception(error)).rstrip()] if error else [message]
         log.warning("%s", scrub("\n".join(lines)))
 
-    def inexact(self, reason: str) -> None:
+    def inexact(self, reason: str, *, quietly: bool = False) -> None:
         """Name, once, a cause for which this run may not end as an uninterrupted one would."""
         if reason not in self.inexact_reasons:
             self.inexact_reasons.append(reason)
-            log.warning("A resume is not exact: %s.", reason)
+            if not quietly:
+                log.warning("A resume is not exact: %s.", reason)
             self.journal.event("inexact", reason=self._spec.secrets.scrub(reason))
 
     def note_notice(self, source: str, received: float) -> None:
@@ -202,7 +213,8 @@ class ActiveAttempt:
             self.journal.event("pruned", names=names)
         self.journal.sync()
         for name in names:
-            remove_checkpoint(self.storage, name, written_by_us=name in own)
+            listed = beaten[name].files if name in beaten else ()
+            remove_checkpoint(self.storage, name, listed, written_by_us=name in own)
         self._damaged, self.contenders = [], [each for each in self.contenders if each.name not in beaten]
         if gone := {id(manifest) for manifest in beaten.values() if not manifest.milestone}:
             self.kept = [manifest for manifest in self.kept if id(manifest) not in gone]

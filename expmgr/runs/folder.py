@@ -245,7 +245,7 @@ class RunFolder:
         return Checkpoint(
             path=path,
             finite=manifest.finite,
-            incremental=bool(manifest.packs),
+            incremental=manifest.layout == "incremental",
             **{key: getattr(manifest, key) for key in shared},
         )
 

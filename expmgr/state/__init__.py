@@ -1,1 +1,1 @@
-"""The state that no ``state_dict`` holds: generators, modes, metrics, and the way back to the last boundary."""
+"""Captures and restores the state of a training, as a list of named parts."""

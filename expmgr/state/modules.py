@@ -1,21 +1,18 @@
-"""What torch modules hold outside their ``state_dict``: modes, frozen parts, metrics summed so far."""
+"""Indexes a model's modules, parameters and buffers by name."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parameter import is_lazy
 
-from expmgr.state.rank_state import RankState
-from expmgr.state.trees import Copy, LazyCopier, local_part
-
 
 class ModuleIndex:
     """Owns a cache of a model's modules and parameters by name, since walking it at every step costs too much."""
 
     def __init__(self, roots: Mapping[str, torch.nn.Module]) -> None:
-        self._roots, self._copier = roots, LazyCopier()
+        self._roots = roots
         self.refresh()
 
     def refresh(self) -> None:
@@ -33,6 +30,10 @@ class ModuleIndex:
 
     def buffers(self) -> dict[str, torch.Tensor]:
         return {name: b for prefix, root in self._roots.items() for name, b in root.named_buffers(prefix=prefix)}
+
+    def persistent_buffers(self) -> dict[str, torch.Tensor]:
+        names = set(self.state_names())
+        return {name: buffer for name, buffer in self.buffers().items() if name in names}
 
     def state_names(self) -> list[str]:
         """The keys of the tensors in a ``state_dict``, without calling one, whose hooks may do anything."""
@@ -60,52 +61,12 @@ class ModuleIndex:
             if module.dropout and module.num_layers > 1 and device.type == "cuda" and torch.backends.cudnn.enabled
         ]
 
-    def eval_mode(self) -> list[str]:
-        return [name for name, module in self.modules.items() if not module.training]
-
     def frozen(self) -> list[str]:
         return [name for name, parameter in self.parameters.items() if not parameter.requires_grad]
 
-    def capture_metrics(self, copy: Copy) -> dict[str, dict[str, Any]]:
-        return {name: self._capture_metric(metric, copy) for name, metric in self.metrics.items()}
-
-    def restore_metrics(self, saved: Mapping[str, Mapping[str, Any]]) -> None:
-        for name in saved.keys() & self.metrics.keys():
-            for attribute, value in saved[name].items():
-                setattr(self.metrics[name], attribute, value)
-
-    def restore(self, own: RankState, frozen: Collection[str] | None) -> None:
-        """Put back train and eval modes, ``requires_grad``, gradients and this rank's buffers.
-
-        Code in an earlier epoch may have frozen or unfrozen part of the model, and will not run again.
-        """
-        eval_mode, buffers = set(own.eval_mode), self.buffers() if own.buffers else {}
-        frozen = frozen and set(frozen)
-        for name, module in self.modules.items():
-            module.training = name not in eval_mode
-        for name, parameter in self.parameters.items():
-            if frozen is not None:
-                parameter.requires_grad = name not in frozen
-            if name in own.gradients:
-                parameter.grad = _gradient_for(parameter, own.gradients[name])
-        for name, value in own.buffers.items():
-            buffers[name].detach().copy_(value)
-
-    def _capture_metric(self, metric: Any, copy: Copy) -> dict[str, Any]:
-        # A list of predictions only grows, so its tensors need no copies.
-        state = {
-            name: list(value) if isinstance(value, list) else self._copier.copy((id(metric), name), value, copy)
-            for name, value in metric.metric_state.items()
-        }
-        return state | {"_update_count": metric._update_count, "_computed": None}
-
-
-def _gradient_for(parameter: torch.Tensor, saved: torch.Tensor) -> torch.Tensor:
-    if local_part(parameter) is parameter:
-        return saved.to(parameter.device, copy=True)
-    gradient = torch.empty_like(parameter)
-    local_part(gradient).copy_(saved)
-    return gradient
+    def names(self) -> dict[int, str]:
+        """Return the parameters' names by their ids."""
+        return {id(parameter): name for name, parameter in self.parameters.items()}
 
 
 def _is_metric(module: torch.nn.Module) -> bool:

@@ -1,18 +1,21 @@
-"""Optimizer and scheduler settings that differ between a checkpoint and the config, in a fork or an extended run."""
+"""Remembers the optimizers' settings and the schedules as this launch built them, which a load overwrites."""
 
-import copy
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from expmgr.errors import ConfigError
-from expmgr.state.rollback import group_settings
+from expmgr.state.optimizers import group_settings
+from expmgr.state.trees import copied
+
+# These choose a kernel or a print, and follow the hardware or the version of torch.
+_NOT_SETTINGS = ("foreach", "fused", "capturable", "differentiable", "verbose")
 
 
 class Replaced(NamedTuple):
-    """One configured setting that loading a checkpoint has overwritten."""
+    """Describes one configured setting that loading a checkpoint has overwritten."""
 
     owner: str  # optimizer or scheduler
     name: str
@@ -21,28 +24,37 @@ class Replaced(NamedTuple):
 
 
 class ConfiguredSettings:
-    """The optimizers' settings and the schedules as the config built them. Make it before a checkpoint is loaded."""
+    """Holds the optimizers' settings and the schedules as they are now. Make it before a checkpoint is loaded."""
 
-    def __init__(self, optimizers: Sequence[torch.optim.Optimizer], schedulers: Sequence[Any]) -> None:
-        self.optimizers, self.schedulers = list(optimizers), list(schedulers)
-        self._groups = [[copy.deepcopy(group_settings(group)) for group in o.param_groups] for o in optimizers]
-        self._schedules = [copy.deepcopy(scheduler.state_dict()) for scheduler in schedulers]
+    def __init__(self, optimizers: Mapping[str, torch.optim.Optimizer], schedulers: Mapping[str, Any]) -> None:
+        self.optimizers, self.schedulers = dict(optimizers), dict(schedulers)
+        self._groups = {name: copied(list(map(group_settings, o.param_groups))) for name, o in optimizers.items()}
+        self._schedules = {name: copied(scheduler.state_dict()) for name, scheduler in schedulers.items()}
 
     @property
     def has_the_same_groups(self) -> bool:
-        return [len(groups) for groups in self._groups] == [len(o.param_groups) for o in self.optimizers]
+        return all(len(self._groups[name]) == len(each.param_groups) for name, each in self.optimizers.items())
+
+    def described(self) -> dict[str, Any]:
+        """Return each object's class and plain settings, by dotted name."""
+        found = {name: type(item).__name__ for name, item in (self.optimizers | self.schedulers).items()}
+        for key, _, own in self._pairs():
+            found |= _plain_entries(key, _rated(own))
+        for name, state in self._schedules.items():
+            found |= _plain_entries(name, state)
+        return found
 
     def replaced(self) -> list[Replaced]:
-        """The settings that loading has changed. For a scheduler they include its progress."""
-        found = [each for live, own in self._pairs() for each in _changes("optimizer", _rated(own), _rated(live))]
-        for scheduler, fresh in zip(self.schedulers, self._schedules, strict=True):
-            found += _changes("scheduler", fresh, scheduler.state_dict())
+        """List the settings that loading has changed. For a scheduler they include its progress."""
+        found = [each for _, live, own in self._pairs() for each in _changes("optimizer", _rated(own), _rated(live))]
+        for name, scheduler in self.schedulers.items():
+            found += _changes("scheduler", self._schedules[name], scheduler.state_dict())
         return found
 
     def check_kind(self) -> None:
         """Raise if the checkpoint came from another kind of optimizer, which shows in a missing setting."""
-        for optimizer in self.optimizers:
-            if missing := optimizer.defaults.keys() - optimizer.param_groups[0].keys():
+        for optimizer in self.optimizers.values():
+            if missing := getattr(optimizer, "defaults", {}).keys() - optimizer.param_groups[0].keys():
                 raise ConfigError(
                     "resume.load",
                     f"the checkpoint's optimizer is no {type(optimizer).__name__}: it has no {min(missing)}. "
@@ -50,14 +62,14 @@ class ConfiguredSettings:
                 )
 
     def put_back(self, steps: Sequence[int]) -> None:
-        """Return to the config's settings, and advance each fresh scheduler by its entry in ``steps``."""
-        for live, own in self._pairs():
+        """Return to the configured settings, and advance each fresh scheduler by its entry in ``steps``."""
+        for _, live, own in self._pairs():
             live.pop("initial_lr", None)
-            live.update(copy.deepcopy(own))
-        for scheduler, fresh in zip(self.schedulers, self._schedules, strict=True):
-            scheduler.load_state_dict(copy.deepcopy(fresh))
+            live.update(copied(own))
+        for name, scheduler in self.schedulers.items():
+            scheduler.load_state_dict(copied(self._schedules[name]))
         with warnings.catch_warnings(action="ignore"):  # torch's, of a schedule that steps without its optimizer
-            for scheduler, count in zip(self.schedulers, steps, strict=True):
+            for scheduler, count in zip(self.schedulers.values(), steps, strict=True):
                 try:
                     for _ in range(count):
                         scheduler.step()
@@ -65,14 +77,20 @@ class ConfiguredSettings:
                     problem = f"the new {type(scheduler).__name__} ends before the checkpoint's step. Lengthen it."
                     raise ConfigError("resume.load", f"{problem} {error}") from None
 
-    def _pairs(self) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
-        """Each live group with its configured settings. One that training has added has none."""
-        for optimizer, groups in zip(self.optimizers, self._groups, strict=True):
-            yield from zip(optimizer.param_groups, groups, strict=False)
+    def put_back_only(self, keys: Collection[str]) -> None:
+        """Return to the configured values of these optimizer settings, named as in ``described``."""
+        for key, live, own in self._pairs():
+            live.update({name: copied(value) for name, value in own.items() if f"{key}.{name}" in keys})
+
+    def _pairs(self) -> Iterator[tuple[str, dict[str, Any], dict[str, Any]]]:
+        """Yield each live group with its name and its configured settings. One that training has added has none."""
+        for name, optimizer in self.optimizers.items():
+            for number, pair in enumerate(zip(optimizer.param_groups, self._groups[name], strict=False)):
+                yield f"{name}.param_groups.{number}", *pair
 
 
 def _rated(group: dict[str, Any]) -> dict[str, Any]:
-    """A group's settings, with ``lr`` as it was configured and not as a scheduler has since set it."""
+    """Return a group's settings, with ``lr`` as it was configured and not as a scheduler has since set it."""
     settings = group_settings(group)
     rate = settings.pop("initial_lr", settings.get("lr"))
     return settings | {"lr": float(rate) if isinstance(rate, torch.Tensor) else rate}
@@ -80,13 +98,21 @@ def _rated(group: dict[str, Any]) -> dict[str, Any]:
 
 def _changes(owner: str, configured: dict[str, Any], loaded: dict[str, Any]) -> Iterator[Replaced]:
     for name, value in configured.items():
-        before, after = _plain(value), _plain(loaded.get(name))
+        before, after = _as_setting(value), _as_setting(loaded.get(name))
         if None not in (before, after) and before != after:
             yield Replaced(owner, name, before, after)
 
 
-def _plain(value: Any) -> Any:
-    """A number, a text or a list of those, and else None."""
+def _plain_entries(prefix: str, entries: Any) -> dict[str, Any]:
+    if (setting := _as_setting(entries)) is not None:
+        return {prefix: setting}
+    items = entries.items() if isinstance(entries, dict) else enumerate(entries) if isinstance(entries, list) else ()
+    nested = (_plain_entries(f"{prefix}.{name}", value) for name, value in items if name not in _NOT_SETTINGS)
+    return {key: value for found in nested for key, value in found.items()}
+
+
+def _as_setting(value: Any) -> Any:
+    """Return a number, a text or a list of numbers as that, and anything else as None."""
     if isinstance(value, list | tuple):
         return list(value) if all(isinstance(item, int | float) for item in value) else None
     return value if isinstance(value, int | float | str) else None

@@ -16,7 +16,7 @@ _MOST_NAMED = 3
 
 def describe(index: ModuleIndex, optimizers: Iterable[torch.optim.Optimizer]) -> dict[str, Any]:
     """For a checkpoint: the pruned tensors, and the parameters in each of the optimizers' groups."""
-    names = {id(parameter): name for name, parameter in index.parameters.items()}
+    names = index.names()
     hooks = ((name, hook) for name, module in index.modules.items() for hook in module._forward_pre_hooks.values())
     return {
         "pruned": [(name, hook._tensor_name) for name, hook in hooks if isinstance(hook, prune.BasePruningMethod)],

@@ -1,15 +1,12 @@
 """Walks over the nested dicts, lists and tensors that checkpoints are made of."""
 
 import copy
-import ctypes
-import pickle
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from torch.nn.parameter import is_lazy
 
@@ -17,6 +14,7 @@ _ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
 _CONTAINERS = frozenset({dict, list, tuple, OrderedDict, Counter})
 _LARGE = 1 << 14
 
+Tree = dict[str, Any]
 Copy = Callable[[Any], Any]  # of one leaf
 
 
@@ -113,10 +111,9 @@ class LazyCopier:
 
 
 def to_device(tree: Any, device: torch.device | str) -> Any:
-    """A tree with its tensors on ``device``. Always copies, so that nothing keeps a mapped checkpoint file alive."""
-    return map_leaves(
-        tree, lambda leaf: leaf.detach().to(device, copy=True) if torch.is_tensor(leaf) and not is_lazy(leaf) else leaf
-    )
+    """Copy a tree's tensors to a device. A tensor that occurs twice is copied once."""
+    copies = {id(tensor): tensor.detach().to(device, copy=True) for tensor in tensors_in(tree)}
+    return map_leaves(tree, lambda leaf: copies.get(id(leaf), leaf))
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
@@ -141,20 +138,9 @@ def paths_off_the_cpu(tree: Any) -> list[tuple[Any, ...]]:
 def back_on_device(tree: Any, paths: Collection[tuple[Any, ...]], device: torch.device) -> Any:
     """A loaded tree, with the tensors that ``paths_off_the_cpu`` listed at the save moved to this rank's device."""
     leaves = leaves_by_path(tree) if paths else {}
-    return replace_leaves(tree, {path: leaves[path].to(device) for path in paths if path in leaves})
-
-
-def checksum(tree: Any) -> str:
-    """A hash for comparing ranks' states. It sums on the device, since fetching a large state would take long."""
-
-    def summed(leaf: Any) -> Any:
-        if not isinstance(leaf, torch.Tensor) or is_lazy(leaf):
-            return pickle.dumps(leaf)
-        raw = local_part(leaf).detach().to_dense().contiguous().reshape(-1).view(torch.uint8)
-        words = raw[: len(raw) // 4096 * 4096].view(torch.int64).view(-1, 512)
-        return leaf.shape, words.sum(0).tolist(), words.sum(1).cpu().numpy().tobytes(), raw[words.nbytes :].tolist()
-
-    return xxhash.xxh3_64_hexdigest(repr(map_leaves(tree, summed)).encode())
+    moved = {id(leaves[path]): leaves[path] for path in paths if path in leaves}
+    moved = {key: tensor.to(device) for key, tensor in moved.items()}
+    return replace_leaves(tree, {path: moved[id(leaves[path])] for path in paths if path in leaves})
 
 
 def size_of(tree: Any) -> int:
@@ -188,6 +174,11 @@ class _SavedDeque:
         return deque, self._arguments
 
 
+def is_plain(tree: Any) -> bool:
+    """Tell whether a tree holds nothing but ordinary tensors, numbers, text and containers of those."""
+    return all(type(leaf) in (torch.Tensor, torch.nn.Parameter) for leaf in leaves_by_path(portable(tree)).values())
+
+
 def first_unequal_path(left: Any, right: Any, path: str = "") -> str | None:
     """Where two trees are not the same bit for bit, or None."""
     if isinstance(left, dict) and isinstance(right, dict):
@@ -208,12 +199,6 @@ def _same_leaf(left: Any, right: Any) -> bool:
     if isinstance(left, np.ndarray) and isinstance(right, np.ndarray):
         return left.shape == right.shape and left.tobytes() == right.tobytes()
     return type(left) is type(right) and repr(left) == repr(right)
-
-
-def digest_tensor(tensor: torch.Tensor) -> str:
-    """Hash a tensor's bytes. They are read by address, since NumPy would make the storage unresizable for good."""
-    raw = tensor_bytes(tensor)
-    return xxhash.xxh3_64_hexdigest((ctypes.c_char * len(raw)).from_address(raw.data_ptr()) if len(raw) else b"")
 
 
 def tensor_bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -11,7 +11,7 @@ from expmgr.runs.format.artifacts import HISTORY_PAGE
 from expmgr.runs.history.history import Attempt
 from expmgr.tracking.limits import fit_value
 
-_COLUMNS = ("Attempt", "Outcome", "Steps", "Lost", "Notice", "Resumed from", "Audit", "Time", "Host")
+_COLUMNS = ("Attempt", "Outcome", "Steps", "Lost", "Notice", "Resumed from", "Proof", "Audit", "Time", "Host")
 # Character references, because the UI's renderer honours a backslash before only some of these.
 _MARKUP = re.compile(r"[\\`*_\[\]<>&|~#!:@$]|(?<=www)\.", re.IGNORECASE)
 _LONGEST_TEXT = 300
@@ -71,6 +71,7 @@ def _newest(attempt: Attempt) -> str:
     facts = (
         wording.steps(attempt) and f"steps {wording.steps(attempt)}",
         wording.notice(attempt),
+        attempt.proof and f"proof {attempt.proof}",
         wording.audit(attempt),
     )
     return f"Attempt {attempt.number} on {escape(', '.join(filter(None, [wording.place(attempt), *facts])))}."
@@ -87,6 +88,7 @@ def _attempt_row(attempt: Attempt, page: str | None) -> str:
         f"{attempt.steps_lost:,}",
         wording.notice(attempt),
         attempt.resumed_from or "",
+        wording.proof(attempt),
         wording.audit(attempt),
         wording.duration(attempt.ended - attempt.started),
         wording.place(attempt),

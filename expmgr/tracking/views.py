@@ -123,6 +123,7 @@ def attempt_view(run: RunFolder, attempt: Attempt, owner: Owner, parent_id: str)
         "steps_lost": attempt.steps_lost,
         "resumed_from": attempt.resumed_from,
         "error": attempt.error,
+        "proof": wording.proof(attempt),
         "audit": wording.audit(attempt),
         "audit_differs": "; ".join(attempt.audit["differs"]) if attempt.audit else None,
         "inexact": "; ".join(attempt.inexact),

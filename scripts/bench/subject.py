@@ -47,8 +47,7 @@ def at_a_boundary(model: Subject, root, work: Callable, **checkpoint) -> None:
     class Pause(lightning.Callback):
         def on_train_batch_start(self, trainer, *_):
             if trainer.global_step == 1:
-                driver = trainer.fit_loop.driver
-                work(trainer, driver.engine.checkpointer(driver.adapter))
+                work(trainer, trainer.fit_loop.driver.session._engine.checkpointer)
                 raise Done
 
     manager = manager_in(root, checkpoint={"keep": {"last": 1}} | checkpoint)

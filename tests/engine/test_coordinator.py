@@ -1,4 +1,4 @@
-"""The step coordinator's decisions, with a fake adapter, group, role and clock."""
+"""The step coordinator's decisions, with a fake state, group, role and clock."""
 
 from contextlib import suppress
 
@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from expmgr.config.checks import parse_settings
-from expmgr.engine.adapter import CapturedState
 from expmgr.engine.ballot import Vote
 from expmgr.engine.checkpointer import Checkpointer
 from expmgr.engine.coordinator import StepCoordinator, Verdict
@@ -19,27 +18,34 @@ from expmgr.lifecycle.group import Group
 from expmgr.platforms.base import Platform
 from expmgr.platforms.monitor import PreemptionMonitor
 from expmgr.platforms.notices import Notice, NoticeReceived
-from expmgr.state.rank_state import RankState
+from expmgr.state.capture import CapturedState
 from expmgr.state.rollback import CannotRollBackError
 
 
-class FakeAdapter:
+class FakeState:
+    """Stands for a ``TrainingState``, and for its ``Training`` too."""
+
     step = epoch = 0
     marked, last_marked, why_not = None, None, ""
-    device, is_sharded = torch.device("cpu"), False
+    device, is_sharded, frontend = torch.device("cpu"), False, "fake"
+
+    @property
+    def training(self):
+        return self
 
     def metrics(self, *, scored=True):
         return {}
 
-    def capture(self, how="live"):
-        return CapturedState(
-            {"taken": how, "weights": torch.zeros(1)}, {}, RankState(rng={}, epoch_rng={}, eval_mode=[])
-        )
+    def capture(self, ranks, how="live"):
+        return CapturedState({"taken": how, "weights": torch.zeros(1)}, {}, {}, finite=True)
 
-    def capture_marked(self, only_own=False):
+    def capture_marked(self, ranks, weights_have_moved=False):
         if not self.marked:
             raise CannotRollBackError(self.why_not)
-        return self.capture("marked")
+        return self.capture(ranks, "marked")
+
+    def assemble(self, captured, position, group):
+        return captured.shared
 
     def mark(self, position):
         self.marked = self.last_marked = position
@@ -50,7 +56,7 @@ class FakeAdapter:
     def keys_at_rest(self):
         return []
 
-    def split_shards(self, checkpoint):
+    def own_shards(self, checkpoint):
         return None
 
 
@@ -105,14 +111,14 @@ class FakeRole(Role):
 
 class Rig:
     def __init__(self, group=None, **config):
-        self.now, self.adapter, self.role, self.group = 0.0, FakeAdapter(), FakeRole(), group or Group()
+        self.now, self.state, self.role, self.group = 0.0, FakeState(), FakeRole(), group or Group()
         settings, timer = parse_settings(config), StepTimer(lambda: self.now)
         self.monitor = PreemptionMonitor(settings.preemption, Platform(), 0.0, lambda: self.now)
         self.monitor.learn_deadline()
         parts = self.group, self.role
-        checkpointer = Checkpointer(self.adapter, *parts, timer, StartPlan("uid", 1), None, settings.checkpoint)
-        self.coordinator = StepCoordinator(self.adapter, checkpointer, *parts, self.monitor, timer, settings)
-        self.last_boundary = LastBoundary(self.adapter, checkpointer, self.role, timer, settings.checkpoint)
+        checkpointer = Checkpointer(self.state, *parts, timer, StartPlan("uid", 1), None, settings.checkpoint)
+        self.coordinator = StepCoordinator(self.state, checkpointer, *parts, self.monitor, timer, settings)
+        self.last_boundary = LastBoundary(self.state, checkpointer, self.role, timer, settings.checkpoint)
         self.coordinator.training_begins()
 
     def steps(self, count, window=1, batch_seconds=1.0, notice_in=None):
@@ -123,7 +129,8 @@ class Rig:
                 if batch == notice_in:
                     self.notice()
             self.coordinator.before_update()
-            self.adapter.step += 1
+            self.state.step += 1
+            self.coordinator.leave_if_saved()
 
     def notice(self):
         self.monitor.inbox.post(Notice("SIGTERM", received=self.now))
@@ -163,7 +170,7 @@ def test_a_validation_is_left_at_once_unless_the_way_back_is_gone():
         rig.steps(1)
         rig.coordinator.before_validation(5, at_boundary=True)
         if lost:
-            rig.adapter.unmark("weights were swapped")
+            rig.state.unmark("weights were swapped")
         rig.notice()
         with pytest.raises(NoticeReceived):
             rig.coordinator.before_validation_batch()

@@ -136,7 +136,7 @@ def final_state(run):
             _load_state_dict(state["shards"], storage_reader=reader, planner=_EmptyStateDictLoadPlanner(), no_dist=True)
     state.pop("datamodule_hyper_parameters", None)  # they tell the number of workers
     ours = state.pop("expmgr")["ranks"]
-    return state | {"ranks": [{key: rank.get(key) for key in ("rng", "callbacks", "values")} for rank in ours]}
+    return state | {"ranks": [{key: rank.get(key) for key in ("rng", "objects", "values")} for rank in ours]}
 
 
 def curves(run):
@@ -146,11 +146,12 @@ def curves(run):
 def assert_same_run(run, undisturbed):
     """Weights, optimizer, schedule, counters, generators, the order of samples, and every logged value.
 
-    The audit must have raised no alarm on the way.
+    The audit and the proof must have raised no alarm on the way.
     """
     assert run.state == undisturbed.state == "finished"
     assert curves(run) == curves(undisturbed)
     assert not [path for attempt in run.attempts if attempt.audit for path in attempt.audit["differs"]], run.attempts
+    assert {attempt.proof for attempt in run.attempts} <= {None, "exact"}, run.attempts
     assert_identical(final_state(run), final_state(undisturbed))
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+from expmgr.runs.history.replay import open_replay_check
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from typer.main import get_command
@@ -26,7 +27,6 @@ from expmgr.runs.attempt import ActiveAttempt
 from expmgr.runs.folder import RunFolder, open_folder
 from expmgr.runs.format.records import Origin, Owner
 from expmgr.runs.history import cadence, history
-from expmgr.runs.history.replay import open_replay_check
 from expmgr.runs.identity import resolution
 from expmgr.runs.identity.forks import open_origin
 from expmgr.storage import open_storage

@@ -3,9 +3,7 @@
 import pytest
 import torch
 
-from expmgr.lifecycle.group import Group
-from expmgr.state.rank_state import maybe_unlike
-from expmgr.state.trees import checksum
+from expmgr.state.digests import checksums
 from tests.distributed.test_ranks import DDP, together
 from tests.helpers.harness import assert_same_run
 
@@ -31,14 +29,12 @@ def test_a_ranks_own_state_of_any_size_is_restored_and_its_differences_are_recor
     assert reason.startswith("on rank 1, callbacks.OwnToEachRank.draws")
 
 
-def test_a_large_state_is_kept_for_a_rank_only_if_it_differs_among_the_ranks():
-    class Pair(Group):
-        size = 2
-
-        def gather(self, own):
-            return [own, {"same": checksum(large), "other": checksum(large)}]
-
-    large = torch.arange(1e6)
-    swapped = large.clone()
-    swapped[[5, 70_001]] = large[[70_001, 5]]
-    assert [*maybe_unlike({"same": large.clone(), "other": swapped, "small": 1}, Pair())] == ["other", "small"]
+def test_a_checksum_tells_tensors_apart_by_any_value_and_not_by_their_layout():
+    large = torch.arange(1e6).view(1000, 1000)
+    swapped, nudged = large.clone(), large.clone()
+    swapped.view(-1)[[5, 70_001]] = large.view(-1)[[70_001, 5]]
+    nudged[999, 999] = nudged[999, 999].nextafter(torch.tensor(0.0))
+    unlike = [large, swapped, nudged, -large, large.double(), large.view(500, 2000), large[:0], large[0, 0]]
+    unlike += [torch.zeros(2, 3), torch.zeros(3, 2), torch.ones(5000).bool(), torch.eye(3).to_sparse(), large * 1j]
+    assert len(set(checksums(unlike))) == len(unlike)
+    assert checksums([large.t().contiguous().t()]) == checksums([large])

@@ -1,8 +1,8 @@
 """expmgr on a Trainer that someone else has built.
 
 No hook of a callback runs early enough: by ``setup`` Lightning has started the other ranks, prepared the data and
-opened the loggers, and it never shows a callback ``ckpt_path``. So importing this module wraps ``Trainer.fit``. The
-wrapper hands a trainer that has these callbacks to ``managed_fit``, and leaves any other alone.
+opened the loggers, and it never shows a callback ``ckpt_path``. So ``Trainer.fit`` is wrapped while one of these
+callbacks exists. The wrapper hands a trainer that has them to ``managed_fit``, and leaves any other alone.
 """
 
 import functools
@@ -10,21 +10,19 @@ import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import lightning.pytorch
 import pytorch_lightning
 
 from expmgr.config import plain
-from expmgr.config.checks import parse_settings
 from expmgr.errors import ConfigError
 from expmgr.frontends.lightning import drilled, evaluation, naming, support
 from expmgr.frontends.lightning.compat import callbacks_of
 from expmgr.frontends.lightning.fit import FitArguments, is_managed, managed_fit
-from expmgr.lifecycle.experiment import Experiment
-from expmgr.runs.identity import provenance
-from expmgr.runs.run import Run
-from expmgr.state.randomness import seed_everything
+from expmgr.frontends.lightning.patches import patch_while_alive
+from expmgr.session import Experiment, Run
+from expmgr.state import randomness
 
 if TYPE_CHECKING:
     _EitherCallback = lightning.pytorch.Callback
@@ -38,6 +36,14 @@ class _ExpmgrCallback(_EitherCallback):
     """Only holds settings. The work is done around ``fit``."""
 
     belongs_to_expmgr = True
+
+    def __new__(cls, *_: Any, **__: Any) -> Self:
+        """Wrap the Trainer here, since a copy or an unpickled callback skips ``__init__``."""
+        callback = super().__new__(cls)
+        for trainer_class in (lightning.pytorch.Trainer, pytorch_lightning.Trainer):
+            patch_while_alive(callback, trainer_class, "fit", _managing)
+            evaluation.record_evaluations(callback, trainer_class)
+        return callback
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit" and not is_managed(trainer) and not support.is_tuning(trainer):
@@ -100,10 +106,10 @@ class CheckpointCallback(_ExpmgrCallback):
         run = {"name": name, "id": id, "tag": tag, "root": root, "ignore": ignore, "save_diff": save_diff}
         config = {"seed": seed, "identity": identity or {}, "run": run, "resume": resume, "mlflow": mlflow}
         self._experiment = Experiment(plain.values(config | {"checkpoint": checkpoint}), {})
-        _confine_if_drilled(self._experiment)
+        _confine_if_drilled(self)
         self._names_itself, self._follows_seed = identity is None and id is None, seed is None
-        if seed is not None or not provenance.is_seeded():
-            seed_everything(self._experiment.seed)
+        if seed is not None or not self._experiment.found_a_seed:
+            randomness.seed_everything(self._experiment.seed)
 
     @property
     def run(self) -> Run:
@@ -148,21 +154,23 @@ class PreemptionCallback(_ExpmgrCallback):
         section |= {"grace_seconds": grace_seconds, "max_seconds": max_seconds}
         section |= {"stall_seconds": stall_seconds, "max_restarts": max_restarts}
         section |= {} if signals is None else {"signals": signals}
-        self._section = asdict(parse_settings(plain.decoded(plain.values({"preemption": section}))).preemption)
+        self._section = asdict(plain.checked_settings({"preemption": section}).preemption)
 
 
 def callbacks_for(experiment: Experiment) -> list[Any]:
     """The two callbacks of a manager, which has seeded the generators and has its own rule for naming the run."""
-    _confine_if_drilled(experiment)
     checkpoint = CheckpointCallback.__new__(CheckpointCallback)
     checkpoint._experiment, checkpoint._names_itself, checkpoint._follows_seed = experiment, False, False
+    _confine_if_drilled(checkpoint)
     return [checkpoint, PreemptionCallback(**asdict(experiment.spec.settings.preemption))]
 
 
-def _confine_if_drilled(experiment: Experiment) -> None:
-    if experiment.drill:
+def _confine_if_drilled(callback: CheckpointCallback) -> None:
+    if orders := callback._experiment.drill:
         for package in (lightning.pytorch, pytorch_lightning):
-            drilled.confine_new_trainers(package.Trainer, experiment.drill)
+            patch_while_alive(
+                callback, package.Trainer, "__init__", functools.partial(drilled.confining, orders=orders)
+            )
 
 
 def _only(trainer: Any, kind: type) -> Any:
@@ -182,15 +190,13 @@ def _name_run(trainer: Any, arguments: FitArguments) -> Experiment:
     sections |= naming.fork_from(trainer, arguments.ckpt_path, experiment)
     if checkpoint._names_itself:
         sections |= naming.describe_parts(trainer, arguments.model, arguments.data)
-    if checkpoint._follows_seed and (seed := provenance.seed_in_effect()) != experiment.seed:
+    if checkpoint._follows_seed and (seed := experiment.seed_in_effect()) != experiment.seed:
         sections["seeded_later"] = {"seed": seed}  # between making the callback and fit
     experiment.name_run(naming.trainer_settings(trainer), **sections)
     return experiment
 
 
-def _wrap_fit(trainer_class: Any) -> None:
-    plain_fit = trainer_class.fit
-
+def _managing(plain_fit: Any) -> Any:
     @functools.wraps(plain_fit)
     def fit(trainer: Any, *args: Any, **kwargs: Any) -> Any:
         ours = any(isinstance(callback, _ExpmgrCallback) for callback in callbacks_of(trainer))
@@ -201,9 +207,4 @@ def _wrap_fit(trainer_class: Any) -> None:
         with managed_fit(_name_run(trainer, arguments), trainer, arguments):
             return plain_fit(trainer, *args, **kwargs)
 
-    trainer_class.fit = fit
-
-
-for _trainer_class in (lightning.pytorch.Trainer, pytorch_lightning.Trainer):
-    _wrap_fit(_trainer_class)
-    evaluation.wrap_trainer_class(_trainer_class)
+    return fit

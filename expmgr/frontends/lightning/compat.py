@@ -22,18 +22,35 @@ if TYPE_CHECKING:
     from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop as EpochLoop
     from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher as ScriptLauncher
     from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector as CheckpointConnector
+    from lightning.pytorch.trainer.connectors.logger_connector.logger_connector import (
+        _LoggerConnector as LoggerConnector,
+    )
     from lightning.pytorch.trainer.connectors.logger_connector.result import _Metadata as ResultMetadata
     from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector as SignalConnector
 else:
     Callback = LightningDataModule = LightningModule = Trainer = RichProgressBar = ExperimentWriter = object
     DummyLogger = EvaluationLoop = DataFetcher = FitLoop = EpochLoop = CheckpointConnector = object
-    ResultMetadata = SignalConnector = object
+    LoggerConnector = ResultMetadata = SignalConnector = object
     Logger = ScriptLauncher = ABC  # `recast` needs a mixin to descend from what the class itself does
 
 __all__ = [
-    "Callback", "CheckpointConnector", "DataFetcher", "DummyLogger", "EpochLoop", "EvaluationLoop", "ExperimentWriter",
-    "FitLoop", "LightningDataModule", "LightningModule", "Logger", "ResultMetadata", "RichProgressBar",
-    "ScriptLauncher", "SignalConnector", "Trainer",
+    "Callback",
+    "CheckpointConnector",
+    "DataFetcher",
+    "DummyLogger",
+    "EpochLoop",
+    "EvaluationLoop",
+    "ExperimentWriter",
+    "FitLoop",
+    "LightningDataModule",
+    "LightningModule",
+    "Logger",
+    "LoggerConnector",
+    "ResultMetadata",
+    "RichProgressBar",
+    "ScriptLauncher",
+    "SignalConnector",
+    "Trainer",
 ]  # fmt: skip
 
 NEW, OLD = "lightning.pytorch", "pytorch_lightning"
@@ -87,6 +104,10 @@ def callbacks_of(trainer: Trainer) -> list[Callback]:
 def datamodule_of(trainer: Trainer) -> "LightningDataModule | None":
     datamodule: LightningDataModule | None = vars(trainer).get("datamodule")
     return datamodule
+
+
+def reloads_loaders(trainer: Trainer) -> bool:
+    return bool(vars(trainer)["reload_dataloaders_every_n_epochs"])
 
 
 @cache

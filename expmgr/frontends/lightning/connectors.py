@@ -6,8 +6,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from expmgr.checkpoints.files import loading
-from expmgr.engine.adapter import KEY, Tree
+from expmgr.checkpoints.reading import loading
 from expmgr.frontends.lightning import children, hyperparameters, versions
 from expmgr.frontends.lightning.compat import (
     CheckpointConnector,
@@ -20,49 +19,33 @@ from expmgr.frontends.lightning.compat import (
     recast,
 )
 from expmgr.platforms.signals import signals_blocked
-from expmgr.state.optimizer_state import drop_state, release_mapped_file
+from expmgr.state.training import KEY, Training
+from expmgr.state.trees import Tree
 
 
 @contextmanager
 def connected(trainer: Trainer, load: Callable[[], Tree], mask: Callable[[Any], Any]) -> Iterator[None]:
     """``load`` is called once the ranks can talk and the model is whole. It returns {} where nothing is restored."""
+    own = {"load": load, "mask": mask, "misfits": [], "defers_weights": False, "deferred": None, "training": None}
     with ExitStack() as stack:
-        stack.enter_context(recast(trainer._checkpoint_connector, RunCheckpoints, load=load, mask=mask, misfits=[]))
+        stack.enter_context(recast(trainer._checkpoint_connector, RunCheckpoints, **own))
         stack.enter_context(recast(trainer._signal_connector, _NoSignals))
         if type(trainer.strategy.launcher) is package_of(trainer).strategies.launchers._SubprocessScriptLauncher:
             stack.enter_context(recast(trainer.strategy.launcher, _Launcher))
         yield
 
 
-def migrated(trainer: Trainer, checkpoint: Tree, path: Path) -> Tree:
+def of(trainer: Trainer) -> "RunCheckpoints":
+    assert isinstance(trainer._checkpoint_connector, RunCheckpoints)
+    return trainer._checkpoint_connector
+
+
+def migrated(trainer: Trainer, checkpoint: Tree, path: Path | str) -> Tree:
     return dict(package_of(trainer).utilities.migration.utils._pl_migrate_checkpoint(checkpoint, path))
 
 
 def unmasked_checkpoint(trainer: Trainer) -> Tree:
-    connector = trainer._checkpoint_connector
-    assert isinstance(connector, RunCheckpoints)
-    return super(RunCheckpoints, connector).dump_checkpoint(False)
-
-
-def is_only_partly_restored(trainer: Trainer) -> bool:
-    return bool(vars(trainer._checkpoint_connector)["misfits"])
-
-
-def restore_again(trainer: Trainer, checkpoint: Tree, before_optimizers: Callable[[], None]) -> list[Exception]:
-    """Returns the errors of the parts that did not fit."""
-    connector = trainer._checkpoint_connector
-    assert isinstance(connector, RunCheckpoints)
-    connector._loaded_checkpoint, connector.misfits = checkpoint, []
-    connector.restore_model()
-    connector.restore_datamodule()
-    connector.restore_callbacks()
-    # A start hook that adds a parameter group has now done so twice.
-    for optimizer, saved in zip(trainer.optimizers, checkpoint.get("optimizer_states", []), strict=False):
-        del optimizer.param_groups[len(saved["param_groups"]) :]
-    before_optimizers()
-    connector.restore_optimizers_and_schedulers()
-    connector._loaded_checkpoint = {}
-    return connector.misfits
+    return super(RunCheckpoints, of(trainer)).dump_checkpoint(False)
 
 
 def load_into_shards(trainer: Trainer, path: Path, *, optimizers: bool, trust_pickle: bool) -> None:
@@ -82,6 +65,9 @@ class RunCheckpoints(CheckpointConnector):
     load: Callable[[], Tree]
     mask: Callable[[Any], Any]
     misfits: list[Exception]
+    training: Training
+    defers_weights: bool
+    deferred: Tree | None  # the checkpoint whose weights are still to be loaded
 
     def dump_checkpoint(self, weights_only: bool | None = None) -> Tree:
         """The user's own checkpoints land in the run folder too."""
@@ -101,36 +87,56 @@ class RunCheckpoints(CheckpointConnector):
         package_of(module).trainer.call._call_lightning_module_hook(self.trainer, "on_load_checkpoint", checkpoint)
         # What a save hook left out stays as it was built. The audit restores whatever of that has moved.
         weights = checkpoint.get("state_dict")
-        if weights is not None and (left_out := set(checkpoint.get(KEY, {}).get("left_out", ())) - weights.keys()):
+        if weights is not None and (left_out := set(checkpoint[KEY]["left_out"]) - weights.keys()):
             weights.update((name, tensor) for name, tensor in module.state_dict().items() if name in left_out)
-        with self._perhaps_too_early():
-            self.trainer.strategy.load_model_state_dict(checkpoint, strict=module.strict_loading)
-
-    def restore_callbacks(self) -> None:
-        """Lightning's ``ModelCheckpoint`` would forget its best score where its folder has another name."""
-        states, is_own = (
-            self._loaded_checkpoint.get("callbacks", {}),
-            self._loaded_checkpoint.get(KEY, {}).get("is_own"),
-        )
-        for callback in self.trainer.checkpoint_callbacks if is_own else ():
-            if "dirpath" in states.get(callback.state_key, {}):
-                states[callback.state_key]["dirpath"] = vars(callback).get("dirpath")
-        super().restore_callbacks()
+        self.deferred = checkpoint
+        if not self.defers_weights:
+            self.load_deferred_weights()
 
     def restore_optimizers(self) -> None:
-        if not is_a(self.trainer.strategy, "ModelParallelStrategy"):  # which has loaded them already
-            drop_state(self.trainer.optimizers)
-        with self._perhaps_too_early():
+        if is_a(self.trainer.strategy, "ModelParallelStrategy"):  # which has loaded them already
+            return
+        states = self._loaded_checkpoint.get("optimizer_states")
+        with self._perhaps_too_early(self._loaded_checkpoint), self.training.loading_optimizers(states):
             super().restore_optimizers()
-        release_mapped_file(self.trainer.optimizers, self._loaded_checkpoint.get("optimizer_states"))
+
+    def load_deferred_weights(self) -> None:
+        checkpoint, self.deferred, self.defers_weights = self.deferred, None, False
+        if checkpoint:
+            strict = self.trainer.lightning_module.strict_loading
+            with self._perhaps_too_early(checkpoint):
+                self.trainer.strategy.load_model_state_dict(checkpoint, strict=strict)
+
+    def restore_late(self, checkpoint: Tree) -> None:
+        """Restore all that Lightning would have, had the run been chosen by then."""
+        self._loaded_checkpoint = checkpoint
+        self.restore_model()
+        self.restore_datamodule()
+        self.restore_callbacks()
+        self.restore_training_state()
+        self._loaded_checkpoint = {}
+
+    def restore_again(self, checkpoint: Tree, before_optimizers: Callable[[], None]) -> list[Exception]:
+        """Load the state dicts once more, and return the errors of those that do not fit."""
+        self._loaded_checkpoint, self.misfits, self.defers_weights = checkpoint, [], False
+        self.restore_model()
+        self.restore_datamodule()
+        self.restore_callbacks()
+        # A start hook that adds a parameter group has now done so twice.
+        for optimizer, saved in zip(self.trainer.optimizers, checkpoint.get("optimizer_states", []), strict=False):
+            del optimizer.param_groups[len(saved.get("param_groups", optimizer.param_groups)) :]
+        before_optimizers()
+        self.restore_optimizers_and_schedulers()
+        self._loaded_checkpoint = {}
+        return self.misfits
 
     @contextmanager
-    def _perhaps_too_early(self) -> Iterator[None]:
+    def _perhaps_too_early(self, checkpoint: Tree) -> Iterator[None]:
         """A start hook may yet give the model or the optimizer the saved form, and loading is then tried again."""
         try:
             yield
         except (RuntimeError, ValueError, KeyError) as error:
-            if KEY not in self._loaded_checkpoint:
+            if not checkpoint[KEY]["has_a_place"]:
                 raise
             self.misfits.append(error.with_traceback(None))
 

@@ -4,7 +4,6 @@ import functools
 import os
 from typing import Any
 
-from expmgr.engine.probe import Probe
 from expmgr.frontends.lightning.compat import (
     Callback,
     LightningModule,
@@ -16,7 +15,7 @@ from expmgr.frontends.lightning.compat import (
     package_of,
 )
 from expmgr.frontends.lightning.loggers import MuteLogger
-from expmgr.lifecycle.drill_orders import VALIDATION_BATCHES, DrillOrders
+from expmgr.session import DrillOrders, Probe, Session
 
 
 class Drilled(Callback):
@@ -24,11 +23,15 @@ class Drilled(Callback):
 
     belongs_to_expmgr = True
 
-    def __init__(self, trainer: Trainer, orders: DrillOrders) -> None:
-        self._folder = _folder(orders)
-        self.probe: Probe  # set once the run is claimed
+    def __init__(self, trainer: Trainer, orders: DrillOrders, session: Session) -> None:
+        self._folder, self._session = _folder(orders), session
         _shorten(trainer, orders)
         confine_loggers(trainer, orders)
+
+    @property
+    def probe(self) -> Probe:
+        assert self._session.probe
+        return self._session.probe
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """By now the model has added its own callbacks, and none has looked at its folder."""
@@ -68,16 +71,15 @@ def confine_loggers(trainer: Trainer, orders: DrillOrders) -> None:
     trainer.loggers = [confined(logger) for logger in trainer.loggers]
 
 
-def confine_new_trainers(trainer_class: Any, orders: DrillOrders) -> None:
-    """Scripts often log their hyperparameters between building a trainer and fitting it."""
-    plain_init = trainer_class.__init__
+def confining(plain_init: Any, orders: DrillOrders) -> Any:
+    """Wrap ``Trainer.__init__``, since scripts often log their hyperparameters before they fit."""
 
     @functools.wraps(plain_init)
     def init(trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         plain_init(trainer, *args, **kwargs)
         confine_loggers(trainer, orders)
 
-    trainer_class.__init__ = init
+    return init
 
 
 def _folder(orders: DrillOrders) -> str:
@@ -96,7 +98,7 @@ def _shorten(trainer: Trainer, orders: DrillOrders) -> None:
         batches = orders.epoch_steps(trainer.max_epochs) * trainer.accumulate_grad_batches
         trainer.limit_train_batches = _at_most(trainer.limit_train_batches, batches)
     if "limit_val_batches" not in given:
-        trainer.limit_val_batches = _at_most(trainer.limit_val_batches, VALIDATION_BATCHES)
+        trainer.limit_val_batches = _at_most(trainer.limit_val_batches, orders.validation_batches)
     interval, epoch = trainer.val_check_interval, trainer.limit_train_batches
     if not given & {"val_check_interval", "check_val_every_n_epoch"}:
         trainer.check_val_every_n_epoch = trainer.check_val_every_n_epoch and 1

@@ -6,27 +6,17 @@ import logging
 import os
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any
 
-from expmgr.checkpoints.export import read_whole
-from expmgr.checkpoints.files import loading
-from expmgr.config.secrets import MASK
+from expmgr.checkpoints.reading import loading, read_from_a_run
 from expmgr.errors import ExpmgrError
 from expmgr.frontends.lightning import connectors, loggers, own_loggers
 from expmgr.frontends.lightning.compat import CheckpointConnector, Trainer, callbacks_of, is_a, package_of, recast
-from expmgr.lifecycle.experiment import Experiment
-from expmgr.lifecycle.outputs import Outputs
-from expmgr.runs.format.catalog import CHECKPOINTS
-from expmgr.runs.format.manifest import STATE_FILE
-from expmgr.runs.format.mlflow_link import read_link
-from expmgr.runs.format.run_record import read_run_record
-from expmgr.runs.identity.forks import open_origin
-from expmgr.runs.run import open_run
+from expmgr.frontends.lightning.patches import patch_while_alive
+from expmgr.session import Experiment, Outputs
 from expmgr.state.trees import first_unequal_path, to_device
-from expmgr.storage import open_storage
 
 log = logging.getLogger(__name__)
 
@@ -48,15 +38,14 @@ _subjects: weakref.WeakKeyDictionary[Trainer, _Subject] = weakref.WeakKeyDiction
 
 def record_results(trainer: Trainer, experiment: Experiment, fitted: Outputs | None = None) -> None:
     """From now on. Unless it has just been ``fitted``, that takes a ``ckpt_path`` which lies in a run."""
-    wrap_trainer_class(package_of(trainer).Trainer)
+    record_evaluations(trainer, package_of(trainer).Trainer)
     _subjects[trainer] = _Subject(experiment, True, fitted, fitted, trainer.global_step if fitted else None)
 
 
-@functools.cache
-def wrap_trainer_class(trainer_class: Any) -> None:
-    """The class and not the trainer, which must stay one that can be pickled. Other trainers pass straight through."""
+def record_evaluations(user: object, trainer_class: type) -> None:
+    """Wrap the class's evaluations while ``user`` lives. Trainers that expmgr has no part in pass straight through."""
     for stage in ("test", "validate", "predict"):
-        setattr(trainer_class, stage, _recording(getattr(trainer_class, stage), stage))
+        patch_while_alive(user, trainer_class, stage, functools.partial(_recording, stage=stage))
 
 
 def _recording(plain: Any, stage: str) -> Any:
@@ -110,10 +99,10 @@ def _step_of(model: Any, subject: _Subject) -> int | None:
     """Another model than the fitted one may have been loaded from the run, or be a baseline or a teacher."""
     if subject.fitted is None:
         return None
-    run, weights = open_run(subject.fitted.run.url), dict(model.state_dict())
+    run, weights = subject.fitted.open_run(), dict(model.state_dict())
     for checkpoint in filter(None, (run.best_checkpoint, run.latest_checkpoint)):
         with suppress(ExpmgrError, OSError):
-            saved = _read(str(checkpoint.path), subject)[0]["state_dict"]
+            saved = read_from_a_run(str(checkpoint.path), subject.experiment.spec)["state_dict"]
             if first_unequal_path(to_device(weights, "cpu"), dict(saved)) is None:
                 return checkpoint.step
     log.info("These scores are not recorded, since the weights are neither the run's best nor its last.")
@@ -121,34 +110,16 @@ def _step_of(model: Any, subject: _Subject) -> int | None:
 
 
 def _run_holding(path: str, subject: _Subject) -> Outputs | None:
-    folder, found, rest = path.rpartition(f"/{CHECKPOINTS}/")
-    if not (found and rest.rstrip("/").endswith(f"/{STATE_FILE}")):
+    if (outputs := subject.experiment.outputs_of_checkpoint(path)) is None:
         return None
-    try:
-        run = open_storage(folder)
-    except ExpmgrError:  # a kind of location that only Lightning can open
-        return None
-    if subject.fitted and subject.fitted.run.url == run.url:
+    if subject.fitted and subject.fitted.run.url == outputs.run.url:
         return subject.fitted
-    if read_run_record(run) is None:
-        return None
-    mlflow, link = subject.experiment.spec.settings.mlflow, read_link(run)
-    if link and MASK not in link.tracking_uri:  # it belongs to the store that has it already
-        mlflow = replace(mlflow, tracking_uri=link.tracking_uri)
-    return subject.others.setdefault(run.url, Outputs(run, mlflow))
-
-
-def _read(path: str, subject: _Subject) -> tuple[dict[str, Any], Path]:
-    """A run's checkpoint is read as a resume reads it: checked, from any storage, and whole if incremental."""
-    spec = subject.experiment.spec
-    with ExitStack() as copies:
-        file = open_origin(path, "weights", spec.root, copies)[1]
-        return read_whole(file, trust_pickle=spec.settings.resume.trust_pickle, name=path), file
+    return subject.others.setdefault(outputs.run.url, outputs)
 
 
 @contextmanager
 def _attached(trainer: Trainer, subject: _Subject, outputs: Outputs, *, from_a_run: bool) -> Iterator[None]:
-    own_loggers.keep_in_one_place(trainer, subject.experiment.spec)
+    own_loggers.keep_in_one_place(trainer, subject.experiment)
     with (
         recast(trainer._checkpoint_connector, _NotingTheStep, subject=subject, from_a_run=from_a_run),
         loggers.journaled(trainer, outputs),
@@ -163,8 +134,8 @@ class _NotingTheStep(CheckpointConnector):
 
     def resume_start(self, checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
         if self.from_a_run and checkpoint_path and not is_a(self.trainer.strategy, "ModelParallelStrategy"):
-            state, file = _read(os.fspath(checkpoint_path), self.subject)
-            self._ckpt_path, self._loaded_checkpoint = checkpoint_path, connectors.migrated(self.trainer, state, file)
+            state = read_from_a_run(path := os.fspath(checkpoint_path), self.subject.experiment.spec)
+            self._ckpt_path, self._loaded_checkpoint = checkpoint_path, connectors.migrated(self.trainer, state, path)
         else:
             is_trusted = self.subject.experiment.spec.settings.resume.trust_pickle or not self.from_a_run
             with loading(trust_pickle=is_trusted):

@@ -5,15 +5,13 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
-from expmgr.engine.core import Engine
-from expmgr.engine.watchdog import watched_attempt
 from expmgr.frontends.lightning import children, connectors, evaluation, loggers, loops, own_loggers, support
 from expmgr.frontends.lightning.compat import Callback, Trainer, callbacks_of, extended, is_a, package_of
 from expmgr.frontends.lightning.drilled import Drilled
 from expmgr.frontends.lightning.driver import Driver
 from expmgr.frontends.lightning.hyperparameters import without_secrets
 from expmgr.frontends.lightning.saved_config import KeepSavedConfig
-from expmgr.lifecycle.experiment import Experiment
+from expmgr.session import Experiment, open_session
 
 
 class FitArguments(NamedTuple):
@@ -39,47 +37,36 @@ def managed_fit(experiment: Experiment, trainer: Trainer, arguments: FitArgument
     support.refuse_unsupported(trainer)
     spec, pl, data = experiment.spec, package_of(trainer), arguments.data
     mask = partial(without_secrets, secrets=spec.secrets)
-    drilled = experiment.drill and extended(pl.Callback, Drilled)(trainer, experiment.drill)
     ranks = {"world_size": trainer.world_size, "local_rank": trainer.local_rank}
-    with watched_attempt(experiment, **ranks, launcher=children) as watchdog:
-        watchdog.scope.hold(children.supervised())
-        with ExitStack() as stack:
+    with open_session(experiment, **ranks, launcher=children) as session, ExitStack() as stack:
 
-            def start() -> dict[str, Any]:
-                """The ranks have met and the model is whole: claim the run, and give Lightning its checkpoint."""
-                support.refuse_unsupported(trainer)  # the model has added its own callbacks by now
-                support.mend_callbacks(trainer)
-                parts = [arguments.model, data, getattr(data, "dataset", None), *callbacks_of(trainer)]
-                device = trainer.strategy.root_device
-                engine = Engine(watchdog, world_size=trainer.world_size, device=device, parts=parts)
-                driver = stack.enter_context(extended(pl.Callback, Driver)(trainer, engine, data))
-                stack.enter_context(loops.driven(trainer, driver))
-                stack.enter_context(_first_callback(trainer, driver))
-                if engine.plan.earlier:
-                    stack.enter_context(own_loggers.without_repeats(trainer))
-                journal.record = engine.role.record_metrics
-                if drilled:
-                    drilled.probe = engine.probe
-                return dict(driver.load())
+        def start() -> dict[str, Any]:
+            """Start the session, now that the ranks have met and the model is whole, and return the checkpoint."""
+            support.refuse_unsupported(trainer)  # the model has added its own callbacks by now
+            support.fix_callbacks(trainer)
+            driver: Driver = stack.enter_context(extended(pl.Callback, Driver)(trainer, session, data))
+            stack.enter_context(loops.driven(trainer, driver))
+            stack.enter_context(_first_callback(trainer, driver))
+            return driver.start()
 
-            stack.enter_context(connectors.connected(trainer, start, mask))
-            if any(is_a(callback, "SaveConfigCallback") for callback in callbacks_of(trainer)):
-                stack.enter_context(_first_callback(trainer, extended(pl.Callback, KeepSavedConfig)(spec)))
-            if drilled:
-                stack.enter_context(_first_callback(trainer, drilled))
-            own_loggers.keep_in_one_place(trainer, spec)
-            journal = stack.enter_context(loggers.journaled(trainer, watchdog.scope.outputs))
-            for owner in (arguments.model, data if is_a(data, "LightningDataModule") else None):
-                stack.enter_context(loggers.logged_hyperparameters(owner, mask))
-            stack.callback(setattr, trainer, "num_sanity_val_steps", trainer.num_sanity_val_steps)
-            try:
-                yield
-            except SystemExit as error:
-                # With preemption off Ctrl-C reaches Lightning, which turns it into status 1.
-                if isinstance(error.__context__, KeyboardInterrupt):
-                    raise error.__context__ from None
-                raise
-    evaluation.record_results(trainer, experiment, fitted=watchdog.scope.outputs)
+        stack.enter_context(connectors.connected(trainer, start, mask))
+        if any(is_a(callback, "SaveConfigCallback") for callback in callbacks_of(trainer)):
+            stack.enter_context(_first_callback(trainer, extended(pl.Callback, KeepSavedConfig)(experiment)))
+        if experiment.drill:
+            drilled = extended(pl.Callback, Drilled)(trainer, experiment.drill, session)
+            stack.enter_context(_first_callback(trainer, drilled))
+        own_loggers.keep_in_one_place(trainer, experiment)
+        stack.enter_context(loggers.journaled(trainer, session.outputs)).record = session.record_metrics
+        for owner in (arguments.model, data if is_a(data, "LightningDataModule") else None):
+            stack.enter_context(loggers.logged_hyperparameters(owner, mask))
+        try:
+            yield
+        except SystemExit as error:
+            # With preemption off Ctrl-C reaches Lightning, which turns it into status 1.
+            if isinstance(error.__context__, KeyboardInterrupt):
+                raise error.__context__ from None
+            raise
+    evaluation.record_results(trainer, experiment, fitted=session.outputs)
 
 
 @contextmanager

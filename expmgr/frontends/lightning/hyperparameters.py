@@ -44,7 +44,7 @@ class StoredHyperparameters:
     def put_into(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         """Return the checkpoint with Lightning's own entries for hyperparameters replaced."""
         given = {key: dict(checkpoint[key]) for key in KEYS if key in checkpoint}
-        stored = {key: _plain_part(values, self._secrets) for key, values in given.items()}
+        stored = {key: plain_part(values, self._secrets) for key, values in given.items()}
         if self._settings.checkpoint.keep_objects:
             self._add_objects(stored, given, checkpoint["state_dict"])
         # In place of OmegaConf's class. Given any string, Lightning loads them as a dict with attribute access.
@@ -83,7 +83,7 @@ class StoredHyperparameters:
 def warn_of_objects(owner: Any) -> None:
     """``load_from_checkpoint`` would build another model without a word, from the constructor's defaults."""
     given = dict(getattr(owner, "hparams", {}))
-    plain = _plain_part(given, Secrets())
+    plain = plain_part(given, Secrets())
     left_out = [name for name in given if name not in plain]
     changed = [name for name in plain if any(map(_loses_its_class, leaves_by_path(given[name]).values()))]
     parts = [
@@ -102,12 +102,12 @@ def warn_of_objects(owner: Any) -> None:
 
 def without_secrets(given: Any, secrets: Secrets) -> Any:
     """For the user's own loggers and checkpoints: only the values that hold a secret are replaced."""
-    masked = _plain_part(given, secrets).items()
+    masked = plain_part(given, secrets).items()
     changed = {name: value for name, value in masked if first_unequal_path(value, _plain(given[name], None))}
     return dict(given) | changed if changed else given
 
 
-def _plain_part(given: Mapping[str, Any], secrets: Secrets) -> dict[str, Any]:
+def plain_part(given: Mapping[str, Any], secrets: Secrets) -> dict[str, Any]:
     plain = {}
     for name, value in given.items():
         with suppress(_NotPlainError):

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import yaml
 
-from expmgr.lifecycle.outputs import Outputs
+from expmgr.session import Outputs
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from expmgr.frontends.lightning.compat import DummyLogger, Trainer, extended, package_of
 from expmgr.frontends.lightning.logged_files import LoggedFiles
-from expmgr.lifecycle.outputs import Outputs
+from expmgr.session import Outputs
 
 
 class MuteLogger(DummyLogger):

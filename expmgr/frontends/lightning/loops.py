@@ -7,21 +7,20 @@ is switched off: the start hooks run again as on a first pass, and the saved sta
 from __future__ import annotations
 
 import copy
-import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.utils._pytree import tree_unflatten
 
-from expmgr.data.feed import BatchFeed, Loaders
-from expmgr.data.source import END
+from expmgr.data.feed import END, BatchFeed, Loaders
 from expmgr.errors import ConfigError
 from expmgr.frontends.lightning.compat import (
     DataFetcher,
     EpochLoop,
     EvaluationLoop,
     FitLoop,
+    LoggerConnector,
     Trainer,
     extended,
     fabric_of,
@@ -29,13 +28,11 @@ from expmgr.frontends.lightning.compat import (
     package_of,
     recast,
 )
+from expmgr.frontends.lightning.driver import Driver
 from expmgr.frontends.lightning.versions import move_on
 from expmgr.platforms.signals import signals_blocked
-from expmgr.runs.format.manifest import Stage
 from expmgr.state.randomness import derive_seed, seeded
-
-if TYPE_CHECKING:
-    from expmgr.frontends.lightning.driver import Driver
+from expmgr.state.training import Stage
 
 
 @contextmanager
@@ -45,22 +42,9 @@ def driven(trainer: Trainer, driver: Driver) -> Iterator[None]:
         recast(trainer.fit_loop, _DrivenFitLoop, driver=driver),
         recast(epoch_loop, _DrivenEpochLoop, driver=driver),
         recast(epoch_loop.val_loop, _DrivenValidationLoop, driver=driver),
+        recast(trainer._logger_connector, _DrivenLogging, driver=driver),
     ):
         yield
-
-
-def ask_for_loaders_as_before(trainer: Trainer, train_epoch: float, val_epoch: float) -> None:
-    """A ``train_dataloader`` may look at the epoch, so it is shown the one in which it was last called."""
-    loop, val_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop
-    progress, epoch = loop.epoch_progress.current, trainer.current_epoch
-    if math.isfinite(train_epoch):
-        progress.completed = int(train_epoch)
-        loop.setup_data()
-    if math.isfinite(val_epoch):
-        progress.completed, trainer.validating = int(val_epoch), True
-        val_loop.setup_data()
-        trainer.training = True
-    progress.completed = epoch
 
 
 def _own_randomness(driver: Driver, *key: int | str) -> AbstractContextManager[None]:
@@ -89,7 +73,8 @@ class _DrivenFitLoop(FitLoop):
         if self.driver.loaders and is_a(fetcher, "_PrefetchDataFetcher"):
             fetcher = extended(package_of(self).loops.fetchers._DataFetcher, _FeedFetcher)(self.driver.loaders)
         elif self.driver.loaders and fetcher is not None:
-            self.driver.inexact("training_step takes dataloader_iter, so it is not known which batches were used")
+            reason = "training_step takes dataloader_iter, so it is not known which batches were used"
+            self.driver.session.inexact(reason, is_expected=True)
         vars(self)["_data_fetcher"] = fetcher
 
     def setup_data(self) -> None:
@@ -113,7 +98,7 @@ class _DrivenFitLoop(FitLoop):
         super().on_advance_start()
 
     def on_advance_end(self) -> None:
-        self.driver.epoch_ends()
+        self.driver.session.epoch_ends()
         super().on_advance_end()
         self.driver.epoch_ended()
 
@@ -146,7 +131,7 @@ class _DrivenEpochLoop(EpochLoop):
             self.on_advance_end(data_fetcher)
 
     def advance(self, data_fetcher: DataFetcher) -> None:
-        if self.driver.fork.to_skip:
+        if self.driver.session.batches_to_skip:
             self._skip_batches(data_fetcher)
         if isinstance(data_fetcher, _FeedFetcher):
             data_fetcher.feed.next_is_due = True
@@ -166,7 +151,7 @@ class _DrivenEpochLoop(EpochLoop):
         if not isinstance(fetcher, _FeedFetcher):
             raise ConfigError("resume.skip_batches", "training_step takes dataloader_iter. Skip them there instead.")
         limit = self.trainer.num_training_batches
-        skipped = self.driver.fork.skip(fetcher.feed, limit - self.batch_progress.current.ready)
+        skipped = self.driver.session.skip_batches(fetcher.feed, limit - self.batch_progress.current.ready)
         fetcher.fetched += skipped
         move_on(self.batch_progress.current, skipped)
         if fetcher.feed.exhausted or self.batch_progress.current.ready >= limit:
@@ -195,6 +180,15 @@ class _DrivenValidationLoop(EvaluationLoop):
     def reset(self) -> None:
         with signals_blocked():
             super().reset()
+
+
+class _DrivenLogging(LoggerConnector):
+    driver: Driver
+
+    def update_train_step_metrics(self) -> None:
+        """Report the step after its hooks and before any logger hears of it, since it may yet not count."""
+        self.driver.session.stepped()
+        super().update_train_step_metrics()
 
 
 class _FeedFetcher(DataFetcher):

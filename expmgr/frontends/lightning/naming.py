@@ -17,7 +17,7 @@ import torch
 from expmgr.config import plain
 from expmgr.errors import ConfigError
 from expmgr.frontends.lightning.compat import Trainer, callbacks_of, is_a
-from expmgr.lifecycle.experiment import Experiment
+from expmgr.session import Experiment
 
 _READ_AS_THEY_ARE = (
     *("fast_dev_run", "max_epochs", "min_epochs", "max_steps", "min_steps", "overfit_batches", "val_check_interval"),

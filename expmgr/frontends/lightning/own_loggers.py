@@ -9,17 +9,58 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from expmgr.frontends.lightning.compat import ExperimentWriter, Logger, Trainer, extended, is_a, package_of, recast
-from expmgr.runs.format.run_record import read_run_record
-from expmgr.runs.identity.spec import RunSpec
+from expmgr.frontends.lightning.compat import (
+    ExperimentWriter,
+    Logger,
+    Trainer,
+    datamodule_of,
+    extended,
+    is_a,
+    package_of,
+    recast,
+)
+from expmgr.session import Experiment
 
 _LARGEST_SCALAR_EVENT = 1024
+# The attributes of a trainer, its loggers and its savers that may have a run's id in them.
+_PLACES = ("_default_root_dir", "_root_dir", "_save_dir", "_folder", "_version", "dirpath")
 
 
-def keep_in_one_place(trainer: Trainer, spec: RunSpec) -> None:
-    """Before they are opened. By itself each would start a new version or a new run, or wipe the old."""
+def keep_in_one_place(trainer: Trainer, experiment: Experiment) -> None:
+    """Point the loggers at the run before they open. By itself each would start a new version, or wipe the old."""
     for logger in trainer.loggers if trainer.is_global_zero else ():
-        _continue(logger, spec)
+        _continue(logger, experiment)
+
+
+def move(trainer: Trainer, old_id: str, experiment: Experiment) -> None:
+    """Point the loggers and the callbacks that have been set up for one run at the run that was chosen instead."""
+
+    def moved(path: str) -> str:
+        before, found, after = f"/{path}/".rpartition(f"/{old_id}/")
+        return f"{before}/{experiment.spec.id}/{after}"[1:-1] if found else path
+
+    for logger in map(vars, trainer.loggers):
+        opened = logger.get("_experiment")
+        if "_wandb_init" in logger and opened is not None:
+            opened.finish()
+            logger.update(_experiment=None, _id=None)
+        elif logger.get("_version") == old_id:
+            getattr(opened, "close", lambda: None)()
+            logger["_experiment"] = None
+    for attributes in map(vars, (trainer, *trainer.loggers, *trainer.checkpoint_callbacks)):
+        attributes.update({name: moved(attributes[name]) for name in _PLACES if isinstance(attributes.get(name), str)})
+    keep_in_one_place(trainer, experiment)
+
+
+@contextmanager
+def without_hyperparameters(trainer: Trainer) -> Iterator[None]:
+    """Keep Lightning from logging them in this block, while the loggers may still point at another run."""
+    owners = [vars(owner) for owner in (trainer.lightning_module, datamodule_of(trainer)) if owner is not None]
+    with ExitStack() as stack:
+        for attributes in (each for each in owners if each.get("_log_hyperparams")):
+            attributes["_log_hyperparams"] = False
+            stack.callback(attributes.update, _log_hyperparams=True)
+        yield
 
 
 @contextmanager
@@ -44,16 +85,15 @@ def flush(trainer: Trainer) -> None:
             writer.flush()
 
 
-def _continue(logger: Any, spec: RunSpec) -> None:
+def _continue(logger: Any, experiment: Experiment) -> None:
     if (is_a(logger, "CSVLogger") or is_a(logger, "TensorBoardLogger")) and logger._version is None:
-        logger._version = spec.id
+        logger._version = experiment.spec.id
     if is_a(logger, "CSVLogger") and logger._experiment is None:
         writer = extended(package_of(logger).loggers.csv_logs.ExperimentWriter, _ContinuedCsv)
         logger._experiment = writer(logger.log_dir)
     if is_a(logger, "WandbLogger") and logger._experiment is None and logger._id is None:
         # Not the run's id: W&B never takes an id again once its run was deleted.
-        record = read_run_record(spec.storage)
-        logger._id = logger._wandb_init["id"] = record.uid if record else spec.fresh_uid
+        logger._id = logger._wandb_init["id"] = experiment.stored_uid() or experiment.spec.fresh_uid
 
 
 class _ContinuedCsv(ExperimentWriter):

@@ -1,5 +1,6 @@
 """The state that Lightning keeps and does not save: metrics summed so far, and a few counters."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
 from functools import cache
@@ -43,6 +44,28 @@ def loader_epochs(trainer: Trainer) -> tuple[float, float]:
     """The epochs in which the training and the validation loaders were last asked for."""
     loop = trainer.fit_loop
     return loop._last_train_dl_reload_epoch, loop.epoch_loop.val_loop._last_val_dl_reload_epoch
+
+
+def ask_for_loaders_as_before(trainer: Trainer, train_epoch: float, val_epoch: float) -> None:
+    """A ``train_dataloader`` may look at the epoch, so it is shown the one in which it was last called."""
+    loop, val_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop
+    progress, epoch = loop.epoch_progress.current, trainer.current_epoch
+    if math.isfinite(train_epoch):
+        progress.completed = int(train_epoch)
+        loop.setup_data()
+    if math.isfinite(val_epoch):
+        progress.completed, trainer.validating = int(val_epoch), True
+        val_loop.setup_data()
+        trainer.training = True
+    progress.completed = epoch
+
+
+def drop_loaders(trainer: Trainer) -> None:
+    """Have Lightning ask for the training loaders again, as if it had not yet done so."""
+    loop = trainer.fit_loop
+    if loop._data_fetcher is not None:
+        loop._data_fetcher.teardown()
+    loop._combined_loader, loop._data_fetcher, loop._last_train_dl_reload_epoch = None, None, -math.inf
 
 
 def validation_metric_names(trainer: Trainer) -> set[str]:

@@ -4,8 +4,7 @@ import os
 from typing import Any
 
 from expmgr.frontends.lightning.compat import Callback, LightningModule, Trainer, callbacks_of, fabric_of, is_a
-from expmgr.runs.format.records import RUN_FILE
-from expmgr.runs.identity.spec import RunSpec
+from expmgr.session import Experiment
 
 
 class KeepSavedConfig(Callback):
@@ -13,8 +12,8 @@ class KeepSavedConfig(Callback):
 
     belongs_to_expmgr = True
 
-    def __init__(self, spec: RunSpec) -> None:
-        self._spec = spec
+    def __init__(self, experiment: Experiment) -> None:
+        self._experiment = experiment
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         savers: list[Any] = [callback for callback in callbacks_of(trainer) if is_a(callback, "SaveConfigCallback")]
@@ -30,7 +29,7 @@ class KeepSavedConfig(Callback):
             return False
         # The last is for a launch that ended between saving the file and claiming the run.
         return (
-            self._spec.id in path.split("/")
-            or self._spec.storage.size(RUN_FILE) is not None
+            self._experiment.spec.id in path.split("/")
+            or self._experiment.stored_uid() is not None
             or saver.parser.dump(saver.config, skip_none=False) == files.read_text(path)
         )

@@ -19,7 +19,7 @@ def refuse_unsupported(trainer: Trainer) -> None:
         raise ConfigError("callbacks", f"{problem} Use Lightning's Tuner first, and put its result in the config.")
 
 
-def mend_callbacks(trainer: Trainer) -> None:
+def fix_callbacks(trainer: Trainer) -> None:
     """Lightning's SpikeDetection loads its state into an attribute that it lacks, and so could never be resumed."""
     for callback in callbacks_of(trainer):
         if is_a(callback, "SpikeDetection") and "running_mean" in (attributes := vars(callback)):

@@ -21,9 +21,10 @@ PRIVATE_NAMES = {
     "fit_loop.epoch_loop.val_loop": """setup_data reset _combined_loader _last_val_dl_reload_epoch _results
         _seen_batches_per_dataloader""",
     "_checkpoint_connector": """dump_checkpoint resume_start restore_model restore_callbacks restore_optimizers
-        _select_ckpt_path _loaded_checkpoint _ckpt_path _user_managed""",
+        restore_training_state _select_ckpt_path _loaded_checkpoint _ckpt_path _user_managed""",
     "_signal_connector": "register_signal_handlers",
-    "_logger_connector": "_callback_metrics _logged_metrics _progress_bar_metrics _first_loop_iter _current_fx",
+    "_logger_connector": """update_train_step_metrics _callback_metrics _logged_metrics _progress_bar_metrics
+        _first_loop_iter _current_fx""",
 }
 # Those that came later, by the first release that has them.
 _LATER_NAMES = {
@@ -68,7 +69,7 @@ def unpickling_freely(load: Callable[..., Any]) -> dict[str, bool]:
 
 
 def validates_by_the_clock(trainer: Trainer) -> bool:
-    """Which 2.6 brought."""
+    """Tell whether ``val_check_interval`` is a time, which Lightning allows from 2.6 on."""
     return getattr(trainer, "_val_check_time_interval", None) is not None
 
 

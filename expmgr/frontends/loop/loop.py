@@ -1,6 +1,6 @@
 """``manager.loop``: the iterators through which a script tells expmgr where it stands.
 
-A resume runs the script from its top. The iterators pass over what was done, the code that starts the saved epoch runs
+A resume runs the script from its top. The iterators skip what was done, the code that starts the saved epoch runs
 again, and as the script asks for its next batch the saved state is laid over whatever that code did.
 """
 
@@ -12,31 +12,27 @@ import time
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from types import FrameType
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from expmgr.data.source import END
-from expmgr.distributed import ddp
-from expmgr.engine.core import Engine
-from expmgr.engine.forking import Fork
-from expmgr.engine.watchdog import watched_attempt
+from expmgr.data.feed import END
 from expmgr.errors import ExpmgrError
-from expmgr.frontends.loop.adapter import Cursor, LoopAdapter
 from expmgr.frontends.loop.drilled import Drilled
 from expmgr.frontends.loop.logbook import as_numbers
 from expmgr.frontends.loop.objects import StatefulObjects
 from expmgr.frontends.loop.omissions import Omissions
 from expmgr.frontends.loop.passes import Slot, as_the_script_expects
-from expmgr.frontends.loop.restoring import Restorer
-from expmgr.lifecycle.experiment import Experiment
+from expmgr.frontends.loop.training import Cursor, LoopTraining
+from expmgr.session import Experiment, Session, open_session
 
 log = logging.getLogger(__name__)
 
 _LOCALS_ARE_LOST = (
-    "expmgr: This launch has passed over batches that were trained before, so the local variables that they set, such "
+    "expmgr: This launch has skipped batches that were trained before, so the local variables that they set, such "
     "as the loss or a count, are missing or as they began. If that caused this error, keep them in loop.state, and "
     "give them a default for the checkpoints that lack them. The same command then goes on."
 )
@@ -49,51 +45,50 @@ class Loop:
     in its epoch, which ``enumerate`` would count from 0 again after a resume.
     """
 
-    def __init__(self, objects: StatefulObjects, engine: Engine) -> None:
-        self._objects, self._engine = objects, engine
-        self._adapter = LoopAdapter(objects, engine)
-        self._coordinator = engine.coordinator(self._adapter)
-        self._drilled = engine.probe and Drilled(engine.probe, self._adapter, objects)
-        self._omissions = Omissions(objects, engine.role.inexact)
-        self.state, self.batch_index = self._adapter.values, 0
-        self._finished = engine.plan.attempt is None
+    def __init__(self, objects: StatefulObjects, session: Session, block: FrameType) -> None:
+        self._session, self._training = session, LoopTraining(objects, session, block)
+        self._place, self._omissions = self._training.place, Omissions(objects, session.inexact)
+        self.state, self.batch_index = self._training.script_values.values, 0
+        session.start(self._training)
+        session.settle()
+        self._finished, self._drilled = session.is_finished, session.probe and Drilled(session.probe, self._training)
+        for wrapper in objects.ddp:
+            session.settle_ddp(wrapper)
         self._phases, self._calls = itertools.count(), itertools.count()
         self._in_epoch = self._has_ended = False
         self._open_passes = self._steps_outside_passes = 0
         self._pass_ended: float | None = None
         self._between_passes: float | None = None  # seconds that the code between two passes has taken
-        self._fork = Fork(engine)
-        self._restorer = Restorer(objects, self._adapter, engine, self._fork)
-        self._saved = self._restorer.load()  # until the script has come back to where that was saved
-        self._done_phases = self._saved.cursor.phase if self._saved else -1
+        self._saved = self._load()  # until the script has come back to where that was saved
+        self._done_phases = self._saved.phase if self._saved else -1
         self._is_resumed = self._saved is not None
         self._lacks_locals = self._finished  # the last pass over training batches had none left to yield
-        if self._saved is None or self._saved.cursor.epoch is None or self._finished:  # no iterator leads back there
+        if self._saved is None or self._saved.epoch is None or self._finished:  # no iterator leads back there
             self._done_phases += 1
             self._resume()
 
     @property
     def global_step(self) -> int:
         """How often ``step`` has been called, in all attempts."""
-        return self._adapter.step
+        return self._place.step
 
     def epochs(self, count: int) -> Iterator[int]:
         """The epochs of ``range(count)`` that are still to be trained."""
         if self._in_epoch or self._open_passes:
             raise ExpmgrError("loop.epochs was called inside another of the loop's iterators. Use range there.")
-        phase, adapter = next(self._phases), self._adapter
-        if self._finished and adapter.lengths.get(phase, count) != count:
+        phase, place = next(self._phases), self._place
+        if self._finished and place.lengths.get(phase, count) != count:
             raise ExpmgrError(
-                f"Run {self._engine.spec.label} finished with {adapter.lengths[phase]} epochs, and the script now asks "
+                f"Run {self._session.spec.label} finished with {place.lengths[phase]} epochs, and the script now asks "
                 f"for {count}. Put the number in the manager's identity, so that it names another run."
             )
         if self._finished or phase < self._done_phases:
             return
-        adapter.lengths[phase] = count
-        for epoch in range(self._saved.cursor.epoch or 0 if self._saved else 0, count):
+        place.lengths[phase] = count
+        for epoch in range(self._saved.epoch or 0 if self._saved else 0, count):
             with self._epoch(phase, epoch):
                 yield epoch
-            adapter.cursor = Cursor(phase, epoch + 1, None, adapter.cursor.epochs_done + 1)
+            place.cursor = Cursor(phase, epoch + 1, None, place.cursor.epochs_done + 1)
         self._resume()
 
     def batches(self, loader: Any, *others: Any) -> Iterator[Any]:
@@ -123,9 +118,10 @@ class Loop:
             raise ExpmgrError("loop.step was called inside two loop.batches at once. Use loop.batches(first, second).")
         self._resume(astray=True)
         self._omissions.check_step(inside_iterators=self._in_epoch)
-        self._adapter.step += 1
-        self._adapter.unmark("the step had been taken, and the next boundary not reached")
-        self._coordinator.count_step()
+        self._place.step += 1
+        self._session.before_update("the step had been taken, and the next boundary not reached")
+        self._session.stepped()
+        self._session.count_step()
         self.log(**metrics)
         if self._drilled:
             self._drilled.stepped()
@@ -133,9 +129,9 @@ class Loop:
             return
         self._steps_outside_passes += 1
         if not self._in_epoch:
-            self._adapter.cursor = self._adapter.cursor._replace(epoch=None, call=None)
+            self._place.cursor = self._place.cursor._replace(epoch=None, call=None)
             self._boundary()
-        elif self._steps_outside_passes == 2 and self._engine.group.is_leader:
+        elif self._steps_outside_passes == 2 and self._session.group.is_leader:
             log.warning("Steps outside loop.batches are saved only at the end of their epoch, even after a notice.")
 
     def log(self, **metrics: Any) -> None:
@@ -144,17 +140,17 @@ class Loop:
         After the ``with`` block they are the run's results, and are stored once however often the script is launched.
         """
         if self._has_ended:
-            if metrics and self._engine.group.is_leader:
-                outputs = self._engine.scope.outputs
+            if metrics and self._session.group.is_leader:
+                outputs = self._session.outputs
                 outputs.record("script", self.global_step, as_numbers(metrics))
                 outputs.publish_until_exit()
         elif metrics and not (self._finished or self._saved):
-            self._adapter.logbook.add(self.global_step, metrics)
-            if self._engine.spec.settings.checkpoint.keep.monitor in metrics:
-                self._coordinator.scored()
+            self._training.logbook.add(self.global_step, metrics)
+            if self._session.spec.settings.checkpoint.keep.monitor in metrics:
+                self._session.scored()
 
     def _batches(self, given: Sequence[Any], this: Callable[[], object]) -> Generator[Any, None, None]:
-        saved_here = self._saved is not None and self._saved.cursor.call is not None
+        saved_here = self._saved is not None and self._saved.call is not None
         self._open_passes += 1
         try:
             if self._open_passes > 1:
@@ -164,8 +160,8 @@ class Loop:
             is_empty = True
             for batch in source:
                 is_empty = False
-                self._engine.timer.activity.beat()
-                if saved_here and self._saved is None and self.batch_index and self._engine.group.is_leader:
+                self._session.beat()
+                if saved_here and self._saved is None and self.batch_index and self._session.group.is_leader:
                     _warn_of_counters(this())
                 saved_here = False
                 yield as_the_script_expects(given, batch)
@@ -175,15 +171,16 @@ class Loop:
 
     @contextmanager
     def _epoch(self, phase: int, epoch: int) -> Iterator[None]:
-        adapter, saved = self._adapter, self._saved
-        adapter.cursor = Cursor(phase, epoch, None, (saved or adapter).cursor.epochs_done)
-        if saved and saved.cursor.call is not None:
-            adapter.rewind_to_epoch_start(saved)
+        place, saved = self._place, self._saved
+        place.cursor = Cursor(phase, epoch, None, (saved or place.cursor).epochs_done)
+        if saved and saved.call is not None:
+            self._session.rewind()
         else:
             self._resume()
             if self._steps_outside_passes:
                 self._boundary()
-        adapter.epoch_starts()
+        self._session.epoch_starts()
+        self._training.groups.epoch_starts()
         self._in_epoch, self._calls, self._steps_outside_passes = True, itertools.count(), 0
         try:
             yield
@@ -192,56 +189,57 @@ class Loop:
         self._resume(astray=True)
 
     def _pass_as_an_epoch(self, given: Sequence[Any]) -> Iterator[Any]:
-        phase, adapter = next(self._phases), self._adapter
+        phase, place = next(self._phases), self._place
         if self._finished or phase < self._done_phases:
             if not torch.is_grad_enabled():  # a validation is run again, since the script may need its result
                 yield from self._validation(given)
             return
         if self._saved is None:
-            slot = adapter.slots[0]
-            trained = adapter.cursor.call is not None and bool(slot.trains)  # only such a pass counts as an epoch
-            adapter.cursor = adapter.cursor._replace(epochs_done=adapter.epoch + trained)
+            slot = self._training.slots[0]
+            trained = place.cursor.call is not None and bool(slot.trains)  # only such a pass counts as an epoch
+            place.cursor = place.cursor._replace(epochs_done=place.cursor.epochs_done + trained)
             slot.trains = slot.trains if slot.reads(given) else None  # training and validation may take turns here
         with self._epoch(phase, 0):
             yield from self._pass(given)
 
     def _pass(self, given: Sequence[Any]) -> Iterator[Any]:
-        adapter, call = self._adapter, next(self._calls)
-        slot = adapter.slots[call]
-        target = self._saved.cursor.call if self._saved else None
+        place, call = self._place, next(self._calls)
+        slot = self._training.slots[call]
+        target = self._saved.call if self._saved else None
         if target is not None and call < target:  # a validation is run again, since the script may need its result
             yield from () if slot.trains else self._validation(given)
             return
-        adapter.cursor = adapter.cursor._replace(call=call)
-        trains = target is not None or (adapter.is_in_training_mode() if slot.trains is None else slot.trains)
+        place.cursor = place.cursor._replace(call=call)
+        trains = target is not None or (self._training.is_in_training_mode() if slot.trains is None else slot.trains)
         if trains:
-            adapter.trains_on(call, given)
+            self._training.trains_on(call, given)
+            self._session.objects_changed()
         yield from self._read(slot, given, resumed=target is not None, trains=trains)
 
     def _validation(self, given: Sequence[Any]) -> Iterator[Any]:
-        batches = self._adapter.slots.validation_batches(given, self.global_step)
+        batches = self._training.slots.validation_batches(given, self.global_step)
         return self._drilled.validation(batches) if self._drilled else batches
 
     def _read(self, slot: Slot, given: Sequence[Any], *, resumed: bool, trains: bool) -> Iterator[Any]:
-        adapter, coordinator, drilled = self._adapter, self._coordinator, self._drilled
+        training, session, drilled = self._training, self._session, self._drilled
         self._resume()
-        feed = slot.open(given, adapter.epoch, resumed=resumed and self._engine.spec.settings.resume.exact)
+        feed = slot.open(given, training.epoch, resumed=resumed and self._session.spec.settings.resume.exact)
         slot.trains, first_step = trains, self.global_step
-        skipped = trains and self._fork.skip(feed) > 0
-        if trains and not coordinator.has_stepped:
-            coordinator.save_if_best()
+        skipped = trains and session.skip_batches(feed) > 0
+        if trains and not session.has_stepped:
+            session.save_if_best()
         while not feed.exhausted:
-            if drilled and drilled.ends_pass(feed.done, trains=slot.trains, stepped=coordinator.has_stepped):
+            if drilled and drilled.ends_pass(feed.done, trains=slot.trains, stepped=session.has_stepped):
                 break
             feed.next_is_due = True
-            if slot.trains and coordinator.has_stepped:
+            if slot.trains and session.has_stepped:
                 self._boundary()
             if (batches := feed.next()) is END:
                 break
             self.batch_index = feed.done - 1
             if slot.trains:
                 self._lacks_locals = False
-                adapter.batch_begins()
+                training.batch_begins()
             if drilled:
                 drilled.batch_begins(self.batch_index, batches, trains=slot.trains)
             yield batches
@@ -249,50 +247,71 @@ class Loop:
                 drilled.batch_ends()
             slot.trains = slot.trains or self.global_step > first_step
         slot.trains = resumed or skipped or self.global_step > first_step
-        if slot.trains and coordinator.has_stepped:
-            coordinator.before_unwatched_code(self._between_passes)
+        if slot.trains:
+            session.before_unwatched_code(self._between_passes)
+        if slot.trains and session.has_stepped:
             self._pass_ended = time.monotonic()
 
     def _boundary(self) -> None:
         if self._pass_ended is not None:
             self._between_passes = max(time.monotonic() - self._pass_ended, self._between_passes or 0.0)
         self._pass_ended, self._steps_outside_passes = None, 0
-        self._coordinator.at_boundary(may_have_scored=True)
+        self._session.boundary(may_have_scored=True)
 
     def _resume(self, *, astray: bool = False) -> None:
         """The script is back where it was saved, or is ``astray``: it has got past that place without coming to it."""
         if self._saved:
             self._saved = None
             if astray:
-                self._engine.role.inexact("the script did not come back to the loop.batches in which it was saved")
-            self._restorer.finish()
-        if not (self._finished or self._engine.scope.training):
-            self._engine.scope.training_begins()
-            self._adapter.training_begins()
-            self._coordinator.training_begins()
+                self._session.inexact("the script did not come back to the loop.batches in which it was saved")
+            self._session.restore()
+        self._session.begin()
+
+    def _load(self) -> Cursor | None:
+        """Load all that the script needs to find its way back, and return the place to go back to, if there is one."""
+        if loaded := self._session.loaded:
+            (self._training.load_weights if loaded.load == "weights" else self._training.load)(loaded)
+        self._session.prepare()
+        self._session.describe_launch()
+        return self._place.cursor if self._session.loaded else None
 
     @contextmanager
     def _running(self) -> Iterator[None]:
-        adapter, coordinator, role = self._adapter, self._coordinator, self._engine.role
+        training, session = self._training, self._session
+        # torch's hooks for all optimizers also reach a wrapper's inner one, where the wrapper itself takes none.
+        handed_over = {
+            id(inner): training.optimizers[name.partition(".")[0]]
+            for name, inner in training.inner_optimizers().items()
+        }
+
+        def before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+            if id(optimizer) in handed_over:
+                session.before_update()
+                if self._drilled:
+                    self._drilled.before_update()
+
+        def after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+            self._omissions.optimizer_stepped(handed_over.get(id(optimizer), optimizer))
+            if id(optimizer) in handed_over:
+                training.updated(handed_over[id(optimizer)])
+
         with ExitStack() as stack:
-            stack.callback(adapter.slots.close)
-            stack.callback(role.wait_until_written)
-            stack.enter_context(register_optimizer_step_post_hook(self._omissions.optimizer_stepped))
-            for optimizer in self._objects.optimizers.values():
-                stack.enter_context(optimizer.register_step_pre_hook(lambda *_: coordinator.before_update()))
-                stack.enter_context(optimizer.register_step_post_hook(lambda used, *_: adapter.updated(used)))
+            stack.callback(training.slots.close)
+            stack.callback(session.wait_until_written)
+            stack.enter_context(register_optimizer_step_pre_hook(before_step))
+            stack.enter_context(register_optimizer_step_post_hook(after_step))
             try:
                 yield
             except BaseException as error:
                 if self._lacks_locals and isinstance(error, Exception) and not isinstance(error, ExpmgrError):
                     error.add_note(_LOCALS_ARE_LOST)
-                self._engine.watchdog.conclude(error)  # while the loaders are still open
+                session.conclude(error)  # while the loaders are still open
                 raise
             if self._finished:
-                self._restorer.finish()  # the code inside the block has run again
+                session.restore()  # the code inside the block has run again
             else:
                 self._resume(astray=True)
-                coordinator.training_ended()
+            session.end()
         self._has_ended = True
 
 
@@ -306,19 +325,13 @@ def _warn_of_counters(batches: object) -> None:
 
 
 @contextmanager
-def open_loop(experiment: Experiment, given: Mapping[str, Any]) -> Iterator[Loop]:
-    """Make the block an attempt of the run that ``experiment`` has last named."""
+def open_loop(experiment: Experiment, given: Mapping[str, Any], block: FrameType) -> Iterator[Loop]:
+    """Make the ``with`` block in this frame an attempt of the run that ``experiment`` has last named."""
     objects, world_size = StatefulObjects(given), dist.get_world_size() if dist.is_initialized() else 1
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE") or 1) > 1:
         raise ExpmgrError("The ranks have not met. Call init_process_group, or fabric.launch, before manager.loop.")
     local_rank = int(os.environ.get("LOCAL_RANK") or 0)
-    with watched_attempt(experiment, world_size=world_size, local_rank=local_rank) as watchdog:
-        engine = Engine(watchdog, world_size=world_size, device=objects.device, parts=objects.all.values())
-        if not experiment.spec.settings.resume.exact:
-            engine.role.inexact("resume.exact is false, so the loaders do not keep their place")
-        for wrapper in objects.ddp:
-            if not ddp.settle_gradient_buckets(wrapper, world_size):
-                engine.role.inexact(ddp.STATIC_GRAPH_IS_INEXACT)
-        loop = Loop(objects, engine)
+    with open_session(experiment, world_size=world_size, local_rank=local_rank) as session:
+        loop = Loop(objects, session, block)
         with loop._running():
             yield loop

@@ -27,7 +27,7 @@ class Omissions:
     def has_uncounted_step(self) -> bool:
         return bool(self._stepped)
 
-    def optimizer_stepped(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+    def optimizer_stepped(self, optimizer: torch.optim.Optimizer) -> None:
         if optimizer.state or optimizer in self._objects.optimizers.values():
             self._stepped.append(optimizer)
 
@@ -52,10 +52,7 @@ class Omissions:
         objects = self._objects
         others = [*objects.others.values()]
         parts = [*others, *(part for other in others for part in getattr(other, "__dict__", {}).values())]
-        known = {id(part) for part in parts} | {id(p) for m in objects.modules.values() for p in m.parameters()}
         for name, optimizer in objects.optimizers.items():
-            if any(id(p) not in known for group in optimizer.param_groups for p in group["params"]):
-                yield f"{name} trains a parameter that is not saved. Pass it to manager.loop, in an nn.ParameterList"
             if hasattr(optimizer.step, "_wrapped_by_lr_sched") and not any(isinstance(p, LRScheduler) for p in parts):
                 yield f"the scheduler of {name} is not saved. Pass it to manager.loop"
 

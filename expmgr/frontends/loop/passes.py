@@ -6,11 +6,11 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
-from expmgr.data.checks import DataChecks
 from expmgr.data.feed import BatchFeed, Loaders
-from expmgr.engine.adapter import Tree
-from expmgr.lifecycle.group import Group
+from expmgr.session import Session
 from expmgr.state.randomness import derive_seed
+from expmgr.state.training import Loaded, Part, Saving
+from expmgr.state.trees import Copy, Tree, copied
 
 
 class Slot:
@@ -57,14 +57,16 @@ class Slot:
         self._loaders.close()
 
 
-class Slots:
+class Slots(Part):
     """Owns every slot, and the saved states of those that this attempt has not come to yet."""
 
-    def __init__(self, seed: int, group: Group, checks: DataChecks) -> None:
-        self._seed, self._group, self._checks = seed, group, checks
+    name = "loaders"
+
+    def __init__(self, seed: int, session: Session) -> None:
+        self._seed, self._session = seed, session
         self._slots: dict[int, Slot] = {}
         self._saved: dict[int, Tree] = {}
-        self._saved_world_size = group.size
+        self._saved_world_size = 1
 
     def __getitem__(self, number: int) -> Slot:
         if number not in self._slots:
@@ -77,27 +79,27 @@ class Slots:
             plain = loaders.for_validation([_inside_fabric(loader) for loader in given], lambda: step)
             yield from map(list, zip(*plain, strict=False))
 
-    def state(self) -> Tree:
+    def mark(self, keep: Copy) -> Tree:
         return {"seed": self._seed, "slots": self._saved | {n: slot.state() for n, slot in self._slots.items()}}
 
-    def with_next_batches(self, state: Tree) -> Tree:
-        """What a real save adds to ``state``, which is taken at every step."""
-        slots = {n: self._slots[n].with_next_batches(s) if n in self._slots else s for n, s in state["slots"].items()}
-        return state | {"slots": slots}
+    def capture(self, marked: Tree, saving: Saving) -> Tree:
+        slots = {n: self._slots[n].with_next_batches(s) if n in self._slots else s for n, s in marked["slots"].items()}
+        return marked | {"slots": slots}
 
-    def load(self, state: Tree, world_size: int, *, seeds: bool) -> None:
-        self._saved, self._saved_world_size = state["slots"], world_size
-        if seeds:
-            self._seed = state["seed"]
+    def prepare(self, saved: Tree, loaded: Loaded) -> None:
+        """Keep the saved places. Each is taken up as the script comes to its ``loop.batches``."""
+        self._saved, self._saved_world_size = copied(saved["slots"]), loaded.world_size
+        if loaded.has_same_seed:
+            self._seed = saved["seed"]
         else:
-            self._saved = {n: saved | {"seed": derive_seed(self._seed, n)} for n, saved in self._saved.items()}
+            self._saved = {n: slot | {"seed": derive_seed(self._seed, n)} for n, slot in self._saved.items()}
 
     def close(self) -> None:
         for slot in self._slots.values():
             slot.close()
 
     def _loaders(self, key: int | str) -> Loaders:
-        return Loaders(derive_seed(self._seed, key), self._group.rank, self._group.size, self._checks)
+        return self._session.new_loaders(derive_seed(self._seed, key))
 
 
 def as_the_script_expects(given: Sequence[Any], batches: Sequence[Any]) -> Any:

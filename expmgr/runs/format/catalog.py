@@ -12,7 +12,8 @@ from expmgr.storage import Storage
 CHECKPOINTS = "checkpoints"
 GONE = "it is gone"
 
-_OUR_DATA = re.compile(r"state\.ckpt(/(__[0-9]+_[0-9]+\.distcp|\.metadata|meta\.pt))?")
+# What a save leaves that never got as far as a manifest, or whose manifest is damaged.
+_DEBRIS = re.compile(r"state\.ckpt(/(__[0-9]+_[0-9]+\.distcp|\.metadata|meta\.pt))?")
 
 
 @dataclass(frozen=True)
@@ -67,8 +68,8 @@ def read_manifest(checkpoint: Storage) -> Manifest:
     return Manifest.from_bytes(checkpoint.read(MANIFEST_FILE), checkpoint.url)
 
 
-def remove_checkpoint(run: Storage, name: str, *, written_by_us: bool = False) -> None:
-    """Delete a checkpoint's own files. The manifest goes first, so that a kill leaves debris and not damage.
+def remove_checkpoint(run: Storage, name: str, listed: Collection[str] = (), *, written_by_us: bool = False) -> None:
+    """Delete the files ``listed`` in a manifest. The manifest goes first, so that a kill leaves debris and not damage.
 
     Of a checkpoint that was moved away and linked back, only the link goes. Where the whole checkpoints folder is a
     link, nothing behind it is deleted but what this process has itself written there.
@@ -82,9 +83,9 @@ def remove_checkpoint(run: Storage, name: str, *, written_by_us: bool = False) -
     top.delete(f"{folder}/{MANIFEST_FILE}")
     if top.link_target(f"{folder}/{STATE_FILE}"):
         top.delete(f"{folder}/{STATE_FILE}")
-    for key in top.files(folder):
-        if _OUR_DATA.fullmatch(key):
-            top.delete(f"{folder}/{key}")
+        return
+    for key in listed or filter(_DEBRIS.fullmatch, top.files(folder)):
+        top.delete(f"{folder}/{key}")
 
 
 def _latest_acceptance(run: Storage) -> tuple[int, set[str]]:

@@ -89,22 +89,6 @@ class JournalReader:
                     return line
         return None
 
-    def after(self, step: int, most_bytes: int) -> list[Line]:
-        """The metric lines past ``step``, read from the end. If they are too many, those of the last whole steps."""
-        lines: list[Line] = []
-        for name, size in reversed(self._segments()):
-            found: list[Line] = []
-            length = 0
-            while length < min(size, most_bytes) and not (found and found[0]["step"] <= step):
-                length = min(max(8 * length, _TAIL_BYTES), size, most_bytes)
-                decoded = self._decode(self._storage.read(name, size - length).split(b"\n")[:-1])
-                found = [line for line in decoded if isinstance(line.get("step"), int)]
-            lines, most_bytes = found + lines, most_bytes - length
-            if lines and (lines[0]["step"] <= step or most_bytes <= 0):
-                step = max(step, lines[0]["step"])
-                break
-        return [line for line in lines if line["step"] > step]
-
     def _segments(self) -> list[tuple[str, int]]:
         """In a bucket they never change, and a week makes 40,000, so only those after the last one are listed."""
         last = self._listed[-1][0] if self._listed and self._storage.local_path is None else ""

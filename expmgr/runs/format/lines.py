@@ -55,6 +55,10 @@ class _Audit(_Line):
     differs: list[str]
 
 
+class _Proof(_Line):
+    verdict: Literal["exact", "close", "differs"]
+
+
 class _Inexact(_Line):
     reason: str = "the record of why is damaged"
 
@@ -93,6 +97,7 @@ _EVENTS: dict[str, type[_Line]] = {
     "pruned": _Pruned,
     "notice": _Notice,
     "audit": _Audit,
+    "proof": _Proof,
     "inexact": _Inexact,
     "warning": _Warning,
     "stalled": _Stalled,

@@ -2,9 +2,9 @@
 
 import json
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import xxhash
 
@@ -68,6 +68,8 @@ class Manifest:
     created: Time = 0.0
     files: dict[str, FileDigest] = field(default_factory=dict)
     packs: dict[str, FileDigest] = field(default_factory=dict)  # an incremental one's shared files
+    frontend: str | None = None  # not recorded before format 3
+    layout: Literal["whole", "incremental", "sharded"] = "whole"
     format: int = FORMAT_VERSION
 
     @property
@@ -102,7 +104,10 @@ class Manifest:
             raise DamagedCheckpointError("its manifest is garbled")
         if any(".." in name.split("/") or name.split("/")[0] != STATE_FILE for name in manifest.files):
             raise DamagedCheckpointError("its manifest names files outside the checkpoint")
-        return manifest
+        if "layout" in content:
+            return manifest
+        is_sharded = bool(manifest.files) and STATE_FILE not in manifest.files
+        return replace(manifest, layout="incremental" if manifest.packs else "sharded" if is_sharded else "whole")
 
 
 def _checksum(content: dict[str, Any]) -> str:

@@ -14,8 +14,7 @@ from expmgr.errors import ConfigError, ExpmgrError
 from expmgr.runs.format.typed import Count, Time, checked, parse_object
 from expmgr.storage import Storage
 
-FORMAT_VERSION = 1
-FORMAT_WITH_PACKS = 2  # only for a run that has had an incremental checkpoint
+FORMAT_VERSION = 3
 RUN_FILE = "run.json"
 ATTEMPTS = "attempts"
 OWNER_FILE = "owner.json"
@@ -23,6 +22,8 @@ CONFIG_FILE = "config.yaml"
 ACCEPTS_FILE = "accepts.json"
 HEARTBEAT_FILE = "heartbeat.json"
 STOP_FILE = "stop.json"
+LAUNCH_FILE = "launch.json"
+PROOFS_FILE = "proofs.json"
 
 
 _ATTEMPT_NAME = re.compile(r"(?!0000)[0-9]{4}|[1-9][0-9]{4,8}")
@@ -93,9 +94,11 @@ class Owner:
     versions: dict[str, str] = field(default_factory=dict)
     world_size: Count = 1
     hardware: str = ""  # as far as it decides how numbers are rounded
+    processor: str = ""  # the CPU's model, where that trains
     identity: dict[str, Any] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)  # by dotted key, all that is not in the identity
     code: dict[str, str] = field(default_factory=dict)  # module name to digest
+    inputs: str = ""  # see provenance.describe_inputs
     sweep: str | None = None
     swept: dict[str, str] = field(default_factory=dict)  # this job's values of the keys that its sweep varies
 
@@ -151,8 +154,8 @@ def read_object(storage: Storage, key: str) -> dict[str, Any] | None:
 
 
 def check_format(version: int, location: str) -> None:
-    if version > FORMAT_WITH_PACKS:
+    if version > FORMAT_VERSION:
         raise ExpmgrError(
-            f"{location} is in run folder format {version}, and this expmgr reads up to format {FORMAT_WITH_PACKS}. "
+            f"{location} is in run folder format {version}, and this expmgr reads up to format {FORMAT_VERSION}. "
             "Upgrade expmgr."
         )

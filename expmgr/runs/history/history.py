@@ -68,6 +68,7 @@ class Attempt:
     error: str | None = None
     inexact: list[str] = field(default_factory=list)  # why this attempt may depart from an uninterrupted run
     audit: dict[str, Any] | None = None  # of a resume: how many values were `checked`, and the paths that `differs`
+    proof: str | None = None  # how the first resumed step compared: exact, close or differs
     skipped: dict[str, str] = field(default_factory=dict)  # damaged checkpoints, and what was wrong
     changed_config: list[str] = field(default_factory=list)  # an extension
     changed_settings: list[str] = field(default_factory=list)
@@ -207,6 +208,7 @@ def _attempt(files: AttemptFiles, previous: AttemptFiles | None) -> Attempt:
         error=ended.get("error"),
         inexact=[line["reason"] for line in events(files, "inexact")],
         audit={key: value for key, value in audit.items() if key not in ("event", "time")} or unchecked,
+        proof=last.get("proof", {}).get("verdict"),
         skipped=started.get("skipped", {}),
         changed_config=_changes(before.identity, owner.identity, {}),
         changed_settings=_changes(before.settings, owner.settings, _DEFAULTS),

@@ -16,6 +16,8 @@ from typing import Any
 
 import xxhash
 
+from expmgr.objects import attributes_of, breadth_first
+
 # Their releases are recorded as versions; their files say nothing about this experiment.
 FRAMEWORKS = ("torch", "lightning", "torchmetrics")
 
@@ -24,7 +26,6 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 # Bounds by count and not by time, so that every launch looks at the same files.
 _MOST_FILES, _MOST_BYTES = 2000, 32 << 20
 _MOST_OBJECTS, _MOST_ITEMS, _DEEPEST = 100_000, 64, 5
-_ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
 _TABLES = (dict, set, OrderedDict)  # a torch module holds a dozen empty ones
 # Parsing would take a second for each megabyte. What this takes for an import by mistake names no module.
 _IMPORT = re.compile(
@@ -77,23 +78,36 @@ def _is_users_own(file: Path) -> bool:
     return file.suffix == ".py" and not installed
 
 
+def definitions_behind(parts: Iterable[object]) -> Iterator[Any]:
+    """Yield the classes, functions and modules that these objects are made of, or hold. Only a config may name them."""
+    parts = list(parts)
+    depths = dict.fromkeys(map(id, parts), 0)
+
+    def children(item: Any) -> Iterator[Any]:
+        modules = attributes_of(item).get("_modules")
+        for child in modules.values() if isinstance(modules, dict) else ():
+            depths.setdefault(id(child), 0)
+            yield child
+        for held in _held_by(item) if depths[id(item)] < _DEEPEST else ():
+            depths.setdefault(id(held), depths[id(item)] + 1)
+            yield held
+
+    for item in breadth_first(parts, children, _MOST_OBJECTS):
+        yield item if issubclass(type(item), type | FunctionType | ModuleType) else type(item)
+
+
+def is_users_module(name: object) -> bool:
+    """Tell whether a module is the user's own: not installed, and no part of Python or of expmgr."""
+    return isinstance(name, str) and _may_matter(name) and ((file := file_of(name)) is None or _is_users_own(file))
+
+
 def _modules_behind(parts: list[object]) -> set[str]:
-    """Those that define child modules, and objects and functions that are held: only a config may name them."""
     names: set[object] = set()
-    pending: deque[tuple[Any, int]] = deque((part, 0) for part in parts)
-    seen = {id(part) for part in parts}
-    while pending:
-        item, depth = pending.popleft()
-        kind, attributes = type(item), _attributes(item)
-        names.update(base.__module__ for base in (item if issubclass(kind, type) else kind).__mro__)
-        if issubclass(kind, FunctionType | ModuleType):
-            names.add(item.__module__ if kind is FunctionType else attributes.get("__name__"))
-        children = attributes["_modules"].values() if isinstance(attributes.get("_modules"), dict) else ()
-        held = _held_by(item) if depth < _DEEPEST and len(seen) < _MOST_OBJECTS else ()
-        for inner, inner_depth in (*((child, 0) for child in children), *((other, depth + 1) for other in held)):
-            if type(inner) not in _ATOMS and id(inner) not in seen:
-                seen.add(id(inner))
-                pending.append((inner, inner_depth))
+    for found in {id(each): each for each in definitions_behind(parts)}.values():
+        if issubclass(type(found), ModuleType):
+            names.add(attributes_of(found).get("__name__"))
+        else:
+            names.update(each.__module__ for each in (found.__mro__ if isinstance(found, type) else [found]))
     return {name for name in names if isinstance(name, str)}
 
 
@@ -110,15 +124,8 @@ def _held_by(item: Any) -> Iterable[Any]:
     if issubclass(kind, type | ModuleType):
         return ()
     # A trainer leads to the loggers and all else that has no say in the result.
-    held = (value for name, value in _attributes(item).items() if name not in ("trainer", "_trainer"))
+    held = (value for name, value in attributes_of(item).items() if name not in ("trainer", "_trainer"))
     return [value for value in held if type(value) not in _TABLES or value]
-
-
-def _attributes(item: object) -> dict[str, Any]:
-    with suppress(AttributeError, TypeError):
-        if type(attributes := object.__getattribute__(item, "__dict__")) is dict:
-            return attributes
-    return {}
 
 
 def _imports(source: bytes, package: str) -> Iterator[str]:
@@ -136,13 +143,13 @@ def _imports(source: bytes, package: str) -> Iterator[str]:
 
 def _package_of(name: str, file: Path) -> str:
     if name == "__main__":
-        return _attributes(sys.modules[name]).get("__package__") or ""
+        return attributes_of(sys.modules[name]).get("__package__") or ""
     return name if file.stem == "__init__" else name.rpartition(".")[0]
 
 
 def file_of(name: str) -> Path | None:
     if name in sys.modules:
-        file = _attributes(sys.modules[name]).get("__file__")
+        file = attributes_of(sys.modules[name]).get("__file__")
         return Path(file) if isinstance(file, str) else None
     top, *rest = name.split(".")
     if not all(part.isidentifier() for part in (top, *rest)):

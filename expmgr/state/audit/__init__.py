@@ -1,6 +1,7 @@
-"""The state in plain attributes, which no list of known kinds covers: found by walking, restored, and compared."""
+"""Finds, restores and compares the state in plain attributes, which no list of known kinds covers."""
 
-from expmgr.state.audit.auditor import Auditor, Difference, Findings
+from expmgr.state.audit.auditor import Auditor
+from expmgr.state.audit.restoration import Difference, Findings
 from expmgr.state.audit.walk import Rules
 
 __all__ = ["Auditor", "Difference", "Findings", "Rules"]

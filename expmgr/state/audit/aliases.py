@@ -1,12 +1,41 @@
-"""Tensors that are different objects over the same memory, as after ``a.data = b.data``. A load would part them."""
+"""Finds the objects that several paths share, and the tensors that share memory, both of which a load may part."""
 
-from collections.abc import Hashable, Mapping
+from collections import deque
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
+from typing import Any
 
+import numpy as np
 import torch
 
+from expmgr.state.audit.describe import is_same
+from expmgr.state.audit.fingerprint import is_no_state
 from expmgr.state.audit.walk import Entry
 from expmgr.state.trees import address_of
+
+
+def can_be_shared(value: Any) -> bool:
+    """Tell whether it matters that two attributes are the very same object."""
+    return isinstance(value, list | dict | set | deque | np.ndarray) or hasattr(value, "__dict__")
+
+
+def find_ties(entries: Mapping[str, Entry], identity: Callable[[Any], int]) -> dict[str, str]:
+    """Map each path to the first one at which the very same object was found."""
+    firsts, ties = dict[int, str](), {}
+    for path, entry in entries.items():
+        is_data = can_be_shared(entry.value) and not (callable(entry.value) or is_no_state(entry.text))
+        if is_data and (first := firsts.setdefault(identity(entry.value), path)) != path and entry.role == "attribute":
+            ties[path] = first
+    return ties
+
+
+def join_ties(ties: Mapping[str, str], entries: Mapping[str, Entry]) -> None:
+    for path, first in ties.items():
+        entry, other = entries.get(path), entries.get(first)
+        if entry and other and entry.holder is not None and entry.value is not other.value:
+            is_alike = type(entry.value) is type(other.value) and is_same(entry.text, other.text)
+            if is_alike:
+                entry.holder[entry.key] = other.value
 
 
 def find_aliases(entries: Mapping[str, Entry]) -> dict[str, str]:

@@ -1,29 +1,29 @@
-"""Putting one saved attribute back. It is planned first, since an object is restored whole or not at all."""
+"""Puts one saved attribute back. That is planned first, since an object is restored whole or not at all."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from expmgr.state.audit.codec import NotPlainError, decode, fill
-from expmgr.state.audit.fingerprint import ABSENT, AsBuilt, Record, fingerprint_of
+from expmgr.state.audit.fingerprint import Record
 from expmgr.state.audit.walk import Entry
+from expmgr.state.trees import copied
 
 Assignment = Callable[[dict[str, Any]], None]  # takes the values put back so far, by path, and adds its own
 
 
-def assignment(path: str, saved: Record, entries: Mapping[str, Entry], built: AsBuilt | None) -> Assignment | None:
-    """What would put this value back, or None where that cannot be done."""
+def assignment(path: str, saved: Record, entries: Mapping[str, Entry]) -> Assignment | None:
+    """Return what would put this value back, or None where that cannot be done."""
     entry, stored = entries.get(path), saved["values"].get(path)
     if stored is None:
-        is_as_built = entry and built and built.number is not ABSENT and built.text == fingerprint_of(saved).texts[path]
-        if not (entry and built and is_as_built and entry.holder is not None):
-            return None
-        stored = {"key": entry.key, "as": "attribute", "in_place": False, "value": built.number}
+        return None
     key, live = (entry.key, entry.value) if entry else (stored["key"], None)
     owner = entry or entries.get(path.removesuffix(f".{key}"))
     if owner is None or not (entry.holder is not None if entry else hasattr(owner.value, "__dict__")):
         return None
+    if stored["as"] == "deleted":
+        return (lambda _: entry.holder.pop(key)) if entry and entry.role == "attribute" else None
     try:
-        value = decode(stored.get("value"), live)
+        value = copied(stored["plain"]) if "plain" in stored else decode(stored.get("value"), live)
     except NotPlainError:
         return None
     if stored["as"] == "parameter" and (entry is None or getattr(live, "shape", ()) != getattr(value, "shape", None)):

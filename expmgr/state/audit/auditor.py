@@ -1,113 +1,100 @@
-"""Finds, saves and restores the attributes that training has changed, by comparing with the objects as built."""
+"""Finds and saves the attributes that training has changed, by comparing them with their values at the first batch."""
 
 import math
-from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from expmgr.state.audit.aliases import find_aliases, join_aliases
-from expmgr.state.audit.assignment import Assignment, assignment
-from expmgr.state.audit.codec import Encoder, NotPlainError
-from expmgr.state.audit.describe import INCIDENTAL, NUMBERS, is_same, readable
-from expmgr.state.audit.fingerprint import ABSENT, AsBuilt, Record, fingerprint_of, lineage, pack
-from expmgr.state.audit.walk import CLASS, HELD, RESOURCE, Entry, Rules, Walk
-from expmgr.state.audit.watch import Watch
+from expmgr.state.audit.aliases import can_be_shared, find_aliases, find_ties
+from expmgr.state.audit.codec import Encoder, NotPlainError, SecretError
+from expmgr.state.audit.describe import INCIDENTAL, is_same
+from expmgr.state.audit.fingerprint import ABSENT, Fingerprint, Record, is_flag, is_no_state, lineage
+from expmgr.state.audit.marks import AttributeMarks
+from expmgr.state.audit.restoration import Difference, Findings, Restoration
+from expmgr.state.audit.walk import HELD, HOOKS, LOADED, SECRET, Entry, Rules, Walk
 from expmgr.state.modules import ModuleIndex
 from expmgr.state.rollback import CannotRollBackError
-from expmgr.state.trees import address_of, size_of
+from expmgr.state.training import Loaded, Part, Saving
+from expmgr.state.trees import address_of, size_of, tensors_in
 
-# Limits on the changed attributes that each rank saves. Buffers are saved whatever their size.
-_MOST_BYTES, _MOST_BYTES_OF_DATA = 1 << 30, 64 << 20
-_SHARE_OF_A_CACHE = 64
+# The limit on the changed attributes that each rank saves. Buffers are saved whatever their size.
+_MOST_BYTES = 1 << 30
 _SMALL_BYTES = 1 << 18
 
 
-class Difference(NamedTuple):
-    """One value that is not, after a resume, what it was at the save."""
+class _Base(NamedTuple):
+    """Describes one value as the first batch began."""
 
-    path: str
-    was: str
-    now: str
-    changed_by_training: bool  # if not, the two launches built it differently
+    text: str
+    identity: int
 
 
-@dataclass
-class Findings:
-    """The result of one rank's audit."""
+class Auditor(Part):
+    """Saves the state in plain attributes, which no list of known kinds covers. ``Restoration`` has the rule."""
 
-    checked: int = 0
-    restored: int = 0
-    differences: list[Difference] = field(default_factory=list)
-    settings: list[Difference] = field(default_factory=list)  # callbacks' arguments and roots' classes
-    sampled: int = 0
-    cut_short: bool = False
+    name = "attributes"
 
-
-class Auditor:
-    """Owns this rank's knowledge of the attributes: how they were built, and which of them move."""
-
-    def __init__(self, roots: Callable[[], Mapping[str, object]], rules: Rules, index: ModuleIndex) -> None:
-        """Make it before any saved state is loaded. ``roots`` gives the objects by name, and may give more later."""
-        self._roots, self._rules, self._index = roots, rules, index
-        self._known_roots: dict[str, object] = {}
-        self._as_built: dict[str, AsBuilt] = {}
+    def __init__(
+        self, roots: Callable[[], Mapping[str, object]], rules: Rules, index: ModuleIndex, warn: Callable[[str], None]
+    ) -> None:
+        """``roots`` gives the objects by name, and may give more later."""
+        self._roots, self._rules, self._index, self._warn = roots, rules, index, warn
+        self._known_roots: dict[str, object] | None = None  # until there is a base
+        self._base: dict[str, _Base] = {}
+        self._changed: dict[str, tuple[str | None, int]] = {}  # as in a fingerprint
         self._recent: dict[str, str] = {}  # as the last walk found them
-        self._changed_earlier: set[str] = set()  # in earlier attempts
-        self._set_by_loading: set[str] = set()
-        self._restored: set[str] = set()
         self._held: set[str] = set()  # paths of the tensors that the last checkpoint had in itself
-        self._watch = Watch()
+        self._walks = self._first_walk = 0
+        self._unsaved: dict[str, _Base] = {}  # the changed values that the last record could not store
+        self._warned: set[str] = set()
+        self._marks, self._is_stale = AttributeMarks(), True
         self._marked: Record | None = None
-        self._is_stale = True
+        self._restoration: Restoration | None = None
+
+    def set_base(self) -> None:
+        """Take the values as they are now for those that training starts from, but for any that it has changed."""
+        self._known_roots, self._base = {}, {}
         self.note_new_roots()
+        self._is_stale = False
+        if restoration := self._restoration:
+            saved = restoration.saved
+            is_back = {
+                path for path in saved.changed if is_same(saved.texts.get(path, ""), self._recent.get(path, ABSENT))
+            }
+            self._changed = {
+                path: saved.changed[path] for path in is_back | restoration.restored & saved.changed.keys()
+            }
+            self._walks = self._first_walk = max((since for _, since in saved.changed.values()), default=0)
+            self._restoration = restoration if restoration.pending else None
 
     def note_new_roots(self) -> None:
-        """Record new roots, such as a dataset, as they were built. Call it before anything can change them."""
+        """Take the base of new roots, such as a dataset. Call it before anything can change them."""
+        self._is_stale = True
+        if self._known_roots is None:
+            return
         roots = self._roots()
         new = {name for name, root in roots.items() if self._known_roots.get(name) is not root}
-        self._known_roots, self._is_stale = dict(roots), True
+        self._known_roots = dict(roots)
         if not new:
             return
-        self._as_built = {path: built for path, built in self._as_built.items() if _root(path, roots) not in new}
-        for path, entry in self._walk(() if new == roots.keys() else self._held).entries.items():
+        self._base = {path: base for path, base in self._base.items() if _root(path, roots) not in new}
+        self._changed = {path: change for path, change in self._changed.items() if _root(path, roots) not in new}
+        for path, entry in self._walk(() if new == roots.keys() else self._held, samples_weights=True).entries.items():
             if _root(path, roots) in new:
-                number = entry.value if isinstance(entry.value, NUMBERS) else ABSENT
-                self._as_built[path], self._recent[path] = AsBuilt(entry.text, id(entry.value), number), entry.text
+                self._base[path], self._recent[path] = _Base(entry.text, id(entry.value)), entry.text
                 if entry.role in ("parameter", "buffer"):
                     self._held.add(path)
                 elif entry.slot and entry.unit in new and path == f"{entry.unit}.{entry.key}":
-                    # An empty container is there to be filled.
-                    is_empty = isinstance(entry.value, list | dict) and not entry.value
-                    self._watch.add(entry.slot.table, *[entry.key] * is_empty)
+                    self._marks.add(entry.slot.table)
+                    if isinstance(entry.value, list | dict) and not entry.value:  # it is there to be filled
+                        self._marks.add(*entry.slot)
 
-    def capture(self, saved_tensors: Collection[torch.Tensor]) -> Record:
-        """The record to save at a boundary. ``saved_tensors`` are those that the checkpoint holds anyway."""
-        addresses = set(map(address_of, saved_tensors)) - {None}
-        walk = self._walk(saved=addresses)
-        # A large attribute that the checkpoint has is not saved twice, but is still compared.
-        self._held = {
-            path
-            for path, entry in walk.entries.items()
-            if entry.text.startswith(HELD)
-            or (
-                torch.is_tensor(entry.value)
-                and size_of(entry.value) > _SMALL_BYTES
-                and address_of(entry.value) in addresses
-            )
-        }
-        self._note_moves(walk)
-        return self._record(walk)
-
-    def mark(self, *, thorough: bool) -> None:
-        """Copy enough for ``capture_marked`` to give this boundary's record later.
+    def mark_boundary(self, *, thorough: bool) -> None:
+        """Copy enough to give this boundary's record later.
 
         A ``thorough`` mark makes the whole record now. Any other copies only the attributes seen to change, and walks
-        only after a thorough mark, a restore or ``note_new_roots``.
+        only after a thorough mark or ``note_new_roots``.
         """
         self._marked = None
         if thorough or self._is_stale:
@@ -116,77 +103,73 @@ class Auditor:
             if thorough:
                 self._marked = self._record(walk)
                 return
-        self._watch.mark()
+        self._marks.mark()
 
-    def capture_marked(self) -> Record:
-        if self._marked:
-            return self._marked
-        with self._watch.rolled_back() as live:
-            walk = self._walk(self._held)
-            for path, entry in self._moved(walk):
-                if not (self._watch.knows(entry.slot, entry.value, live) or _is_harmless(path, entry.text)):
-                    raise CannotRollBackError(f"{path} may have changed since the boundary")
-            return self._record(walk)
+    def capture(self, marked: None, saving: Saving) -> Record:
+        if saving.from_mark:
+            return self._marked or self._record_as_marked()
+        self.note_new_roots()
+        addresses = set(map(address_of, tensors_in(saving.shared))) - {None}
+        walk = self._walk(saved=addresses)
+        # A large attribute that the checkpoint has is not saved twice, but is still compared.
+        self._held = {
+            path
+            for path, (text, value, *_) in walk.entries.items()
+            if text.startswith(HELD)
+            or (torch.is_tensor(value) and size_of(value) > _SMALL_BYTES and address_of(value) in addresses)
+        }
+        self._note_moves(walk)
+        self._is_stale, record = False, self._record(walk)
+        self._warn_of_unsaved(walk, lambda path: self._cannot_come_back(path, walk))
+        return record
 
-    def note_loading(self, saved: Record) -> None:
-        """Note which attributes the objects' own ``load_state_dict`` have just set, so that the audit skips them."""
-        fingerprint = fingerprint_of(saved)
-        self._changed_earlier, self._held = fingerprint.changed, fingerprint.held
-        entries = self._walk(fingerprint.unread).entries.items()
-        self._set_by_loading = {p for p, e in entries if p not in fingerprint.changed and self._has_changed(p, e.text)}
+    def texts_after_a_step(self) -> dict[str, str]:
+        """Describe what the last record could not store, one step later. A resume's first step must make the same."""
+        if not self._unsaved:
+            return {}
+        walk = self._walk(self._held)
+        entries = walk.entries
 
-    def restore(self, saved: Record) -> None:
-        """Put back what training had changed, for each module or root whose every change can be put back."""
-        entries, values = self._walk(fingerprint_of(saved).unread).entries, saved["values"]
-        assignments: dict[str, tuple[str, Assignment | None]] = {}
-        for path, _, _, by_training in self._differences(saved, entries):
-            # A value that was saved whole covers all that is inside it.
-            top = next((above for above in reversed([*lineage(path)]) if above in values), path)
-            if by_training and top not in assignments:
-                unit = next((entries[above].unit for above in lineage(top) if above in entries), top)
-                assignments[top] = unit, assignment(top, saved, entries, self._as_built.get(top))
-        incomplete = {unit for path, (unit, assign) in assignments.items() if assign is None}
-        placed: dict[str, Any] = {}
-        for unit, assign in assignments.values():
-            if assign and unit not in incomplete:
-                assign(placed)
-        if aliases := saved.get("aliases"):
-            join_aliases(aliases, self._walk(fingerprint_of(saved).unread).entries if placed else entries)
-        self._restored.update(placed)
-        self._is_stale = True
+        def moves_in_place(path: str) -> bool:
+            holder = next((each for each in lineage(path) if each in self._unsaved and each in entries), None)
+            is_kept = holder and id(entries[holder].value) == self._unsaved[holder].identity
+            return bool(is_kept) and path in entries and not is_same(entries[path].text, self._unsaved[path].text)
 
-    def compare(self, saved: Record) -> Findings:
-        fingerprint = fingerprint_of(saved)
-        walk = self._walk(fingerprint.unread)
-        findings = Findings(len(fingerprint.texts.keys() & walk.entries.keys()), len(self._restored))
-        findings.sampled, findings.cut_short = fingerprint.sampled, fingerprint.cut_short or walk.cut_short
-        named: set[str] = set()
-        for path, was, now, by_training in self._differences(saved, walk.entries):
-            if named.intersection(lineage(path)) or _is_harmless(path, was) or (now is ABSENT and walk.cut_short):
-                continue
-            # What cannot be assigned is named once, and not for each of its parts.
-            fixed = (
-                above for above in lineage(path) if above in walk.entries and walk.entries[above].holder is not None
-            )
-            named.add(next(fixed, path) if path in walk.entries else path)
-            is_setting = (
-                not by_training and (path in self._known_roots or path.startswith("callbacks.")) and "[" not in was
-            )
-            difference = Difference(path, readable(was), readable(now), by_training)
-            (findings.settings if is_setting else findings.differences).append(difference)
-        return findings
+        self._warn_of_unsaved(walk, moves_in_place)
+        flags = (path for path in self._changed if path in entries and is_flag(entries[path].text))
+        return {path: entries[path].text if path in entries else ABSENT for path in (*self._unsaved, *flags)}
 
-    def _walk(self, held: Collection[str] = (), saved: Collection[Hashable] = ()) -> Walk:
-        return Walk(
-            self._roots(), self._rules, held=held, saved=saved, metrics=set(map(id, self._index.metrics.values()))
-        )
+    def prepare(self, saved: Record, loaded: Loaded) -> None:
+        keeps_fresh = loaded.forks or loaded.extends
+        self._restoration = Restoration(saved, self._rules, self._walk, keeps_fresh=keeps_fresh, forks=loaded.forks)
+        self._held = {*self._restoration.saved.unread, *self._restoration.saved.read_though_held}
+
+    def restore(self, saved: Record, loaded: Loaded) -> None:
+        self.put_back()
+
+    def put_back(self) -> None:
+        """Restore the attributes. A front end also calls this early, where the way to the saved place reads them."""
+        assert self._restoration
+        self._restoration.put_back()
+
+    def compare(self) -> Findings:
+        assert self._restoration
+        return self._restoration.compare()
+
+    def compare_again(self, after_the_step: Mapping[str, str]) -> list[Difference]:
+        """Judge, after the first step, the values that ``compare`` has left pending."""
+        restoration, self._restoration = self._restoration, None
+        if restoration is None:
+            return []
+        self._note_moves(self._walk(self._held))
+        return restoration.compare_again(after_the_step)
+
+    def _walk(self, held: Collection[str] = (), saved: Collection[Hashable] = (), **options: bool) -> Walk:
+        metrics = set(map(id, self._index.metrics.values()))
+        return Walk(self._roots(), self._rules, held=held, saved=saved, metrics=metrics, **options)
 
     def _identity(self, value: Any) -> int:
-        return self._watch.originals.get(id(value), id(value))
-
-    def _has_changed(self, path: str, text: str) -> bool:
-        built = self._as_built.get(path)
-        return not text.startswith(HELD) and (built is None or not is_same(built.text, text))
+        return self._marks.originals.get(id(value), id(value))
 
     def _moved(self, walk: Walk) -> Iterator[tuple[str, Entry]]:
         entries = ((path, entry) for path, entry in walk.entries.items() if path not in self._held)
@@ -195,81 +178,105 @@ class Auditor:
     def _note_moves(self, walk: Walk) -> None:
         for _, entry in self._moved(walk):
             if entry.slot:
-                self._watch.add(*entry.slot)
+                self._marks.add(*entry.slot)
         self._recent = {path: entry.text for path, entry in walk.entries.items()}
+        self._note_changes(walk)
+
+    def _note_changes(self, walk: Walk) -> None:
+        entries, found = walk.entries, {}
+        for path, entry in entries.items():
+            base = self._base[path].text if path in self._base else ABSENT
+            if not (path in self._changed or entry.text.startswith((HELD, LOADED)) or is_same(base, entry.text)):
+                found[path] = base
+        for path in () if walk.cut_short else self._base.keys() - entries.keys() - self._changed.keys():
+            owner, base = entries.get(path.rpartition(".")[0]), self._base[path].text
+            if owner and not (is_no_state(owner.text) or base.startswith(INCIDENTAL) or path.endswith(HOOKS)):
+                found[path] = base
+        self._walks += 1
+        self._changed |= {path: (base, self._walks) for path, base in found.items()}
+
+    def _record_as_marked(self) -> Record:
+        with self._marks.rolled_back() as live:
+            walk = self._walk(self._held)
+            for path, entry in self._moved(walk):
+                if not (self._marks.knows(entry.slot, entry.value, live) or is_no_state(entry.text)):
+                    raise CannotRollBackError(f"{path} may have changed since the boundary")
+            self._note_changes(walk)
+            return self._record(walk)
 
     def _record(self, walk: Walk) -> Record:
-        entries, values, bytes_left = walk.entries, dict[str, Any](), float(_MOST_BYTES)
+        entries = walk.entries
         texts = {path: entry.text for path, entry in entries.items()}
-        changed = [p for p, text in texts.items() if self._has_changed(p, text) or p in self._changed_earlier]
-        first_paths = {self._identity(entry.value): path for path, entry in reversed(entries.items())}
-        for path in changed:
+        values = self._encode([path for path in entries if path in self._changed], entries, texts)
+        for path in () if walk.cut_short else sorted(self._changed.keys() & self._base.keys() - entries.keys()):
+            if path.rpartition(".")[0] in entries and not any(above in values for above in lineage(path)):
+                texts[path], values[path] = ABSENT, {"key": None, "as": "deleted"}
+        changed = {path: self._changed[path] for path in texts if path in self._changed}
+        self._unsaved = {
+            path: _Base(texts[path], id(entries[path].value))
+            for path in changed
+            if not (path in self._held or is_no_state(texts[path]) or any(above in values for above in lineage(path)))
+        }
+        if earlier := self._restoration:  # a save before the first step must not hide what the resume still misses
+            texts |= {path: earlier.saved.texts[path] for path in earlier.pending}
+            changed |= {path: earlier.saved.changed[path] for path in earlier.pending if path in earlier.saved.changed}
+            values |= {path: value for path, value in earlier.record["values"].items() if path in earlier.pending}
+        read_though_held = [path for path in self._held if not texts.get(path, HELD).startswith(HELD)]
+        fingerprint = Fingerprint(texts, changed, read_though_held, walk.too_large, walk.cut_short).pack()
+        shared = {"aliases": find_aliases(entries), "ties": find_ties(entries, self._identity)}
+        return {"fingerprint": fingerprint, "values": values, **shared}
+
+    def _encode(self, paths: list[str], entries: Mapping[str, Entry], texts: dict[str, str]) -> dict[str, Any]:
+        """Encode the values that can be stored. One that holds a secret is marked as that in ``texts``."""
+        values, bytes_left = dict[str, Any](), float(_MOST_BYTES)
+        first_paths = {self._identity(entry.value): path for path, entry in reversed([*entries.items()])}
+        for path in paths:
             entry = entries[path]
-            frozen = isinstance(entry.value, torch.nn.Parameter) and not entry.value.requires_grad
             if path in self._held or entry.holder is None or any(above in values for above in lineage(path)):
                 continue
-            limit = _SMALL_BYTES if frozen else math.inf if "buffer" in entry.role else min(bytes_left, _limit(path))
-            encoder, built = Encoder(self._rules.secrets, limit), self._as_built.get(path)
-            with suppress(NotPlainError):
-                identity = self._identity(entry.value)
-                key = entry.key if isinstance(entry.key, str) else None  # an attribute's, which may have to be made
-                stored = {"key": key, "as": entry.role, "in_place": bool(built and built.identity == identity)}
-                if stored["in_place"] or first_paths[identity] == path or not _can_be_shared(entry.value):
+            frozen = isinstance(entry.value, torch.nn.Parameter) and not entry.value.requires_grad
+            limit = _SMALL_BYTES if frozen else math.inf if "buffer" in entry.role else bytes_left
+            encoder, base, identity = (
+                Encoder(self._rules.secrets, limit),
+                self._base.get(path),
+                self._identity(entry.value),
+            )
+            key = entry.key if isinstance(entry.key, str) else None  # an attribute's, which may have to be made
+            stored = {"key": key, "as": entry.role, "in_place": bool(base and base.identity == identity)}
+            try:
+                if stored["in_place"] or first_paths[identity] == path or not can_be_shared(entry.value):
                     values[path] = stored | {"value": encoder.encode(entry.value)}
-                else:
+                elif first_paths[identity] in values or first_paths[identity] not in self._changed:
                     values[path] = stored | {"same_as": first_paths[identity]}
+            except SecretError:
+                texts[path] = texts[path] if hasattr(entry.value, "__dict__") else SECRET
+            except NotPlainError:
+                pass
+            else:
                 bytes_left -= 0 if math.isinf(limit) else limit - encoder.bytes_left
-        if not walk.cut_short:
-            gone = [path for path in self._as_built if path not in texts and path.rpartition(".")[0] in texts]
-            gone = [path for path in gone if not self._as_built[path].text.startswith(INCIDENTAL)]
-            texts, changed = texts | dict.fromkeys(gone, ABSENT), changed + gone
-        fingerprint = pack(texts, changed, self._held, walk.sampled, walk.cut_short)
-        return {"fingerprint": fingerprint, "values": values, "aliases": find_aliases(entries)}
+        return values
 
-    def _differences(self, saved: Record, entries: Mapping[str, Entry]) -> Iterator[tuple[str, str, str, bool]]:
-        texts, changed = fingerprint_of(saved)[:2]
-        pattern = self._rules.unchecked_pattern
-        for path, was in texts.items():
-            now = entries[path].text if path in entries else ABSENT
-            if is_same(was, now) or path in self._set_by_loading:
-                continue
-            if was.startswith(CLASS) and now is ABSENT:  # made at its first use, as it will be again
-                continue
-            above = [*lineage(path)]
-            if (pattern and any(map(pattern.match, above))) or not any(root in self._known_roots for root in above):
-                continue
-            # A start hook that runs again changes things too.
-            if (
-                by_training := path in changed
-                or was.startswith(HELD)
-                or (path in entries and self._has_changed(path, now))
-            ):
-                yield path, was, now, by_training
-            elif not (
-                was[0] == INCIDENTAL or now[0] == INCIDENTAL or self._rules.settings.intersection(path.split("."))
-            ):
-                yield path, was, now, False
+    def _cannot_come_back(self, path: str, walk: Walk) -> bool:
+        """Tell whether an unsaved value has changed inside an object of the first batch, or was made later."""
+        (base, since), entries = self._changed[path], walk.entries
+        if base == ABSENT or base == "None":
+            return since > self._first_walk + 1 and not path.endswith(HOOKS)
+        owner = next(each for each in lineage(path) if entries[each].holder is not None or each == entries[path].unit)
+        return owner in self._base and self._base[owner].identity == id(entries[owner].value)
 
-
-def _can_be_shared(value: Any) -> bool:
-    """Whether it matters that two attributes are the very same object."""
-    return isinstance(value, list | dict | set | deque | np.ndarray) or hasattr(value, "__dict__")
+    def _warn_of_unsaved(self, walk: Walk, is_lost: Callable[[str], bool]) -> None:
+        for path in self._unsaved:
+            above = [each for each in lineage(path) if each in walk.entries]
+            owner = next((each for each in above if walk.entries[each].holder is not None), path)
+            if self._warned.intersection(above) or any(self._rules.saves_itself(walk.entries[a].value) for a in above):
+                continue
+            if is_lost(path):
+                self._warned.add(owner)
+                self._warn(
+                    f"Training has changed {owner}, which cannot be saved, so a resume will be refused. Save it in a "
+                    "state_dict or, if it does not affect the result, list it in resume.unchecked."
+                )
 
 
 def _root(path: str, roots: Collection[str]) -> str | None:
     return next((above for above in lineage(path) if above in roots), None)
-
-
-def _limit(path: str) -> int:
-    return (_MOST_BYTES_OF_DATA if path.startswith("data") else _MOST_BYTES) // (
-        _SHARE_OF_A_CACHE if _is_cache(path) else 1
-    )
-
-
-def _is_harmless(path: str, was: str) -> bool:
-    """Whether the value is a cache or a resource such as a file, which is made again without changing the result."""
-    return was.startswith(RESOURCE) or _is_cache(path)
-
-
-def _is_cache(path: str) -> bool:
-    return "cache" in path  # in lower case, so not in the name of a callback's class

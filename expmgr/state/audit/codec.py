@@ -1,4 +1,4 @@
-"""Plain values to and from the forms that a safe load takes, with their types kept."""
+"""Converts plain values to and from the forms that a safe load takes, with their types kept."""
 
 import enum
 import sys
@@ -25,7 +25,11 @@ _DEEPEST = 20
 
 
 class NotPlainError(Exception):
-    """The value is an object, a secret, or too large."""
+    """The value is an object, or too large."""
+
+
+class SecretError(NotPlainError):
+    """The value holds a secret."""
 
 
 class Encoder:
@@ -39,12 +43,12 @@ class Encoder:
         self._spend(8, depth)
         if kind in _ATOMS or (kind is int and value.bit_length() < 2000):
             return value
-        if kind is bytes and self._secrets.mask_value(text := value.decode("latin-1")) == text:
+        if kind in (bytes, str):
             self._spend(len(value), depth)
-            return "bytes", text
-        if kind is str and self._secrets.mask_value(value) == value:
-            self._spend(len(value), depth)
-            return value
+            text = value if kind is str else value.decode("latin-1")
+            if self._secrets.is_credential(text):
+                raise SecretError
+            return text if kind is str else ("bytes", text)
         if kind in (torch.Tensor, torch.nn.Parameter) and not is_lazy(value):
             self._spend(value.numel() * value.element_size(), depth)
             return value.detach().clone()
@@ -59,8 +63,6 @@ class Encoder:
         if isinstance(value, dict | set | frozenset) and not all(map(is_plain_key, value)):
             raise NotPlainError  # a copy of a parameter would not find its entry
         if isinstance(value, dict) and (kind in _DICTS.values() or kind is defaultdict):
-            if any(isinstance(k, str) and self._secrets.hides_attribute(k, is_text=True) for k in value):
-                raise NotPlainError
             factory = getattr(getattr(value, "default_factory", None), "__name__", None)
             return kind.__name__, factory, [self.encode(item, depth + 1) for item in value.items()]
         if kind in _COLLECTIONS.values() or kind is deque or (isinstance(value, tuple) and hasattr(kind, "_fields")):
@@ -149,6 +151,8 @@ def _is_record(kind: type) -> bool:
 
     Only dataclasses, distributions and the user's own count: a checkpoint must not put a library's objects together.
     """
+    if issubclass(kind, torch.utils.data.Dataset):  # data is never copied into a checkpoint
+        return False
     if kind is SimpleNamespace or issubclass(kind, torch.distributions.Distribution):
         return True
     file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""

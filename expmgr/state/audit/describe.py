@@ -1,8 +1,7 @@
-"""One short text for a value, which differs when the value does. No string is ever written out: it may be a secret."""
+"""Describes a value by one short text, which differs when the value does. A string appears only as its digest."""
 
 import enum
 import marshal
-import math
 import os
 from collections import deque
 from collections.abc import Mapping
@@ -15,18 +14,21 @@ import torch
 import xxhash
 from torch.nn.parameter import is_lazy
 
+from expmgr.state.arrays import Array, MappedFiles, hash_bytes, hash_whole, sample
+from expmgr.state.digests import checksums
 from expmgr.state.randomness import GENERATOR_TYPES, get_state
-from expmgr.state.trees import digest_tensor, local_part
+from expmgr.state.trees import local_part
 
-# Begins the text of a value that may well differ between launches, such as a path or a function. It is compared only
-# if training has changed it.
+# Begins the text of a value that may well differ between launches, such as a path or a function.
 INCIDENTAL = "~"
 # Comes before a digest of the whole, which is left out once the budget is spent.
 _WHOLE = " #"
 
-MOST_HASHED_BYTES = 32 << 20
+# The bytes in host memory that one walk reads whole. A GPU reads its own too quickly to need a limit.
+MOST_HASHED_BYTES = 1 << 30
+_SMALL_BYTES = 1 << 20  # always read whole
 FEW_ITEMS = 64
-_MOST_ITEMS = 100_000
+_MOST_ITEMS, _MOST_NUMBERS = 100_000, 1_000_000
 _SAMPLED_VALUES = 64
 _DEEPEST = 6
 
@@ -35,11 +37,10 @@ SEQUENCES = (list, tuple, deque)
 
 
 def is_same(one: str, other: str) -> bool:
-    return (
-        one == other
-        if one == other or (_WHOLE in one and _WHOLE in other)
-        else one.partition(_WHOLE)[0] == other.partition(_WHOLE)[0]
-    )
+    """Compare two texts. If only one has a digest of the whole value, the samples decide."""
+    if _WHOLE in one and _WHOLE in other:
+        return one == other
+    return one.partition(_WHOLE)[0] == other.partition(_WHOLE)[0]
 
 
 def readable(text: str) -> str:
@@ -47,11 +48,13 @@ def readable(text: str) -> str:
 
 
 class Describer:
-    """Makes the texts for one walk, and owns its budget. ``sampled`` counts values too large to read whole."""
+    """Makes the texts for one walk, within its budget."""
 
     def __init__(self) -> None:
         self._bytes_left, self._items_left = MOST_HASHED_BYTES, _MOST_ITEMS
-        self.sampled = 0
+        self.sampled = 0  # containers of which only some items were read
+        self.too_large = 0  # arrays that were past the budget
+        self._files: MappedFiles | None = None
 
     def text(self, value: Any, depth: int = 0) -> str | None:
         """The value's text. None for an object, or a small container that holds one: the walk goes into those."""
@@ -68,7 +71,8 @@ class Describer:
         if isinstance(value, str | bytes | bytearray):
             return f"text {_digest(value)}"
         if isinstance(value, torch.Tensor):
-            return self.tensor(value, whole=not isinstance(value, torch.nn.Parameter))
+            # Frozen weights may be most of a large model, and the proof reads them anyway.
+            return self.tensor(value, whole=not isinstance(value, torch.nn.Parameter) or value.requires_grad)
         if isinstance(value, np.ndarray):
             return self._array(value)
         if isinstance(value, torch.dtype | range | slice):
@@ -95,18 +99,18 @@ class Describer:
         if values.dim() == 0:
             return f"{kind} {values.item()!r}"
         if values.numel() <= _SAMPLED_VALUES:
-            return f"{kind} {digest_tensor(values)[:8]}"
-        text = f"{kind} {digest_tensor(values[_lattice(values.shape)])[:8]}"
-        return text + _WHOLE + digest_tensor(values)[:8] if whole and self._affords(values.nbytes) else text
+            return f"{kind} {hash_bytes(values)[:8]}"
+        text = f"{kind} {hash_bytes(sample(values))[:8]}"
+        return text + _WHOLE + checksums([values])[0][:8] if whole and self._affords(values) else text
 
     def _array(self, array: "np.ndarray[Any, Any]") -> str:
         kind = f"{array.dtype}{list(array.shape)}"
         if isinstance(array, np.memmap) and array.mode == "r":  # a file, which reading would page in
             return kind
         if array.dtype.hasobject:
-            return f"{kind} {self._container(array[_lattice(array.shape)].ravel().tolist(), 1) if array.ndim else ''}"
-        text = f"{kind} {_digest(array[_lattice(array.shape)].tobytes())}"
-        return text + _WHOLE + _digest(array.tobytes()) if self._affords(array.nbytes) else text
+            return f"{kind} {self._container(sample(array).ravel().tolist(), 1) if array.ndim else ''}"
+        text = f"{kind} {_digest(sample(array).tobytes())}"
+        return text + _WHOLE + hash_whole(array).hex()[:8] if self._affords(array) else text
 
     def _container(self, items: Any, depth: int) -> str | None:
         kind = "dict" if isinstance(items, dict) else "set" if isinstance(items, set | frozenset) else "list"
@@ -124,40 +128,42 @@ class Describer:
             items = (
                 sorted(items.items(), key=lambda item: _order(item[0])) if kind == "dict" else sorted(items, key=_order)
             )
-        picked = (
-            items
-            if few
-            else list(
-                islice(items, 0, None, len(items) // FEW_ITEMS)
-                if isinstance(items, deque)
-                else [*items[:: len(items) // FEW_ITEMS], items[-1]]
-            )
-        )
+        if few:
+            picked = items
+        elif isinstance(items, deque):
+            picked = list(islice(items, 0, None, len(items) // FEW_ITEMS))
+        else:
+            picked = [*items[:: len(items) // FEW_ITEMS], items[-1]]
         self._items_left -= len(picked)
         texts = [self.text(item, depth + 1) for item in picked]
         if None in texts and few and kind != "set":
             return None
         parts = [(part or type(item).__name__).partition(_WHOLE) for part, item in zip(texts, picked, strict=True)]
-        incidental = any(part[0].startswith(INCIDENTAL) for part in parts)
-        text = f"{INCIDENTAL * incidental}{text} {_digest(repr([part[0] for part in parts]))}"
+        text = f"{text} {_digest(repr([part[0] for part in parts]))}"
+        if any(part[0].startswith(INCIDENTAL) for part in parts):
+            text = INCIDENTAL + text
         if not few:
             return text + self._all_numbers(items)
         whole = [part[2] for part in parts if part[1]]
-        return text + _WHOLE + _digest(repr(whole)) if whole and not self.sampled else text
+        return text + _WHOLE + _digest(repr(whole)) if whole and not self.too_large else text
 
     def _all_numbers(self, items: Any) -> str:
         """A digest of a whole long list if it holds numbers, which is cheap. Empty for any other list."""
-        if type(items[0]) in NUMBERS and type(items[-1]) in NUMBERS and self._affords(32 * len(items)):
+        if type(items[0]) in NUMBERS and type(items[-1]) in NUMBERS and len(items) <= _MOST_NUMBERS:
             with suppress(ValueError):
                 return _WHOLE + _digest(marshal.dumps(list(items), 2))
         self.sampled += 1
         return ""
 
-    def _affords(self, size: int) -> bool:
-        affordable = size <= self._bytes_left
-        self._bytes_left -= size * affordable
-        self.sampled += not affordable
-        return affordable
+    def _affords(self, array: Array) -> bool:
+        if array.nbytes <= _SMALL_BYTES or (isinstance(array, torch.Tensor) and not array.is_cpu):
+            return True
+        self._files = self._files or MappedFiles()
+        if array.nbytes > self._bytes_left or (array.nbytes > 64 * _SMALL_BYTES and self._files.hold(array)):
+            self.too_large += not self._files.hold(array)  # a file keeps its own content
+            return False
+        self._bytes_left -= array.nbytes
+        return True
 
 
 def keys_text(items: Mapping[Any, Any]) -> str:
@@ -182,12 +188,6 @@ def is_plain_key(key: Any) -> bool:
 
 def _order(key: Any) -> str:
     return repr(key) if is_plain_key(key) else type(key).__name__
-
-
-def _lattice(shape: tuple[int, ...]) -> tuple[slice, ...]:
-    """Slices that sample an array evenly in every dimension. One flat stride could miss a column each time."""
-    each = max(2, round(_SAMPLED_VALUES ** (1 / max(1, sum(size > 1 for size in shape)))))
-    return tuple(slice(None, None, max(1, math.ceil(size / each))) for size in shape)
 
 
 def _digest(data: Any) -> str:

@@ -1,56 +1,63 @@
-"""What the audit remembers of the values: how each was built, and a short text for each in a checkpoint."""
+"""Defines what a checkpoint records of the attributes: a short text for each, and which have changed."""
 
 import json
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from expmgr.state.audit.describe import INCIDENTAL
-from expmgr.state.audit.walk import HELD
+from expmgr.state.audit.walk import CLASS, HELD, HOOKS, RESOURCE
 
 ABSENT = INCIDENTAL + "absent"
+_EMPTY = (ABSENT, "None", "list of 0", "set of 0", f"{INCIDENTAL}dict of 0 ")
 
-Record = dict[str, Any]  # `fingerprint`, compressed, the `values` that training has changed, and `aliases`
-
-
-class AsBuilt(NamedTuple):
-    """One value as it was before any loading or training."""
-
-    text: str
-    identity: int
-    number: Any  # the value, if it is a plain number or flag
+# It has the packed `fingerprint`, the `values` that training has changed, and the `aliases` and `ties` among paths.
+Record = dict[str, Any]
 
 
 class Fingerprint(NamedTuple):
-    """A short text for every value at a save, and what else is needed to compare a resume with them."""
+    """Holds a short text for every value at a save, and what else is needed to compare a resume with them."""
 
     texts: dict[str, str]  # by path
-    changed: set[str]  # by training
-    unread: set[str]
-    held: set[str]  # by the checkpoint itself
-    sampled: int
-    cut_short: bool
+    # For each path that training has changed: its text at the first batch, if known, and the number of the walk that
+    # first saw the change.
+    changed: dict[str, tuple[str | None, int]]
+    read_though_held: Sequence[str]  # large attributes that the checkpoint holds elsewhere
+    too_large: Sequence[str] = ()  # arrays that were only sampled
+    cut_short: bool = False
+
+    @property
+    def unread(self) -> set[str]:
+        """The paths of the weights and buffers that the checkpoint holds."""
+        return {path for path, text in self.texts.items() if text.startswith(HELD)}
+
+    def pack(self) -> bytes:
+        return zlib.compress(json.dumps(self).encode(), 1)
+
+    def was_made_by_training(self, path: str) -> bool:
+        """Tell whether a value lies in something that was not there at the first batch, and so may be made again."""
+        outermost = [above for above in lineage(path) if above in self.changed][-1:]
+        bases = [self.changed[above][0] for above in outermost]
+        return path.endswith(HOOKS) or any(base is None or base.startswith(_EMPTY) for base in bases)
 
 
-def pack(texts: dict[str, str], changed: list[str], held: Iterable[str], sampled: int, cut_short: bool) -> bytes:
-    read_though_held = [path for path in held if not texts.get(path, HELD).startswith(HELD)]
-    return zlib.compress(json.dumps([texts, changed, read_though_held, sampled, cut_short]).encode(), 1)
-
-
-def fingerprint_of(saved: Record) -> Fingerprint:
-    return _unpack(saved["fingerprint"])
+@lru_cache(maxsize=1)  # a resume asks for the same one several times
+def unpack(packed: bytes) -> Fingerprint:
+    return Fingerprint(*json.loads(zlib.decompress(packed)))
 
 
 def lineage(path: str) -> Iterator[str]:
-    """The path, and then each one above it."""
+    """Yield the path, and then each one above it."""
     while path:
         yield path
         path = path.rpartition(".")[0]
 
 
-@lru_cache(maxsize=1)  # a resume asks for the same one several times
-def _unpack(packed: bytes) -> Fingerprint:
-    texts, changed, read_though_held, sampled, cut_short = json.loads(zlib.decompress(packed))
-    unread = {path for path, text in texts.items() if text.startswith(HELD)}
-    return Fingerprint(texts, set(changed), unread, unread | set(read_though_held), sampled, cut_short)
+def is_no_state(text: str) -> bool:
+    """Tell whether a text stands for what each process gets for itself: a file, a secret, loaded data or a class."""
+    return text.startswith((RESOURCE, CLASS))
+
+
+def is_flag(text: str) -> bool:
+    return text in ("True", "False")

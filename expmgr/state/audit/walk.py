@@ -1,27 +1,27 @@
-"""Every value that can be reached from some objects, by path, without calling any code of theirs."""
+"""Finds every value that can be reached from some objects, by path, without calling any code of theirs."""
 
 import fnmatch
 import io
-import os
 import re
 import sys
-import time
 import warnings
 from collections import UserDict, UserList
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, MutableMapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from types import BuiltinFunctionType, FunctionType, GeneratorType, MethodType
 from typing import Any, NamedTuple
 
-import psutil
 import torch
 from omegaconf import DictConfig, ListConfig, OmegaConf
+from torch.nn.utils.prune import BasePruningMethod
 from torch.utils.data import DataLoader, IterableDataset
 
 from expmgr.config.secrets import Secrets
+from expmgr.objects import Slots, attributes_of, slot_names
 from expmgr.state.audit.describe import INCIDENTAL, SEQUENCES, Describer, is_plain_key, keys_text
+from expmgr.state.optimizers import with_inner
 from expmgr.state.trees import address_of
 
 MOST_PATHS = 50_000
@@ -32,50 +32,48 @@ _LONGEST_KEY = 200
 HELD = "saved"
 # Begins the text of a thing that is no state of training, such as an open file.
 RESOURCE = INCIDENTAL + "a "
+SECRET = RESOURCE + "secret"
+LOADED = RESOURCE + "part of the data"
 CLASS = INCIDENTAL + "class "
+# Ends the path at which the hooks of a module and of its parameters are counted.
+HOOKS = ".(hooks)"
 
-# What torch, Lightning and torchmetrics note for themselves, and set anew in each process.
+# What torch and torchmetrics note for themselves, and set anew in each process.
 _BOOKKEEPING = frozenset(vars(torch.nn.Module())) | {
     *("_opt_called", "_step_count", "_get_lr_called_within_step", "_is_initial", "_zero_grad_profile_name"),
     *("_warned_capturable_if_run_uncaptured", "_flat_weights", "_flat_weight_refs", "_compiled_call_impl"),
-    *(
-        "_trainer",
-        "trainer",
-        "_current_fx_name",
-        "_metric_attributes",
-        "_param_requires_grad_state",
-        "_hparams_initial",
-    ),
-    *("_device", "_dtype", "_device_mesh", "_compiler_ctx", "_restarting", "_forward_cache", "_computed", "_to_sync"),
+    *("_device", "_dtype", "_forward_cache", "_computed", "_to_sync"),
 }
-# Their objects are services or handles, or have caches that come and go.
-_NOT_STATE = re.compile(
-    r"(torch\.(distributed|_\w+|cuda|jit|fx|profiler|utils\.(hooks|tensorboard))|expmgr\.(?!examples)"
-    r"|(pytorch_)?lightning\w*\.(\w+\.)?(trainer|loggers|strategies|plugins|profilers|fabric$|core\.optimizer)"
-    r"|mlflow|wandb|tensorboard\w*|rich|tqdm|matplotlib|pandas|pyarrow|fsspec|jsonargparse|psutil)(\W|$|(?<=\.))"
+# The objects of these modules are services or handles, or have caches that come and go.
+_SERVICES = (
+    r"torch\.(distributed(?!\.(algorithms|optim))|_\w+|cuda|jit|fx|profiler|utils\.(hooks|tensorboard))"
+    r"|expmgr\.(?!examples)|mlflow|wandb|tensorboard\w*|rich|tqdm|matplotlib|pandas|pyarrow|fsspec|jsonargparse|psutil"
 )
-_CLOCK_NAME = re.compile(r"time|start|clock|tic|t0|last|beg[ia]n|stamp|since", re.IGNORECASE)
-_PROCESS_AGE = time.time() - psutil.Process().create_time() + 1
-_WALL_CLOCK_AT_START, _MONOTONIC_AT_START = time.time() - _PROCESS_AGE, time.monotonic() - _PROCESS_AGE
 
 
 @dataclass(frozen=True)
 class Rules:
-    """What the audit leaves out: secrets, ``resume.unchecked`` paths, and settings that may change."""
+    """Says what the audit leaves out."""
 
     secrets: Secrets
     unchecked: tuple[str, ...] = ()  # patterns of paths
-    settings: frozenset[str] = frozenset()  # names that the config says do not decide the result
+    bookkeeping: frozenset[str] = frozenset()  # attributes that the framework keeps for itself
+    services: str | None = None  # a pattern of the framework's modules whose objects are no state of training
+    loaded: Collection[tuple[type, str]] = ()  # attributes that datasets have been seen to fill as they are read
+    saves_itself: Callable[[object], bool] = lambda _: False
+
+    def is_unchecked(self, path: str) -> bool:
+        return bool(self.unchecked and self._unchecked_pattern.match(path))
 
     @cached_property
-    def unchecked_pattern(self) -> re.Pattern[str] | None:
-        return re.compile("|".join(map(fnmatch.translate, self.unchecked))) if self.unchecked else None
+    def _unchecked_pattern(self) -> re.Pattern[str]:
+        return re.compile("|".join(map(fnmatch.translate, self.unchecked)))
 
 
 class Slot(NamedTuple):
-    """An attribute: an object's ``vars``, or a module's table of buffers, and a name in it."""
+    """Locates an attribute by a table, such as an object's ``vars`` or a module's buffers, and a name in it."""
 
-    table: dict[str, Any]
+    table: MutableMapping[str, Any]
     name: str
 
 
@@ -106,6 +104,7 @@ class Walk:
         held: Collection[str] = (),
         saved: Collection[Hashable] = (),
         metrics: Collection[int] = (),
+        samples_weights: bool = False,
     ) -> None:
         """Walk the roots, without reading what a checkpoint has anyway.
 
@@ -115,25 +114,29 @@ class Walk:
         self.entries: dict[str, Entry] = {}
         self.cut_short = False
         self._rules, self._held, self._saved, self._metrics = rules, held, saved, metrics
-        self._describer, self._unchecked = Describer(), rules.unchecked_pattern
+        self._describer, self._samples_weights = Describer(), samples_weights
+        self.too_large: list[str] = []  # the paths of arrays that were only sampled
         self._seen: dict[int, object] = {}
         self._first_paths: dict[Hashable, str] = {}  # by address
-        self._root_states = {id(root.state) for root in roots.values() if isinstance(root, torch.optim.Optimizer)}
+        optimizers = {name: root for name, root in roots.items() if isinstance(root, torch.optim.Optimizer)}
+        self._saved_optimizers = set(map(id, with_inner(optimizers).values()))
         for name, root in roots.items():
             self._visit(name, root, None, name, None, name, 0)
-        self.sampled = self._describer.sampled
 
     def _visit(self, path: str, value: Any, holder: Any, key: Any, slot: Slot | None, unit: str, depth: int) -> None:
         if len(self.entries) >= MOST_PATHS or depth > _DEEPEST:
             self.cut_short = True
             return
-        if self._is_passed_over(path, key, value):
+        # DDP under Lightning leaves a module's own `forward` behind as an attribute.
+        if self._rules.is_unchecked(path) or (isinstance(value, MethodType) and getattr(value, "__name__", "") == key):
             return
         role, text = self._role(holder, key, unit), None
         if isinstance(value, torch.nn.Module):
             value, unit = dict(value._modules.items()).get("_orig_mod", value), path  # inside torch.compile's wrapper
         else:
-            text = self._text(path, value, role)
+            too_large, text = self._describer.too_large, self._text(path, value, role)
+            if self._describer.too_large > too_large:
+                self.too_large.append(path)
         if text is not None:
             self.entries[path] = Entry(text, value, holder, key, slot, role, unit)
             return
@@ -145,11 +148,14 @@ class Walk:
             self._seen[id(value)] = value
         for table, names, is_attributes in tables:
             is_live = is_attributes or (is_attributes is False and (holder is not None or depth == 0))
-            assignable = table if is_live and isinstance(table, dict | list) else None
+            assignable = table if is_live and isinstance(table, dict | list | Slots) else None
             for position, name in enumerate(names):
                 inner = Slot(table, name) if is_attributes else slot
                 label = name if is_attributes else self._label(name, position)
-                self._visit(f"{path}.{label}", table[name], assignable, name, inner, unit, depth + 1)
+                if is_attributes and (type(value), name) in self._rules.loaded:
+                    self.entries[f"{path}.{label}"] = Entry(LOADED, None, None, name, None, "attribute", unit)
+                else:
+                    self._visit(f"{path}.{label}", table[name], assignable, name, inner, unit, depth + 1)
 
     def _text(self, path: str, value: Any, role: str) -> str | None:
         if isinstance(value, torch.Tensor) and (role != "attribute" or path in self._held):
@@ -158,12 +164,16 @@ class Walk:
                 # A checkpoint has the values, but loading does not make two tensors share their memory again.
                 first = self._first_paths.setdefault(address, path) if address else path
                 return HELD if first == path else f"{HELD} with the memory of {first}"
+            if self._samples_weights and role in ("parameter", "buffer"):
+                return self._describer.tensor(value, whole=False)
+        if isinstance(value, str) and self._rules.secrets.is_credential(value):
+            return SECRET
         return self._describer.text(value)
 
     def _open(self, value: Any) -> tuple[str, list[Table]]:
         """The text of an object or container, and the tables of its contents to visit."""
         kind: type = getattr(type(value), "cls_to_become", None) or type(value)  # a lazy layer changes its class
-        if isinstance(value, torch.nn.Module) and _holds_state(kind):
+        if isinstance(value, torch.nn.Module) and _holds_state(kind, self._rules.services):
             return kind.__name__, self._tables_of_module(value)
         if isinstance(value, dict):
             return keys_text(value), [(value, [*value], False)]
@@ -181,19 +191,19 @@ class Walk:
             return f"{INCIDENTAL}loader", [_copied({"dataset": value.dataset})]
         if isinstance(value, Iterator) and not isinstance(value, io.IOBase | IterableDataset):
             return kind.__name__, [_copied(_place_of(value))]
-        if isinstance(value, IterableDataset) or not _holds_state(kind):
+        if isinstance(value, IterableDataset) or not _holds_state(kind, self._rules.services):
             return RESOURCE + kind.__name__, []
-        attributes = getattr(value, "__dict__", {})
-        names = _own_names(attributes)
+        attributes = attributes_of(value)
+        names = self._own_names(attributes)
         tables: list[Table] = [(attributes, names, True)]
         if isinstance(value, torch.optim.Optimizer):
-            names[:] = [n for n in names if n not in ("state", "defaults", "param_groups", "step") and "hooks" not in n]
-            # One inside another, or on the model, is saved only if its owner sees to that.
-            if (state := attributes.get("state")) and id(state) not in self._root_states:
+            torchs = ("state", "defaults", "param_groups", "step")
+            names[:] = [name for name in names if name not in torchs and not name.startswith("_optimizer_")]
+            if (state := attributes.get("state")) and id(value) not in self._saved_optimizers:
                 moments = [state.get(p) for group in value.param_groups for p in group["params"]]
                 tables.append(_copied({"state": moments}))
-        if slots := _slots(kind):
-            tables.append(_copied({name: getattr(value, name) for name in slots if hasattr(value, name)}))
+        if slot_names(kind):
+            tables.append((slots := Slots(value), list(slots), True))
         return kind.__name__, tables
 
     def _tables_of_module(self, module: torch.nn.Module) -> list[Table]:
@@ -201,24 +211,13 @@ class Walk:
         elsewhere = {getattr(hook, "name", None) for hook in module._forward_pre_hooks.values()}
         if id(module) in self._metrics:
             elsewhere |= {*vars(module)["_defaults"], "_update_count"}
-        registered = [
-            (table, list(table), True) for table in (module._parameters, module._buffers, module._modules) if table
-        ]
-        return [(vars(module), [name for name in _own_names(vars(module)) if name not in elsewhere], True), *registered]
+        tables: list[Table] = [(vars(module), [n for n in self._own_names(vars(module)) if n not in elsewhere], True)]
+        tables += [(each, list(each), True) for each in (module._parameters, module._buffers, module._modules) if each]
+        return [*tables, _copied({HOOKS[1:]: hooks})] if (hooks := _count_hooks(module)) else tables
 
-    def _is_passed_over(self, path: str, key: Any, value: Any) -> bool:
-        if self._unchecked and self._unchecked.match(path):
-            return True
-        if isinstance(value, float) and value > _MONOTONIC_AT_START:  # a reading of a clock, in this process
-            monotonic = value <= time.monotonic() and not value.is_integer() and _CLOCK_NAME.search(str(key))
-            return bool(monotonic) or _WALL_CLOCK_AT_START <= value <= time.time()
-        if isinstance(value, MethodType):  # Lightning's DDP leaves the module's own `forward` behind as an attribute
-            return bool(getattr(value, "__name__", None) == key)
-        if type(value) is int and "pid" in str(key).lower():
-            return value == os.getpid()
-        # A layer may be called `token`, and is no secret.
-        may_be_secret = isinstance(key, str) and not isinstance(value, torch.Tensor | torch.nn.Module)
-        return may_be_secret and _is_secret(self._rules.secrets, key, isinstance(value, str))
+    def _own_names(self, attributes: Mapping[str, Any]) -> list[str]:
+        theirs = self._rules.bookkeeping
+        return [name for name in attributes if not (name in _BOOKKEEPING or name in theirs or name.startswith("__"))]
 
     def _role(self, holder: Any, key: Any, unit: str) -> str:
         owner = self.entries[unit].value if unit in self.entries else None
@@ -232,11 +231,17 @@ class Walk:
         # Another process would not know an object, such as a parameter, or an object's id.
         if not is_plain_key(key) or (isinstance(key, int) and key >= 1 << 40) or len(text := str(key)) > _LONGEST_KEY:
             return f"#{position}"
-        return text if isinstance(key, int) or text.isidentifier() else self._rules.secrets.mask_value(text)
+        return f"#{position}" if isinstance(key, str) and self._rules.secrets.is_credential(text) else text
 
 
-def _own_names(attributes: Mapping[str, Any]) -> list[str]:
-    return [name for name in attributes if name not in _BOOKKEEPING and not name.startswith("__")]
+def _count_hooks(module: torch.nn.Module) -> int:
+    """Count the hooks on a module and its parameters, but for those of pruning, which a resume puts back."""
+    tables: list[Any] = [module._forward_hooks, module._backward_hooks, module._backward_pre_hooks]
+    tables.append([hook for hook in module._forward_pre_hooks.values() if not isinstance(hook, BasePruningMethod)])
+    for parameter in module._parameters.values():
+        if type(parameter) is torch.nn.Parameter:
+            tables += (parameter._backward_hooks, parameter._post_accumulate_grad_hooks)
+    return sum(len(table) for table in tables if table)
 
 
 def _copied(table: dict[str, Any]) -> Table:
@@ -254,7 +259,7 @@ def _place_of(iterator: Any) -> dict[str, Any]:
 
 
 @cache
-def _holds_state(kind: type) -> bool:
+def _holds_state(kind: type, services: str | None) -> bool:
     if issubclass(kind, torch.nn.Module | torch.optim.Optimizer):
         return not issubclass(kind, torch.jit.ScriptModule | torch.nn.parallel.DistributedDataParallel)
     if kind.__name__ in ("SimpleNamespace", "Namespace") and "jsonargparse" not in kind.__module__:
@@ -262,15 +267,5 @@ def _holds_state(kind: type) -> bool:
     if kind in (UserDict, UserList):
         return True
     standard = kind.__module__.partition(".")[0] in sys.stdlib_module_names
-    return not standard and not any(_NOT_STATE.match(base.__module__) for base in kind.__mro__)
-
-
-@cache
-def _slots(kind: type) -> list[str]:
-    declared = (vars(base).get("__slots__", ()) for base in kind.__mro__)
-    return [name for names in declared for name in ([names] if isinstance(names, str) else names) if name[:2] != "__"]
-
-
-@cache
-def _is_secret(secrets: Secrets, name: str, is_text: bool) -> bool:
-    return secrets.hides_attribute(name, is_text=is_text)
+    pattern = re.compile(rf"({'|'.join(filter(None, (_SERVICES, services)))})(\W|$|(?<=\.))")
+    return not standard and not any(pattern.match(base.__module__) for base in kind.__mro__)

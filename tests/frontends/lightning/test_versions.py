@@ -14,10 +14,11 @@ MIXINS = {
     "fit_loop": loops._DrivenFitLoop,
     "fit_loop.epoch_loop": loops._DrivenEpochLoop,
     "fit_loop.epoch_loop.val_loop": loops._DrivenValidationLoop,
+    "_logger_connector": loops._DrivenLogging,
     "_checkpoint_connector": connectors.RunCheckpoints,
     "_signal_connector": connectors._NoSignals,
 }
-OUR_OWN = {"_skip_batches", "_perhaps_too_early"}
+OUR_OWN = {"_skip_batches", "_perhaps_too_early", "load_deferred_weights", "restore_late", "restore_again"}
 
 
 @pytest.mark.parametrize("owner", MIXINS)

@@ -1,6 +1,7 @@
-"""Hashing tensors and arrays by their values, whatever their layout, without paging in a mapped file."""
+"""Reads, samples and hashes tensors and arrays by their values, whatever their layout."""
 
 import bisect
+import ctypes
 import math
 import random
 from collections.abc import Iterator
@@ -36,7 +37,19 @@ def dense_parts(array: Array) -> list[Array]:
     return [array.detach().as_subclass(torch.Tensor)]
 
 
+def sample(array: Any, values: int = 64) -> Any:
+    """Return a view of about this many values, spread evenly over every dimension."""
+    each = max(2, round(values ** (1 / max(1, sum(size > 1 for size in array.shape)))))
+    return array[tuple(slice(None, None, max(1, math.ceil(size / each))) for size in array.shape)]
+
+
+def hash_bytes(array: Array) -> str:
+    """Hash a small array's bytes, without its shape."""
+    return xxhash.xxh3_64_hexdigest(_bytes(array))
+
+
 def hash_whole(array: Array) -> bytes:
+    """Hash an array's shape and values. Stored runs hold these hashes, so they must not change."""
     digest = xxhash.xxh3_64(repr(tuple(array.shape)).encode())
     for chunk in _chunks(array):
         digest.update(_bytes(chunk))
@@ -56,10 +69,15 @@ def hash_sample(array: Array, places: int) -> bytes:
     flat = (np.array(starts)[:, None] + np.arange(_VALUES_PER_PLACE)).ravel()
     index: Any = np.unravel_index(flat, tuple(array.shape))
     if isinstance(array, torch.Tensor):  # not every dtype can be indexed, but an integer of its width can
-        widths = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-        array = array.resolve_conj().resolve_neg().view(widths.get(array.element_size(), array.dtype))
+        array = as_integers(array)
         index = tuple(torch.from_numpy(axis.copy()) for axis in index)
     return repr(tuple(array.shape)).encode() + hash_whole(array[index])
+
+
+def as_integers(tensor: torch.Tensor) -> torch.Tensor:
+    """View a tensor's bits as integers of the same width."""
+    widths = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+    return tensor.resolve_conj().resolve_neg().view(widths.get(tensor.element_size(), tensor.dtype))
 
 
 class MappedFiles:
@@ -89,10 +107,13 @@ def _chunks(array: Array) -> Iterator[Array]:
             yield from _chunks(array[row, ...])
 
 
-def _bytes(array: Array) -> memoryview | bytes:
+def _bytes(array: Array) -> bytes | memoryview:
     if not array.nbytes:
         return b""
-    if isinstance(array, torch.Tensor):
-        flat = array.resolve_conj().resolve_neg().cpu().contiguous().reshape(-1)
-        return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data  # a lone value may have any stride
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    if isinstance(array, np.ndarray):
+        return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    flat = array.resolve_conj().resolve_neg().cpu().contiguous()
+    # Read by address, since going through NumPy would make the tensor's storage unresizable for good.
+    buffer: Any = (ctypes.c_char * flat.nbytes).from_address(flat.data_ptr())
+    buffer.owner = flat
+    return memoryview(buffer)

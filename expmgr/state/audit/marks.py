@@ -1,14 +1,15 @@
-"""Attributes as they were at the last boundary, for a save that is made later. A walk would cost a step too much."""
+"""Keeps attributes as they were at the last boundary, for a later save. A walk would cost a step too much."""
 
 import copy
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
+from expmgr.objects import Slots
 from expmgr.state.audit.describe import FEW_ITEMS
 from expmgr.state.audit.walk import Slot
 from expmgr.state.copies import copy_together
@@ -19,38 +20,38 @@ _COPIED_BYTES = 1 << 18
 _MUTABLE = (list, deque, set, dict, bytearray, torch.Tensor, np.ndarray, *GENERATOR_TYPES)
 
 
-class Watch:
-    """Owns shallow copies of some objects' attributes, and deeper ones of those that have been seen to change."""
+class AttributeMarks:
+    """Keeps shallow copies of some objects' attributes, and deeper ones of those that have been seen to change."""
 
     def __init__(self) -> None:
-        self._tables: dict[int, tuple[dict[str, Any], set[str]]] = {}
+        self._tables: dict[int, tuple[MutableMapping[str, Any], set[str]]] = {}
         self._copies: dict[int, dict[str, Any]] = {}
         self._uncopied: list[tuple[Any, int | None]] = []
         self._tensors: dict[int, torch.Tensor] = {}  # copies, by the id of the original
         self.originals: dict[int, int] = {}  # the id of each copied value's original
 
-    def add(self, table: dict[str, Any], *names: str) -> None:
-        self._tables.setdefault(id(table), (table, set()))[1].update(names)
+    def add(self, table: MutableMapping[str, Any], *names: str) -> None:
+        self._tables.setdefault(_key(table), (table, set()))[1].update(names)
 
     def mark(self) -> None:
         self._uncopied, self.originals = [], {}
         values = (table.get(name) for table, names in self._tables.values() for name in names)
         self._tensors = copy_together(v for v in values if type(v) is torch.Tensor and size_of(v) <= _COPIED_BYTES)
         self._copies = {
-            key: table | {name: self._copy(table[name]) for name in names if name in table}
+            key: dict(table) | {name: self._copy(table[name]) for name in names if name in table}
             for key, (table, names) in self._tables.items()
         }
 
     def knows(self, slot: Slot | None, value: Any, live: dict[int, dict[str, Any]]) -> bool:
         """Whether this value, found inside ``rolled_back``, is as it was at the mark."""
-        if slot is None or id(slot.table) not in self._copies:
+        if slot is None or _key(slot.table) not in self._copies:
             return False
         moved = {id(kept) for kept, version in self._uncopied if version is None or version != kept._version}
         if id(value) in moved or (isinstance(value, list) and moved.intersection(map(id, value[:FEW_ITEMS]))):
             return False
         attribute = slot.table[slot.name]
-        is_copy = slot.name in self._tables[id(slot.table)][1]
-        return is_copy or not isinstance(attribute, _MUTABLE) or attribute is not live[id(slot.table)].get(slot.name)
+        is_copy = slot.name in self._tables[_key(slot.table)][1]
+        return is_copy or not isinstance(attribute, _MUTABLE) or attribute is not live[_key(slot.table)].get(slot.name)
 
     @contextmanager
     def rolled_back(self) -> Iterator[dict[int, dict[str, Any]]]:
@@ -94,3 +95,7 @@ class Watch:
                         self._uncopied.append((item, item._version))
         self.originals[id(duplicate)] = id(value)
         return duplicate
+
+
+def _key(table: MutableMapping[str, Any]) -> int:
+    return id(table.owner if isinstance(table, Slots) else table)  # each walk makes a new view of the slots

@@ -1,0 +1,58 @@
+"""Reads ``EXPMGR_OVERRIDES``, which sets expmgr's own keys for any way in, with no edit to the script."""
+
+import os
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+
+from expmgr.config.schema import SETTINGS_SECTIONS
+from expmgr.errors import ConfigError
+
+VARIABLE = "EXPMGR_OVERRIDES"
+_EXAMPLE = f'as in {VARIABLE}="resume.on_mismatch=warn run.tag=2"'
+
+
+def with_overrides(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a copy of the config with the variable's keys set. Values are written as on Hydra's command line."""
+    merged = dict(config)
+    for word in _words():
+        try:
+            override = OverridesParser.create().parse_override(word)
+            keys = override.key_or_group.split(".")
+            is_plain = not (override.is_sweep_override() or override.is_delete())
+        except HydraException:
+            is_plain = False
+        if not is_plain:
+            raise ConfigError(
+                VARIABLE, f"{word.partition('=')[0]!r} is not given one value. Write key=value, {_EXAMPLE}."
+            )
+        if keys[0] not in SETTINGS_SECTIONS or len(keys) == 1:
+            sections = ", ".join(SETTINGS_SECTIONS)
+            raise ConfigError(VARIABLE, f"{'.'.join(keys)} is not a key of expmgr's own sections: {sections}.")
+        value = override.value()
+        merged = _with_value(merged, keys, getattr(value, "text", value))
+    return merged
+
+
+def line_with(setting: str) -> str:
+    """Return the assignment of the variable that keeps what it holds now, and adds this ``key=value``."""
+    kept = [word for word in _words() if word.partition("=")[0] != setting.partition("=")[0]]
+    text = shlex.join([*kept, setting])
+    return f'{VARIABLE}="{text}"' if set(text).isdisjoint('"$`\\!') else f"{VARIABLE}={shlex.quote(text)}"
+
+
+def _words() -> list[str]:
+    try:
+        return shlex.split(os.environ.get(VARIABLE, ""))
+    except ValueError as error:
+        raise ConfigError(VARIABLE, f"{error}. Write key=value pairs, {_EXAMPLE}.") from None
+
+
+def _with_value(section: Any, keys: list[str], value: Any) -> Any:
+    if not keys:
+        return value
+    entries = dict(section) if isinstance(section, Mapping) else {}
+    return entries | {keys[0]: _with_value(entries.get(keys[0]), keys[1:], value)}

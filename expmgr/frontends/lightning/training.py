@@ -1,0 +1,255 @@
+"""Names a Trainer's objects for the session. Its dump is Lightning's own checkpoint."""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from expmgr.config.tree import flatten
+from expmgr.frontends.lightning import audited, connectors, hyperparameters, own_loggers, progress
+from expmgr.frontends.lightning.compat import (
+    Trainer,
+    callbacks_of,
+    datamodule_of,
+    is_a,
+    overrides,
+    package_name_of,
+    reloads_loaders,
+)
+from expmgr.frontends.lightning.parts import DataPlace, LoggedValues, LoopCounters
+from expmgr.frontends.lightning.restoring import Restorer
+from expmgr.session import Session
+from expmgr.state.rollback import CannotRollBackError, copy_sample
+from expmgr.state.training import Loaded, Part, Stage, Training, Value
+from expmgr.state.trees import Copy, Tree, copy_leaf, first_unequal_path, map_leaves
+
+_LIGHTNINGS_KEYS = {
+    *("epoch", "global_step", "pytorch-lightning_version", "state_dict", "loops", "callbacks", "optimizer_states"),
+    *("lr_schedulers", "hparams_name", "datamodule_hparams_name", *hyperparameters.KEYS, *hyperparameters.TYPE_KEYS),
+}
+
+
+class LightningTraining(Training):
+    """Presents one fit of a Trainer as a ``Training``."""
+
+    frontend = "lightning"
+    bookkeeping = frozenset(
+        {"_trainer", "trainer", "_current_fx_name", "_metric_attributes", "_param_requires_grad_state"}
+        | {"_hparams_initial", "_device_mesh", "_compiler_ctx", "_restarting"}
+    )
+    services = (
+        r"(pytorch_)?lightning\w*\.(\w+\.)?(trainer|loggers|strategies|plugins|profilers|fabric$|core\.optimizer)"
+    )
+
+    def __init__(self, trainer: Trainer, session: Session, given_data: Any) -> None:
+        super().__init__({"": trainer.lightning_module}, trainer.strategy.root_device)
+        self._trainer, self._session, self._given_data, spec = trainer, session, given_data, session.spec
+        self.place = self.loaders = DataPlace(trainer, session)
+        self.logged, self.restorer = LoggedValues(trainer, self), Restorer(trainer, self, session)
+        self._hparams = hyperparameters.StoredHyperparameters(trainer.lightning_module, spec.settings, spec.secrets)
+        self._hook_state: Tree = {}  # a sample of what the save hooks added at the last ordinary save
+        self._hook_state_may_have_moved = self._hook_state_is_marked = False
+
+    @property
+    def step(self) -> int:
+        return self._trainer.global_step
+
+    @property
+    def epoch(self) -> int:
+        return self._trainer.current_epoch
+
+    @property
+    def is_validating(self) -> bool:
+        return self._trainer.validating
+
+    @property
+    def optimizers(self) -> dict[str, torch.optim.Optimizer]:
+        return {f"optimizers.{number}": optimizer for number, optimizer in enumerate(self._trainer.optimizers)}
+
+    @property
+    def schedulers(self) -> dict[str, Any]:
+        return {f"schedulers.{n}": config.scheduler for n, config in enumerate(self._trainer.lr_scheduler_configs)}
+
+    @property
+    def weight_keys(self) -> dict[str, str]:
+        return {"state_dict": ""}
+
+    @property
+    def optimizer_keys(self) -> tuple[str, ...]:
+        return ("optimizer_states",)
+
+    def metrics(self, *, scored: bool = True) -> dict[str, float]:
+        latest = progress.latest_metrics(self._trainer).items()
+        return {name: value for name, value in latest if scored or name not in self.logged.validation_metrics}
+
+    def audited(self) -> dict[str, object]:
+        """Datasets come before the datamodule, so that their paths do not depend on whether it holds them."""
+        trainer = self._trainer
+        objects = {"model": trainer.lightning_module, **audited.datasets(trainer)}
+        if (datamodule := datamodule_of(trainer)) is not None:
+            objects["datamodule"] = datamodule
+            _ = datamodule.hparams  # made on first use, which a save is and a resume is not
+        callbacks = audited.callbacks(trainer, with_savers=not self.restorer.is_loading_a_source)
+        return objects | self.optimizers | self.schedulers | callbacks | self.hook_states([trainer.strategy.model])
+
+    def others(self) -> dict[str, Any]:
+        # Only rank 0's ModelCheckpoint saves, and the others are given its state.
+        stateful = (each for each in callbacks_of(self._trainer) if not is_a(each, "ModelCheckpoint"))
+        callbacks = {f"callbacks.{callback.state_key}": callback for callback in stateful}
+        return callbacks | {"datamodule": datamodule} if (datamodule := datamodule_of(self._trainer)) else callbacks
+
+    def states_of_others(self, checkpoint: Tree) -> Tree:
+        states = {f"callbacks.{key}": state for key, state in checkpoint.get("callbacks", {}).items()}
+        states["datamodule"], others = checkpoint.get(type(datamodule_of(self._trainer)).__qualname__), self.others()
+        return {name: state for name, state in states.items() if state is not None and name in others}
+
+    def parts(self) -> Sequence[Part]:
+        trainer = self._trainer
+        return LoopCounters(trainer), self.logged, Value("loader_epochs", lambda: progress.loader_epochs(trainer))
+
+    def data(self) -> dict[str, object] | None:
+        if self._asks_for_loaders_anew():
+            return None
+        loaders = audited.loaders_in(self._trainer.train_dataloader)
+        return audited.numbered(("train_dataloader", loader) for loader in loaders)
+
+    def configured(self) -> dict[str, object]:
+        callbacks = audited.callbacks(self._trainer, with_savers=False)
+        deciding = {name: item for name, item in callbacks.items() if not is_a(item, "LearningRateMonitor")}
+        return deciding | {"datamodule": datamodule} if (datamodule := datamodule_of(self._trainer)) else deciding
+
+    def arguments(self) -> dict[str, object]:
+        owners = {"model": self._trainer.lightning_module, "datamodule": datamodule_of(self._trainer)}
+        secrets = self._session.spec.secrets
+        given = {name: owner.hparams for name, owner in owners.items() if owner is not None}
+        return flatten({f"{name}.hparams": hyperparameters.plain_part(each, secrets) for name, each in given.items()})
+
+    def sources(self) -> list[object]:
+        data = self._given_data
+        return [self._trainer.lightning_module, data, getattr(data, "dataset", None), *callbacks_of(self._trainer)]
+
+    def is_training_code(self, method: str) -> bool:
+        return not method.startswith(("test_", "on_test_", "predict_", "on_predict_", "on_fit_end", "teardown"))
+
+    def saves_itself(self, item: object) -> bool:
+        if package_name_of(item) and (is_a(item, "Callback") or is_a(item, "CheckpointHooks")):
+            return any(overrides(item, hook) for hook in ("on_save_checkpoint", "state_dict") if hasattr(item, hook))
+        return overrides(item, "state_dict") if is_a(item, "LightningDataModule") else super().saves_itself(item)
+
+    def batch_begins(self) -> None:
+        self._hook_state_may_have_moved = not self._hook_state_is_marked
+
+    def dump(self) -> Tree:
+        own_loggers.flush(self._trainer)
+        checkpoint = self._dump()
+        self._hook_state = self._sample_hook_state(checkpoint)
+        return checkpoint
+
+    def header(self, checkpoint: Tree) -> Tree:
+        return {
+            "limits": (self._trainer.max_steps, self._trainer.max_epochs),
+            "validation_metrics": sorted(self.logged.validation_metrics),
+            "left_out": [name for name in self.index.state_names() if name not in checkpoint["state_dict"]],
+        }
+
+    def pending_gradients(self, *, from_mark: bool) -> dict[str, torch.Tensor]:
+        if self._trainer.lightning_module.automatic_optimization:  # otherwise the user decides when they are cleared
+            return {}
+        return {name: p.grad for name, p in self.index.parameters.items() if type(p.grad) is torch.Tensor}
+
+    def keys_at_rest(self) -> list[str]:
+        """Torch's own optimizers wait for the gradients. Another might touch its state before it calls the closure."""
+        known = all(type(optimizer).__module__.startswith("torch.optim.") for optimizer in self._trainer.optimizers)
+        return ["optimizer_states"] if known and self._steps_predictably() else []
+
+    def own_shards(self, checkpoint: Tree) -> tuple[Tree, Tree] | None:
+        if not is_a(self._trainer.strategy, "ModelParallelStrategy"):
+            return None
+        weights = checkpoint["state_dict"].values()
+        if not self._session.group.broadcast(any(hasattr(value, "to_local") for value in weights)):
+            return None
+        rest = dict(checkpoint)
+        optimizers = {f"optimizer_{index}": state for index, state in enumerate(rest.pop("optimizer_states"))}
+        return {"state_dict": rest.pop("state_dict")} | optimizers, rest
+
+    def why_no_mark(self, *, validating: bool) -> str | None:
+        if validating or self._steps_predictably():
+            return None
+        return "with manual optimization or LBFGS the weights can move at any time"
+
+    def mark(self, keep: Copy, *, validating: bool) -> Tree:
+        trainer = self._trainer
+        states: Tree = {"callbacks": {c.state_key: state for c in callbacks_of(trainer) if (state := c.state_dict())}}
+        if (datamodule := datamodule_of(trainer)) and (data_state := datamodule.state_dict()):
+            states[type(datamodule).__qualname__] = data_state
+        # Save hooks can be slow and have effects of their own, so they are not called at every step.
+        owners = (trainer.lightning_module, *callbacks_of(trainer))
+        self._hook_state_is_marked = validating and any(overrides(owner, "on_save_checkpoint") for owner in owners)
+        self._hook_state_may_have_moved = False
+        if self._hook_state_is_marked:
+            states |= self._added_by_hooks(self._dump())
+        return dict(map_leaves(states, keep), loops={"fit_loop": progress.capture_loop(trainer.fit_loop)})
+
+    def dump_marked(self, marked: Tree, *, weights_have_moved: bool) -> Tree:
+        checkpoint = self._dump()
+        may_have_moved = self._hook_state_may_have_moved and not weights_have_moved
+        if may_have_moved and (key := first_unequal_path(self._hook_state, self._sample_hook_state(checkpoint))):
+            raise CannotRollBackError(f"{key!r}, which on_save_checkpoint adds, may have changed since the boundary")
+        return checkpoint | marked | {"loops": checkpoint["loops"] | marked["loops"]}
+
+    def is_extended(self, header: Tree) -> bool:
+        return tuple(header["limits"]) != (self._trainer.max_steps, self._trainer.max_epochs)
+
+    def rebuilds_data(self, loaded: Loaded) -> bool:
+        return self._asks_for_loaders_anew()
+
+    def load(self, loaded: Loaded) -> None:
+        self.restorer.load_again(loaded)
+
+    def scheduler_steps(self, loaded: Loaded) -> list[int]:
+        trainer, epoch_loop = self._trainer, self._trainer.fit_loop.epoch_loop
+        configs, saved = trainer.lr_scheduler_configs, loaded.checkpoint["lr_schedulers"]
+        # Lightning steps an epoch's schedule with its last batch, which is before the epoch counts as done.
+        in_epoch = loaded.stage is not Stage.FINAL and epoch_loop.batch_idx >= 0
+        epochs = trainer.current_epoch + (in_epoch and epoch_loop._num_ready_batches_reached())
+        steps = []
+        for index, config in enumerate(configs):
+            if config.reduce_on_plateau:  # it goes by scores that are no longer known, and so starts afresh
+                steps.append(0)
+            elif not trainer.lightning_module.automatic_optimization:  # only the module knows when it steps them
+                steps.append((saved[index].get("last_epoch") or 0) if len(saved) == len(configs) else 0)
+            else:
+                steps.append((trainer.global_step if config.interval == "step" else epochs) // config.frequency)
+        return steps
+
+    def lost_on_resume(self) -> Iterator[str]:
+        """Name each best file that is gone. After a kill a later best may have replaced it, and is made again."""
+        for saver in map(vars, self._trainer.checkpoint_callbacks):
+            if saver.get("monitor") and (best := saver.get("best_model_path")) and not saver["_fs"].exists(best):
+                files, folder = saver["_fs"], os.path.dirname(best)
+                others = files.glob(f"{folder}/*{os.path.splitext(best)[1]}") if self._session.has_lost_steps else []
+                if not others:
+                    yield (
+                        f"{best}, which ModelCheckpoint has as its best file, is gone. Keep its folder between "
+                        "launches, on a disk that every machine sees"
+                    )
+
+    def _asks_for_loaders_anew(self) -> bool:
+        return self.epoch > 0 and reloads_loaders(self._trainer)
+
+    def _steps_predictably(self) -> bool:
+        """Tell whether weights and optimizer are known to rest from a boundary until ``on_before_optimizer_step``."""
+        uses_lbfgs = any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in self._trainer.optimizers)
+        return self._trainer.lightning_module.automatic_optimization and not uses_lbfgs
+
+    def _dump(self) -> Tree:
+        return self._hparams.put_into(connectors.unmasked_checkpoint(self._trainer))
+
+    def _added_by_hooks(self, checkpoint: Tree) -> Tree:
+        others = {type(datamodule_of(self._trainer)).__qualname__, type(self._trainer.precision_plugin).__qualname__}
+        return {key: value for key, value in checkpoint.items() if key not in _LIGHTNINGS_KEYS | others}
+
+    def _sample_hook_state(self, checkpoint: Tree) -> Tree:
+        added = self._added_by_hooks(checkpoint)
+        return dict(map_leaves(added, lambda leaf: copy_sample(leaf) if torch.is_tensor(leaf) else copy_leaf(leaf)))

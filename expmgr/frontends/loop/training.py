@@ -1,0 +1,242 @@
+"""Names a hand-written loop's objects for the session, and defines the parts of its own."""
+
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from expmgr.errors import ExpmgrError
+from expmgr.frontends.loop.logbook import Logbook
+from expmgr.frontends.loop.objects import StatefulObjects
+from expmgr.frontends.loop.passes import Slots
+from expmgr.session import Session
+from expmgr.state.training import KEY, Loaded, Part, Training
+from expmgr.state.trees import Copy, Tree, copied, local_part, map_leaves, update_in_place
+
+
+class Cursor(NamedTuple):
+    """Tells where in the script a state was taken."""
+
+    phase: int = -1  # counts the calls of `epochs`, and of `batches` outside them
+    epoch: int | None = None  # as that phase counts it; None outside any
+    call: int | None = None  # of `batches` within the epoch; None at the epoch's start
+    epochs_done: int = 0  # in all phases, which is what the loaders are seeded by
+
+
+class Place(Part):
+    """Saves the script's place, and restores with it the step, the lengths of the phases and the logged values."""
+
+    name = "cursor"
+
+    def __init__(self, logbook: Logbook) -> None:
+        self.cursor, self.step, self._logbook = Cursor(), 0, logbook
+        self.lengths: dict[int, int] = {}  # the number of epochs in each phase
+
+    def mark(self, keep: Copy) -> Cursor:
+        return self.cursor
+
+    def prepare(self, saved: Sequence[Any], loaded: Loaded) -> None:
+        self.cursor = Cursor(*saved)
+        self.restore(saved, loaded)
+
+    def restore(self, saved: Sequence[Any], loaded: Loaded) -> None:
+        self.step, self.lengths = loaded.header["step"], dict(loaded.header["lengths"]) | self.lengths
+        self._logbook.load(loaded.header["logged"])
+
+
+class ScriptValues(Part):
+    """Saves ``loop.state``."""
+
+    name = "values"
+
+    def __init__(self) -> None:
+        self.values: Tree = {}
+
+    def mark(self, keep: Copy) -> Any:
+        return map_leaves(self.values, keep)
+
+    def prepare(self, saved: Tree, loaded: Loaded) -> None:
+        update_in_place(self.values, copied(saved))
+
+    restore = prepare
+
+
+class EpochGroups(Part):
+    """Takes off the optimizer groups that the code which starts the saved epoch is about to add again."""
+
+    name = "epoch_groups"
+
+    def __init__(self, optimizers: Mapping[str, torch.optim.Optimizer]) -> None:
+        self._optimizers, self._counts = optimizers.values(), list[int]()
+
+    def epoch_starts(self) -> None:
+        self._counts = [len(optimizer.param_groups) for optimizer in self._optimizers]
+
+    def mark(self, keep: Copy) -> list[int]:
+        return self._counts
+
+    def rewind(self, saved: list[int], loaded: Loaded) -> None:
+        for optimizer, groups in zip(self._optimizers, saved, strict=False):
+            del optimizer.param_groups[groups:]
+
+
+class LoopTraining(Training):
+    """Presents a script's objects as a ``Training``. A dump holds their states under the names that it gave them."""
+
+    frontend = "loop"
+    bookkeeping = frozenset({"_trainer", "_fabric", "_fabric_optimizers", "_hparams_initial"})
+    services = r"(lightning\.|lightning_)fabric"
+
+    def __init__(self, given: StatefulObjects, session: Session, block: FrameType) -> None:
+        super().__init__(given.modules, given.device)
+        self._objects, self._session, self.block = given, session, block
+        self.logbook = Logbook(session.record_metrics)
+        self.place, self.script_values, self.groups = Place(self.logbook), ScriptValues(), EpochGroups(given.optimizers)
+        self.slots = self.loaders = Slots(torch.initial_seed(), session)
+        self._datasets: dict[str, object] = {}
+        self._is_sharded = self.is_sharded  # asked at every step
+        # By the id of each optimizer that has stepped in this batch, the gradients that it has used up.
+        self._updated: dict[int, dict[int, tuple[weakref.ref[torch.Tensor], int]]] = {}
+
+    @property
+    def step(self) -> int:
+        return self.place.step
+
+    @property
+    def epoch(self) -> int:
+        return self.place.cursor.epochs_done
+
+    @property
+    def is_validating(self) -> bool:
+        return not all(module.training for module in list(self.modules.values())[:1])
+
+    @property
+    def optimizers(self) -> dict[str, torch.optim.Optimizer]:
+        return self._objects.optimizers
+
+    @property
+    def schedulers(self) -> dict[str, Any]:
+        return self._objects.schedulers
+
+    @property
+    def weight_keys(self) -> dict[str, str]:
+        return {name: name for name in self.modules}
+
+    @property
+    def optimizer_keys(self) -> list[str]:
+        return list(self.optimizers)
+
+    def metrics(self, *, scored: bool = True) -> dict[str, float]:
+        return {name: value for name, (step, value) in self.logbook.state().items() if scored or step == self.step}
+
+    def audited(self) -> dict[str, object]:
+        return self._objects.all | self._datasets | self.hook_states(self._objects.ddp)
+
+    def others(self) -> dict[str, Any]:
+        return self._objects.others
+
+    def states_of_others(self, checkpoint: Tree) -> Tree:
+        return {name: checkpoint[name] for name in self._objects.others if name in checkpoint}
+
+    def parts(self) -> Sequence[Part]:
+        return self.place, self.script_values, self.groups
+
+    def data(self) -> dict[str, object]:
+        return {}  # the session finds the loaders among the variables that the block reads
+
+    def configured(self) -> dict[str, object]:
+        return {name: item for name, item in self._objects.others.items() if name not in self.schedulers}
+
+    def is_in_training_mode(self) -> bool:
+        return torch.is_grad_enabled() and not self.is_validating
+
+    def trains_on(self, call: int, loaders: Sequence[Any]) -> None:
+        names = [f"datasets.{call}", *(f"datasets.{call}_{number}" for number in range(1, len(loaders)))]
+        self._datasets = {name: getattr(loader, "dataset", None) for name, loader in zip(names, loaders, strict=True)}
+
+    def batch_begins(self) -> None:
+        self._updated.clear()
+
+    def updated(self, optimizer: torch.optim.Optimizer) -> None:
+        gradients = _gradients(optimizer) if len(self.optimizers) > 1 else ()
+        self._updated[id(optimizer)] = {key: (weakref.ref(grad), grad._version) for key, grad in gradients}
+
+    def dump(self) -> Tree:
+        states = {}
+        for name, item in self._objects.all.items():
+            if gather := getattr(item, "consolidate_state_dict", None):  # ZeRO, whose whole state only rank 0 gets
+                gather(0)
+            if self._session.group.is_leader or not gather:
+                states[name] = item.state_dict()
+        return states
+
+    def header(self, checkpoint: Tree) -> Tree:
+        return {"step": self.step, "lengths": dict(self.place.lengths), "logged": self.logbook.state()}
+
+    def pending_gradients(self, *, from_mark: bool) -> dict[str, torch.Tensor]:
+        """Return those that no optimizer has used, as under accumulation or in a GAN's two passes."""
+        if from_mark:  # no boundary that has any is marked
+            return {}
+        optimizers, spent = self.optimizers.values(), set()
+        for optimizer in optimizers:
+            if (used := self._updated.get(id(optimizer))) is None:
+                continue
+            for key, grad in _gradients(optimizer):
+                if len(optimizers) == 1 or (key in used and used[key][0]() is grad and used[key][1] == grad._version):
+                    spent.add(key)
+        parameters = self.index.parameters.items()
+        return {name: local_part(p.grad) for name, p in parameters if id(p) not in spent and p.grad is not None}
+
+    def why_no_mark(self, *, validating: bool) -> str | None:
+        if self._is_sharded and self._session.group.size > 1:
+            return "the state is sharded"
+        if self.pending_gradients(from_mark=False):
+            return "gradients were pending at the last boundary, and have been added to since"
+        return None
+
+    def mark(self, keep: Copy, *, validating: bool) -> Tree:
+        return {name: map_leaves(item.state_dict(), keep) for name, item in self._objects.others.items()}
+
+    def load(self, loaded: Loaded) -> None:
+        checkpoint, wanted = loaded.checkpoint, {**self.modules, **self.optimizers, **self._objects.others}
+        if loaded.load == "state":  # the new schedulers may be of another kind
+            wanted = {name: item for name, item in wanted.items() if name not in self.schedulers}
+        self.prune_again(loaded)
+        self.regroup(loaded)
+        with self.loading_optimizers([checkpoint.get(name) for name in self.optimizers]):
+            _load_each(wanted, checkpoint | copied(self.states_of_others(checkpoint)), loaded)
+
+    def load_weights(self, loaded: Loaded) -> None:
+        """Load only the modules. A single one also takes the weights of a Lightning checkpoint."""
+        checkpoint = loaded.checkpoint
+        if len(self.modules) == 1 and "state_dict" in loaded.header["weight_keys"]:
+            checkpoint = dict.fromkeys(self.modules, checkpoint["state_dict"])
+        _load_each(self.modules, checkpoint, loaded)
+
+    def scheduler_steps(self, loaded: Loaded) -> list[int]:
+        """Count as the source's scheduler of each name had. A new one is taken to step with the optimizer."""
+        return [
+            0 if isinstance(item, ReduceLROnPlateau) else loaded.checkpoint.get(name, {}).get("last_epoch", self.step)
+            for name, item in self.schedulers.items()
+        ]
+
+
+def _load_each(objects: Mapping[str, Any], states: Tree, loaded: Loaded) -> None:
+    for name, item in objects.items():
+        if name not in states:
+            held = ", ".join(key for key in states if key != KEY)
+            raise ExpmgrError(f"{loaded.name} holds no {name!r}, only {held}. Give loop() the names that it had then.")
+        try:
+            item.load_state_dict(states[name])
+        except (RuntimeError, ValueError, KeyError) as error:
+            raise ExpmgrError(
+                f"The {name} in {loaded.name} does not fit the script's. Build it as it was when that was saved, "
+                f"or set a tag for a new run. {error}"
+            ) from error
+
+
+def _gradients(optimizer: torch.optim.Optimizer) -> Iterator[tuple[int, torch.Tensor]]:
+    return ((id(p), p.grad) for group in optimizer.param_groups for p in group["params"] if p.grad is not None)

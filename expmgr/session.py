@@ -1,0 +1,366 @@
+"""Provides ``Session``, which is all that a front end calls. docs/architecture.md tells how to write a front end."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+
+from expmgr.checkpoints.reading import CheckpointFile
+from expmgr.data.checks import DataChecks
+from expmgr.data.feed import BatchFeed, Loaders
+from expmgr.distributed import ddp
+from expmgr.engine.advice import advise_on_size
+from expmgr.engine.core import Engine, joined
+from expmgr.engine.opening import Opening
+from expmgr.engine.probe import Probe
+from expmgr.engine.watchdog import Launcher, Watchdog, watched_attempt
+from expmgr.lifecycle.acquire import StartPlan
+from expmgr.lifecycle.drill_orders import DrillOrders
+from expmgr.lifecycle.experiment import Experiment
+from expmgr.lifecycle.group import Group
+from expmgr.lifecycle.outputs import Outputs
+from expmgr.runs.identity.spec import RunSpec
+from expmgr.runs.run import Run
+from expmgr.state.audit import Rules
+from expmgr.state.capture import TrainingState
+from expmgr.state.optimizer_settings import ConfiguredSettings
+from expmgr.state.resume import Resume
+from expmgr.state.training import Loaded, Training
+
+__all__ = ["DrillOrders", "Experiment", "Outputs", "Probe", "Run", "Session", "open_session"]
+
+
+class Session:
+    """Runs one attempt for a front end, which names its objects in a ``Training`` and reports what happens.
+
+    Every rank makes the same calls in the same order, which is that of the methods here.
+    """
+
+    def __init__(self, watchdog: Watchdog, world_size: int) -> None:
+        self._watchdog, self._scope, self._world_size = watchdog, watchdog.scope, world_size
+        self.group, self._writers, self.outputs = Group(), Group(), watchdog.scope.outputs
+        self.experiment = watchdog.scope.experiment
+        self._claimed: Engine | None = None
+        self._resume: Resume | None = None
+        self._early_reasons: list[tuple[str, bool]] = []  # for inexactness, from before the claim
+        self._loaded_by_datasets: set[tuple[type, str]] = set()
+        self._edited: dict[str, str] = {}
+        self._has_final_base, self._last_step = False, 0
+
+    # Opening
+
+    def start(self, training: Training) -> None:
+        """Join the other ranks and, if it is clear which run is meant, claim it. Nothing may have been loaded yet."""
+        spec, self._training = self.spec, training
+        if self._world_size > 1:
+            self.group, self._writers = self._scope.hold(joined(self._watchdog))
+        self._scope.meet(self.group)
+        self._rules = Rules(
+            spec.secrets,
+            tuple(spec.settings.resume.unchecked),
+            training.bookkeeping,
+            training.services,
+            self._loaded_by_datasets,
+            training.saves_itself,
+        )
+        self._state = TrainingState(training, self._rules, spec.config["seed"], self.warn)
+        self._opening = Opening(self._scope, training, self.group)
+        self.note_built()
+        if not spec.settings.resume.exact:
+            self.inexact("resume.exact is false, so the loaders do not keep their place", is_expected=True)
+        if plan := self._opening.claim_if_clear():
+            self._adopt(plan)
+
+    def note_built(self) -> None:
+        """Note the optimizers and schedulers as they are built, if that happens after ``start``."""
+        self._built = ConfiguredSettings(self._training.optimizers, self._training.schedulers)
+        self._state.optimizer_states.note_built()
+
+    def settle(self) -> None:
+        """Choose and claim the run, unless ``start`` has. The optimizers and ``Training.data`` must be there."""
+        if not self.is_claimed:
+            self._adopt(self._opening.choose_and_claim(self._built))
+
+    @property
+    def is_claimed(self) -> bool:
+        return self._claimed is not None
+
+    @property
+    def spec(self) -> RunSpec:
+        return self._scope.spec
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether the run had finished before, so that its final state is only loaded."""
+        return self._engine.plan.attempt is None
+
+    @property
+    def has_earlier_attempts(self) -> bool:
+        return bool(self._engine.plan.earlier)
+
+    @property
+    def has_lost_steps(self) -> bool:
+        """Whether an earlier attempt had trained past the checkpoint that this one resumes from."""
+        plan = self._engine.plan
+        return any(plan.checkpoint and (each.last_step or 0) > plan.checkpoint.step for each in plan.earlier)
+
+    @property
+    def loaded(self) -> Loaded | None:
+        """The checkpoint that the front end loads first, until ``restore`` is done with it."""
+        return self._resume.loaded if self._resume else None
+
+    @property
+    def probe(self) -> Probe | None:
+        """What a drill wants to be told of each batch."""
+        return self._engine.probe
+
+    def new_loaders(self, seed: int) -> Loaders:
+        """Make the wrappers through which loaders are read, so that they can find their place again."""
+        plan = self._claimed and self._claimed.plan
+        checks = DataChecks(
+            self.spec.settings.resume,
+            self.inexact,
+            self.mismatch,
+            forks=bool(plan and plan.forks),
+            rounds=bool(plan and plan.departures),
+            loaded=self._loaded_by_datasets,
+        )
+        return Loaders(seed, self.group.rank, self.group.size, checks)
+
+    def settle_ddp(self, model: object) -> None:
+        """Make a DDP wrapper's first step like its later ones. Any other model is left alone."""
+        if not ddp.settle_gradient_buckets(model, self.group.size):
+            self.inexact(ddp.STATIC_GRAPH_IS_INEXACT, is_expected=True)
+
+    # Resuming
+
+    def prepare(self) -> None:
+        """Go on from the first load of the state dicts. The script then finds its way to the saved place."""
+        if (resume := self._resume) is None:
+            return
+        loaded, engine = resume.loaded, self._engine
+        self._edited = self._opening.edited_settings(engine.plan, self._built)
+        if not loaded.extends:
+            self.mismatch(*(f"the script has built other settings, {text}" for text in [*self._edited.values()][:1]))
+        if loaded.load == "all":
+            engine.departure.keep_loaded_settings(self._built, self.spec.identity)
+        if loaded.stage is None:  # there is no place to go back to
+            self._take_new_settings(loaded)
+            self._resume = None
+        else:
+            resume.prepare()
+
+    def describe_launch(self) -> None:
+        """Note the data that training starts with. Call it once ``Training.data`` is there, before any start hook."""
+        self._opening.describe(self._built)
+
+    def rewind(self) -> None:
+        """Get ready for the code that starts the saved epoch to run again."""
+        assert self._resume
+        self._resume.rewind()
+
+    def restore(self) -> None:
+        """Put the whole state back and check it, at the very point of the script at which it was saved."""
+        assert self._resume
+        self._resume.finish(self._check)
+        self._has_final_base = True
+        if not self.is_finished:  # whose state is restored again after the code in its block
+            self._resume = None
+
+    # Training
+
+    def begin(self) -> None:
+        """Note that training begins. Later calls do nothing."""
+        if self._scope.training or self.is_finished:
+            return
+        engine, training = self._engine, self._training
+        self._scope.training_begins()
+        self._state.training_begins()
+        for reason in training.index.inexact_reasons(training.device):
+            self.inexact(reason, is_expected=True)
+        if self.group.is_leader:
+            advise_on_size(self.spec.settings.checkpoint, training.index)
+        self._opening.record(engine.role)
+        self._last_step = training.step
+        engine.coordinator.training_begins()
+        engine.verifier.training_begins()
+
+    @property
+    def has_begun(self) -> bool:
+        return self._scope.training
+
+    def epoch_starts(self) -> None:
+        self._state.epoch_starts()
+
+    def objects_changed(self) -> None:
+        """Note that ``Training.audited`` may give new objects, such as another dataset."""
+        self._state.auditor.note_new_roots()
+
+    @property
+    def batches_to_skip(self) -> int:
+        return self._engine.departure.to_skip
+
+    def skip_batches(self, feed: BatchFeed, most: float = math.inf) -> int:
+        """Skip what ``resume.skip_batches`` asks for, as far as this epoch goes, and return how many that were."""
+        return self._engine.departure.skip(feed, most)
+
+    @property
+    def has_stepped(self) -> bool:
+        """Whether an optimizer has stepped since the last boundary. An attempt starts as if one had."""
+        return self._engine.coordinator.has_stepped
+
+    @property
+    def is_leaving(self) -> bool:
+        """Whether the checkpoint for a notice is saved, so that this step is only taken for the proof."""
+        return self._engine.coordinator.is_leaving
+
+    def boundary(self, window: int = 1, *, may_have_scored: bool = False) -> None:
+        """Save or leave if that is due, before the first of the ``window`` batches of an optimizer step."""
+        if not self._has_final_base:  # the start hooks have run by now
+            self._has_final_base = True
+            self._state.auditor.set_base()
+        self._engine.coordinator.at_boundary(window, may_have_scored=may_have_scored)
+        self._scope.is_saved = self.is_leaving
+
+    def inside_window(self) -> None:
+        """Note that another batch of the same optimizer step begins."""
+        self._engine.coordinator.inside_window()
+
+    def before_update(self, why: str = "the optimizer had begun to change the weights") -> None:
+        """Note that the state is about to change for good. This is not a collective."""
+        self._engine.coordinator.before_update(why)
+
+    def count_step(self) -> None:
+        """Record how far training has come. This is not a collective."""
+        self._engine.coordinator.count_step()
+
+    def stepped(self) -> None:
+        """Record or check the proof, after a batch and its hooks and before its values are logged."""
+        if self._training.step == self._last_step:
+            return
+        engine, self._last_step, self._has_final_base = self._engine, self._training.step, True
+        if engine.verifier.is_waiting:
+            with engine.timer.paused():
+                engine.verifier.check_first_step()
+        if (saved := engine.checkpointer.unproven) is not None:
+            engine.checkpointer.unproven = None
+            with engine.timer.paused():
+                engine.verifier.record_proof(saved)
+        engine.coordinator.leave_if_saved()
+
+    def before_validation(self, batches: float, *, at_boundary: bool) -> None:
+        """Note that ``validation_batch`` will follow this often on this rank, or infinity if that is not known."""
+        self._engine.coordinator.before_validation(batches, at_boundary=at_boundary)
+
+    def validation_batch(self) -> None:
+        self._engine.coordinator.before_validation_batch()
+
+    def after_validation(self, *, at_boundary: bool) -> None:
+        self._engine.coordinator.after_validation(at_boundary=at_boundary)
+
+    def scored(self) -> None:
+        """Note that the monitored metric has been measured on the weights as they are. This is not a collective."""
+        self._engine.coordinator.scored()
+
+    def save_if_best(self) -> None:
+        """Save now if the score is among the best. This is for a point between boundaries."""
+        self._engine.coordinator.save_if_best()
+
+    def before_unwatched_code(self, seconds: float | None) -> None:
+        """Note that the script's own code follows, which cannot be interrupted and last took these ``seconds``."""
+        self._engine.coordinator.leave_if_saved()
+        if self.has_stepped:
+            self._engine.coordinator.before_unwatched_code(seconds)
+
+    def epoch_ends(self) -> None:
+        self._engine.coordinator.epoch_ends()
+
+    def end(self) -> None:
+        """Save the final checkpoint, unless the run had finished before."""
+        if not self.is_finished:
+            self.begin()
+            self._engine.verifier.training_ends()
+            self._engine.coordinator.training_ended()
+        self._opening.note_finished()
+
+    # At any time, on any one rank
+
+    def beat(self) -> None:
+        """Tell the watchdog that the script is making progress."""
+        self._watchdog.activity.beat()
+
+    def record_metrics(self, values: Mapping[str, float], step: int | None) -> None:
+        if self._claimed:
+            self._claimed.role.record_metrics(values, step)
+
+    def warn(self, message: str) -> None:
+        self._engine.role.warn(message)
+
+    def inexact(self, reason: str, *, is_expected: bool = False) -> None:
+        """Name a cause for which a resume may not be exact. If that ``is_expected``, the proof is not judged."""
+        if self._claimed is None:
+            self._early_reasons.append((reason, is_expected))
+        else:
+            self._claimed.role.inexact(reason)
+            self._claimed.verifier.is_expected_to_differ |= is_expected
+
+    def mismatch(self, *reasons: str) -> None:
+        """Report checks of the resume that have failed, which ends the attempt by default."""
+        self._engine.role.mismatch(*reasons)
+
+    def conclude(self, error: BaseException) -> None:
+        """Record that training has raised, and save what can be saved. Call it before anything is torn down."""
+        self._watchdog.conclude(error)
+
+    def wait_until_written(self) -> None:
+        if self._claimed:
+            self._claimed.role.wait_until_written()
+
+    @property
+    def _engine(self) -> Engine:
+        assert self._claimed, "the run has not been claimed yet"
+        return self._claimed
+
+    def _adopt(self, plan: StartPlan) -> None:
+        settings = self.spec.settings.resume
+        self._claimed = Engine(self._watchdog, plan, self._state, self._rules, self.group, self._writers)
+        for reason, is_expected in (*self._early_reasons, *((reason, True) for reason in plan.departures)):
+            if plan.attempt:
+                self.inexact(reason, is_expected=is_expected)
+        if plan.state:
+            name = plan.checkpoint.name if plan.checkpoint else str(settings.checkpoint)
+            self.file = CheckpointFile(plan.state, name, settings.trust_pickle)
+            read, load = partial(self.file.read_for, self._training, self.group), settings.load if plan.forks else None
+            self._resume = Resume(
+                self._state, read, name=name, rank=self.group.rank, load=load, finished=not plan.attempt
+            )
+
+    def _take_new_settings(self, loaded: Loaded) -> None:
+        if loaded.load == "state":
+            self._engine.departure.take_new_settings(self._built, self._training.scheduler_steps(loaded))
+
+    def _check(self, loaded: Loaded) -> None:
+        """Apply the settings that this launch is meant to bring, and check all else against the checkpoint."""
+        engine = self._engine
+        if loaded.is_finished:
+            return
+        if not (loaded.forks or loaded.extends or loaded.world_size != self.group.size):
+            assert engine.plan.checkpoint
+            engine.verifier.audit()
+            engine.verifier.expect(self.spec.storage, engine.plan.checkpoint)
+        elif not loaded.forks:
+            engine.verifier.skip("the run is being extended" if loaded.extends else "the number of ranks has changed")
+        self._take_new_settings(loaded)
+        if loaded.extends or self._edited:
+            engine.departure.take_edited_settings(self._built, self._edited)
+
+
+@contextmanager
+def open_session(
+    experiment: Experiment, *, world_size: int, local_rank: int, launcher: Launcher | None = None
+) -> Iterator[Session]:
+    """Make the block an attempt of the run that ``experiment`` has last named. Open it before the ranks have met."""
+    with watched_attempt(experiment, world_size=world_size, local_rank=local_rank, launcher=launcher) as watchdog:
+        if launcher:
+            watchdog.scope.hold(launcher.supervised())
+        yield Session(watchdog, world_size)

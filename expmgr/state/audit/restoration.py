@@ -1,0 +1,163 @@
+"""Puts saved attributes back, and finds what is still not as it was.
+
+Three values decide what happens at a path: *base*, as the run's first batch began; *saved*; and *fresh*, in this
+launch. Where saved equals base, training did not change it, and fresh stands. Otherwise it is restored, and the check
+fails if that cannot be done. A fork or an extension restores it only where fresh equals base.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+from expmgr.state.audit.aliases import join_aliases, join_ties
+from expmgr.state.audit.assignment import assignment
+from expmgr.state.audit.describe import INCIDENTAL, is_same, readable
+from expmgr.state.audit.fingerprint import ABSENT, Record, is_flag, is_no_state, lineage, unpack
+from expmgr.state.audit.walk import HELD, HOOKS, Entry, Rules, Walk
+
+# A front end gives the roots that hold data these names, or names below them.
+DATA_ROOTS = ("datasets", "datamodule")
+_FIX = (
+    "Training changed it, and it cannot be put back. Save it in a state_dict or, if it does not affect the result, "
+    "list it in resume.unchecked"
+)
+
+
+class Difference(NamedTuple):
+    """Describes one value that is not, after a resume, what it was at the save."""
+
+    path: str
+    was: str
+    now: str
+    fix: str = _FIX
+
+    def __str__(self) -> str:
+        return f"{self.path} was {self.was} at the save, and is now {self.now}. {self.fix}"
+
+
+@dataclass
+class Findings:
+    """Holds the result of one rank's audit."""
+
+    checked: int = 0
+    restored: int = 0
+    differences: list[Difference] = field(default_factory=list)
+    pending: list[str] = field(default_factory=list)  # missing, but the first step may make them again
+    fresh: list[Difference] = field(default_factory=list)  # unchanged by training, and other in this launch
+    too_large: Collection[str] = ()
+    cut_short: bool = False
+
+
+class Restoration:
+    """Restores one saved record of attributes, as often as the script's way back to its place needs."""
+
+    def __init__(
+        self, record: Record, rules: Rules, walk: Callable[[Collection[str]], Walk], *, keeps_fresh: bool, forks: bool
+    ) -> None:
+        """With ``keeps_fresh``, a value that this launch has built in another way stands."""
+        self.record, self.saved = record, unpack(record["fingerprint"])
+        self._rules, self._keeps_fresh, self._forks = rules, keeps_fresh, forks
+        self._walk = partial(walk, self.saved.unread)
+        self.restored: set[str] = set()
+        self.pending: list[str] = []
+        self._guards: dict[str, list[str]] = {}  # the flags that are held back, by the missing thing that they guard
+
+    def put_back(self) -> None:
+        entries, values = self._walk().entries, self.record["values"]
+        tops = {}  # a value that was saved whole covers all that is inside it
+        for path in self.saved.changed:
+            top = next((above for above in reversed([*lineage(path)]) if above in values), path)
+            was, now = self.saved.texts.get(path, ""), _text(entries, path)
+            if not (was == now if top in values else is_same(was, now)) and self._is_wanted(top, entries):
+                tops[top] = next((entries[above].unit for above in lineage(top) if above in entries), top)
+        plans = {top: assignment(top, self.record, entries) for top in tops}
+        lost = [top for top, plan in plans.items() if plan is None]
+        self._guards = {path: self._flags_of(path, tops) for path in lost if self._may_be_made_again(path, entries)}
+        incomplete = {tops[path] for path in lost if path not in self._guards}
+        held_back = {flag for flags in self._guards.values() for flag in flags}
+        placed: dict[str, Any] = {}
+        for top, plan in plans.items():
+            if plan and tops[top] not in incomplete and top not in held_back:
+                plan(placed)
+        self.restored.update(placed)
+        if self.record["aliases"] or self.record["ties"]:
+            entries = self._walk().entries if placed else entries
+            join_ties(self.record["ties"], entries)
+            join_aliases(self.record["aliases"], entries)
+
+    def compare(self) -> Findings:
+        walk, saved = self._walk(), self.saved
+        entries, flags = walk.entries, {flag for flags in self._guards.values() for flag in flags}
+        findings = Findings(len(saved.texts.keys() & entries.keys()), len(self.restored), too_large=saved.too_large)
+        findings.cut_short = saved.cut_short or walk.cut_short
+        differing = []
+        for path, was in saved.texts.items():
+            now = _text(entries, path)
+            if is_same(was, now) or self._is_out_of_reach(path, entries) or (now is ABSENT and walk.cut_short):
+                continue
+            if is_no_state(was) or any(is_no_state(_text(entries, above)) for above in lineage(path)):
+                continue
+            if path not in saved.changed and not was.startswith(HELD):
+                if not (was.startswith(INCIDENTAL) or now.startswith(INCIDENTAL)):
+                    findings.fresh.append(Difference(path, readable(was), readable(now)))
+            elif path in flags or saved.was_made_by_training(path):
+                findings.pending.append(path)
+            else:
+                differing.append(path)
+        self.pending, findings.differences = findings.pending, list(self._named(differing, entries))
+        return findings
+
+    def compare_again(self, after_the_step: Mapping[str, str]) -> list[Difference]:
+        """Find the pending values that the first step has not made as they were at the save, or one step later."""
+        entries, pending, self.pending = self._walk().entries, self.pending, []
+        excused = set()
+        for path, flags in self._guards.items():
+            is_missing = not is_same(self.saved.texts.get(path, ABSENT), _text(entries, path))
+            if is_missing and flags and (path.endswith(HOOKS) or is_no_state(self.saved.texts[path])):
+                excused |= {path, *flags}  # with its flags unset, it is made when it is next needed
+        differing = [
+            path
+            for path in pending
+            if path not in excused
+            and not is_same(now := _text(entries, path), self.saved.texts[path])
+            and not is_same(now, after_the_step.get(path, ""))
+            and not is_no_state(now)
+        ]
+        return list(self._named(differing, entries))
+
+    def _is_wanted(self, path: str, entries: Mapping[str, Entry]) -> bool:
+        if self._is_out_of_reach(path, entries) or (self._forks and path.partition(".")[0] in DATA_ROOTS):
+            return False
+        base = self.saved.changed.get(path, (None,))[0]
+        return not self._keeps_fresh or path in self.restored or base is None or is_same(base, _text(entries, path))
+
+    def _is_out_of_reach(self, path: str, entries: Mapping[str, Entry]) -> bool:
+        """Tell whether a path is unchecked, or lies under a root that this launch does not have."""
+        above = list(lineage(path))
+        return any(map(self._rules.is_unchecked, above)) or not any(each in entries for each in above)
+
+    def _may_be_made_again(self, path: str, entries: Mapping[str, Entry]) -> bool:
+        texts = (self.saved.texts.get(path, ABSENT), _text(entries, path))
+        return self.saved.was_made_by_training(path) or any(map(is_no_state, texts))
+
+    def _flags_of(self, path: str, units: Mapping[str, str]) -> list[str]:
+        """Find the flags that changed together with a thing that is missing. Restored, they would keep it missing."""
+        changed, texts = self.saved.changed, self.saved.texts
+        if path not in changed or changed[path][0] is None:
+            return []
+        nearby = (other for other, unit in units.items() if unit == units[path] or path.endswith(HOOKS))
+        return [other for other in nearby if is_flag(texts.get(other, "")) and changed[other][1] == changed[path][1]]
+
+    def _named(self, paths: list[str], entries: Mapping[str, Entry]) -> Iterator[Difference]:
+        """Name an object that cannot be assigned once, and not for each of its parts."""
+        named: set[str] = set()
+        for path in paths:
+            if not named.intersection(lineage(path)):
+                assignable = (each for each in lineage(path) if each in entries and entries[each].holder is not None)
+                named.add(next(assignable, path) if path in entries else path)
+                yield Difference(path, readable(self.saved.texts[path]), readable(_text(entries, path)))
+
+
+def _text(entries: Mapping[str, Entry], path: str) -> str:
+    return entries[path].text if path in entries else ABSENT

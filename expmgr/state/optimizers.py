@@ -1,0 +1,100 @@
+"""Finds the optimizers inside wrappers, and loads state into them without undoing what they share."""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from expmgr.state.trees import address_of, map_leaves, tensors_in
+
+
+def with_inner(optimizers: Mapping[str, Optimizer]) -> dict[str, Optimizer]:
+    """Return these optimizers and those that they hold, by dotted name."""
+    found, pending = dict(optimizers), list(optimizers.items())
+    for name, optimizer in pending:
+        for attribute, value in vars(optimizer).items():
+            items = enumerate(value) if isinstance(value, list | tuple) else ()
+            for path, held in ((attribute, value), *((f"{attribute}.{number}", item) for number, item in items)):
+                if isinstance(held, Optimizer) and not any(held is known for known in found.values()):
+                    found[f"{name}.{path}"] = held
+                    pending.append((f"{name}.{path}", held))
+    return found
+
+
+def own_table(optimizer: Optimizer, name: str, kind: type) -> Any:
+    """Return an optimizer's own ``state`` or ``param_groups``. It is empty in a wrapper that only forwards them."""
+    table = vars(optimizer).get(name)
+    return table if isinstance(table, kind) else kind()
+
+
+def group_settings(group: dict[str, Any]) -> dict[str, Any]:
+    """Return an optimizer group without its parameters."""
+    return {name: value for name, value in group.items() if name not in ("params", "param_names")}
+
+
+def labelled_parameters(optimizer: Optimizer, names: Mapping[int, str]) -> dict[str, torch.Tensor]:
+    """Return an optimizer's parameters by their ``names`` in the model, or else by their position."""
+    parameters = (p for group in own_table(optimizer, "param_groups", list) for p in group["params"])
+    return {names.get(id(parameter), f"#{position}"): parameter for position, parameter in enumerate(parameters)}
+
+
+def labelled_state(optimizer: Optimizer, names: Mapping[int, str]) -> dict[str, Any]:
+    """Return an optimizer's state by its parameters' labels. Any other entry keeps its key, if that is text."""
+    labels = {id(parameter): label for label, parameter in labelled_parameters(optimizer, names).items()}
+    state = own_table(optimizer, "state", dict).items()
+    labelled = {key if isinstance(key, str) else labels.get(id(key)): entry for key, entry in state}
+    return {label: labelled[label] for label in sorted(filter(None, labelled))}
+
+
+@contextmanager
+def loading(optimizers: Collection[Optimizer], states: Any) -> Iterator[None]:
+    """Keep the optimizers' lists and dicts through the block, in which ``states`` are loaded into them.
+
+    torch's ``load_state_dict`` makes new ones, which would part a wrapper from its inner optimizer, and both from a
+    scheduler or a script that holds a group.
+    """
+    tables = [
+        (vars(each), own_table(each, "param_groups", list), own_table(each, "state", dict)) for each in optimizers
+    ]
+    if all(type(each).load_state_dict is Optimizer.load_state_dict for each in optimizers):
+        for *_, state in tables:  # torch builds the new state beside the old, and both may not fit on a GPU
+            state.clear()
+    try:
+        yield
+    finally:
+        for attributes, groups, state in tables:
+            if groups and len(attributes["param_groups"]) == len(groups):
+                for group, loaded in zip(groups, attributes["param_groups"], strict=True):
+                    _refill(group, loaded)
+                attributes["param_groups"] = groups
+            if isinstance(attributes.get("state"), dict):
+                attributes["state"] = _refill(state, attributes["state"])
+        _release_mapped_file([state for *_, state in tables], states)
+
+
+def _refill(kept: dict[Any, Any], loaded: dict[Any, Any]) -> dict[Any, Any]:
+    if kept is not loaded:
+        kept.clear()
+        kept.update(loaded)
+    return kept
+
+
+def _release_mapped_file(states: list[dict[Any, Any]], loaded: Any) -> None:
+    """Clone the ``loaded`` tensors that a CPU optimizer has adopted, or they would keep the mapped file on disk."""
+    mapped = {address_of(_memory(tensor)) for tensor in tensors_in(loaded)} - {None}
+
+    def own(leaf: Any) -> Any:
+        return leaf.clone() if type(leaf) is torch.Tensor and address_of(_memory(leaf)) in mapped else leaf
+
+    for state in states:
+        for key, entry in state.items():
+            if isinstance(entry, dict):
+                entry.update(map_leaves(entry, own))
+            else:
+                state[key] = map_leaves(entry, own)
+
+
+def _memory(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor._values() if tensor.is_sparse else tensor

@@ -1,0 +1,81 @@
+"""Restores a training from a checkpoint, in the one order that every front end follows.
+
+A resume runs the script from its top, so it goes in three moves:
+
+1. ``prepare``, once the state dicts have been loaded for the first time, puts back what leads the script to its place.
+2. ``rewind`` precedes the code that starts the saved epoch, which runs again.
+3. ``finish``, at the very point of the save, lays the whole state over whatever that code did.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from expmgr.errors import ConfigError
+from expmgr.state.capture import TrainingState
+from expmgr.state.training import KEY, Loaded
+from expmgr.state.trees import Tree, back_on_device, copied, map_leaves
+
+
+class Resume:
+    """Holds a checkpoint on its way back into the live objects."""
+
+    def __init__(
+        self, state: TrainingState, read: Callable[[], Tree], *, name: str, rank: int, load: str | None, finished: bool
+    ) -> None:
+        """``load`` is ``resume.load`` in a fork, and None where the checkpoint is the run's own."""
+        self._state, self._read, self._name, self._rank = state, read, name, rank
+        self._load, self._finished = load, finished
+        self.loaded = self._read_anew()
+
+    def prepare(self) -> None:
+        state, loaded = self._state, self.loaded
+        for part in state.objects:
+            part.prepare(loaded.parts[part.name], loaded)
+        if state.training.rebuilds_data(loaded):
+            state.auditor.put_back()
+        state.training.loaders.prepare(loaded.parts[state.training.loaders.name], loaded)
+
+    def rewind(self) -> None:
+        if self._state.training.epoch > 0:  # the code that starts the first epoch saw the attributes as they were built
+            self._state.auditor.put_back()
+        for part in self._state.objects:
+            part.rewind(self.loaded.parts[part.name], self.loaded)
+
+    def finish(self, check: Callable[[Loaded], None]) -> None:
+        """Restore everything. ``check`` is called once the objects are back, and may refuse to go on."""
+        state, training = self._state, self._state.training
+        training.index.refresh()
+        loaded = self._read_anew()
+        training.load(replace(loaded, checkpoint=map_leaves(loaded.checkpoint, lambda leaf: leaf)))  # hooks may edit it
+        training.index.refresh()
+        for part in state.objects:
+            part.restore(loaded.parts[part.name], loaded)
+        check(loaded)
+        if not loaded.is_finished:
+            training.loaders.restore(loaded.parts[training.loaders.name], loaded)
+        state.generators.restore(loaded.parts[state.generators.name], loaded)  # last, since any of the above may draw
+
+    def _read_anew(self) -> Loaded:
+        """Read the checkpoint anew, since a framework may change the one that it has loaded."""
+        training, checkpoint = self._state.training, self._read()
+        header, parts = checkpoint[KEY], Tree()
+        if self._load != "weights" and header["frontend"] != training.frontend:
+            problem = f"{self._name} was not saved by a {training.frontend} training."
+            if self._load:
+                raise ConfigError("resume.checkpoint", f"{problem} Add resume.load=weights.")
+            raise ConfigError("run", f"{problem} Set a tag, so that this training names a run of its own.")
+        if header["ranks"] and self._load != "weights":
+            own = header["ranks"][self._rank % len(header["ranks"])]  # added ranks reuse the saved ones in turn
+            parts = back_on_device(own, own["on_device"], training.device)
+        # Nothing small may keep the mapped file, and so its space on disk, alive.
+        copied_by_loading = {KEY, *header["weight_keys"], *training.optimizer_keys}
+        checkpoint = {key: value if key in copied_by_loading else copied(value) for key, value in checkpoint.items()}
+        return Loaded(
+            name=self._name,
+            checkpoint=back_on_device(checkpoint, header["on_device"], training.device),
+            parts=parts,
+            load=self._load,
+            extends=bool(parts) and not self._load and training.is_extended(header),
+            is_finished=self._finished,
+            has_same_seed=header.get("seed") == self._state.seed,
+        )

@@ -1,0 +1,270 @@
+"""Defines what a front end provides: a ``Training`` that names its objects, and any ``Part`` of its own."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, ClassVar
+
+import torch
+
+from expmgr.distributed import ddp
+from expmgr.lifecycle.group import Group
+from expmgr.runs.format.manifest import Stage
+from expmgr.state import optimizers, structure
+from expmgr.state.modules import ModuleIndex
+from expmgr.state.trees import Copy, Tree
+
+__all__ = ["KEY", "Loaded", "Part", "Saving", "Stage", "Training", "Value"]
+
+# A checkpoint holds what expmgr adds under this key: a header, and in its "ranks" each rank's parts.
+KEY = "expmgr"
+PAYLOAD_VERSION = 3
+
+
+@dataclass(frozen=True)
+class Saving:
+    """Describes the save that a part is captured for."""
+
+    shared: Tree  # the state dicts, as the front end has dumped them on this rank
+    ranks: int
+    from_mark: bool = False  # it is the save of an earlier boundary
+    weights_have_moved: bool = False  # on this rank since that boundary, so another rank supplies them
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """Holds a checkpoint that has been read, and tells how this launch uses it."""
+
+    name: str  # for messages
+    checkpoint: Tree
+    parts: Tree  # this rank's, by name
+    load: str | None  # `resume.load` in a fork, and None in a resume
+    extends: bool  # the run goes on to another length
+    is_finished: bool
+    has_same_seed: bool  # a fork with a seed of its own is meant to differ
+
+    @property
+    def header(self) -> Tree:
+        header: Tree = self.checkpoint[KEY]
+        return header
+
+    @property
+    def forks(self) -> bool:
+        return self.load is not None
+
+    @property
+    def world_size(self) -> int:
+        return len(self.header["ranks"])
+
+    @property
+    def stage(self) -> Stage | None:
+        """Where in a step it was saved. None if there is no place to go back to, as with another program's file."""
+        return Stage[self.header["stage"].upper()] if self.parts else None
+
+
+class Part:
+    """Captures and restores one named piece of a rank's state. The names are part of the checkpoint format."""
+
+    name: str
+
+    def mark(self, keep: Copy) -> Any:
+        """Return what the next batch may change, with each tensor passed through ``keep``. This runs at every step."""
+
+    def capture(self, marked: Any, saving: Saving) -> Any:
+        """Complete what ``mark`` returned, for a save."""
+        return marked
+
+    def for_storage(self, captured: Any, shared: Tree, group: Group) -> Any:
+        """Drop what the checkpoint already holds elsewhere. All ranks call this together."""
+        return captured
+
+    def prepare(self, saved: Any, loaded: Loaded) -> None:
+        """Put back what the script needs to find its way to the saved place."""
+
+    def rewind(self, saved: Any, loaded: Loaded) -> None:
+        """Get ready for the code that starts the saved epoch, which is about to run again."""
+
+    def restore(self, saved: Any, loaded: Loaded) -> None:
+        """Put the state back, at the very point of the script where it was saved."""
+
+
+class Value(Part):
+    """Saves one value that never changes in place, such as a flag or a tuple."""
+
+    def __init__(self, name: str, read: Callable[[], Any], write: Callable[[Any], object] | None = None) -> None:
+        self.name, self._read, self._write = name, read, write
+
+    def mark(self, keep: Copy) -> Any:
+        return self._read()
+
+    def restore(self, saved: Any, loaded: Loaded) -> None:
+        if self._write:
+            self._write(saved)
+
+
+class Training(ABC):
+    """Names the objects of one training, and dumps and loads their state dicts in its framework's own layout."""
+
+    frontend: ClassVar[str]
+    bookkeeping: ClassVar[frozenset[str]] = frozenset()  # attributes that the framework keeps for itself
+    services: ClassVar[str | None] = None  # a pattern of the framework's modules whose objects are no state
+    block: FrameType | None = None  # the frame whose `with` block holds the script's own training code
+    loaders: Part  # the place in the data
+
+    def __init__(self, modules: Mapping[str, torch.nn.Module], device: torch.device) -> None:
+        """``modules`` are the models, by the prefix of their weights' names."""
+        self.modules, self.device, self.index = modules, device, ModuleIndex(modules)
+
+    @property
+    @abstractmethod
+    def step(self) -> int:
+        """The number of optimizer steps done."""
+
+    @property
+    @abstractmethod
+    def epoch(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def is_validating(self) -> bool: ...
+
+    @property
+    @abstractmethod
+    def optimizers(self) -> Mapping[str, torch.optim.Optimizer]: ...
+
+    @property
+    @abstractmethod
+    def schedulers(self) -> Mapping[str, Any]: ...
+
+    @property
+    @abstractmethod
+    def weight_keys(self) -> Mapping[str, str]:
+        """The keys of a dump that hold a model's state dict, each with the prefix that an export gives its names."""
+
+    @property
+    @abstractmethod
+    def optimizer_keys(self) -> Collection[str]:
+        """The keys of a dump that hold optimizers' state dicts."""
+
+    @abstractmethod
+    def metrics(self, *, scored: bool = True) -> dict[str, float]:
+        """Return the latest logged values. Unless ``scored``, leave out those measured on earlier weights."""
+
+    @abstractmethod
+    def audited(self) -> dict[str, object]:
+        """Return the objects whose attributes are state, by the names that messages give them."""
+
+    @abstractmethod
+    def others(self) -> dict[str, Any]:
+        """Return the objects with a state dict that are neither models nor optimizers."""
+
+    @abstractmethod
+    def states_of_others(self, checkpoint: Tree) -> Tree:
+        """Find the states of ``others`` in a dump."""
+
+    @abstractmethod
+    def parts(self) -> Sequence[Part]:
+        """Return the front end's own parts, in the order in which they are restored."""
+
+    @abstractmethod
+    def data(self) -> Mapping[str, object] | None:
+        """Return the loaders, datasets or arrays that training reads from its start, or None if that is not known."""
+
+    @abstractmethod
+    def dump(self) -> Tree:
+        """Return the state dicts. Their large tensors are the live ones."""
+
+    @abstractmethod
+    def mark(self, keep: Copy, *, validating: bool) -> Tree:
+        """Return the entries of a dump that can change before the next update, with tensors passed through ``keep``."""
+
+    @abstractmethod
+    def load(self, loaded: Loaded) -> None:
+        """Load the state dicts over whatever the script has done on its way back to the saved place."""
+
+    @abstractmethod
+    def scheduler_steps(self, loaded: Loaded) -> list[int]:
+        """Count how often each scheduler would have stepped by now, had it been there from the start."""
+
+    def dump_marked(self, marked: Tree, *, weights_have_moved: bool) -> Tree:
+        """Return the state dicts as they were at a ``mark``. Buffers and optimizer settings are already rolled back."""
+        return self.dump() | marked
+
+    def header(self, checkpoint: Tree) -> Tree:
+        """Return the front end's own entries for the header of this dump."""
+        return {}
+
+    def why_no_mark(self, *, validating: bool) -> str | None:
+        """Complete the sentence "Nothing is saved, because...", if this boundary could not be saved later."""
+        return None
+
+    def pending_gradients(self, *, from_mark: bool) -> dict[str, torch.Tensor]:
+        """Return the gradients that have been summed and not yet applied, by their parameters' names."""
+        return {}
+
+    def keys_at_rest(self) -> list[str]:
+        """List the keys of a dump that do not change before the next update, and so can be copied late."""
+        return []
+
+    def is_extended(self, header: Tree) -> bool:
+        """Tell whether this launch trains to another length than the one that saved."""
+        return False
+
+    def rebuilds_data(self, loaded: Loaded) -> bool:
+        """Tell whether the way back to the saved place makes loaders that may go by what training has changed."""
+        return True
+
+    def lost_on_resume(self) -> Iterable[str]:
+        """Describe anything outside the objects that the restored state refers to and that is gone."""
+        return ()
+
+    def arguments(self) -> Mapping[str, object]:
+        """Return the settings that the framework records for the model and the data, by dotted name."""
+        return {}
+
+    def configured(self) -> Mapping[str, object]:
+        """Return the objects, beside the models, whose constructors' arguments decide the result."""
+        return {}
+
+    def sources(self) -> list[object]:
+        """Return the objects whose code decides the result."""
+        return list(self.audited().values())
+
+    def is_training_code(self, method: str) -> bool:
+        """Tell whether a method of this name can run during training."""
+        return True
+
+    def saves_itself(self, item: object) -> bool:
+        """Tell whether an object has code of its own that puts state into a checkpoint."""
+        own = (vars(base) for base in type(item).__mro__ if base is not torch.nn.Module)
+        return any("state_dict" in names or "get_extra_state" in names for names in own)
+
+    def own_shards(self, checkpoint: Tree) -> tuple[Tree, Tree] | None:
+        """Split a dump into its shards and the rest, where the framework has a layout of its own for that."""
+        return None
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether the weights or the optimizer's state are spread over the ranks, as under FSDP2 or ZeRO."""
+        return self.index.is_sharded(self.optimizers.values())
+
+    def hook_states(self, wrappers: Iterable[object]) -> dict[str, object]:
+        """Name the states of these DDP wrappers' communication hooks, for ``audited``."""
+        states = (state for wrapper in wrappers for state in ddp.hook_states(wrapper))
+        return {f"communication_hooks.{number}": state for number, state in enumerate(states)}
+
+    def inner_optimizers(self) -> dict[str, torch.optim.Optimizer]:
+        """Return the optimizers, and all that they wrap."""
+        return optimizers.with_inner(self.optimizers)
+
+    def loading_optimizers(self, states: Any) -> AbstractContextManager[None]:
+        """Return the context in which to load these ``states`` into the optimizers."""
+        return optimizers.loading(self.inner_optimizers().values(), states)
+
+    def prune_again(self, loaded: Loaded) -> None:
+        structure.prune_again(self.index, loaded.header.get("structure", {}))
+
+    def regroup(self, loaded: Loaded) -> None:
+        structure.regroup(self.index, list(self.optimizers.values()), loaded.header.get("structure", {}))
