@@ -123,6 +123,7 @@ class Session:
             self.mismatch,
             forks=bool(plan and plan.forks),
             rounds=bool(plan and plan.departures),
+            is_changed=lambda: self._state.auditor.has_changed_data,
             loaded=self._loaded_by_datasets,
         )
         return Loaders(seed, self.group.rank, self.group.size, checks)
@@ -140,8 +141,8 @@ class Session:
             return
         loaded, engine = resume.loaded, self._engine
         self._edited = self._opening.edited_settings(engine.plan, self._built)
-        if not loaded.extends:
-            self.mismatch(*(f"the script has built other settings, {text}" for text in [*self._edited.values()][:1]))
+        if self._edited and not loaded.extends:
+            self.mismatch(f"the script has built other settings ({', '.join([*self._edited.values()][:3])})")
         if loaded.load == "all":
             engine.departure.keep_loaded_settings(self._built, self.spec.identity)
         if loaded.stage is None:  # there is no place to go back to

@@ -15,7 +15,7 @@ import lightning
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LearningRateMonitor, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from omegaconf import OmegaConf
 from torch.utils.data import DataLoader
@@ -125,7 +125,7 @@ def test_the_trainers_arguments_and_the_scripts_seed_name_the_run(tmp_path):
         return manager.run.id
 
     first = id_of()
-    assert first == id_of(seed=0) == id_of(log_every_n_steps=7, callbacks=[tiny.Witness()])
+    assert first == id_of(seed=0) == id_of(log_every_n_steps=7, callbacks=[LearningRateMonitor()])
     assert len({first, id_of(seed=1), id_of(max_steps=2), id_of(identity={"lr": 1})}) == 4
     assert id_of(identity=argparse.Namespace(lr=np.float32(1))) == id_of(identity={"lr": 1})
 
@@ -240,7 +240,7 @@ def test_a_resumed_run_does_not_hold_its_checkpoint_file(tmp_path):
             mapped.append(str(tmp_path) in Path("/proc/self/maps").read_text())
 
     after_stops(tmp_path, plain(), ["batch:10"], callbacks=lambda: [Look()])
-    assert mapped == [False] * 24
+    assert mapped == [False] * 25  # one step is taken twice, for the proof
 
 
 class Tag(lightning.Callback):

@@ -74,22 +74,15 @@ def _moved(path: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _attributes(own: Tree) -> Tree:
+    added: Tree = {"aliases": {}, "ties": {}, "set_up": {}}
     if record := own.get("attributes"):
         texts, changed, read_though_held, *_ = json.loads(zlib.decompress(record["fingerprint"]))
         # Whole arrays were digested in another way. What is left of each text is the digest of a sample.
         texts = {path: text.partition(" #")[0] for path, text in texts.items()}
         # Version 2 neither stored nor missed a large value with this in its name.
         changed = {path: (None, 0) for path in changed if "cache" not in path or path in record["values"]}
-        return {
-            "aliases": {},
-            "ties": {},
-            **record,
-            "fingerprint": Fingerprint(texts, changed, read_though_held).pack(),
-        }
+        return {**added, **record} | {"fingerprint": Fingerprint(texts, changed, read_though_held).pack()}
     # Version 1 had no fingerprint, and stored only the model's lists of outputs.
     lists = own.get("collections", {}).items()
     values = {f"model.{name}": {"key": name, "as": "attribute", "in_place": False, "plain": v} for name, v in lists}
-    return {"fingerprint": Fingerprint({}, dict.fromkeys(values, (None, 0)), []).pack(), "values": values} | {
-        "aliases": {},
-        "ties": {},
-    }
+    return added | {"fingerprint": Fingerprint({}, dict.fromkeys(values, (None, 0)), []).pack(), "values": values}

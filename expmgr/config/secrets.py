@@ -92,6 +92,10 @@ class Secrets:
             return True
         return bool(_MAY_BE_A_PASSWORD.fullmatch(text)) and text in os.environ.values()
 
+    def is_a_word(self, text: str) -> bool:
+        """Tell whether a text is a plain word in lower case, such as the name of a phase, and no known secret."""
+        return bool(re.fullmatch("[a-z_]{0,24}", text)) and self.scrub(text) == text
+
     def hides_attribute(self, name: str, *, is_text: bool) -> bool:
         """Whether an object's attribute or a dict's key of this name is taken to hold a secret."""
         by_config = any(key.rpartition(".")[2] == name.lstrip("_") for key in self.named)

@@ -20,6 +20,7 @@ class DataChecks:
     mismatch: Callable[[str], None]  # reports a check that failed
     forks: bool = False  # this attempt starts a fork, whose batches may be meant to differ
     rounds: bool = False  # other hardware or libraries may round what is computed in another way
+    is_changed: Callable[[], bool] = bool  # tells whether reading or training has changed the datasets' content
     loaded: set[tuple[type, str]] = field(
         default_factory=set
     )  # gets the attributes that datasets fill as they are read

@@ -157,7 +157,8 @@ class Source(ABC):
                 changes.append(f"{subject} has changed from {old} to {new}")
             elif what == "content" and new != old and (content := self._content()) and not content.match(old, new):
                 outlines = (data.get("outline") for data in (state["data"], self._data))
-                if not (self.context.checks.rounds and differ_only_by_rounding(*outlines)):
+                checks = self.context.checks
+                if not (checks.is_changed() or (checks.rounds and differ_only_by_rounding(*outlines))):
                     changes.append(f"{subject} has changed")
         return changes
 

@@ -104,10 +104,12 @@ class Opening:
             role.store(LAUNCH_FILE, asdict(self._launch))
 
     def note_finished(self) -> None:
-        if self._launch and not self._as_fitted_before():
-            self._scope.experiment.first_weights.setdefault(self._named, []).append(self._first_weights)
-            for model in self._training.modules.values():
-                _fitted[model] = _Fitted(self._named, self._data_ids(), self._launch)
+        models = self._training.modules.values()
+        if self._describer and self._launch:
+            if not any(model in _fitted and _fitted[model].named == self._named for model in models):
+                self._scope.experiment.first_weights.setdefault(self._named, []).append(self._first_weights)
+            for model in models:
+                _fitted[model] = _Fitted(self._named, self._describer.data_ids(), self._launch)
 
     @cached_property
     def _owner(self) -> Owner:
@@ -120,11 +122,9 @@ class Opening:
         return self._describer.launch(built.described(), earlier.index(self._first_weights))
 
     def _as_fitted_before(self) -> Launch | None:
-        """Return the launch of an earlier fit of these very objects, as when a notebook's cell is run twice."""
+        """Describe a second fit of the very same models as the first, as when a notebook's cell is run twice."""
         fits = [_fitted.get(model) for model in self._training.modules.values()]
-        is_same = all(fit and fit[:2] == (self._named, self._data_ids()) for fit in fits)
-        return fits[0].launch if fits and fits[0] and is_same else None
-
-    def _data_ids(self) -> list[int]:
-        assert self._describer
-        return self._describer.data_ids()
+        if not (self._describer and fits and fits[0] and all(fit and fit.named == self._named for fit in fits)):
+            return None
+        has_same_data = fits[0].data == self._describer.data_ids()
+        return fits[0].launch if has_same_data else self._describer.with_data(fits[0].launch)

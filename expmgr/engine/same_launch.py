@@ -4,7 +4,6 @@ import inspect
 import logging
 import math
 import os
-import re
 import socket
 import time
 from collections.abc import Collection, Iterator, Mapping
@@ -89,11 +88,8 @@ class LaunchDescriber:
             return len(value) <= 16 and all(map(self._is_a_setting, value))
         if isinstance(value, str):
             is_a_place = value in ("cpu", "cuda", "mps", "xpu", socket.gethostname())
-            return bool(re.fullmatch("[A-Za-z_]{1,24}", value)) and not is_a_place and not self._is_secret(value)
+            return self._spec.secrets.is_a_word(value.lower()) and not is_a_place
         return type(value) in (bool, int, float) and not _is_a_time(value) and value != os.getpid()
-
-    def _is_secret(self, text: str) -> bool:
-        return self._spec.secrets.scrub(text) != text
 
 
 def edited_settings(then: Launch, now: Launch, loaded: Mapping[str, Any] | None = None) -> dict[str, str]:
@@ -101,12 +97,12 @@ def edited_settings(then: Launch, now: Launch, loaded: Mapping[str, Any] | None 
 
     A script may build a resumed optimizer with the ``loaded`` value, which is no edit.
     """
-    return {
-        key: f"{key}: {was} -> {now.settings[key]}"
-        for key, was in then.settings.items()
-        if key in now.settings
-        and not any(_is_close(now.settings[key], each) for each in (was, (loaded or {}).get(key)))
-    }
+    numbers = {key: value for key, value in (loaded or {}).items() if not isinstance(value, str)}
+    common = ((key, was, now.settings[key]) for key, was in then.settings.items() if key in now.settings)
+    edits = (
+        (key, was, new) for key, was, new in common if not (_is_close(new, was) or _is_close(new, numbers.get(key)))
+    )
+    return {key: f"{key}: {was} -> {new}" for key, was, new in edits}
 
 
 def is_in_doubt(spec: RunSpec, run: RunFolder | None) -> bool:

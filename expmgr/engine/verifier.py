@@ -128,7 +128,7 @@ class Verifier:
             )
         if fresh := ranks[0].fresh:
             self._fresh = fresh
-            log.info("This launch has other values of what training did not change: %s.", self._listed_fresh())
+            log.info("This launch has other settings: %s.", self._listed_fresh())
 
     def _judge(self, expected: Proof, measured: Measurement, ranks: list[str], digests: list[str]) -> list[str]:
         """Record the proof's verdict, and return the reason if it fails."""

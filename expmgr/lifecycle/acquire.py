@@ -22,7 +22,6 @@ from expmgr.runs.history.history import Attempt
 from expmgr.runs.identity import resolution
 from expmgr.runs.identity.code_diff import record_uncommitted_changes
 from expmgr.runs.identity.forks import open_origin
-from expmgr.runs.identity.launches import read_launch
 from expmgr.runs.identity.provenance import rounding_changes
 from expmgr.runs.identity.spec import RunSpec
 
@@ -105,8 +104,7 @@ def acquire(
 def announce_finished(run: RunFolder, code: dict[str, str]) -> None:
     log.info("Run %s/%s has already finished, at step %d. Set run.tag to run it again.", run.name, run.id, run.step)
     trained = resolution.last_trained(run)
-    changed = history.changed_code(trained.owner.code if trained else {}, code)
-    if changed and read_launch(run) is None:  # otherwise the training code has been compared
+    if changed := history.changed_code(trained.owner.code if trained else {}, code):
         log.warning("The code has changed since it finished: %s.", ", ".join(changed))
 
 

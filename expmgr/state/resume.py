@@ -32,12 +32,12 @@ class Resume:
         for part in state.objects:
             part.prepare(loaded.parts[part.name], loaded)
         if state.training.rebuilds_data(loaded):
-            state.auditor.put_back()
+            state.auditor.put_back_early()
         state.training.loaders.prepare(loaded.parts[state.training.loaders.name], loaded)
 
     def rewind(self) -> None:
         if self._state.training.epoch > 0:  # the code that starts the first epoch saw the attributes as they were built
-            self._state.auditor.put_back()
+            self._state.auditor.put_back_early()
         for part in self._state.objects:
             part.rewind(self.loaded.parts[part.name], self.loaded)
 

@@ -21,6 +21,7 @@ from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 import expmgr
 from expmgr.engine.checkpointer import SaveRequest
 from expmgr.runs.format.manifest import Position
+from expmgr.state.training import Saving
 from expmgr.state.trees import tensors_in
 from scripts.bench.subject import QUIET, Done, Subject, at_a_boundary, batches, manager_in, stock_trainer
 from scripts.bench.table import Results
@@ -114,9 +115,12 @@ def saves(results: Results, scratch: Path, size: str, rounds: int) -> None:
 
         title = f"{size} ({nbytes / 1e6:.0f} MB in {len(tensors_in(state))} tensors)"
         results.interleave(f"Durable save, {title}", "s", rounds, {n: lambda n=n: alone(timed, n) for n in rows})
-        attributes = trainer.fit_loop.driver.adapter.audit.attributes
-        audit = {"expmgr, the audit alone": lambda: timed(lambda: attributes.capture(tensors_in(state)))}
+        auditor, saving = checkpointer._state.auditor, Saving(state, ranks=1)
+        audit = {"expmgr, the audit alone": lambda: timed(lambda: auditor.capture(None, saving))}
         results.interleave(f"Within that save, {title}", "s", rounds, audit)
+        verifier = trainer.fit_loop.driver.session._engine.verifier
+        proof = {"expmgr, recording the proof": lambda: timed(lambda: verifier.record_proof(1))}
+        results.interleave(f"After the next step, {title}", "s", rounds, proof)
         memory = {n: lambda n=n: alone(extra_memory, n) for n in ("Lightning save_checkpoint", "expmgr, on notice")}
         results.interleave(f"Extra memory for a save, {title}", "MB", 1, memory)
 

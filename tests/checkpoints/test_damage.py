@@ -122,8 +122,8 @@ def test_torn_journals_and_garbled_records_do_not_stop_a_resume(tmp_path, stoppe
 
 def test_a_newer_format_is_refused_by_name(tmp_path, stopped):
     record = json.loads((stopped / "run.json").read_text())
-    (stopped / "run.json").write_text(json.dumps(record | {"format": 3}))
-    with pytest.raises(expmgr.ExpmgrError, match=r"format 3, and this expmgr reads up to format 2\. Upgrade"):
+    (stopped / "run.json").write_text(json.dumps(record | {"format": 4}))
+    with pytest.raises(expmgr.ExpmgrError, match=r"format 4, and this expmgr reads up to format 3\. Upgrade"):
         attempt(tmp_path, plain())
 
 

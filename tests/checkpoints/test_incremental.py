@@ -54,15 +54,18 @@ def test_frozen_weights_are_stored_once_through_resumes(any_root, reference):
     assert [each.incremental for each in run.checkpoints] == [True, False]
 
 
-def test_only_a_run_that_uses_it_takes_format_2(tmp_path, reference, caplog):
-    def formats(run):
-        files = sorted(Path(run.path).glob("checkpoints/*/manifest.json"))
-        return [json.loads(path.read_text())["format"] for path in (Path(run.path, "run.json"), *files)]
+def test_a_manifest_names_its_layout_and_front_end(tmp_path, reference, caplog):
+    def layouts(run):
+        manifests = [
+            json.loads(path.read_text()) for path in sorted(Path(run.path).glob("checkpoints/*/manifest.json"))
+        ]
+        assert {(each["format"], each["frontend"]) for each in manifests} == {(3, "lightning")}
+        return [each["layout"] for each in manifests]
 
-    assert formats(reference) == [1, 1, 1]
-    assert formats(stopped(tmp_path, 2, incremental=False)) == [1, 1, 1]
+    assert layouts(reference) == ["whole", "whole"]
+    assert layouts(stopped(tmp_path, 2, incremental=False)) == ["whole", "whole"]
     assert "(1.0 MB) are frozen. With checkpoint.incremental=true" in caplog.text
-    assert formats(stopped(tmp_path, 3)) == [2, 1, 2]
+    assert layouts(stopped(tmp_path, 3)) == ["whole", "incremental"]
     assert_same_run(attempt(tmp_path, frozen), reference)
 
 

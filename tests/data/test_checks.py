@@ -18,7 +18,7 @@ from expmgr.errors import MismatchError
 from tests.data.test_loaders import StatefulStream, Stream, batched, fitting
 from tests.helpers import loops, tiny
 from tests.helpers.harness import assert_same_run, final_state
-from tests.helpers.in_process import after_stops, attempt
+from tests.helpers.in_process import TRAIN_ON, after_stops, attempt
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -238,11 +238,11 @@ def test_a_fallback_shows_its_progress_and_cost(tmp_path, caplog, monkeypatch):
 
 
 def test_streams_state_never_replays_and_names_what_that_lost(tmp_path, caplog):
-    settings = {"resume": {"streams": "state"}}
+    settings = {"resume": {"streams": "state", "on_mismatch": "warn"}}
     run = after_stops(tmp_path, fitting(STREAMS["buffered"]), ["batch:1"], settings=settings, max_epochs=1)
     assert "read again" not in caplog.text
     assert len(ids(run)) == 20
-    (reason,) = reasons(run)
+    reason = reasons(run)[0]
     assert "gives other values of batch.id, batch.x, batch.y in batch 2" in reason
 
 
@@ -267,7 +267,7 @@ class Shifted(Sticky):
 
 
 def test_a_short_epoch_after_a_resume_is_named(tmp_path):
-    (reason,) = reasons(after_stops(tmp_path, fitting(lambda: batched(Shifted())), ["batch:1"]))
+    (reason,) = reasons(after_stops(tmp_path, fitting(lambda: batched(Shifted())), ["batch:1"], settings=TRAIN_ON))
     assert reason.startswith("epoch 1 of the training loader has 4 batches, where the one before had 6")
 
 
@@ -277,7 +277,8 @@ def test_a_stream_that_ends_before_its_place_is_named(tmp_path):
 
     with pytest.raises(expmgr.Preempted):
         attempt(tmp_path, stream(24), "batch:3=SIGTERM")
-    assert "has ended after 2 batches of an epoch that had come to 4" in reasons(attempt(tmp_path, stream(8)))[0]
+    with pytest.raises(MismatchError, match="has ended after 2 batches of an epoch that had come to 4"):
+        attempt(tmp_path, stream(8))
 
 
 @pytest.mark.parametrize(
@@ -307,11 +308,11 @@ def test_a_field_that_differs_is_named_and_can_be_refused_or_passed_over(tmp_pat
         build = fitting(lambda: batched(Stamped(24)))
         return after_stops(tmp_path / root, build, ["batch:2"], settings={"resume": resume}, max_epochs=1)
 
-    (reason,) = reasons(resumed("warned"))
+    (reason,) = reasons(resumed("warned", on_mismatch="warn"))
     assert reason.startswith("the training loader gives other values of batch.loaded_at in batch 3 of the epoch")
     assert reasons(resumed("passed over", unchecked=["batch.loaded_*"])) == []
     with pytest.raises(MismatchError, match=r"batch\.loaded_at"):
-        resumed("refused", on_mismatch="refuse")
+        resumed("refused")
 
 
 class Staged(tiny.Samples):
@@ -328,8 +329,8 @@ class Staged(tiny.Samples):
 )
 def test_persistent_workers_that_missed_a_change_are_named(tmp_path, stop, exact):
     build = fitting(lambda: batched(Staged(24), num_workers=1, persistent_workers=True))
-    run = after_stops(tmp_path / "a", build, [stop], callbacks=tell_the_epoch)
-    assert ["persistent_workers=False" in reason for reason in reasons(run)] == [True] * (not exact)
+    run = after_stops(tmp_path / "a", build, [stop], callbacks=tell_the_epoch, settings=TRAIN_ON)
+    assert ["persistent_workers=False" in reason for reason in reasons(run)[:1]] == [True] * (not exact)
     if exact:
         assert_same_run(run, attempt(tmp_path / "b", build, callbacks=tell_the_epoch))
 

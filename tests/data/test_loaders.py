@@ -22,7 +22,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import expmgr
 from tests.helpers import tiny
 from tests.helpers.harness import assert_same_run, final_state
-from tests.helpers.in_process import after_stops, attempt
+from tests.helpers.in_process import TRAIN_ON, after_stops, attempt
 from tests.helpers.tiers import slow_except
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -289,9 +289,11 @@ def test_a_billion_samples_are_never_listed(tmp_path, shuffled):
 def test_changed_data_is_named_and_recorded(tmp_path, caplog, before, after, named):
     with pytest.raises(expmgr.Preempted):
         attempt(tmp_path, fitting(before), "batch:2=SIGTERM")
-    run = attempt(tmp_path, fitting(after))
+    with pytest.raises(expmgr.ExpmgrError, match=named):
+        attempt(tmp_path, fitting(after))
+    run = attempt(tmp_path, fitting(after), settings=TRAIN_ON)
     assert named in caplog.text
-    assert any(named in reason for reason in run.attempts[1].inexact)
+    assert any(named in reason for reason in run.attempts[2].inexact)
     assert run.state == "finished"
     assert not run.latest_checkpoint.exact
 

@@ -194,7 +194,8 @@ def test_a_time_limit_leaves_room_for_a_step_and_a_save():
     with pytest.raises(NoticeReceived):
         rig.steps(100, batch_seconds=5)
     assert rig.role.notices == [("time limit", 100)]
-    assert rig.now == 75  # 1.5 * (two batches and a save) and 10 s to spare would not fit after the next
+    # After the next, 1.5 * (two batches and a save) and 10 s to spare would not fit. That next is the proof's step.
+    assert (rig.saves[0][0], rig.now) == (15, 80)
 
 
 def test_another_ranks_notice_is_everyones():
@@ -290,3 +291,13 @@ def test_the_interval_is_told_what_a_save_has_paused_training_for():
     rig.role.write = lambda *_: setattr(rig, "now", rig.now + 0.25)
     rig.steps(4)
     assert pauses == [None, None, 0.25, 0.25]
+
+
+@pytest.mark.parametrize(("batch_seconds", "last_step"), [(1, 4), (20, 3)])
+def test_after_a_notice_the_step_for_the_proof_is_taken_only_if_it_fits(batch_seconds, last_step):
+    rig = Rig()
+    rig.steps(3, batch_seconds=batch_seconds)
+    rig.notice()
+    with pytest.raises(NoticeReceived):
+        rig.steps(5, batch_seconds=batch_seconds)
+    assert ([save[0] for save in rig.saves], rig.state.step) == ([3], last_step)

@@ -9,6 +9,7 @@ import expmgr
 from tests.helpers import tiny, trouble
 
 TRAINER = {"accelerator": "cpu", "max_epochs": 3, "log_every_n_steps": 1}
+TRAIN_ON = {"resume": {"on_mismatch": "warn"}}
 
 
 def plain(**options):

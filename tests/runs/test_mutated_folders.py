@@ -11,7 +11,6 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from expmgr.runs.history.replay import open_replay_check
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from typer.main import get_command
@@ -29,6 +28,7 @@ from expmgr.runs.format.records import Origin, Owner
 from expmgr.runs.history import cadence, history
 from expmgr.runs.identity import resolution
 from expmgr.runs.identity.forks import open_origin
+from expmgr.runs.identity.launches import read_launch
 from expmgr.storage import open_storage
 from expmgr.tracking.unsent import UnsentMetrics
 from expmgr.tracking.views import attempt_view, run_view
@@ -160,8 +160,7 @@ def resume(original: ScriptedRun, root: Path, world_size: int = 1, **changes: ob
     saves = [line["seconds"] for files in run.files for line in history.events(files, "checkpoint")]
     interval = cadence.young_daly_interval(max(saves, default=0), cadence.seconds_between_losses(run.attempts, 0))
     assert cadence.SHORTEST_INTERVAL <= interval <= cadence.LONGEST_INTERVAL
-    if check := open_replay_check(spec.storage, number, point.manifest, run.attempts, None):
-        check.compare({"loss": 0.1}, point.manifest.step + 1, point.manifest.step + 1)
+    assert read_launch(run) is None
     assert all(isinstance(value, int | float) for value in resolution.final_metrics(run).values())
     return point.manifest.name
 

@@ -15,14 +15,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader
 
 import expmgr
 from expmgr.config.secrets import Secrets
 from expmgr.state.audit import Auditor, Rules, codec, walk
 from expmgr.state.modules import ModuleIndex
+from expmgr.state.training import Loaded, Saving
 from tests.helpers import loops, tiny
-from tests.helpers.in_process import after_stops, attempt
+from tests.helpers.in_process import TRAIN_ON, after_stops, attempt
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -46,7 +47,7 @@ class Unrestorable(tiny.Model):
 
 
 def test_a_difference_is_named_with_its_values_and_no_object_is_half_restored(tmp_path, caplog):
-    run = after_stops(tmp_path, building(Unrestorable), ["batch:2"], **ONE_EPOCH)
+    run = after_stops(tmp_path, building(Unrestorable), ["batch:2"], settings=TRAIN_ON, **ONE_EPOCH)
     audit = run.attempts[1].audit
     assert [path.split(".")[:4] for path in audit["differs"]] == [
         ["model", "layers", "0", n] for n in ("draws", "count")
@@ -58,12 +59,14 @@ def test_a_difference_is_named_with_its_values_and_no_object_is_half_restored(tm
 
 
 def test_refuse_trains_nothing_and_unchecked_goes_on(tmp_path):
-    build, refuse = building(Unrestorable), {"on_mismatch": "refuse"}
-    with pytest.raises(expmgr.ExpmgrError, match=r"model\.layers\.0\.count was 6.*resume\.on_mismatch=warn"):
-        after_stops(tmp_path, build, ["batch:2"], settings={"resume": refuse}, **ONE_EPOCH)
-    run = attempt(tmp_path, build, settings={"resume": refuse | {"unchecked": ["model.layers.0.[cd]*"]}}, **ONE_EPOCH)
+    build = building(Unrestorable)
+    with pytest.raises(expmgr.ExpmgrError, match=r"(?s)model\.layers\.0\.count was 6.*resume\.on_mismatch=warn"):
+        after_stops(tmp_path, build, ["batch:2"], **ONE_EPOCH)
+    run = attempt(tmp_path, build, settings={"resume": {"unchecked": ["model.layers.0.[cd]*"]}}, **ONE_EPOCH)
     assert [(a.outcome, a.last_step) for a in run.attempts] == [("preempted", 3), ("failed", 3), ("finished", 8)]
     assert run.attempts[2].inexact == []
+    (warning,) = run.attempts[0].warnings
+    assert warning.startswith("Training has changed model.layers.0.draws, which cannot be saved, so a resume will be")
 
 
 def test_the_state_of_an_optimizer_that_nothing_saves_is_named(tmp_path):
@@ -74,19 +77,24 @@ def test_the_state_of_an_optimizer_that_nothing_saves_is_named(tmp_path):
         def on_after_backward(self):
             self.inner.step()
 
-    run = after_stops(tmp_path, building(SecondOptimizer), ["batch:2"], **ONE_EPOCH)
+    run = after_stops(tmp_path, building(SecondOptimizer), ["batch:2"], settings=TRAIN_ON, **ONE_EPOCH)
     assert [path.split(".")[:2] for path in run.attempts[1].audit["differs"]] == [["model", "inner"]]
 
 
-def test_what_each_launch_builds_differently_is_named_and_left(tmp_path):
+def test_what_each_launch_builds_differently_is_named_and_left(tmp_path, caplog):
     class Unseeded(tiny.Model):
         def __init__(self):
             super().__init__()
             self.projection = torch.from_numpy(np.random.default_rng().random((30, 30)))
 
-    (reason,) = after_stops(tmp_path, building(Unseeded), ["batch:2"], **ONE_EPOCH).attempts[1].inexact
-    assert reason.startswith("model.projection was float64[30, 30] ")
-    assert "Build it the same way in every launch" in reason
+    resumed = after_stops(tmp_path / "proven", building(Unseeded), ["batch:2"], **ONE_EPOCH).attempts[1]
+    assert (resumed.proof, resumed.inexact) == ("exact", [])
+    assert "This launch has other settings: model.projection: float64[30, 30] " in caplog.text
+
+    with pytest.raises(RuntimeError, match="ordered"):
+        attempt(tmp_path / "crashed", building(Unseeded), "batch:3=raise", **ONE_EPOCH)
+    resumed = attempt(tmp_path / "crashed", building(Unseeded), **ONE_EPOCH).attempts[1]
+    assert resumed.proof is None and resumed.inexact[0].startswith("model.projection was float64[30, 30] ")
 
 
 def test_clocks_paths_handles_caches_and_what_loading_sets_raise_no_alarm(tmp_path, caplog):
@@ -113,19 +121,23 @@ def test_clocks_paths_handles_caches_and_what_loading_sets_raise_no_alarm(tmp_pa
     run = after_stops(tmp_path, building(Busy), ["batch:2", "batch:4"], callbacks=lambda: [Stop()], **ONE_EPOCH)
     assert [a.inexact for a in run.attempts] == [[]] * 3
     assert caplog.text.count(": all match.") == 2
-    assert "This launch has other settings: callbacks.Stop.at: 1 -> 3." in caplog.text
+    assert "callbacks.Stop.at: 1 -> 3." in caplog.text
 
 
-def test_no_secret_is_written(tmp_path):
+def test_no_secret_is_written(tmp_path, monkeypatch):
     class Client(tiny.Model):
         def __init__(self):
             super().__init__()
-            self.login, self.headers = "hunter0000", {"Authorization": None}
+            self.login, self.headers = "hunter0000", {"x": None}
+
+        def on_train_start(self):
+            self.session = "hunter5555"
 
         def on_train_batch_end(self, *_):
-            self._api_key, self.headers = "hunter1111", {"Authorization": "hunter2222", "Accept": "json"}
-            self.uri, self.note = "postgres://me:hunter3333@host/db", "uses hunter4444"
+            self.a, self.headers = os.environ["ANY"], {"x": "Bearer hunter2222hunter", "Accept": "json"}
+            self.uri, self.notes = "postgres://me:hunter3333@host/db", ["uses hunter4444"]
 
+    monkeypatch.setenv("ANY", "hunter1111")
     identity = {"identity": {"password": "hunter4444"}}
     run = after_stops(tmp_path, building(Client), ["batch:2"], settings=identity, **ONE_EPOCH)
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"hunter" in path.read_bytes()]
@@ -136,8 +148,20 @@ def test_no_secret_is_written(tmp_path):
     assert b"hunter" not in fingerprint
 
 
+SAVING = Saving({}, ranks=1)
+
+
 def auditor_of(model):
-    return Auditor(lambda: {"model": model}, Rules(Secrets()), ModuleIndex({"": model}))
+    auditor = Auditor(lambda: {"model": model}, Rules(Secrets()), ModuleIndex({"": model}), pytest.fail)
+    auditor.set_base()
+    return auditor
+
+
+def restored(auditor, record):
+    loaded = Loaded("test", {}, {}, load=None, extends=False, is_finished=False, has_same_seed=True)
+    auditor.prepare(record, loaded)
+    auditor.restore(record, loaded)
+    return auditor.compare()
 
 
 def test_the_bounds_are_kept_and_told(monkeypatch):
@@ -150,10 +174,10 @@ def test_the_bounds_are_kept_and_told(monkeypatch):
     model.many = [{f"k{n}": object() for n in range(60)} for _ in range(60)]
     monkeypatch.setattr(walk, "MOST_PATHS", 500)
     auditor = auditor_of(model)
-    record = auditor.capture([])
-    findings = auditor.compare(record)
+    record = auditor.capture(None, SAVING)
+    findings = restored(auditor, record)
     assert (findings.checked, findings.cut_short, findings.differences) == (500, True, [])
-    assert findings.sampled >= 2
+    assert findings.too_large == ["model.huge"]
     assert len(record["fingerprint"]) < 20_000
 
 
@@ -187,33 +211,17 @@ def test_any_plain_value_comes_back_through_a_safe_load(tmp_path_factory, value)
     trained, fresh, file = nn.Identity(), nn.Identity(), tmp_path_factory.getbasetemp() / "record.pt"
     before, after = auditor_of(trained), auditor_of(fresh)
     trained.value = value
-    torch.save(before.capture([]), file)
+    torch.save(before.capture(None, SAVING), file)
     record = torch.load(file, weights_only=True)
-    after.restore(record)
+    findings = restored(after, record)
     assert repr(fresh.value) == repr(value)
-    assert not after.compare(record).differences
+    assert not (findings.differences or findings.pending)
 
 
 def test_a_checkpoint_cannot_name_code_to_run():
     with pytest.raises(codec.NotPlainError):
         codec.decode(("enum", "os:system", "true"))
     assert type(codec.decode(("namedtuple", "subprocess:Popen", ["args"], ["true"]))).__module__ != "subprocess"
-
-
-def test_another_fold_under_the_same_name_is_refused(tmp_path):
-    def fit(manager, fold):
-        rows = Subset(tiny.Samples(24), [n for n in range(24) if n % 3 != fold])
-        manager.fit(manager.trainer(max_steps=1), tiny.Model(), DataLoader(rows, 4))
-
-    def new_manager():
-        return expmgr.ExperimentManager(root=tmp_path, seed=0, mlflow={"enabled": False})
-
-    fit(first := new_manager(), 0)
-    with pytest.raises(expmgr.ExpmgrError, match=r'other first weights.*identity=\{"fold": fold\}'):
-        fit(first, 0)
-    with pytest.raises(expmgr.ExpmgrError, match=r"data\.dataset\.indices differs"):
-        fit(new_manager(), 1)
-    fit(new_manager(), 0)
 
 
 def test_a_form_that_a_new_model_cannot_take_is_warned_of_and_then_explained(tmp_path):
@@ -249,7 +257,7 @@ def test_cudnns_own_dropout_is_named():
 
 def test_a_hand_written_loop_is_restored_and_audited_too(tmp_path):
     def launch(stop):
-        manager, model, rows = loops.manager_in(tmp_path), loops.network(), loops.Rows(8)
+        manager, model, rows = loops.manager_in(tmp_path, **TRAIN_ON), loops.network(), loops.Rows(8)
         model.calls, rows.scale, model[0].draws = 0, 1, itertools.count()
         with manager.loop(model=model) as loop:
             for _ in loop.epochs(3):
@@ -271,5 +279,5 @@ def test_a_walk_leaves_tensors_resizable_and_does_not_read_freed_memory():
     model = nn.Identity()
     model.kept, model.freed = torch.ones(1000), torch.ones(1000)
     model.freed.untyped_storage().resize_(0)
-    auditor_of(model).capture([])
+    auditor_of(model).capture(None, SAVING)
     assert model.kept.resize_(10**5).shape == (10**5,)

@@ -1,5 +1,7 @@
 """Has Lightning load a checkpoint's state dicts: first where it always does, and again after the start hooks."""
 
+import torch
+
 from expmgr.errors import ConfigError, ExpmgrError
 from expmgr.frontends.lightning import connectors
 from expmgr.frontends.lightning.compat import Trainer, callbacks_of, is_a, overrides, reloads_loaders
@@ -90,9 +92,10 @@ class Restorer:
         if loaded.forks or loaded.is_finished or reloads_loaders(trainer) or self._training.is_sharded:
             return False
         began_elsewhere = self._session.spec.settings.resume.checkpoint is not None
-        shapes = {name: getattr(value, "shape", None) for name, value in weights.items()}
         index = self._training.index
-        fits = index.is_materialised() and all(shapes.get(n, p.shape) == p.shape for n, p in index.parameters.items())
+        tensors = {name: value for name, value in weights.items() if torch.is_tensor(value)}
+        fits = index.is_materialised() and not any(map(torch.nn.parameter.is_lazy, tensors.values()))
+        fits = fits and all(tensors.get(name, own).shape == own.shape for name, own in index.parameters.items())
         return fits and not began_elsewhere and self._has_start_hooks()
 
     def _has_start_hooks(self) -> bool:

@@ -135,11 +135,11 @@ class _File:
         for node in self._nodes:
             if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
                 targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-                parts = list(ast.walk(node.value))
-                is_constant = not any(isinstance(part, ast.Name | ast.Lambda) for part in parts)
-                has_path = any(isinstance(part, ast.Constant) and "/" in str(part.value) for part in parts)
-                for name in (part.id for target in targets for part in ast.walk(target) if isinstance(part, ast.Name)):
-                    first.setdefault(name, f"{name}={ast.unparse(node.value)}" if is_constant and not has_path else "")
+                for name, value in (pair for target in targets for pair in _assigned(target, node.value)):
+                    parts = list(ast.walk(value))
+                    is_constant = not any(isinstance(part, ast.Name | ast.Lambda) for part in parts)
+                    has_path = any(isinstance(part, ast.Constant) and "/" in str(part.value) for part in parts)
+                    first.setdefault(name, f"{name}={ast.unparse(value)}" if is_constant and not has_path else "")
         return {name: text for name, text in first.items() if text}
 
     def block_at(self, line: int) -> list[ast.stmt]:
@@ -172,6 +172,15 @@ class _Essentials(ast.NodeTransformer):
 
     def visit_Pass(self, node: ast.Pass) -> None:
         return None
+
+
+def _assigned(target: ast.expr, value: ast.expr) -> Iterator[tuple[str, ast.expr]]:
+    """Yield each name that an assignment binds, with the expression that it gets."""
+    if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
+        for pair in zip(target.elts, value.elts, strict=False):
+            yield from _assigned(*pair)
+    else:
+        yield from ((part.id, value) for part in ast.walk(target) if isinstance(part, ast.Name))
 
 
 def _path_of(node: ast.AST) -> list[str] | None:

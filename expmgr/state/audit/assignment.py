@@ -4,16 +4,15 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from expmgr.state.audit.codec import NotPlainError, decode, fill
-from expmgr.state.audit.fingerprint import Record
 from expmgr.state.audit.walk import Entry
 from expmgr.state.trees import copied
 
 Assignment = Callable[[dict[str, Any]], None]  # takes the values put back so far, by path, and adds its own
 
 
-def assignment(path: str, saved: Record, entries: Mapping[str, Entry]) -> Assignment | None:
+def assignment(path: str, values: Mapping[str, Any], entries: Mapping[str, Entry]) -> Assignment | None:
     """Return what would put this value back, or None where that cannot be done."""
-    entry, stored = entries.get(path), saved["values"].get(path)
+    entry, stored = entries.get(path), values.get(path)
     if stored is None:
         return None
     key, live = (entry.key, entry.value) if entry else (stored["key"], None)
@@ -28,7 +27,7 @@ def assignment(path: str, saved: Record, entries: Mapping[str, Entry]) -> Assign
         return None
     if stored["as"] == "parameter" and (entry is None or getattr(live, "shape", ()) != getattr(value, "shape", None)):
         return None
-    if (source := stored.get("same_as")) and source not in entries and source not in saved["values"]:
+    if (source := stored.get("same_as")) and source not in entries and source not in values:
         return None
 
     def assign(placed: dict[str, Any]) -> None:

@@ -1,7 +1,9 @@
 """Finds and saves the attributes that training has changed, by comparing them with their values at the first batch."""
 
 import math
+import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -46,41 +48,51 @@ class Auditor(Part):
         self._recent: dict[str, str] = {}  # as the last walk found them
         self._held: set[str] = set()  # paths of the tensors that the last checkpoint had in itself
         self._walks = self._first_walk = 0
-        self._unsaved: dict[str, _Base] = {}  # the changed values that the last record could not store
+        # The text, as it was built, of each value that the code before the first batch may set up.
+        self._built = {path: entry.text for path, entry in self._walk(samples_weights=True).entries.items()}
+        self._built_roots, self._set_up = set(roots()), dict[str, str]()
+        self._unsaved: dict[str, str] = {}  # the texts of the changed values that the last record could not store
+        self._unsaved_objects = weakref.WeakValueDictionary[str, Any]()
         self._warned: set[str] = set()
         self._marks, self._is_stale = AttributeMarks(), True
         self._marked: Record | None = None
         self._restoration: Restoration | None = None
+        self.has_changed_data = False  # in the attempts before this one
 
     def set_base(self) -> None:
         """Take the values as they are now for those that training starts from, but for any that it has changed."""
         self._known_roots, self._base = {}, {}
-        self.note_new_roots()
-        self._is_stale = False
+        entries, self._is_stale = self.note_new_roots(), False
         if restoration := self._restoration:
             saved = restoration.saved
-            is_back = {
-                path for path in saved.changed if is_same(saved.texts.get(path, ""), self._recent.get(path, ABSENT))
-            }
+            self._held = {*saved.unread, *saved.read_though_held} if saved.texts else self._held
+            is_back = {path for path in saved.changed if is_same(saved.texts.get(path, ""), self._recent.get(path, ""))}
             self._changed = {
-                path: saved.changed[path] for path in is_back | restoration.restored & saved.changed.keys()
+                path: saved.changed[path] for path in saved.changed.keys() & (is_back | restoration.restored)
             }
             self._walks = self._first_walk = max((since for _, since in saved.changed.values()), default=0)
             self._restoration = restoration if restoration.pending else None
+        for path, entry in entries.items():
+            built, root = self._built.get(path, ABSENT), _root(path, self._built_roots)
+            if path in self._changed and entry.slot:
+                self._marks.add(*entry.slot)
+            elif root and entry.role == "attribute" and not is_same(built, entry.text):
+                self._set_up[path] = built
 
-    def note_new_roots(self) -> None:
-        """Take the base of new roots, such as a dataset. Call it before anything can change them."""
+    def note_new_roots(self) -> dict[str, Entry]:
+        """Take the base of new roots, such as a dataset, and return what it is. Call it before they can change."""
         self._is_stale = True
         if self._known_roots is None:
-            return
+            return {}
         roots = self._roots()
         new = {name for name, root in roots.items() if self._known_roots.get(name) is not root}
         self._known_roots = dict(roots)
         if not new:
-            return
+            return {}
         self._base = {path: base for path, base in self._base.items() if _root(path, roots) not in new}
         self._changed = {path: change for path, change in self._changed.items() if _root(path, roots) not in new}
-        for path, entry in self._walk(() if new == roots.keys() else self._held, samples_weights=True).entries.items():
+        entries = self._walk(() if new == roots.keys() else self._held, samples_weights=True).entries
+        for path, entry in entries.items():
             if _root(path, roots) in new:
                 self._base[path], self._recent[path] = _Base(entry.text, id(entry.value)), entry.text
                 if entry.role in ("parameter", "buffer"):
@@ -89,6 +101,7 @@ class Auditor(Part):
                     self._marks.add(entry.slot.table)
                     if isinstance(entry.value, list | dict) and not entry.value:  # it is there to be filled
                         self._marks.add(*entry.slot)
+        return entries
 
     def mark_boundary(self, *, thorough: bool) -> None:
         """Copy enough to give this boundary's record later.
@@ -131,9 +144,9 @@ class Auditor(Part):
         entries = walk.entries
 
         def moves_in_place(path: str) -> bool:
-            holder = next((each for each in lineage(path) if each in self._unsaved and each in entries), None)
-            is_kept = holder and id(entries[holder].value) == self._unsaved[holder].identity
-            return bool(is_kept) and path in entries and not is_same(entries[path].text, self._unsaved[path].text)
+            objects = ((each, self._unsaved_objects.get(each)) for each in lineage(path) if each in entries)
+            is_kept = any(kept is not None and kept is entries[each].value for each, kept in objects)
+            return is_kept and path in entries and not is_same(entries[path].text, self._unsaved[path])
 
         self._warn_of_unsaved(walk, moves_in_place)
         flags = (path for path in self._changed if path in entries and is_flag(entries[path].text))
@@ -142,15 +155,16 @@ class Auditor(Part):
     def prepare(self, saved: Record, loaded: Loaded) -> None:
         keeps_fresh = loaded.forks or loaded.extends
         self._restoration = Restoration(saved, self._rules, self._walk, keeps_fresh=keeps_fresh, forks=loaded.forks)
-        self._held = {*self._restoration.saved.unread, *self._restoration.saved.read_though_held}
+        self.has_changed_data = self._restoration.saved.has_changed_data
 
     def restore(self, saved: Record, loaded: Loaded) -> None:
-        self.put_back()
-
-    def put_back(self) -> None:
-        """Restore the attributes. A front end also calls this early, where the way to the saved place reads them."""
         assert self._restoration
-        self._restoration.put_back()
+        self._restoration.put_back(is_final=True, whole_objects=not loaded.is_finished)
+
+    def put_back_early(self) -> None:
+        """Restore what can be restored by now, since the way to the saved place may read it."""
+        assert self._restoration
+        self._restoration.put_back(is_final=False, whole_objects=False)
 
     def compare(self) -> Findings:
         assert self._restoration
@@ -213,10 +227,14 @@ class Auditor(Part):
                 texts[path], values[path] = ABSENT, {"key": None, "as": "deleted"}
         changed = {path: self._changed[path] for path in texts if path in self._changed}
         self._unsaved = {
-            path: _Base(texts[path], id(entries[path].value))
+            path: texts[path]
             for path in changed
             if not (path in self._held or is_no_state(texts[path]) or any(above in values for above in lineage(path)))
         }
+        self._unsaved_objects.clear()
+        for path in self._unsaved:
+            with suppress(TypeError):  # a list or a dict cannot be referred to weakly
+                self._unsaved_objects[path] = entries[path].value
         if earlier := self._restoration:  # a save before the first step must not hide what the resume still misses
             texts |= {path: earlier.saved.texts[path] for path in earlier.pending}
             changed |= {path: earlier.saved.changed[path] for path in earlier.pending if path in earlier.saved.changed}
@@ -224,7 +242,7 @@ class Auditor(Part):
         read_though_held = [path for path in self._held if not texts.get(path, HELD).startswith(HELD)]
         fingerprint = Fingerprint(texts, changed, read_though_held, walk.too_large, walk.cut_short).pack()
         shared = {"aliases": find_aliases(entries), "ties": find_ties(entries, self._identity)}
-        return {"fingerprint": fingerprint, "values": values, **shared}
+        return {"fingerprint": fingerprint, "values": values, "set_up": self._encode_set_up(entries), **shared}
 
     def _encode(self, paths: list[str], entries: Mapping[str, Entry], texts: dict[str, str]) -> dict[str, Any]:
         """Encode the values that can be stored. One that holds a secret is marked as that in ``texts``."""
@@ -256,6 +274,23 @@ class Auditor(Part):
                 bytes_left -= 0 if math.isinf(limit) else limit - encoder.bytes_left
         return values
 
+    def _encode_set_up(self, entries: Mapping[str, Entry]) -> dict[str, Any]:
+        """Encode the small values that were set before the first batch, by code that a resume might not run again.
+
+        That is a sanity check, or a start hook that acts only at step 0. No text but a plain word is stored.
+        """
+        values, encoder = dict[str, Any](), Encoder(self._rules.secrets, _SMALL_BYTES, only_words=True)
+        for path, built in self._set_up.items():
+            entry, above = entries.get(path), list(lineage(path))
+            if entry and entry.holder is not None and not any(each in values for each in above):
+                bytes_left, key = encoder.bytes_left, entry.key if isinstance(entry.key, str) else None
+                try:
+                    stored = {"key": key, "as": "attribute", "in_place": False, "built": built}
+                    values[path] = stored | {"value": encoder.encode(entry.value)}
+                except NotPlainError:
+                    encoder.bytes_left = bytes_left
+        return values
+
     def _cannot_come_back(self, path: str, walk: Walk) -> bool:
         """Tell whether an unsaved value has changed inside an object of the first batch, or was made later."""
         (base, since), entries = self._changed[path], walk.entries
@@ -270,7 +305,7 @@ class Auditor(Part):
             owner = next((each for each in above if walk.entries[each].holder is not None), path)
             if self._warned.intersection(above) or any(self._rules.saves_itself(walk.entries[a].value) for a in above):
                 continue
-            if is_lost(path):
+            if is_lost(path) and not isinstance(walk.entries[owner].value, torch.nn.Module):  # that is told already
                 self._warned.add(owner)
                 self._warn(
                     f"Training has changed {owner}, which cannot be saved, so a resume will be refused. Save it in a "

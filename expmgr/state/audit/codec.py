@@ -35,8 +35,8 @@ class SecretError(NotPlainError):
 class Encoder:
     """Encodes values within a budget of bytes. What it returns shares no memory with the value."""
 
-    def __init__(self, secrets: Secrets, most_bytes: float) -> None:
-        self._secrets, self.bytes_left = secrets, most_bytes
+    def __init__(self, secrets: Secrets, most_bytes: float, *, only_words: bool = False) -> None:
+        self._secrets, self.bytes_left, self._only_words = secrets, most_bytes, only_words
 
     def encode(self, value: Any, depth: int = 0) -> Any:
         kind: Any = type(value)
@@ -46,7 +46,7 @@ class Encoder:
         if kind in (bytes, str):
             self._spend(len(value), depth)
             text = value if kind is str else value.decode("latin-1")
-            if self._secrets.is_credential(text):
+            if self._secrets.is_credential(text) or (self._only_words and not self._secrets.is_a_word(text)):
                 raise SecretError
             return text if kind is str else ("bytes", text)
         if kind in (torch.Tensor, torch.nn.Parameter) and not is_lazy(value):

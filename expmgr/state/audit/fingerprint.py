@@ -7,12 +7,15 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from expmgr.state.audit.describe import INCIDENTAL
-from expmgr.state.audit.walk import CLASS, HELD, HOOKS, RESOURCE
+from expmgr.state.audit.walk import CLASS, HELD, HOOKS, LOADED, RESOURCE
 
 ABSENT = INCIDENTAL + "absent"
+# A front end gives the roots that hold data these names, or names below them.
+DATA_ROOTS = ("datasets", "datamodule")
 _EMPTY = (ABSENT, "None", "list of 0", "set of 0", f"{INCIDENTAL}dict of 0 ")
 
-# It has the packed `fingerprint`, the `values` that training has changed, and the `aliases` and `ties` among paths.
+# It has the packed `fingerprint`, the `values` that training has changed, those that were `set_up` before the first
+# batch, and the `aliases` and `ties` among paths.
 Record = dict[str, Any]
 
 
@@ -32,13 +35,18 @@ class Fingerprint(NamedTuple):
         """The paths of the weights and buffers that the checkpoint holds."""
         return {path for path, text in self.texts.items() if text.startswith(HELD)}
 
+    @property
+    def has_changed_data(self) -> bool:
+        """Whether a dataset has loaded something for itself, or training has changed one of its arrays."""
+        texts = ((path, text) for path, text in self.texts.items() if path.partition(".")[0] in DATA_ROOTS)
+        return any(text == LOADED or (path in self.changed and ("[" in text or " of " in text)) for path, text in texts)
+
     def pack(self) -> bytes:
         return zlib.compress(json.dumps(self).encode(), 1)
 
     def was_made_by_training(self, path: str) -> bool:
         """Tell whether a value lies in something that was not there at the first batch, and so may be made again."""
-        outermost = [above for above in lineage(path) if above in self.changed][-1:]
-        bases = [self.changed[above][0] for above in outermost]
+        bases = [self.changed[above][0] for above in lineage(path) if above in self.changed]
         return path.endswith(HOOKS) or any(base is None or base.startswith(_EMPTY) for base in bases)
 
 

@@ -13,11 +13,9 @@ from typing import Any, NamedTuple
 from expmgr.state.audit.aliases import join_aliases, join_ties
 from expmgr.state.audit.assignment import assignment
 from expmgr.state.audit.describe import INCIDENTAL, is_same, readable
-from expmgr.state.audit.fingerprint import ABSENT, Record, is_flag, is_no_state, lineage, unpack
+from expmgr.state.audit.fingerprint import ABSENT, DATA_ROOTS, Record, is_flag, is_no_state, lineage, unpack
 from expmgr.state.audit.walk import HELD, HOOKS, Entry, Rules, Walk
 
-# A front end gives the roots that hold data these names, or names below them.
-DATA_ROOTS = ("datasets", "datamodule")
 _FIX = (
     "Training changed it, and it cannot be put back. Save it in a state_dict or, if it does not affect the result, "
     "list it in resume.unchecked"
@@ -63,18 +61,21 @@ class Restoration:
         self.pending: list[str] = []
         self._guards: dict[str, list[str]] = {}  # the flags that are held back, by the missing thing that they guard
 
-    def put_back(self) -> None:
+    def put_back(self, *, is_final: bool, whole_objects: bool) -> None:
+        """Restore the attributes. With ``whole_objects``, an object gets all of its changes back or none."""
         entries, values = self._walk().entries, self.record["values"]
+        if self._set_up(entries, is_final=is_final):
+            entries = self._walk().entries
         tops = {}  # a value that was saved whole covers all that is inside it
         for path in self.saved.changed:
             top = next((above for above in reversed([*lineage(path)]) if above in values), path)
             was, now = self.saved.texts.get(path, ""), _text(entries, path)
             if not (was == now if top in values else is_same(was, now)) and self._is_wanted(top, entries):
                 tops[top] = next((entries[above].unit for above in lineage(top) if above in entries), top)
-        plans = {top: assignment(top, self.record, entries) for top in tops}
+        plans = {top: assignment(top, values, entries) for top in tops}
         lost = [top for top, plan in plans.items() if plan is None]
         self._guards = {path: self._flags_of(path, tops) for path in lost if self._may_be_made_again(path, entries)}
-        incomplete = {tops[path] for path in lost if path not in self._guards}
+        incomplete = {tops[path] for path in lost if whole_objects and path not in self._guards}
         held_back = {flag for flags in self._guards.values() for flag in flags}
         placed: dict[str, Any] = {}
         for top, plan in plans.items():
@@ -125,6 +126,19 @@ class Restoration:
             and not is_no_state(now)
         ]
         return list(self._named(differing, entries))
+
+    def _set_up(self, entries: Mapping[str, Entry], *, is_final: bool) -> bool:
+        """Put back what the first launch set up before its first batch, where this launch has left it as it was built.
+
+        A flag waits until the start hooks have run again, since it may keep one of them from acting.
+        """
+        placed: dict[str, Any] = {}
+        for path, stored in self.record["set_up"].items():
+            is_untouched = is_same(stored["built"], _text(entries, path)) and not self._is_out_of_reach(path, entries)
+            is_due = is_final or not is_flag(self.saved.texts[path])
+            if is_untouched and is_due and (plan := assignment(path, self.record["set_up"], entries)):
+                plan(placed)
+        return bool(placed)
 
     def _is_wanted(self, path: str, entries: Mapping[str, Entry]) -> bool:
         if self._is_out_of_reach(path, entries) or (self._forks and path.partition(".")[0] in DATA_ROOTS):

@@ -231,7 +231,7 @@ class Walk:
         # Another process would not know an object, such as a parameter, or an object's id.
         if not is_plain_key(key) or (isinstance(key, int) and key >= 1 << 40) or len(text := str(key)) > _LONGEST_KEY:
             return f"#{position}"
-        return f"#{position}" if isinstance(key, str) and self._rules.secrets.is_credential(text) else text
+        return f"#{position}" if isinstance(key, str) and self._rules.secrets.is_credential(text) else text.lstrip(".")
 
 
 def _count_hooks(module: torch.nn.Module) -> int:

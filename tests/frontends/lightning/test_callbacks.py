@@ -73,9 +73,8 @@ def test_classes_hyperparameters_and_settings_name_the_run(tmp_path):
     assert first == run_id(trainer={"log_every_n_steps": 5}, every_steps=3)
     others = [{"model": {"lr": 0.1}}, {"trainer": {"max_steps": 2}}, {"package": "lightning.pytorch"}, {"seed": 1}]
     assert len({first, *(run_id(**options) for options in others), run_id(tag="again")}) == 6
-    run_id(identity={"a": 1})
-    with pytest.raises(expmgr.ExpmgrError, match=r"already finished in this process.*model\.hparams\.lr differs"):
-        run_id(identity={"a": 1}, model={"lr": 0.1})
+    named = run_id(identity={"a": 1})
+    assert run_id(identity={"a": 1}, model={"lr": 0.1}).startswith(f"{named}-")
     assert run_id(ignore=["model.lr"]) == run_id(ignore=["model.lr"], model={"lr": 0.1})
 
 

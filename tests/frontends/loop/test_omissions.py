@@ -11,7 +11,6 @@ from tests.helpers.harness import assert_same_run
 from tests.helpers.loops import Rows, loss_of, manager_in, network
 
 OMISSIONS = {
-    "parameter": "optimizer trains a parameter that is not saved",
     "scheduler": "the scheduler of optimizer is not saved",
     "optimizer": "the Adam that steps is not saved",
     "loader": "a DataLoader is read directly",
