@@ -1,10 +1,13 @@
 """From what the user wrote to settings that can be trusted, or to one short message."""
 
+import copy
 import difflib
+import pickle
 import re
 import signal
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
+from functools import lru_cache
 from typing import Any, cast
 
 from omegaconf import OmegaConf
@@ -32,13 +35,9 @@ _NOT_NOTICES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, sig
 
 def parse_settings(config: Mapping[str, Any], found: Iterable[ConfigError] = ()) -> Settings:
     """Check a config and return its settings. One error lists all mistakes, with those already ``found``."""
-    typed, mistakes = OmegaConf.structured(Settings), list(found)
-    for key, value in _assignments({name: config.get(name) for name in SETTINGS_SECTIONS}, asdict(Settings())):
-        try:
-            OmegaConf.update(typed, key, seconds_in(value) if key.endswith("_seconds") else value, merge=False)
-        except OmegaConfBaseException as error:
-            mistakes.append(explain(error))
-    settings = cast(Settings, OmegaConf.to_object(typed))
+    assignments = _assignments({name: config.get(name) for name in SETTINGS_SECTIONS}, asdict(Settings()))
+    typed, mistakes = _typed(pickle.dumps(list(assignments)))
+    settings, mistakes = copy.deepcopy(typed), [*found, *mistakes]
     for name, value in vars(settings.preemption).items():
         if name.endswith("_seconds") and _is_number(value):  # 30 and 30.0 are the same setting
             setattr(settings.preemption, name, float(value))
@@ -50,6 +49,17 @@ def parse_settings(config: Mapping[str, Any], found: Iterable[ConfigError] = ())
     if mistakes:
         raise mistakes[0] if len(mistakes) == 1 else ConfigErrors(*mistakes)
     return settings
+
+
+@lru_cache(maxsize=8)  # a launch names its run several times, and OmegaConf takes 30 ms for this
+def _typed(pickled_assignments: bytes) -> tuple[Settings, list[ConfigError]]:
+    typed, mistakes = OmegaConf.structured(Settings), []
+    for key, value in pickle.loads(pickled_assignments):
+        try:
+            OmegaConf.update(typed, key, seconds_in(value) if key.endswith("_seconds") else value, merge=False)
+        except OmegaConfBaseException as error:
+            mistakes.append(explain(error))
+    return cast(Settings, OmegaConf.to_object(typed)), mistakes
 
 
 def _assignments(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

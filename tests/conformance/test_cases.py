@@ -70,6 +70,9 @@ def test_ends_exact_and_raises_no_alarm(lab, name):
     run = lab.run()
     assert [a.outcome for a in run.attempts] == ["preempted", "preempted", "lost", "preempted", "finished"]
     assert [a.inexact for a in run.attempts] == [[]] * 5
+    assert run.attempts[1].proof == "exact" and not [
+        each for a in run.attempts for each in a.warnings if "refused" in each
+    ]
     resumed_state, resumed_logged = outcome(run, case.by_the_clock)
     assert resumed_logged == logged
     assert_identical(resumed_state, state)
@@ -81,7 +84,8 @@ def test_ends_exact_and_raises_no_alarm(lab, name):
 
 
 @with_result(NAMED)
-def test_names_the_cause(lab, name):
+def test_names_the_cause(lab, name, monkeypatch):
+    monkeypatch.setenv("EXPMGR_OVERRIDES", "resume.on_mismatch=warn")
     outputs = through_stops(lab, name)
     run = lab.run()
     assert run.state == "finished"

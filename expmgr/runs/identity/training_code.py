@@ -5,15 +5,14 @@ reads. Comments, docstrings, prints and whatever is never reached from there are
 """
 
 import ast
-import copy
 import inspect
 import linecache
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, lru_cache
 from types import CodeType, FrameType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -38,7 +37,7 @@ class TrainingCode:
         self._variables: dict[str, Any] = {}
         self._written: set[str] = set()
         if block and (statements := self._file(block.f_code).block_at(block.f_lineno)):
-            self._read(BLOCK, statements, block.f_code, {**block.f_globals, **block.f_locals}, set())
+            self._read(BLOCK, _Definition.of(statements), block.f_code, {**block.f_globals, **block.f_locals}, set())
         self._follow(*objects)
 
     @property
@@ -84,17 +83,15 @@ class TrainingCode:
             for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
                 with suppress(ValueError):  # a cell that is still empty
                     namespace[name] = cell.cell_contents
-            nodes = self._file(code).functions.get(code.co_firstlineno, [])
-            self._read(function.__qualname__, nodes, code, namespace, {*code.co_varnames, *code.co_cellvars})
+            definition = self._file(code).function_at(code.co_firstlineno)
+            self._read(function.__qualname__, definition, code, namespace, {*code.co_varnames, *code.co_cellvars})
 
     def _read(
-        self, name: str, nodes: list[Any], code: CodeType, namespace: Mapping[str, Any], local_names: set[str]
+        self, name: str, found: "_Definition", code: CodeType, namespace: Mapping[str, Any], local_names: set[str]
     ) -> None:
-        tree = _Essentials().visit(ast.Module(copy.deepcopy(nodes), []))
-        self._texts[name].add(ast.unparse(tree))
-        outer = [(node, path) for node in ast.walk(tree) if (path := _path_of(node)) and path[0] not in local_names]
-        self._written |= {path[0] for node, path in outer if not isinstance(node.ctx, ast.Load)}  # type: ignore[attr-defined]
-        for _, path in outer:
+        self._texts[name].add(found.text)
+        self._written |= found.written - local_names
+        for path in (path for path in found.paths if path[0] not in local_names):
             value = namespace.get(path[0], _UNBOUND)
             for attribute in path[1:]:
                 value = attributes_of(value).get(attribute, _UNBOUND)
@@ -105,28 +102,50 @@ class TrainingCode:
                 self._texts[path[0]].add(literal)
             if isinstance(value, type | FunctionType) or is_users_module(type(value).__module__):
                 self._follow(value)
-        attributes = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
-        self._named |= attributes
-        self._follow(*(method for attribute in sorted(attributes) for method in self._uncalled.pop(attribute, ())))
+        self._named |= found.attributes
+        self._follow(*(method for each in sorted(found.attributes) for method in self._uncalled.pop(each, ())))
 
     def _file(self, code: CodeType) -> "_File":
-        return self._files.setdefault(code.co_filename, _File(code.co_filename))
+        if (name := code.co_filename) not in self._files:
+            linecache.checkcache(name)
+            self._files[name] = _parsed("".join(linecache.getlines(name)))
+        return self._files[name]
+
+
+class _Definition(NamedTuple):
+    """Holds a function or a block without its comments and prints, and the names that it uses."""
+
+    text: str
+    paths: list[list[str]]  # as in a.b.c
+    written: set[str]
+    attributes: set[str]
+
+    @classmethod
+    def of(cls, nodes: list[Any]) -> "_Definition":
+        tree = _Essentials().visit(ast.Module(nodes, []))
+        used: list[tuple[Any, list[str]]] = [(node, path) for node in ast.walk(tree) if (path := _path_of(node))]
+        written = {path[0] for node, path in used if not isinstance(node.ctx, ast.Load)}
+        attributes = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+        return cls(ast.unparse(tree), [path for _, path in used], written, attributes)
 
 
 class _File:
     """Parses one source file, or a notebook's cell."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    @cached_property
-    def functions(self) -> dict[int, list[ast.AST]]:
-        """The functions and lambdas by their first line, which is that of any decorator."""
-        found = defaultdict[int, list[ast.AST]](list)
+    def __init__(self, source: str) -> None:
+        self._nodes: list[ast.AST] = []
+        with suppress(SyntaxError, ValueError):  # it has been edited since it was imported
+            self._nodes = list(ast.walk(ast.parse(source)))
+        self._functions, self._definitions = defaultdict[int, list[ast.AST]](list), dict[int, _Definition]()
         for node in self._nodes:
             if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
-                found[min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))].append(node)
-        return found
+                self._functions[min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))].append(node)
+
+    def function_at(self, line: int) -> _Definition:
+        """Return the function or the lambdas that begin at this line, which is that of any decorator."""
+        if line not in self._definitions:
+            self._definitions[line] = _Definition.of(self._functions[line])
+        return self._definitions[line]
 
     @cached_property
     def literals(self) -> dict[str, str]:
@@ -151,12 +170,8 @@ class _File:
                 return node.body[: last + 1]
         return []
 
-    @cached_property
-    def _nodes(self) -> list[ast.AST]:
-        linecache.checkcache(self._name)
-        with suppress(SyntaxError, ValueError):  # it has been edited since it was imported
-            return list(ast.walk(ast.parse("".join(linecache.getlines(self._name)))))
-        return []
+
+_parsed = lru_cache(maxsize=64)(_File)
 
 
 class _Essentials(ast.NodeTransformer):
