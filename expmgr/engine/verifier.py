@@ -24,8 +24,8 @@ log = logging.getLogger(__name__)
 _MOST_NAMED, _MOST_RECORDED = 5, 200
 _PROOFS_KEPT = 2
 # How far two results of a step may be apart, as a share of what the step changed, before rounding cannot be the cause.
-# docs/guarantees.md has the measurements. The second is for an accelerator's kernels, which work in low precision.
-TOLERANCE, WIDE_TOLERANCE = 1e-3, 0.5
+# docs/performance.md has the measurements. The second is for an accelerator's kernels, which work in low precision.
+TOLERANCE, WIDE_TOLERANCE = 1e-3, 0.1
 
 
 class Verifier:

@@ -5,7 +5,7 @@ import tempfile
 import warnings
 from pathlib import Path
 
-from scripts.bench import background, bucket, disk, fine_tuning, launches, long_runs, ranks, reading, steps
+from scripts.bench import background, bucket, disk, fine_tuning, launches, long_runs, ranks, reading, rounding, steps
 from scripts.bench.subject import SIZES
 from scripts.bench.table import Results
 
@@ -20,6 +20,7 @@ UNSIZED = {
     "start": launches.start_up,
     "night": launches.interruptions,
     "cli": reading.run,
+    "rounding": rounding.run,
 }
 
 

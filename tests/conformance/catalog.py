@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import Any
 
 EXACT, NAMED, REFUSED = "exact", "names the cause", "refused"
+TRUSTING = {"resume": {"trust_pickle": True}}
 
 
 @dataclass(frozen=True)
@@ -71,9 +72,29 @@ MODELS = {
     "pytorch-forecasting": Case("models.forecast", {"name": "NBeats"}, REFUSED, "set resume.trust_pickle=true"),
     **{
         f"pytorch-forecasting, {name}, resume.trust_pickle=true": Case(
-            "models.forecast", {"name": name}, settings={"resume": {"trust_pickle": True}}
+            "models.forecast", {"name": name}, settings=TRUSTING
         )
         for name in ("TemporalFusionTransformer", "DeepAR", "NBeats")
+    },
+    "darts": Case("forecasters.darts", {"name": "NBEATSModel"}, REFUSED, "set resume.trust_pickle=true"),
+    **{
+        f"darts, {name}, resume.trust_pickle=true": Case("forecasters.darts", {"name": name}, settings=TRUSTING)
+        for name in ("NBEATSModel", "BlockRNNModel")
+    },
+    "darts, force_reset, resume.trust_pickle=true": Case(
+        "forecasters.darts",
+        {"name": "NBEATSModel", "model_name": "m", "work_dir": ".", "save_checkpoints": True, "force_reset": True},
+        NAMED,
+        "best-epoch",
+        settings=TRUSTING,
+    ),
+    **{
+        f"gluonts, {name}": Case("forecasters.gluonts", {"name": name})
+        for name in ("DeepAREstimator", "SimpleFeedForwardEstimator")
+    },
+    **{
+        f"pytorch_optimizer, {name}": Case("optimizers.wrapped", {"name": name})
+        for name in ("Lookahead", "OrthoGrad", "ScheduleFreeWrapper", "TRAC", "Magma", "SAM", "LookSAM", "FriendlySAM")
     },
     "torchmetrics, sums and lists": Case("metrics.scored", {"kind": "plain"}),
     "torchmetrics, MetricCollection": Case("metrics.scored", {"kind": "collection"}),

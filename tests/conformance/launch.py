@@ -16,11 +16,12 @@ EPOCHS = 5
 
 
 class Points(lightning.Callback):
-    def __init__(self, epoch_starts):
+    def __init__(self, epoch_starts=None):
         self.epoch_starts = epoch_starts
 
     def on_train_epoch_start(self, trainer, _):
-        self.epoch_starts(trainer.current_epoch)
+        if self.epoch_starts:
+            self.epoch_starts(trainer.current_epoch)
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         reached("batch", f"{trainer.current_epoch}.{batch_idx}")
@@ -31,9 +32,13 @@ class Points(lightning.Callback):
         reached("epoch_end", trainer.current_epoch)
 
 
-def fit(training, manager, ranks):
+def trainer_options(*callbacks):
     options = {"accelerator": "cpu", "max_epochs": EPOCHS, "log_every_n_steps": 1, "enable_progress_bar": False}
-    options |= {"callbacks": [*training.callbacks, Points(training.epoch_starts)]} | training.trainer
+    return options | {"callbacks": list(callbacks)}
+
+
+def fit(training, manager, ranks):
+    options = trainer_options(*training.callbacks, Points(training.epoch_starts)) | training.trainer
     if ranks > 1:
         options |= {"devices": ranks, "strategy": "ddp"}
     arguments = training.model, training.train, training.validation
@@ -63,10 +68,16 @@ def loop_by_hand(training, manager):
 def main(name, plain=False):
     case, manager = CASES[name], None
     torch.manual_seed(7)
+    # In the foreground, so that a kill finds the same checkpoint every time.
+    settings = {"mlflow": {"enabled": False}, "checkpoint": {"every_steps": 7, "background": False}} | case.settings
+    if case.builder.startswith("forecasters."):
+        ours = expmgr.CheckpointCallback(
+            name="conformance", root="runs", seed=7, **settings.pop("checkpoint"), **settings
+        )
+        case.build()(trainer_options(ours, expmgr.PreemptionCallback(), Points()))
+        return
     if not plain:
-        # In the foreground, so that a kill finds the same checkpoint every time.
-        settings = {"mlflow": {"enabled": False}, "checkpoint": {"every_steps": 7, "background": False}}
-        manager = expmgr.ExperimentManager("conformance", root="runs", seed=7, **settings | case.settings)
+        manager = expmgr.ExperimentManager("conformance", root="runs", seed=7, **settings)
     if case.hand_written and manager:
         loop_by_hand(case.build(), manager)
     else:

@@ -6,7 +6,6 @@ import socket
 
 import pytest
 import torch
-from torch.utils._pytree import tree_map_only
 
 from tests.conformance.catalog import CASES, EXACT, NAMED, REFUSED
 from tests.helpers.harness import curves, final_state
@@ -44,12 +43,16 @@ def outcome(run, by_the_clock):
     for values in (logged, state.get("callbacks", {})) if by_the_clock else ():
         for key in list(filter(re.compile(by_the_clock).search, values)):
             del values[key]
-    return tree_map_only(torch.nn.Module, opened, state), logged
+    return opened(state), logged
 
 
-def opened(module):
-    """One that a checkpoint holds as an object. Its pickle would differ by the addresses of its tensors."""
-    return [repr(module), module.state_dict(), [getattr(part, "metric_state", None) for part in module.modules()]]
+def opened(value):
+    """Opens the modules that a checkpoint holds as objects. Their pickles would differ by their tensors' addresses."""
+    if isinstance(value, torch.nn.Module):
+        return [repr(value), value.state_dict(), [getattr(part, "metric_state", None) for part in value.modules()]]
+    if isinstance(value, dict):
+        return {key: opened(item) for key, item in value.items()}
+    return list(map(opened, value)) if isinstance(value, list | tuple) else value
 
 
 def rows_in(output):

@@ -9,6 +9,7 @@ from tests.conformance.catalog import CALLBACKS, CASES
 from tests.helpers.harness import REPOSITORY
 
 LIBRARIES = ("torch", "lightning", "torchmetrics", "transformers", "peft", "datasets", "litdata", "webdataset")
+MODELS = ("chemprop", "pytorch-forecasting", "darts", "gluonts", "pytorch_optimizer")
 
 
 def table_under(heading):
@@ -28,5 +29,5 @@ def test_the_manual_has_every_case_with_its_result():
 
 
 def test_the_manual_has_the_versions_that_ran():
-    installed = {name: version(name).partition("+")[0] for name in (*LIBRARIES, "chemprop", "pytorch-forecasting")}
+    installed = {name: version(name).partition("+")[0] for name in (*LIBRARIES, *MODELS)}
     assert table_under("Versions") == installed

@@ -6,8 +6,10 @@ import peft  # noqa: F401
 from transformers import LlamaForCausalLM  # noqa: F401
 
 import tests.conformance.callbacks
+import tests.conformance.forecasters
 import tests.conformance.metrics
 import tests.conformance.models
+import tests.conformance.optimizers
 import tests.conformance.streams
 import tests.helpers.warm
 

@@ -218,3 +218,61 @@ def test_what_start_hooks_set_stands_on_a_resume_and_in_a_fork(tmp_path):
     assert b"/scratch/job" not in Path(run.latest_checkpoint.path).read_bytes()
     fork = {"resume": {"checkpoint": run.checkpoints[0].path}}
     assert attempt(tmp_path / "a", lambda: build(0.5), settings=fork, **options).state == "finished"
+
+
+class Averaging(torch.optim.SGD):
+    """Keeps its state by the ids of its parameters, and saves it by their positions."""
+
+    def __init__(self, model):
+        super().__init__(model.parameters(), 0.05)
+        self.averages = {}
+
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.grad = self.averages.setdefault(id(parameter), parameter.grad.clone()).lerp_(parameter.grad, 0.5)
+            parameter.grad = parameter.grad.clone()
+        super().step()
+
+    def state_dict(self):
+        return super().state_dict() | {"averages": list(self.averages.values())}
+
+    def load_state_dict(self, state):
+        super().load_state_dict({key: state[key] for key in ("state", "param_groups")})
+        self.averages = {
+            id(p): a.clone() for p, a in zip(self.param_groups[0]["params"], state["averages"], strict=True)
+        }
+
+
+def test_a_dict_that_is_keyed_by_ids_keeps_the_keys_of_this_process(tmp_path):
+    built = []  # so that no launch gets the addresses of an earlier one
+
+    def optimizer(model):
+        built.append(Averaging(model))
+        return built[-1]
+
+    _, undisturbed = toy.train(tmp_path / "a", optimizer=optimizer)
+    _, resumed = toy.train(toy.preempted(tmp_path / "b", optimizer=optimizer), optimizer=optimizer)
+    assert_identical(toy.weights(resumed), toy.weights(undisturbed))
+
+
+class Window(nn.Sequential):
+    """Its slots start as one tensor, and each is then given a tensor of its own."""
+
+    def __init__(self):
+        super().__init__(*toy.network())
+        self.calls = 0
+        self.first = self.second = self.zero = torch.zeros(())
+
+    def forward(self, rows):
+        self.calls += 1
+        if self.calls in (1, 2):
+            setattr(self, ("first", "second")[self.calls - 1], rows.mean())
+        return super().forward(rows) + self.first - self.second + self.zero
+
+
+def test_values_that_were_one_object_as_built_stay_apart_through_several_resumes(tmp_path):
+    _, undisturbed = toy.train(tmp_path / "a", model=Window)
+    for stop in (3, 6):
+        toy.preempted(tmp_path / "b", stop, model=Window)
+    _, resumed = toy.train(tmp_path / "b", model=Window)
+    assert_identical(toy.weights(resumed), toy.weights(undisturbed))

@@ -35,11 +35,11 @@ class _NotPlainError(Exception):
 
 
 class StoredHyperparameters:
-    """Owns the pickles of one fit's object hyperparameters, each of which is made once."""
+    """Stores one fit's hyperparameters. Objects are pickled at each save, since training may change them."""
 
     def __init__(self, module: Any, settings: Settings, secrets: Secrets) -> None:
         self._module, self._settings, self._secrets = module, settings, secrets
-        self._pickles: dict[int, tuple[Any, Pickled | str]] = {}  # by the object's id
+        self._unstorable: set[str] = set()
 
     def put_into(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         """Return the checkpoint with Lightning's own entries for hyperparameters replaced."""
@@ -69,15 +69,14 @@ class StoredHyperparameters:
                     stored[key][name] = _with_attributes(stored[key][name])
 
     def _pickled(self, name: str, value: Any, weights: Mapping[str, Any]) -> Pickled | str:
-        if id(value) not in self._pickles:
-            addresses = set(map(address_of, tensors_in(weights))) - {None}
+        advice = f"pass {name}=... to load_from_checkpoint"
+        if name not in self._unstorable:
             try:
-                self._pickles[id(value)] = value, Pickled.of(value, self._secrets, addresses)
+                return Pickled.of(value, self._secrets, set(map(address_of, tensors_in(weights))) - {None})
             except Exception as error:  # pickling runs the object's own code
-                advice = f"pass {name}=... to load_from_checkpoint"
                 log.warning("The hyperparameter %s cannot be stored (%s), so %s.", name, error, advice)
-                self._pickles[id(value)] = value, f"<not stored: {advice}>"
-        return self._pickles[id(value)][1]
+                self._unstorable.add(name)
+        return f"<not stored: {advice}>"
 
 
 def warn_of_objects(owner: Any) -> None:

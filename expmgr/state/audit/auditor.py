@@ -29,7 +29,7 @@ class _Base(NamedTuple):
     """Describes one value as the first batch began."""
 
     text: str
-    identity: int
+    identity: int | None
 
 
 class Auditor(Part):
@@ -71,6 +71,9 @@ class Auditor(Part):
                 path: saved.changed[path] for path in saved.changed.keys() & (is_back | restoration.restored)
             }
             self._walks = self._first_walk = max((since for _, since in saved.changed.values()), default=0)
+            for path, stored in restoration.record["values"].items():
+                if path in self._base and not stored.get("in_place"):  # it is not the object that a launch builds
+                    self._base[path] = self._base[path]._replace(identity=None)
             self._restoration = restoration if restoration.pending else None
         for path, entry in entries.items():
             built, root = self._built.get(path, ABSENT), _root(path, self._built_roots)

@@ -14,7 +14,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from expmgr.config.secrets import Secrets
-from expmgr.state.audit.describe import is_plain_key
+from expmgr.state.audit.describe import is_keyed_by_id, is_plain_key
 from expmgr.state.randomness import GENERATOR_TYPES, get_state, set_state
 
 _ATOMS = frozenset({bool, float, complex, type(None), torch.dtype})
@@ -62,6 +62,8 @@ class Encoder:
             return "enum", _name(kind), value.name
         if isinstance(value, dict | set | frozenset) and not all(map(is_plain_key, value)):
             raise NotPlainError  # a copy of a parameter would not find its entry
+        if isinstance(value, dict) and is_keyed_by_id(value):
+            raise NotPlainError
         if isinstance(value, dict) and (kind in _DICTS.values() or kind is defaultdict):
             factory = getattr(getattr(value, "default_factory", None), "__name__", None)
             return kind.__name__, factory, [self.encode(item, depth + 1) for item in value.items()]

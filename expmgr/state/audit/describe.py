@@ -115,7 +115,7 @@ class Describer:
     def _container(self, items: Any, depth: int) -> str | None:
         kind = "dict" if isinstance(items, dict) else "set" if isinstance(items, set | frozenset) else "list"
         text, few = f"{kind} of {len(items)}", len(items) <= FEW_ITEMS
-        if depth == 0 and kind == "dict" and (few or not is_plain_key(next(iter(items)))):
+        if depth == 0 and kind == "dict" and (few or not is_plain_key(next(iter(items))) or is_keyed_by_id(items)):
             return None  # so that a difference is named by its key
         if not items or depth > _DEEPEST or self._items_left <= 0:
             self.sampled += bool(items)
@@ -167,7 +167,13 @@ class Describer:
 
 
 def keys_text(items: Mapping[Any, Any]) -> str:
-    return f"{INCIDENTAL}dict of {len(items)} {_digest(repr(sorted(map(_order, items))))}"
+    keys = [] if is_keyed_by_id(items) else sorted(map(_order, items))
+    return f"{INCIDENTAL}dict of {len(items)} {_digest(repr(keys))}"
+
+
+def is_keyed_by_id(items: Mapping[Any, Any]) -> bool:
+    """Tell whether all keys are addresses, as ``id(parameter)`` gives. Those mean nothing to another process."""
+    return bool(items) and all(type(key) is int and 1 << 44 <= key < 1 << 48 and key % 8 == 0 for key in items)
 
 
 def _listed(state: Any) -> Any:
