@@ -58,7 +58,7 @@ def run_name(run: RunFolder, attempt: int | None = None) -> str:
     first, name = run.files[0].owner if run.files else None, run.stored.id
     if attempt is not None:
         name = f"{name} attempt {attempt}"
-    elif first and first.swept and not first.settings.get("run.stored.id"):
+    elif first and first.swept and not first.settings.get("run.id"):
         name = f"{fit_value(wording.settings(first.swept), _LONGEST_SWEPT)} · {name}"
     return fit_value(name, _LONGEST_NAME)
 

@@ -222,9 +222,9 @@ def test_a_resize_neither_repeats_nor_skips_the_epochs_samples(lab, sizes):
         hardware = [f"trainer.devices={ranks}", f"trainer.strategy={'ddp' if ranks > 1 else 'auto'}"]
         trouble = "" if last else f"step:{2 * number}=SIGTERM"
         for launch in together(lab, ranks, *job, *hardware, trouble=trouble, expect=0 if last else 75):
-            seen.update(
-                int(n) for line in launch.output.splitlines() if line.startswith("ids ") for n in line.split()[1:]
-            )
+            batches = [line.split()[1:] for line in launch.output.splitlines() if line.startswith("ids ")]
+            kept = len(batches) if last else lab.run().step - lab.run().attempts[-1].first_step  # not the proof's step
+            seen.update(int(n) for batch in batches[:kept] for n in batch)
     assert set(seen) == set(range(100))
     assert seen.total() - 100 < sizes[-1]
     assert f"the world size has changed from {sizes[-2]} to {sizes[-1]}" in lab.run().attempts[-1].inexact

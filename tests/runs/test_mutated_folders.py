@@ -24,7 +24,7 @@ from expmgr.reports.page import history_page
 from expmgr.runs import ownership
 from expmgr.runs.attempt import ActiveAttempt
 from expmgr.runs.folder import RunFolder, open_folder
-from expmgr.runs.format.records import Origin, Owner
+from expmgr.runs.format.records import FORMAT_VERSION, Origin, Owner
 from expmgr.runs.history import cadence, history
 from expmgr.runs.identity import resolution
 from expmgr.runs.identity.forks import open_origin
@@ -109,7 +109,7 @@ def is_of_a_newer_format(folder: Path) -> bool:
     """Which no reader can tell from damage, and which is refused by name."""
     with suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
         version = json.loads((folder / "run.json").read_bytes())["format"]
-        return type(version) is int and version > 2
+        return type(version) is int and version > FORMAT_VERSION
     return False
 
 

@@ -236,8 +236,9 @@ class Auditor(Part):
         }
         self._unsaved_objects.clear()
         for path in self._unsaved:
-            with suppress(TypeError):  # a list or a dict cannot be referred to weakly
-                self._unsaved_objects[path] = entries[path].value
+            if not torch.is_tensor(entries[path].value):  # torch cannot swap one that has a weak reference
+                with suppress(TypeError):  # a list or a dict cannot have one
+                    self._unsaved_objects[path] = entries[path].value
         if earlier := self._restoration:  # a save before the first step must not hide what the resume still misses
             texts |= {path: earlier.saved.texts[path] for path in earlier.pending}
             changed |= {path: earlier.saved.changed[path] for path in earlier.pending if path in earlier.saved.changed}
