@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 from omegaconf import DictConfig
@@ -111,7 +112,7 @@ class ExperimentManager:
         """For a hand-written loop. Each keyword is an object with ``state_dict`` and ``load_state_dict``."""
         from expmgr.frontends.loop import open_loop
 
-        self._experiment.name_run()
+        self._experiment.spec = replace(self._experiment.name_run(), counts_may_rise=True)
         return open_loop(self._experiment, objects, sys._getframe(1))
 
     def is_finished(self, trainer: Trainer) -> bool:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 from expmgr.checkpoints.reading import CheckpointFile
@@ -19,6 +20,7 @@ from expmgr.lifecycle.drill_orders import DrillOrders
 from expmgr.lifecycle.experiment import Experiment
 from expmgr.lifecycle.group import Group
 from expmgr.lifecycle.outputs import Outputs
+from expmgr.runs.identity.ids import Change
 from expmgr.runs.identity.spec import RunSpec
 from expmgr.runs.run import Run
 from expmgr.state.audit import Rules
@@ -62,6 +64,8 @@ class Session:
             training.services,
             self._loaded_by_datasets,
             training.saves_itself,
+            training.variables,
+            training.is_data,
         )
         self._state = TrainingState(training, self._rules, spec.config["seed"], self.warn)
         self._opening = Opening(self._scope, training, self.group)
@@ -80,6 +84,16 @@ class Session:
         """Choose and claim the run, unless ``start`` has. The optimizers and ``Training.data`` must be there."""
         if not self.is_claimed:
             self._adopt(self._opening.choose_and_claim(self._built))
+
+    def extend(self) -> None:
+        """Claim a run that had finished, since the script has turned out to ask for more training."""
+        self._scope.spec = self.experiment.spec = replace(self.spec, is_extended=True)
+        self._adopt(self._opening.claim())
+
+    @property
+    def raised_counts(self) -> list[Change]:
+        """The whole numbers in the identity that this launch has raised. The front end checks that they are limits."""
+        return self._opening.raised_counts
 
     @property
     def is_claimed(self) -> bool:
@@ -209,6 +223,11 @@ class Session:
     def has_stepped(self) -> bool:
         """Whether an optimizer has stepped since the last boundary. An attempt starts as if one had."""
         return self._engine.coordinator.has_stepped
+
+    @property
+    def checks_this_step(self) -> bool:
+        """Whether ``stepped`` is about to record or check a proof."""
+        return self._engine.verifier.is_waiting or self._engine.checkpointer.unproven is not None
 
     @property
     def is_leaving(self) -> bool:

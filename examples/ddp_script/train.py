@@ -28,7 +28,7 @@ opt = torch.optim.AdamW(model.parameters(), args.lr)
 lrs = torch.optim.lr_scheduler.CosineAnnealingLR(opt, args.epochs)
 
 with expmgr.ExperimentManager("surface", identity=vars(args)).loop(model=model, opt=opt, lrs=lrs) as loop:
-    for epoch in range(args.epochs):
+    for epoch in loop.epochs(args.epochs):
         sampler.set_epoch(epoch)
         for x, y in loop.steps(loader):
             opt.zero_grad()

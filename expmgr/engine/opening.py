@@ -17,6 +17,8 @@ from expmgr.lifecycle.group import Group
 from expmgr.lifecycle.scope import AttemptScope
 from expmgr.runs.folder import find_folder
 from expmgr.runs.format.records import LAUNCH_FILE, Owner
+from expmgr.runs.identity import resolution
+from expmgr.runs.identity.ids import Change
 from expmgr.runs.identity.launches import Launch, read_launch
 from expmgr.runs.identity.provenance import describe_processor
 from expmgr.state.digests import checksums
@@ -45,6 +47,7 @@ class Opening:
         self._describer = LaunchDescriber(training, scope.spec) if group.is_leader else None
         self._sources = training.sources()
         self._launch: Launch | None = None
+        self.raised_counts: list[Change] = []
         # Of the last layers, where even a pretrained model has new weights.
         last = [p for p in training.index.parameters.values() if not torch.nn.parameter.is_lazy(p)][-8:]
         self._first_weights = "".join(checksums(list(map(copy_sample, last))))
@@ -54,9 +57,12 @@ class Opening:
         scope = self._scope
         with explained_io_errors(scope.spec.root.url):
             is_in_doubt = self._group.is_leader and same_launch.is_in_doubt(scope.spec, scope.experiment.last_seen)
-        if self._group.broadcast(is_in_doubt):
+            seen = scope.experiment.last_seen if self._group.is_leader else None
+            changes = resolution.changes_from(scope.spec, seen) if seen and scope.spec.counts_may_rise else []
+        is_in_doubt, self.raised_counts = self._group.broadcast((is_in_doubt, changes))
+        if is_in_doubt:
             return None
-        plan = scope.acquire(lambda: self._owner)
+        plan = self.claim()
         # Another launch may have finished it while this one waited.
         return plan if plan.attempt else None
 
@@ -75,7 +81,10 @@ class Opening:
             raise chosen
         if chosen != scope.spec.id:
             scope.move_to(chosen)
-        return scope.acquire(lambda: self._owner)
+        return self.claim()
+
+    def claim(self) -> StartPlan:
+        return self._scope.acquire(lambda: self._owner)
 
     def edited_settings(self, plan: StartPlan, built: ConfiguredSettings) -> dict[str, str]:
         """Compare the settings as built with those of the launch that saved the checkpoint, once that is loaded."""

@@ -98,7 +98,8 @@ class TrainingState:
             self.auditor.mark_boundary(thorough=validating)
             self._optimizers = self._optimizers or list(training.inner_optimizers().values())
             groups = (group for each in self._optimizers for group in own_table(each, "param_groups", list))
-            self._rollback.mark(position, read, groups)
+            # Averaged weights are swapped in for a validation through `.data`.
+            self._rollback.mark(position, read, groups, samples=validating or not training.sees_updates)
 
     def unmark(self, why: str) -> None:
         """Declare the mark unusable. ``why`` completes the sentence "Nothing is saved, because..."."""

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from expmgr.runs.format.manifest import Position, Stage
+from expmgr.runs.format.manifest import Position
 from expmgr.state.arrays import sample
 from expmgr.state.copies import copy_together
 from expmgr.state.modules import ModuleIndex
@@ -79,8 +79,14 @@ class Rollback:
         self._materialised = self._materialised or self._index.is_materialised()
         return self._materialised
 
-    def mark(self, position: Position, read: Callable[[Copy], Any], groups: Iterable[dict[str, Any]]) -> None:
-        """Mark a boundary. ``read`` returns the small state, with each leaf passed through the function it gets."""
+    def mark(
+        self, position: Position, read: Callable[[Copy], Any], groups: Iterable[dict[str, Any]], *, samples: bool
+    ) -> None:
+        """Mark a boundary. ``read`` returns the small state, with each leaf passed through the function it gets.
+
+        With ``samples``, a change is noticed that no version counter sees: one through ``.data``, by a fused kernel
+        or by a CUDA graph.
+        """
         watched, to_copy = list[torch.Tensor](self._index.parameters.values()), list[torch.Tensor]()
 
         def keep(leaf: Any) -> Any:
@@ -113,8 +119,7 @@ class Rollback:
             copies={id(tensor): (tensor, copies[id(tensor)]) for tensor in to_copy},
             watched=watched,
             versions=[tensor._version for tensor in watched],
-            # Averaged weights are swapped in for validation through `.data`, which no version counter sees.
-            samples=list(map(copy_sample, watched)) if position.stage is Stage.PREVAL else None,
+            samples=list(map(copy_sample, watched)) if samples else None,
         )
         self._why_not = None
 

@@ -110,6 +110,8 @@ class Training(ABC):
     frontend: ClassVar[str]
     bookkeeping: ClassVar[frozenset[str]] = frozenset()  # attributes that the framework keeps for itself
     services: ClassVar[str | None] = None  # a pattern of the framework's modules whose objects are no state
+    variables: ClassVar[str | None] = None  # the one of ``audited`` that holds the script's variables
+    sees_updates = True  # `before_update` precedes every update. Otherwise a mark has to sample the weights
     block: FrameType | None = None  # the frame whose `with` block holds the script's own training code
     loaders: Part  # the place in the data
 
@@ -240,6 +242,10 @@ class Training(ABC):
         """Tell whether an object has code of its own that puts state into a checkpoint."""
         own = (vars(base) for base in type(item).__mro__ if base is not torch.nn.Module)
         return any("state_dict" in names or "get_extra_state" in names for names in own)
+
+    def is_data(self, item: object) -> bool:
+        """Tell whether something in the script's variables is a source of batches, which finds its own place."""
+        return False
 
     def own_shards(self, checkpoint: Tree) -> tuple[Tree, Tree] | None:
         """Split a dump into its shards and the rest, where the framework has a layout of its own for that."""

@@ -22,7 +22,7 @@ def with_result(result):
 def attempt(lab, name, *arguments, stop=""):
     """Rank 0's output."""
     ranks = CASES[name].ranks
-    environments = _environments(ranks) if ranks > 1 else [{}]
+    environments = environments_for(ranks) if ranks > 1 else [{}]
     launches = [
         lab.python("-m", "tests.conformance.launch", name, *arguments, trouble=stop, env=e) for e in environments
     ]
@@ -103,7 +103,7 @@ def test_is_refused_before_it_has_anything_to_lose(lab, name):
     assert all(run.state == "failed" and run.step <= 1 for run in lab.runs())
 
 
-def _environments(ranks):
+def environments_for(ranks):
     """As torchrun sets them, so that every rank can be forked from the warm process."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": str(ranks)}

@@ -101,7 +101,7 @@ def test_the_lightning_cli_project_tests_the_same(project):
     assert_checked(lab.runs())
 
 
-def test_the_ddp_script_takes_three_lines_and_tests_the_same(project):
+def test_the_ddp_script_takes_four_lines_and_tests_the_same(project):
     def launch(lab, trouble=""):
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
         places = [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(2)]
@@ -109,7 +109,7 @@ def test_the_ddp_script_takes_three_lines_and_tests_the_same(project):
 
     lab = project("ddp_script")
     before, after = ([line.strip() for line in (lab.folder / name).open()] for name in ("before.py", "train.py"))
-    assert len([line for line in difflib.ndiff(before, after) if re.match(r"\+ .", line)]) == 3
+    assert len([line for line in difflib.ndiff(before, after) if re.match(r"\+ .", line)]) == 4
     expected = [scores(rank) for rank in launch(project("ddp_script"))]
     for trouble in ("update:27@1=SIGTERM", "update:33@0=SIGTERM"):
         assert [rank.wait().status for rank in launch(lab, trouble)] == [75, 75]

@@ -41,7 +41,7 @@ def manager_in(root, **sections):
     return expmgr.ExperimentManager("test", root=root, seed=7, **{"mlflow": {"enabled": False}} | sections)
 
 
-def train(root, *, wrapper="", window=1, epochs=3, workers=0, saves_loss=False, **sections):
+def train(root, *, wrapper="", window=1, epochs=3, workers=0, **sections):
     """Each rank has five batches an epoch. A validation follows each epoch, and every fourth step."""
     if wrapper.startswith("fabric"):
         import lightning  # before the seed is set, since importing it draws random numbers
@@ -85,8 +85,6 @@ def train(root, *, wrapper="", window=1, epochs=3, workers=0, saves_loss=False, 
                 reached("backward", len(seen) // 4)
                 seen += ids.tolist()
                 loop.state["total"] += loss.item()
-                if saves_loss:
-                    loop.state["loss"] = loss.item()
                 if (loop.batch_index + 1) % window == 0:
                     optimizer.step()
                     reached("update", loop.global_step)
@@ -95,8 +93,7 @@ def train(root, *, wrapper="", window=1, epochs=3, workers=0, saves_loss=False, 
                     if loop.global_step % 4 == 0:
                         loop.log(probe=validate(loop.batches(held_out)))
             reached("epoch_end", epoch)
-            last = loop.state["loss"] if saves_loss else loss
-            loop.log(val_loss=validate(loop.batches(held_out)), total=loop.state["total"], last=last)
+            loop.log(val_loss=validate(loop.batches(held_out)), total=loop.state["total"], last=loss)
             scheduler.step()
     return manager.run
 

@@ -44,7 +44,7 @@ class Setup:
         """Every rank's launch, ended. Each run has 60 steps."""
         meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2", "NODE_RANK": "0"}
         places = [meeting | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01"] if self.ranks > 1 else [{}]
-        env = {"LOOP_OPTIONS": json.dumps(settings | {"epochs": 12, "saves_loss": True})} | (env or {})
+        env = {"LOOP_OPTIONS": json.dumps(settings | {"epochs": 12})} | (env or {})
         if self.loop:
             command = ["-m", "tests.helpers.loops", root, "ddp" * (self.ranks > 1)]
         else:

@@ -4,13 +4,11 @@ A resume runs the script from its top. The iterators skip what was done, the cod
 again, and as the script asks for its next batch the saved state is laid over whatever that code did.
 """
 
-import gc
 import itertools
 import logging
 import os
 import time
-import weakref
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Any
@@ -19,53 +17,55 @@ import torch
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from expmgr.data.feed import END
+from expmgr.data.feed import END, BatchFeed
 from expmgr.errors import ExpmgrError
+from expmgr.frontends.loop import extension
+from expmgr.frontends.loop.counts import advance_enumerates
 from expmgr.frontends.loop.drilled import Drilled
+from expmgr.frontends.loop.forms import Forms
 from expmgr.frontends.loop.logbook import as_numbers
 from expmgr.frontends.loop.objects import StatefulObjects
 from expmgr.frontends.loop.omissions import Omissions
-from expmgr.frontends.loop.passes import Slot, as_the_script_expects
+from expmgr.frontends.loop.passes import Slot
 from expmgr.frontends.loop.training import Cursor, LoopTraining
+from expmgr.frontends.loop.updates import HooklessUpdates
+from expmgr.frontends.loop.variables import on_reaching
 from expmgr.session import Experiment, Session, open_session
 
 log = logging.getLogger(__name__)
 
-_LOCALS_ARE_LOST = (
-    "expmgr: This launch has skipped batches that were trained before, so the local variables that they set, such "
-    "as the loss or a count, are missing or as they began. If that caused this error, keep them in loop.state, and "
-    "give them a default for the checkpoints that lack them. The same command then goes on."
+_VARIABLE_IS_UNSET = (
+    "expmgr: This launch has skipped batches that were trained before, and the checkpoint lacks a variable that they "
+    "set: it is from an earlier release, or the value cannot be saved. If that caused this error, give the variable a "
+    "value before the with block. The same command then goes on."
 )
 
 
 class Loop:
     """Owns a script's place in its epochs and batches. ``manager.loop`` makes one.
 
-    ``state`` is a dict for the script's own values, and is saved too. ``batch_index`` is the place of the current batch
-    in its epoch, which ``enumerate`` would count from 0 again after a resume.
+    ``state`` is a dict for values that the script's variables do not hold, and is saved too. ``batch_index`` is the
+    place of the current batch in its epoch.
     """
 
     def __init__(self, objects: StatefulObjects, session: Session, block: FrameType) -> None:
         self._session, self._training = session, LoopTraining(objects, session, block)
-        self._place, self._omissions = self._training.place, Omissions(objects, session.inexact)
+        self._place, self._variables = self._training.place, self._training.frame
+        self._omissions, self._updates = Omissions(self._training, session.inexact), HooklessUpdates(self._training)
         self.state, self.batch_index = self._training.script_values.values, 0
+        self._forms, self._block = Forms(block), block
         session.start(self._training)
         session.settle()
-        self._finished, self._drilled = session.is_finished, session.probe and Drilled(session.probe, self._training)
         for wrapper in objects.ddp:
             session.settle_ddp(wrapper)
         self._phases, self._calls = itertools.count(), itertools.count()
-        self._in_epoch = self._has_ended = False
+        self._in_epoch = self._has_ended = self._has_checked_a_step = False
         self._open_passes = self._steps_outside_passes = 0
         self._pass_ended: float | None = None
         self._between_passes: float | None = None  # seconds that the code between two passes has taken
-        self._saved = self._load()  # until the script has come back to where that was saved
-        self._done_phases = self._saved.phase if self._saved else -1
-        self._is_resumed = self._saved is not None
-        self._lacks_locals = self._finished  # the last pass over training batches had none left to yield
-        if self._saved is None or self._saved.epoch is None or self._finished:  # no iterator leads back there
-            self._done_phases += 1
-            self._resume()
+        self._problem: str | None = None  # why the pass that is open could not be resumed, should it train
+        self._saved: Cursor | None = None  # until the script has come back there
+        self._load()
 
     @property
     def global_step(self) -> int:
@@ -76,33 +76,40 @@ class Loop:
         """The epochs of ``range(count)`` that are still to be trained."""
         if self._in_epoch or self._open_passes:
             raise ExpmgrError("loop.epochs was called inside another of the loop's iterators. Use range there.")
-        phase, place = next(self._phases), self._place
-        if self._finished and place.lengths.get(phase, count) != count:
-            raise ExpmgrError(
-                f"Run {self._session.spec.label} finished with {place.lengths[phase]} epochs, and the script now asks "
-                f"for {count}. Put the number in the manager's identity, so that it names another run."
-            )
-        if self._finished or phase < self._done_phases:
+        phase, place, session = next(self._phases), self._place, self._session
+        was = place.lengths.get(phase)
+        if self._finished and was not in (None, count):
+            extension.check_longer(session, was, count, is_last_phase=phase == place.cursor.phase)
+            self._training.is_longer = True
+            session.extend()
+            self._load()
+        if self._finished:
+            self._restore_again()
             return
+        if self._saved and was is None and self._saved.phase >= phase and self._saved.call is not None:
+            self._adopt_plain_epochs(phase)
+        if phase < self._done_phases:
+            return
+        if self._saved:
+            extension.check_raised_counts(session, was or 0, count)
         place.lengths[phase] = count
-        for epoch in range(self._saved.epoch or 0 if self._saved else 0, count):
+        first = self._saved.epoch or 0 if self._saved else 0
+        for epoch in range(first, count):
+            if epoch == first > 0:
+                self._continue_counts(first)
             with self._epoch(phase, epoch):
                 yield epoch
             place.cursor = Cursor(phase, epoch + 1, None, place.cursor.epochs_done + 1)
         self._resume()
+        self._variables.training_pauses()
 
     def batches(self, loader: Any, *others: Any) -> Iterator[Any]:
         """The batches of this epoch that are still to be trained. Several loaders give tuples, as ``zip`` does."""
-        iterator = self._batches((loader, *others), lambda: this())
-        this = weakref.ref(iterator)  # weak, since the generator must end as soon as a `break` drops it
-        return iterator
+        return self._batches((loader, *others), self._forms.lines_of_callers())
 
     def steps(self, loader: Any, *others: Any) -> Iterator[Any]:
-        """As ``batches``, and calls ``step`` after each batch in which an optimizer has stepped."""
-        for batch in self.batches(loader, *others):
-            yield batch
-            if self._omissions.has_uncounted_step:
-                self.step()
+        """As ``batches``, and calls ``step`` after each batch in which the weights were updated."""
+        return self._steps(self.batches(loader, *others))
 
     def step(self, **metrics: Any) -> None:
         """Call it after each optimizer step. It logs the metrics, and marks a boundary.
@@ -116,8 +123,15 @@ class Loop:
             )
         if self._open_passes > 1:
             raise ExpmgrError("loop.step was called inside two loop.batches at once. Use loop.batches(first, second).")
+        if not (self._in_epoch or self._has_checked_a_step):
+            self._has_checked_a_step, self._problem = True, self._forms.problem_of_step()
+        self._refuse_problem()
         self._resume(astray=True)
+        self._training.sees_updates = self._omissions.has_uncounted_step
         self._omissions.check_step(inside_iterators=self._in_epoch)
+        self._variables.training_goes_on()
+        if self._session.checks_this_step:
+            self._variables.read()
         self._place.step += 1
         self._session.before_update("the step had been taken, and the next boundary not reached")
         self._session.stepped()
@@ -149,32 +163,58 @@ class Loop:
             if self._session.spec.settings.checkpoint.keep.monitor in metrics:
                 self._session.scored()
 
-    def _batches(self, given: Sequence[Any], this: Callable[[], object]) -> Generator[Any, None, None]:
-        saved_here = self._saved is not None and self._saved.call is not None
+    def _steps(self, batches: Iterator[Any]) -> Iterator[Any]:
+        is_first = True
+        for batch in batches:
+            if is_first:
+                self._updates.pass_begins()
+            is_first = False
+            yield batch
+            if self._updates.has_stepped(by_an_optimizer=self._omissions.has_uncounted_step):
+                self.step()
+
+    def _batches(self, given: Sequence[Any], made_at: Mapping[FrameType, int]) -> Iterator[Any]:
+        self._training.note_data(given)
         self._open_passes += 1
         try:
             if self._open_passes > 1:
                 source = self._validation(given)
             else:
+                self._problem = self._forms.problem_of_pass(made_at, in_epochs=self._in_epoch)
                 source = self._pass(given) if self._in_epoch else self._pass_as_an_epoch(given)
-            is_empty = True
+            made_at, is_empty = {}, True  # the frames must not be kept alive
             for batch in source:
                 is_empty = False
                 self._session.beat()
-                if saved_here and self._saved is None and self.batch_index and self._session.group.is_leader:
-                    _warn_of_counters(this())
-                saved_here = False
-                yield as_the_script_expects(given, batch)
-            self._lacks_locals |= is_empty and self._is_resumed
+                yield batch
+            self._may_lack_variables |= is_empty and self._is_resumed
         finally:
             self._open_passes -= 1
+            if not self._open_passes:
+                self._problem = None
+
+    def _refuse_problem(self) -> None:
+        if self._problem:
+            raise ExpmgrError(self._problem)
+
+    def _continue_counts(self, skipped: int) -> None:
+        if not advance_enumerates(skipped):
+            fix = "Use loop.batch_index, or put enumerate directly around the loop's iterator"
+            self._session.mismatch(f"an enumerate around a generator of the script would count from 0 again. {fix}")
+
+    def _adopt_plain_epochs(self, phase: int) -> None:
+        """Go on with a run that was saved when the script counted its epochs itself, so that each pass was a phase."""
+        assert self._saved
+        epoch = self._saved.epochs_done - sum(self._place.lengths.values())
+        self._saved, self._done_phases = self._saved._replace(phase=phase, epoch=epoch), phase
 
     @contextmanager
     def _epoch(self, phase: int, epoch: int) -> Iterator[None]:
         place, saved = self._place, self._saved
         place.cursor = Cursor(phase, epoch, None, (saved or place.cursor).epochs_done)
         if saved and saved.call is not None:
-            self._session.rewind()
+            with self._variables.restored():
+                self._session.rewind()
         else:
             self._resume()
             if self._steps_outside_passes:
@@ -193,6 +233,10 @@ class Loop:
         if self._finished or phase < self._done_phases:
             if not torch.is_grad_enabled():  # a validation is run again, since the script may need its result
                 yield from self._validation(given)
+            elif self._saved or self._finished:
+                self._refuse_problem()
+            if self._finished:
+                self._restore_again()
             return
         if self._saved is None:
             slot = self._training.slots[0]
@@ -201,6 +245,7 @@ class Loop:
             slot.trains = slot.trains if slot.reads(given) else None  # training and validation may take turns here
         with self._epoch(phase, 0):
             yield from self._pass(given)
+        self._variables.training_pauses()
 
     def _pass(self, given: Sequence[Any]) -> Iterator[Any]:
         place, call = self._place, next(self._calls)
@@ -213,6 +258,7 @@ class Loop:
         trains = target is not None or (self._training.is_in_training_mode() if slot.trains is None else slot.trains)
         if trains:
             self._training.trains_on(call, given)
+            self._variables.read()
             self._session.objects_changed()
         yield from self._read(slot, given, resumed=target is not None, trains=trains)
 
@@ -221,38 +267,48 @@ class Loop:
         return self._drilled.validation(batches) if self._drilled else batches
 
     def _read(self, slot: Slot, given: Sequence[Any], *, resumed: bool, trains: bool) -> Iterator[Any]:
-        training, session, drilled = self._training, self._session, self._drilled
+        training, session = self._training, self._session
         self._resume()
         feed = slot.open(given, training.epoch, resumed=resumed and self._session.spec.settings.resume.exact)
         slot.trains, first_step = trains, self.global_step
         skipped = trains and session.skip_batches(feed) > 0
         if trains and not session.has_stepped:
             session.save_if_best()
-        while not feed.exhausted:
-            if drilled and drilled.ends_pass(feed.done, trains=slot.trains, stepped=session.has_stepped):
-                break
-            feed.next_is_due = True
-            if slot.trains and session.has_stepped:
-                self._boundary()
-            if (batches := feed.next()) is END:
-                break
-            self.batch_index = feed.done - 1
-            if slot.trains:
-                self._lacks_locals = False
-                training.batch_begins()
-            if drilled:
-                drilled.batch_begins(self.batch_index, batches, trains=slot.trains)
-            yield batches
-            if drilled:
-                drilled.batch_ends()
-            slot.trains = slot.trains or self.global_step > first_step
+        with slot.wrappers.being_read():
+            yield from self._read_batches(slot, feed)
         slot.trains = resumed or skipped or self.global_step > first_step
         if slot.trains:
+            self._variables.read()
             session.before_unwatched_code(self._between_passes)
         if slot.trains and session.has_stepped:
             self._pass_ended = time.monotonic()
 
-    def _boundary(self) -> None:
+    def _read_batches(self, slot: Slot, feed: BatchFeed) -> Iterator[Any]:
+        training, session, drilled = self._training, self._session, self._drilled
+        first_step, first_batch = self.global_step, feed.done
+        while not feed.exhausted:
+            if drilled and drilled.ends_pass(feed.done, trains=bool(slot.trains), stepped=session.has_stepped):
+                break
+            feed.next_is_due = True
+            if slot.trains and session.has_stepped:
+                self._boundary(loop_goes_on=True)
+            if (batches := feed.next()) is END:
+                break
+            self.batch_index = feed.done - 1
+            if self.batch_index == first_batch > 0:
+                self._continue_counts(first_batch)
+            if slot.trains:
+                self._may_lack_variables = False
+                training.batch_begins()
+            if drilled:
+                drilled.batch_begins(self.batch_index, batches, trains=bool(slot.trains))
+            yield slot.wrappers.as_the_script_expects(batches, is_last=feed.exhausted)
+            if drilled:
+                drilled.batch_ends()
+            slot.trains = slot.trains or self.global_step > first_step
+
+    def _boundary(self, *, loop_goes_on: bool = False) -> None:
+        self._variables.read(loop_goes_on=loop_goes_on)
         if self._pass_ended is not None:
             self._between_passes = max(time.monotonic() - self._pass_ended, self._between_passes or 0.0)
         self._pass_ended, self._steps_outside_passes = None, 0
@@ -263,17 +319,49 @@ class Loop:
         if self._saved:
             self._saved = None
             if astray:
-                self._session.inexact("the script did not come back to the loop.batches in which it was saved")
-            self._session.restore()
-        self._session.begin()
+                self._session.mismatch("the script did not come back to the place at which it was saved")
+            self._restore()
+        if not self._session.has_begun:
+            self._variables.read()
+            self._session.begin()
 
-    def _load(self) -> Cursor | None:
-        """Load all that the script needs to find its way back, and return the place to go back to, if there is one."""
-        if loaded := self._session.loaded:
-            (self._training.load_weights if loaded.load == "weights" else self._training.load)(loaded)
-        self._session.prepare()
-        self._session.describe_launch()
-        return self._place.cursor if self._session.loaded else None
+    def _restore(self) -> None:
+        with self._variables.restored():
+            self._session.restore()
+
+    def _restore_again(self) -> None:
+        """Give a finished run's variables to the code after training, if the block's set-up has replaced them."""
+        if self._session.loaded and self._variables.were_assigned_again():
+            self._restore()
+
+    def _load(self) -> None:
+        """Load all that the script needs to find its way back, and note the place to go back to, if there is one."""
+        session, training = self._session, self._training
+        self._finished, self._drilled = session.is_finished, session.probe and Drilled(session.probe, training)
+        if loaded := session.loaded:
+            (training.load_weights if loaded.load == "weights" else training.load)(loaded)
+            for name in training.found.schedulers.keys() - loaded.checkpoint.keys() if loaded.load is None else ():
+                session.inexact(f"the checkpoint has no state of {name}", is_expected=True)
+        session.prepare()
+        session.describe_launch()
+        self._saved = self._place.cursor if session.loaded else None
+        self._done_phases = self._saved.phase if self._saved else -1
+        self._is_resumed = self._saved is not None
+        self._may_lack_variables = self._finished  # the last pass over training batches had none left to yield
+
+    def _enter(self, stack: ExitStack) -> None:
+        """Restore at once, or before a loop of the script's own, if no iterator leads back to the saved place."""
+        if self._saved and self._saved.epoch is not None and not self._finished:
+            return
+        self._done_phases += 1
+        if self._saved:
+            extension.check_raised_counts(self._session, self.global_step, None)
+        free_loop = self._forms.free_loop()
+        if self._finished or not free_loop:
+            self._resume()
+        if free_loop:
+            action = self._restore_again if self._finished else self._resume
+            stack.enter_context(on_reaching(self._block, free_loop, action))
 
     @contextmanager
     def _running(self) -> Iterator[None]:
@@ -285,10 +373,10 @@ class Loop:
         }
 
         def before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-            if id(optimizer) in handed_over:
+            if id(optimizer) in handed_over or training.is_changed_by(optimizer):
                 session.before_update()
-                if self._drilled:
-                    self._drilled.before_update()
+            if id(optimizer) in handed_over and self._drilled:
+                self._drilled.before_update()
 
         def after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
             self._omissions.optimizer_stepped(handed_over.get(id(optimizer), optimizer))
@@ -296,32 +384,27 @@ class Loop:
                 training.updated(handed_over[id(optimizer)])
 
         with ExitStack() as stack:
+            stack.callback(self._variables.release)
             stack.callback(training.slots.close)
             stack.callback(session.wait_until_written)
             stack.enter_context(register_optimizer_step_pre_hook(before_step))
             stack.enter_context(register_optimizer_step_post_hook(after_step))
+            self._enter(stack)
             try:
                 yield
             except BaseException as error:
-                if self._lacks_locals and isinstance(error, Exception) and not isinstance(error, ExpmgrError):
-                    error.add_note(_LOCALS_ARE_LOST)
+                if self._may_lack_variables and isinstance(error, Exception) and not isinstance(error, ExpmgrError):
+                    error.add_note(_VARIABLE_IS_UNSET)
                 session.conclude(error)  # while the loaders are still open
                 raise
-            if self._finished:
-                session.restore()  # the code inside the block has run again
-            else:
+            if self._finished and session.loaded:
+                with self._variables.left_alone():
+                    session.restore()  # the code inside the block has run again
+            elif not self._finished:
                 self._resume(astray=True)
-            session.end()
+            with self._variables.as_after_training():
+                session.end()
         self._has_ended = True
-
-
-def _warn_of_counters(batches: object) -> None:
-    for user in gc.get_referrers(batches):
-        if isinstance(user, enumerate | itertools.islice):
-            counter = type(user).__name__
-            log.warning(
-                "After a resume, %s counts the batches from 0 again. If that matters, use loop.batch_index.", counter
-            )
 
 
 @contextmanager

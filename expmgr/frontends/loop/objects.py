@@ -8,24 +8,34 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from expmgr.data.feed import is_stateful
 from expmgr.errors import ConfigError
+from expmgr.frontends.loop.variables import ROOT
 from expmgr.state.training import KEY
+
+_INSIDE_ACCELERATES = {"AcceleratedOptimizer": "optimizer", "AcceleratedScheduler": "scheduler"}
 
 
 class StatefulObjects:
-    """Owns the script's objects. Wrappers are taken off, so a checkpoint is the same with DDP, Fabric or neither."""
+    """Owns the script's objects. Wrappers are taken off, so a checkpoint is the same with them or without."""
 
     def __init__(self, given: Mapping[str, Any]) -> None:
         for name, item in given.items():
-            if name == KEY or not is_stateful(item):
-                problem = "is reserved" if name == KEY else f"is a {type(item).__name__}, without a state_dict"
-                raise ConfigError(f"loop({name}=...)", f"{problem}. Keep plain values in loop.state.")
+            if name in (KEY, ROOT):
+                raise ConfigError(f"loop({name}=...)", "is reserved. Choose another keyword.")
+            if not is_stateful(item):
+                problem = f"is a {type(item).__name__}, without a state_dict"
+                raise ConfigError(f"loop({name}=...)", f"{problem}. Leave it out: the script's variables are saved.")
         wrapped = [module for item in given.values() if isinstance(item, torch.nn.Module) for module in item.modules()]
         self.ddp = [module for module in wrapped if isinstance(module, DistributedDataParallel)]
-        self.all = {name: _unwrapped(item) for name, item in given.items()}
+        self.all = {name: unwrapped(item) for name, item in given.items()}
         self.modules = {name: item for name, item in self.all.items() if isinstance(item, torch.nn.Module)}
         self.optimizers = {name: item for name, item in self.all.items() if isinstance(item, torch.optim.Optimizer)}
         self.others = {name: item for name, item in self.all.items() if name not in self.modules | self.optimizers}
         self.schedulers = {name: item for name, item in self.others.items() if _is_a_schedule(item)}
+        self.wrapped_or_not = [*given.values(), *self.all.values()]
+        # accelerate keeps its gradient scaler to itself.
+        scalers = (item.scaler for item in given.values() if type(item).__name__ == "AcceleratedOptimizer")
+        scaler = next(filter(None, scalers), None)
+        self.attached = {"accelerator.scaler": scaler} if scaler else {}
 
     @property
     def device(self) -> torch.device:
@@ -37,8 +47,10 @@ def _is_a_schedule(item: Any) -> bool:
     return isinstance(getattr(item, "optimizer", None), torch.optim.Optimizer) and hasattr(item, "step")
 
 
-def _unwrapped(item: Any) -> Any:
-    if isinstance(item, torch.optim.Optimizer):
+def unwrapped(item: Any) -> Any:
+    if attribute := _INSIDE_ACCELERATES.get(type(item).__name__):
+        inner = getattr(item, attribute)
+    elif isinstance(item, torch.optim.Optimizer):
         inner = vars(item).get("_optimizer") if type(item).__name__.startswith("Fabric") else None
     elif isinstance(item, DistributedDataParallel | DataParallel):
         inner = item.module
@@ -47,4 +59,4 @@ def _unwrapped(item: Any) -> Any:
         inner = children.get("_original_module", children.get("_orig_mod"))
     else:
         inner = None
-    return item if inner is None else _unwrapped(inner)
+    return item if inner is None else unwrapped(inner)

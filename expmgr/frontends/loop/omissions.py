@@ -1,4 +1,4 @@
-"""State that a script trains with and has not handed to its loop, which a resume would therefore lose."""
+"""State that a script trains with and keeps out of its loop's reach, which a resume would therefore lose."""
 
 import gc
 import weakref
@@ -8,7 +8,7 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from expmgr.frontends.loop.objects import StatefulObjects
+from expmgr.frontends.loop.training import LoopTraining
 
 Places = dict[weakref.ref[_BaseDataLoaderIter], int]
 
@@ -16,8 +16,8 @@ Places = dict[weakref.ref[_BaseDataLoaderIter], int]
 class Omissions:
     """Owns which optimizers have stepped since the last ``loop.step``. Reports each omission once."""
 
-    def __init__(self, objects: StatefulObjects, report: Callable[[str], None]) -> None:
-        self._objects, self._report = objects, report
+    def __init__(self, training: LoopTraining, report: Callable[[str], None]) -> None:
+        self._training, self._report = training, report
         self._stepped: list[torch.optim.Optimizer] = []
         self._reported: set[str] = set()
         self._is_first_step = True
@@ -28,13 +28,13 @@ class Omissions:
         return bool(self._stepped)
 
     def optimizer_stepped(self, optimizer: torch.optim.Optimizer) -> None:
-        if optimizer.state or optimizer in self._objects.optimizers.values():
+        if optimizer.state or optimizer in self._training.optimizers.values():
             self._stepped.append(optimizer)
 
     def check_step(self, *, inside_iterators: bool) -> None:
         found = [*self._in_optimizers()] if self._is_first_step else []
         # One that steps beside a known one may be a part of that, or be made anew for each step.
-        if self._stepped and not any(known in self._stepped for known in self._objects.optimizers.values()):
+        if self._stepped and not any(known in self._stepped for known in self._saved_objects()):
             found.append(f"the {type(self._stepped[0]).__name__} that steps is not saved. Pass it to manager.loop")
         if inside_iterators:
             self._loaders = self._loaders and {}
@@ -48,11 +48,14 @@ class Omissions:
                 self._reported.add(omission)
                 self._report(omission)
 
+    def _saved_objects(self) -> Iterator[object]:
+        yield from self._training.optimizers.values()
+        yield from self._training.others().values()
+
     def _in_optimizers(self) -> Iterator[str]:
-        objects = self._objects
-        others = [*objects.others.values()]
+        others = [*self._training.others().values()]
         parts = [*others, *(part for other in others for part in getattr(other, "__dict__", {}).values())]
-        for name, optimizer in objects.optimizers.items():
+        for name, optimizer in self._training.optimizers.items():
             if hasattr(optimizer.step, "_wrapped_by_lr_sched") and not any(isinstance(p, LRScheduler) for p in parts):
                 yield f"the scheduler of {name} is not saved. Pass it to manager.loop"
 

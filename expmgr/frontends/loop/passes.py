@@ -1,12 +1,12 @@
 """The loaders that a script reads, each under the number of its ``loop.batches`` call within an epoch."""
 
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from typing import Any
 
 from expmgr.data.feed import BatchFeed, Loaders
+from expmgr.frontends.loop.wrappers import Wrappers
 from expmgr.session import Session
 from expmgr.state.randomness import derive_seed
 from expmgr.state.training import Loaded, Part, Saving
@@ -16,8 +16,9 @@ from expmgr.state.trees import Copy, Tree, copied
 class Slot:
     """Owns the reading of one call's loaders from epoch to epoch: workers, seeds, and what a sampler remembers."""
 
-    def __init__(self, loaders: Loaders, saved: Tree | None, saved_world_size: int) -> None:
-        self._loaders, self._saved_world_size = loaders, saved_world_size
+    def __init__(self, loaders: Loaders, saved: Tree | None, saved_world_size: int, shared_seed: int) -> None:
+        self._loaders, self._saved_world_size, self._shared_seed = loaders, saved_world_size, shared_seed
+        self.wrappers = Wrappers(())
         self._given: Sequence[Any] = ()
         self.trains: bool | None = saved["trains"] if saved else None  # whether the last pass took a step
         self._remade = bool(saved and saved["remade"])  # the script makes new loaders for each pass
@@ -29,13 +30,13 @@ class Slot:
         """``resumed`` goes on with the saved pass, and does not begin a new one."""
         if not self.reads(given):
             self._remade, self._given = self._remade or bool(self._given), given
-            plain = [_inside_fabric(loader) for loader in given]
-            self._loaders.for_training(plain, "min_size", partial(_shortest, plain))
+            self.wrappers = Wrappers(given)
+            if self.wrappers.deal_out_one_order:
+                self._loaders.seed = self._shared_seed
+            self._loaders.for_training(self.wrappers.inner, "min_size", partial(_shortest, self.wrappers.inner))
         feed, saved, self._unopened = self._loaders.feed, self._unopened, None
         assert feed
-        for loader in given:
-            if _is_fabrics(loader):
-                _fabric(loader)._set_sampler_epoch(loader._dataloader, epoch)
+        self.wrappers.set_epoch(epoch)
         # After a single pass it is not known whether the script makes them anew, but other data tells.
         if saved and (resumed or (not self._remade and feed.has_the_data_of(saved))):
             feed.load(saved, self._saved_world_size)
@@ -70,14 +71,19 @@ class Slots(Part):
 
     def __getitem__(self, number: int) -> Slot:
         if number not in self._slots:
-            self._slots[number] = Slot(self._loaders(number), self._saved.get(number), self._saved_world_size)
+            saved, shared_seed = self._saved.get(number), self._shared_seed(number)
+            self._slots[number] = Slot(self._loaders(number), saved, self._saved_world_size, shared_seed)
         return self._slots[number]
 
-    def validation_batches(self, given: Sequence[Any], step: int) -> Iterator[list[Any]]:
-        """For a pass inside another. It always runs whole, so it keeps no place."""
-        with closing(self._loaders("validation")) as loaders:
-            plain = loaders.for_validation([_inside_fabric(loader) for loader in given], lambda: step)
-            yield from map(list, zip(*plain, strict=False))
+    def validation_batches(self, given: Sequence[Any], step: int) -> Iterator[Any]:
+        """Yield the batches of a pass inside another. It always runs whole, so it keeps no place."""
+        wrappers = Wrappers(given)
+        with closing(self._loaders("validation")) as loaders, wrappers.being_read():
+            if wrappers.deal_out_one_order:
+                loaders.seed = self._shared_seed("validation")
+            plain, length = loaders.for_validation(wrappers.inner, lambda: step), _shortest(wrappers.inner)
+            for done, batches in enumerate(zip(*plain, strict=False), 1):
+                yield wrappers.as_the_script_expects(batches, is_last=done == length)
 
     def mark(self, keep: Copy) -> Tree:
         return {"seed": self._seed, "slots": self._saved | {n: slot.state() for n, slot in self._slots.items()}}
@@ -101,14 +107,9 @@ class Slots(Part):
     def _loaders(self, key: int | str) -> Loaders:
         return self._session.new_loaders(derive_seed(self._seed, key))
 
-
-def as_the_script_expects(given: Sequence[Any], batches: Sequence[Any]) -> Any:
-    """One loader's batch, or a tuple of several's, each on the device that Fabric would have put it on."""
-    placed = tuple(
-        _fabric(loader).move_data_to_device(batch, loader.device) if _is_fabrics(loader) and loader.device else batch
-        for loader, batch in zip(given, batches, strict=True)
-    )
-    return placed if len(placed) > 1 else placed[0]
+    def _shared_seed(self, key: int | str) -> int:
+        """Derive a seed from the run's, since the script may have seeded each rank in its own way."""
+        return derive_seed(self._session.spec.config["seed"], key)
 
 
 def _shortest(loaders: Sequence[Any]) -> int | None:
@@ -116,16 +117,3 @@ def _shortest(loaders: Sequence[Any]) -> int | None:
         return min(map(len, loaders))
     except (TypeError, NotImplementedError):
         return None
-
-
-def _is_fabrics(loader: Any) -> bool:
-    return type(loader).__name__ == "_FabricDataLoader"
-
-
-def _inside_fabric(loader: Any) -> Any:
-    return loader._dataloader if _is_fabrics(loader) else loader
-
-
-def _fabric(loader: Any) -> Any:
-    """The module of Fabric's wrappers, which the script has imported."""
-    return sys.modules[type(loader).__module__]

@@ -2,16 +2,20 @@
 
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.utils.data import DataLoader, Dataset, Sampler
 
 from expmgr.errors import ExpmgrError
+from expmgr.frontends.loop.found import FoundObjects
 from expmgr.frontends.loop.logbook import Logbook
 from expmgr.frontends.loop.objects import StatefulObjects
 from expmgr.frontends.loop.passes import Slots
+from expmgr.frontends.loop.variables import ROOT, Variables
 from expmgr.session import Session
 from expmgr.state.training import KEY, Loaded, Part, Training
 from expmgr.state.trees import Copy, Tree, copied, local_part, map_leaves, update_in_place
@@ -88,7 +92,8 @@ class LoopTraining(Training):
 
     frontend = "loop"
     bookkeeping = frozenset({"_trainer", "_fabric", "_fabric_optimizers", "_hparams_initial"})
-    services = r"(lightning\.|lightning_)fabric"
+    services = r"(lightning\.|lightning_)fabric|accelerate"
+    variables = ROOT
 
     def __init__(self, given: StatefulObjects, session: Session, block: FrameType) -> None:
         super().__init__(given.modules, given.device)
@@ -97,6 +102,12 @@ class LoopTraining(Training):
         self.place, self.script_values, self.groups = Place(self.logbook), ScriptValues(), EpochGroups(given.optimizers)
         self.slots = self.loaders = Slots(torch.initial_seed(), session)
         self._datasets: dict[str, object] = {}
+        self._kinds_of_data: tuple[type, ...] = (DataLoader, Dataset, Sampler)
+        self.frame = Variables(block, given.wrapped_or_not)
+        self.frame.read()
+        self.found = FoundObjects(given, self.frame.values, self.is_data)
+        self.sees_updates = False  # until an optimizer's hook has run
+        self.is_longer = False  # than the training that is resumed
         self._is_sharded = self.is_sharded  # asked at every step
         # By the id of each optimizer that has stepped in this batch, the gradients that it has used up.
         self._updated: dict[int, dict[int, tuple[weakref.ref[torch.Tensor], int]]] = {}
@@ -119,7 +130,7 @@ class LoopTraining(Training):
 
     @property
     def schedulers(self) -> dict[str, Any]:
-        return self._objects.schedulers
+        return self._objects.schedulers | self.found.schedulers
 
     @property
     def weight_keys(self) -> dict[str, str]:
@@ -133,13 +144,33 @@ class LoopTraining(Training):
         return {name: value for name, (step, value) in self.logbook.state().items() if scored or step == self.step}
 
     def audited(self) -> dict[str, object]:
-        return self._objects.all | self._datasets | self.hook_states(self._objects.ddp)
+        return self._objects.all | self._datasets | self.hook_states(self._objects.ddp) | {ROOT: self.frame.root}
+
+    def sources(self) -> list[object]:
+        return [item for name, item in self.audited().items() if name != ROOT]
+
+    def is_data(self, item: object) -> bool:
+        return isinstance(item, self._kinds_of_data)
+
+    def note_data(self, loaders: Sequence[Any]) -> None:
+        """Learn the classes of the script's own streams, whose attributes are their place in the data."""
+        kinds = {type(loader) for loader in loaders if type(loader).__module__ != "builtins"}
+        self._kinds_of_data = (*{*self._kinds_of_data, *kinds},)
+
+    def is_extended(self, header: Tree) -> bool:
+        is_longer = self.is_longer or bool(self._session.raised_counts)
+        return is_longer or any(self._counts.get(key, was) > was for key, was in header.get("counts", {}).items())
+
+    @cached_property
+    def _counts(self) -> dict[str, int]:
+        """The whole numbers in the identity. They tell an extension whose first attempt was lost before it saved."""
+        return {key: value for key, value in self._session.spec.identity.items() if type(value) is int}
 
     def others(self) -> dict[str, Any]:
-        return self._objects.others
+        return self._objects.others | self.found.all()
 
     def states_of_others(self, checkpoint: Tree) -> Tree:
-        return {name: checkpoint[name] for name in self._objects.others if name in checkpoint}
+        return {name: checkpoint[name] for name in self.others() if name in checkpoint}
 
     def parts(self) -> Sequence[Part]:
         return self.place, self.script_values, self.groups
@@ -157,6 +188,11 @@ class LoopTraining(Training):
         names = [f"datasets.{call}", *(f"datasets.{call}_{number}" for number in range(1, len(loaders)))]
         self._datasets = {name: getattr(loader, "dataset", None) for name, loader in zip(names, loaders, strict=True)}
 
+    def is_changed_by(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Tell whether an optimizer that was not handed over changes what a checkpoint holds."""
+        parameters = (p for group in optimizer.param_groups for p in group["params"])
+        return id(next(parameters, None)) in self.index.names() or optimizer in self.found.all().values()
+
     def batch_begins(self) -> None:
         self._updated.clear()
 
@@ -171,10 +207,14 @@ class LoopTraining(Training):
                 gather(0)
             if self._session.group.is_leader or not gather:
                 states[name] = item.state_dict()
-        return states
+        return states | self.found.changed_states()
+
+    def dump_marked(self, marked: Tree, *, weights_have_moved: bool) -> Tree:
+        return {name: marked.get(name, state) for name, state in self.dump().items()}
 
     def header(self, checkpoint: Tree) -> Tree:
-        return {"step": self.step, "lengths": dict(self.place.lengths), "logged": self.logbook.state()}
+        lengths = dict(self.place.lengths)
+        return {"step": self.step, "lengths": lengths, "counts": self._counts, "logged": self.logbook.state()}
 
     def pending_gradients(self, *, from_mark: bool) -> dict[str, torch.Tensor]:
         """Return those that no optimizer has used, as under accumulation or in a GAN's two passes."""
@@ -198,10 +238,12 @@ class LoopTraining(Training):
         return None
 
     def mark(self, keep: Copy, *, validating: bool) -> Tree:
-        return {name: map_leaves(item.state_dict(), keep) for name, item in self._objects.others.items()}
+        states = {name: item.state_dict() for name, item in self._objects.others.items()} | self.found.small_states()
+        return {name: map_leaves(state, keep) for name, state in states.items()}
 
     def load(self, loaded: Loaded) -> None:
         checkpoint, wanted = loaded.checkpoint, {**self.modules, **self.optimizers, **self._objects.others}
+        wanted |= {name: item for name, item in self.found.all().items() if name in checkpoint}
         if loaded.load == "state":  # the new schedulers may be of another kind
             wanted = {name: item for name, item in wanted.items() if name not in self.schedulers}
         self.prune_again(loaded)

@@ -105,6 +105,11 @@ def is_extension(changes: list[Change], unresolved: Mapping[str, Any]) -> bool:
     return all(shared & {change.key, *sources(unresolved, change.key)} for change in changes)
 
 
+def raises_counts(changes: list[Change]) -> bool:
+    """Tell whether each change is from a whole number to a higher one."""
+    return all(type(change.old) is type(change.new) is int and change.new > change.old for change in changes)
+
+
 def _limit(value: Any) -> float:
     try:
         return math.inf if value in (None, -1) else float(value)

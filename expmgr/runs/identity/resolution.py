@@ -11,7 +11,16 @@ from expmgr.runs.folder import RunFolder, find_folder, run_folders
 from expmgr.runs.format.records import RUN_FILE, read_config
 from expmgr.runs.format.run_record import read_run_record
 from expmgr.runs.history.history import AttemptFiles, last_event
-from expmgr.runs.identity.ids import Change, Identity, differences, identity_of, in_current_form, is_extension, without
+from expmgr.runs.identity.ids import (
+    Change,
+    Identity,
+    differences,
+    identity_of,
+    in_current_form,
+    is_extension,
+    raises_counts,
+    without,
+)
 from expmgr.runs.identity.spec import RunSpec
 from expmgr.storage import Storage
 
@@ -32,11 +41,12 @@ def check_launch(spec: RunSpec, run: RunFolder | None, world_size: int) -> None:
             "resume.mode", f"is never, and {run.path} exists. Set run.tag for a new run, or use resume.mode=auto."
         )
     changes = changes_from(spec, run)
-    if changes and not (spec.settings.run.id and is_extension(changes, spec.unresolved)):
+    is_longer = is_extension(changes, spec.unresolved) or (spec.counts_may_rise and raises_counts(changes))
+    if changes and not (spec.settings.run.id and is_longer):
         raise ExpmgrError(
             f"Run {spec.label} was trained with another config:{_listed(changes)}\n"
             "Go back to those values to continue it, or choose another run.id or run.tag for a new run. "
-            "Only a higher trainer.max_steps or trainer.max_epochs extends a run."
+            "Only more steps or epochs extend a run."
         )
     trained = last_trained(run)
     # A manifest has a checksum, and so outranks owner.json.
@@ -108,7 +118,7 @@ def last_trained(run: RunFolder) -> AttemptFiles | None:
 def is_finished(spec: RunSpec, run: RunFolder) -> bool:
     trained = last_trained(run)
     outcome = trained and next(attempt.outcome for attempt in run.attempts if attempt.number == trained.number)
-    return outcome == "finished" and not changes_from(spec, run)
+    return outcome == "finished" and not spec.is_extended and not changes_from(spec, run)
 
 
 def final_metrics(run: RunFolder) -> dict[str, float]:

@@ -181,6 +181,11 @@ class _Essentials(ast.NodeTransformer):
         path = _path_of(node.value.func) if isinstance(node.value, ast.Call) else None
         return None if isinstance(node.value, ast.Constant) or (path and path[0] in _PRINTERS) else node
 
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        if isinstance(node.func, ast.Attribute) and node.func.attr == "epochs":  # the loop compares that number itself
+            node.args, node.keywords = [], []
+        return self.generic_visit(node)
+
     def visit_If(self, node: ast.If) -> ast.AST | None:
         self.generic_visit(node)
         return node if node.body or node.orelse else None

@@ -207,6 +207,8 @@ class Auditor(Part):
                 found[path] = base
         for path in () if walk.cut_short else self._base.keys() - entries.keys() - self._changed.keys():
             owner, base = entries.get(path.rpartition(".")[0]), self._base[path].text
+            if self._rules.variable_of(path) == path:  # the script has no more use for it
+                continue
             if owner and not (is_no_state(owner.text) or base.startswith(INCIDENTAL) or path.endswith(HOOKS)):
                 found[path] = base
         self._walks += 1
@@ -226,7 +228,8 @@ class Auditor(Part):
         texts = {path: entry.text for path, entry in entries.items()}
         values = self._encode([path for path in entries if path in self._changed], entries, texts)
         for path in () if walk.cut_short else sorted(self._changed.keys() & self._base.keys() - entries.keys()):
-            if path.rpartition(".")[0] in entries and not any(above in values for above in lineage(path)):
+            is_attribute = path.rpartition(".")[0] in entries and self._rules.variable_of(path) != path
+            if is_attribute and not any(above in values for above in lineage(path)):
                 texts[path], values[path] = ABSENT, {"key": None, "as": "deleted"}
         changed = {path: self._changed[path] for path in texts if path in self._changed}
         self._unsaved = {
@@ -307,6 +310,8 @@ class Auditor(Part):
         for path in self._unsaved:
             above = [each for each in lineage(path) if each in walk.entries]
             owner = next((each for each in above if walk.entries[each].holder is not None), path)
+            if (variable := self._rules.variable_of(path)) and variable not in self._base:  # a resume leaves it unset
+                continue
             if self._warned.intersection(above) or any(self._rules.saves_itself(walk.entries[a].value) for a in above):
                 continue
             if is_lost(path) and not isinstance(walk.entries[owner].value, torch.nn.Module):  # that is told already

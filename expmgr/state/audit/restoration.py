@@ -73,7 +73,7 @@ class Restoration:
             if not (was == now if top in values else is_same(was, now)) and self._is_wanted(top, entries):
                 tops[top] = next((entries[above].unit for above in lineage(top) if above in entries), top)
         plans = {top: assignment(top, values, entries) for top in tops}
-        lost = [top for top, plan in plans.items() if plan is None]
+        lost = [top for top, plan in plans.items() if plan is None and not self._is_unset(top, entries)]
         self._guards = {path: self._flags_of(path, tops) for path in lost if self._may_be_made_again(path, entries)}
         incomplete = {tops[path] for path in lost if whole_objects and path not in self._guards}
         held_back = {flag for flags in self._guards.values() for flag in flags}
@@ -96,6 +96,8 @@ class Restoration:
         for path, was in saved.texts.items():
             now = _text(entries, path)
             if is_same(was, now) or self._is_out_of_reach(path, entries) or (now is ABSENT and walk.cut_short):
+                continue
+            if self._is_unset(path, entries):
                 continue
             if is_no_state(was) or any(is_no_state(_text(entries, above)) for above in lineage(path)):
                 continue
@@ -121,6 +123,7 @@ class Restoration:
             path
             for path in pending
             if path not in excused
+            and not self._is_unset(path, entries)
             and not is_same(now := _text(entries, path), self.saved.texts[path])
             and not is_same(now, after_the_step.get(path, ""))
             and not is_no_state(now)
@@ -150,6 +153,11 @@ class Restoration:
         """Tell whether a path is unchecked, or lies under a root that this launch does not have."""
         above = list(lineage(path))
         return any(map(self._rules.is_unchecked, above)) or not any(each in entries for each in above)
+
+    def _is_unset(self, path: str, entries: Mapping[str, Entry]) -> bool:
+        """Tell whether a path lies in a variable that the script cannot use without an error, or no longer reads."""
+        variable = self._rules.variable_of(path)
+        return variable is not None and variable not in entries
 
     def _may_be_made_again(self, path: str, entries: Mapping[str, Entry]) -> bool:
         texts = (self.saved.texts.get(path, ABSENT), _text(entries, path))

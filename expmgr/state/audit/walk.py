@@ -61,6 +61,13 @@ class Rules:
     services: str | None = None  # a pattern of the framework's modules whose objects are no state of training
     loaded: Collection[tuple[type, str]] = ()  # attributes that datasets have been seen to fill as they are read
     saves_itself: Callable[[object], bool] = lambda _: False
+    variables: str | None = None  # the root that holds a script's variables, where a missing one raises when it is used
+    is_data: Callable[[object], bool] = lambda _: False  # among those variables
+
+    def variable_of(self, path: str) -> str | None:
+        """Return the path of the script's variable in which this path lies, if it lies in one."""
+        root, _, rest = path.partition(".")
+        return f"{root}.{rest.partition('.')[0]}" if rest and root == self.variables else None
 
     def is_unchecked(self, path: str) -> bool:
         return bool(self.unchecked and self._unchecked_pattern.match(path))
@@ -131,6 +138,9 @@ class Walk:
         if self._rules.is_unchecked(path) or (isinstance(value, MethodType) and getattr(value, "__name__", "") == key):
             return
         role, text = self._role(holder, key, unit), None
+        if self._rules.variable_of(path) and self._rules.is_data(value):
+            self.entries[path] = Entry(LOADED, value, holder, key, slot, role, unit)
+            return
         if isinstance(value, torch.nn.Module):
             value, unit = dict(value._modules.items()).get("_orig_mod", value), path  # inside torch.compile's wrapper
         else:

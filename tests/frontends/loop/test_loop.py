@@ -83,33 +83,28 @@ def test_code_between_epochs_that_would_outlast_the_grace_waits_for_the_resume(t
     assert_same_run(run, launch(script, tmp_path / "b"))
 
 
-@pytest.mark.parametrize(("reads", "kind"), [("loss", UnboundLocalError), ("mean", ZeroDivisionError)])
-def test_an_error_over_the_locals_of_batches_that_were_passed_over_names_the_fix(tmp_path, reads, kind):
-    def script(root, reads=None, grace=None):
+def test_an_error_over_a_variable_that_could_not_be_saved_names_the_fix(tmp_path):
+    def script(root, grace=None):
         manager = manager_in(root, preemption={"grace_seconds": grace})
         model = network()
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         with manager.loop(model=model, optimizer=optimizer) as loop:
             for _ in loop.epochs(3):
-                losses = []
                 for _, x in loop.steps(DataLoader(Rows(8), 4)):
                     trouble.reached("step", loop.global_step)
                     optimizer.zero_grad()
                     (loss := loss_of(model, x)).backward()
                     optimizer.step()
-                    losses.append(loss.item())
-                if reads:
-                    loop.log(seen=loss if reads == "loss" else sum(losses) / len(losses))
-        return manager.run
+                    read_loss = loss.item
+                loop.log(seen=read_loss())
 
     with pytest.raises(expmgr.Preempted):
-        launch(partial(script, grace=1e-9), tmp_path / "a", "step:3=SIGTERM")
-    with pytest.raises(kind, match=r"keep them in loop\.state"):
-        launch(partial(script, reads=reads), tmp_path / "a")
+        launch(partial(script, grace=1e-9), tmp_path, "step:3=SIGTERM")
+    with pytest.raises(UnboundLocalError, match="give the variable a value before the with block"):
+        launch(script, tmp_path)
     with pytest.raises(RuntimeError) as unrelated:
-        launch(script, tmp_path / "a", "step:4=raise")
-    assert not any("loop.state" in note for note in getattr(unrelated.value, "__notes__", []))
-    assert_identical(final_state(launch(script, tmp_path / "a")), final_state(launch(script, tmp_path / "b")))
+        launch(script, tmp_path / "other", "step:4=raise")
+    assert not any("variable" in note for note in getattr(unrelated.value, "__notes__", []))
 
 
 def shaped(shape):
@@ -249,16 +244,6 @@ def test_a_fork(tmp_path, load, steps):
     assert (fork.step, fork.attempts[0].first_step) == (steps, 7 * (load == "all"))
     same = torch.equal(*(final_state(run)["model"]["0.weight"] for run in (source, fork)))
     assert same == (load == "all")
-
-
-def test_enumerate_is_called_out(tmp_path, caplog):
-    def numbered(loop, learn, loader):
-        for _ in loop.epochs(2):
-            for _, (_, x) in enumerate(loop.batches(loader)):
-                learn(x)
-
-    after_stops(shaped(numbered), tmp_path, ["step:0"])
-    assert caplog.text.count("use loop.batch_index") == 1
 
 
 def zipped(loop, learn, loader):

@@ -24,10 +24,11 @@ def test_what_is_not_handed_over_is_named_once(tmp_path, omitted):
     optimizer = torch.optim.Adam([*model.parameters(), *scale])
     objects = {"parameter": scale, "optimizer": optimizer, "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1)}
     objects.pop(omitted, None)
+    step = optimizer.step  # so that no variable of the block holds the optimizer
     with manager.loop(model=model, **objects) as loop:
         for _, x in loader if omitted == "loader" else loop.batches(loader):
             (loss_of(model, x) * scale[0]).backward()
-            optimizer.step()
+            step()
             loop.step()
     reasons = [reason.split(",")[0].split(".")[0] for reason in manager.run.attempts[0].inexact]
     assert reasons == ([OMISSIONS[omitted]] if omitted else [])

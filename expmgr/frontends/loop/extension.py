@@ -1,0 +1,30 @@
+"""Decides whether a launch with more epochs or steps may go on with a run."""
+
+from expmgr.errors import ExpmgrError
+from expmgr.session import Session
+
+
+def check_raised_counts(session: Session, was: int, now: int | None) -> None:
+    """Refuse the numbers that were raised in the identity, unless all go with a length that ``was`` less than ``now``.
+
+    Without ``now`` the script counts its own steps, and ``was`` is the number that it finished with.
+    """
+    changes = session.raised_counts
+    limit = next((change for change in changes if change.old == was and now in (None, change.new)), None)
+    others = [each for each in changes if not limit or each.new * limit.old != each.old * limit.new]
+    if others:
+        raise ExpmgrError(
+            f"Run {session.spec.label} was trained with another config: {'; '.join(map(str, others))}. Go back to "
+            "those values to continue it, or choose another id or tag. Only more steps or epochs extend a run."
+        )
+
+
+def check_longer(session: Session, was: int, now: int, *, is_last_phase: bool) -> None:
+    """Refuse another number of epochs for a finished run, unless that extends it."""
+    if not (now > was and is_last_phase and session.spec.settings.run.id):
+        fix = "Put the number in the manager's identity, so that it names another run."
+        if now > was and is_last_phase:
+            fix = f"{fix} Or give the manager id={session.spec.id!r}, to train this one for longer."
+        raise ExpmgrError(
+            f"Run {session.spec.label} finished with {was} epochs, and the script now asks for {now}. {fix}"
+        )

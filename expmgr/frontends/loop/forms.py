@@ -1,0 +1,152 @@
+"""Reads the loops around a call in the script's source, to refuse those that a resume could not go on with."""
+
+import ast
+import inspect
+import linecache
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import lru_cache
+from types import FrameType
+
+_Loop = ast.For | ast.While
+_COUNTERS = ("range", "trange", "count")
+
+
+class Forms:
+    """Judges the script's loops, from the frame of a call up to the ``with`` block. Each problem comes with its fix."""
+
+    def __init__(self, block: FrameType) -> None:
+        self._block, self._with = block, _with_at(_tree(block), block.f_lineno)
+
+    def lines_of_callers(self) -> dict[FrameType, int]:
+        """Return the line that each of the script's frames is at, innermost first."""
+        lines, frame = {}, inspect.currentframe()
+        while frame is not None:
+            if not frame.f_globals.get("__name__", "").startswith("expmgr.frontends."):
+                lines[frame] = frame.f_lineno
+            if frame is self._block:
+                return lines
+            frame = frame.f_back
+        return {}  # another thread is calling
+
+    def problem_of_step(self) -> str | None:
+        """Judge a call of ``loop.step`` that lies in none of the loop's iterators."""
+        for frame, line in self.lines_of_callers().items():
+            loops = self._loops_around(frame, line)
+            if counter := next(filter(_counts_from_a_constant, loops), None):
+                fix = "Write range(loop.global_step, steps) there, or loop.epochs(epochs) if it counts epochs."
+                return f"{_place(frame, counter)} would count from its start again after a resume. {fix}"
+            for node in ast.walk(loops[0]) if loops else ():
+                if isinstance(node, ast.AugAssign | ast.Break) and node.lineno > line:
+                    fix = "Call loop.step last in the loop's body, and end the loop by its condition."
+                    return f"{_place(frame, node)} comes after loop.step, where a resume would skip it. {fix}"
+        return None
+
+    def problem_of_pass(self, made_at: Mapping[FrameType, int], *, in_epochs: bool) -> str | None:
+        """Judge a pass of ``loop.batches`` as it is asked for its first batch, supposing that it trains."""
+        is_behind_a_generator = False
+        for frame, line in self.lines_of_callers().items():
+            if limit := next(filter(_limits, _iterables_at(_tree(frame), line)), None):
+                fix = "Use loop.batch_index, as in: if loop.batch_index + 1 == limit: break."
+                return f"{_place(frame, limit)} would count the batches from 0 again after a resume. {fix}"
+            for loop in self._loops_around(frame, line):
+                if isinstance(loop, ast.For) and "epochs" in _called(loop.iter):
+                    return None
+                if is_behind_a_generator or not _holds(loop, made_at.get(frame, -1)):
+                    if _counts_from_a_constant(loop):
+                        fix = "Write range(loop.global_step, steps) there, or a for over loop.batches."
+                        return f"{_place(frame, loop)} would count from its start again after a resume. {fix}"
+                elif not in_epochs and not all(_holds(each, line) or _is_harmless(each) for each in loop.body):
+                    return (
+                        f"{_place(frame, loop)} would run the code between the finished epochs again after a resume, "
+                        "on later weights. Write: for epoch in loop.epochs(epochs). A stored run goes on after that."
+                    )
+            is_behind_a_generator |= bool(frame.f_code.co_flags & inspect.CO_GENERATOR) and frame is not self._block
+        return None
+
+    def free_loop(self) -> range | None:
+        """Return the lines of a loop that steps outside the iterators, if the block has set-up code before it."""
+        for statement in self._with.body if self._with else ():
+            for node in ast.walk(statement):
+                if isinstance(node, ast.For) and not {"epochs", "batches", "steps"}.isdisjoint(_called(node.iter)):
+                    if self._steps(node) or "batches" not in _called(node.iter):
+                        return None
+                elif isinstance(node, _Loop) and self._steps(node):
+                    assert self._with
+                    return None if node is self._with.body[0] else range(node.lineno, (node.end_lineno or 0) + 1)
+        return None
+
+    def _steps(self, node: ast.AST) -> bool:
+        names = (
+            [ast.unparse(item.optional_vars) for item in self._with.items if item.optional_vars] if self._with else []
+        )
+        calls = (each for each in ast.walk(node) if isinstance(each, ast.Attribute) and each.attr == "step")
+        return any(ast.unparse(call.value) in names for call in calls)
+
+    def _loops_around(self, frame: FrameType, line: int) -> list[_Loop]:
+        """Return the loops of this frame whose bodies hold the line, innermost first."""
+        start = self._with.lineno if frame is self._block and self._with else frame.f_code.co_firstlineno
+        loops = (node for node in _loops(_tree(frame)) if node.lineno >= start)
+        around = (loop for loop in loops if any(_holds(statement, line) for statement in loop.body))
+        return sorted(around, key=lambda loop: -loop.lineno)
+
+
+def _tree(frame: FrameType) -> ast.AST:
+    return _parsed("".join(linecache.getlines(frame.f_code.co_filename)))
+
+
+@lru_cache(maxsize=32)
+def _parsed(source: str) -> ast.AST:
+    with suppress(SyntaxError, ValueError):  # it has been edited since it was imported
+        return ast.parse(source)
+    return ast.Module([], [])
+
+
+@lru_cache(maxsize=32)
+def _loops(tree: ast.AST) -> list[_Loop]:
+    return [node for node in ast.walk(tree) if isinstance(node, _Loop)]
+
+
+def _with_at(tree: ast.AST, line: int) -> ast.With | None:
+    blocks = (node for node in ast.walk(tree) if isinstance(node, ast.With))
+    return next((node for node in blocks if node.lineno <= line < node.body[0].lineno), None)
+
+
+def _iterables_at(tree: ast.AST, line: int) -> Iterator[ast.expr]:
+    fors = (node for node in _loops(tree) if isinstance(node, ast.For))
+    return (node.iter for node in fors if node.lineno <= line <= (node.iter.end_lineno or 0))
+
+
+def _holds(node: ast.stmt, line: int) -> bool:
+    return node.lineno <= line <= (node.end_lineno or 0)
+
+
+def _called(node: ast.AST) -> dict[str, ast.Call]:
+    """Return the calls within a node, by the last part of the function's name."""
+    calls = (each for each in ast.walk(node) if isinstance(each, ast.Call))
+    return {getattr(call.func, "attr", None) or getattr(call.func, "id", ""): call for call in calls}
+
+
+def _counts_from_a_constant(loop: _Loop) -> bool:
+    if not isinstance(loop, ast.For) or "global_step" in ast.unparse(loop.iter):
+        return False
+    counters = (call for name, call in _called(loop.iter).items() if name in _COUNTERS)
+    return any(len(call.args) < 2 or isinstance(call.args[0], ast.Constant) for call in counters)
+
+
+def _limits(iterable: ast.expr) -> bool:
+    called = _called(iterable)
+    beside = (argument for argument in called["zip"].args if isinstance(argument, ast.Call)) if "zip" in called else ()
+    return "islice" in called or any(ast.unparse(call.func).rpartition(".")[2] in _COUNTERS for call in beside)
+
+
+def _is_harmless(statement: ast.stmt) -> bool:
+    """Tell whether a statement between the epochs only tells a sampler its epoch, or leaves the loop."""
+    if isinstance(statement, ast.If):
+        return all(map(_is_harmless, [*statement.body, *statement.orelse]))
+    return isinstance(statement, ast.Break) or list(_called(statement)) in (["set_epoch"], ["train"])
+
+
+def _place(frame: FrameType, node: ast.stmt | ast.expr) -> str:
+    path = frame.f_code.co_filename
+    return f"`{linecache.getline(path, node.lineno).strip()}` ({path}, line {node.lineno})"

@@ -1,0 +1,64 @@
+"""Saves the objects with a ``state_dict`` that a script keeps in its variables and has not handed over."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from expmgr.data.feed import is_stateful
+from expmgr.frontends.loop.objects import StatefulObjects, unwrapped
+from expmgr.frontends.loop.variables import ROOT
+from expmgr.state.rollback import copy_sample
+from expmgr.state.trees import Tree, first_unequal_path, is_plain, map_leaves
+
+
+class FoundObjects:
+    """Finds such objects, and gives the states of those that training has changed. A frozen teacher is not stored."""
+
+    def __init__(self, given: StatefulObjects, variables: Mapping[str, Any], is_data: Callable[[object], bool]) -> None:
+        self._given, self._variables, self._is_data = given, variables, is_data
+        self._parts = {id(part): part for module in given.modules.values() for part in module.modules()}
+        self._is_stateful: dict[type, bool] = {}
+        self.schedulers = {
+            name: item
+            for name, item in self.all().items()
+            if any(unwrapped(getattr(item, "optimizer", None)) is each for each in given.optimizers.values())
+        }
+        # A sample of each one's state as it was built. The audit sees any change that a sample misses.
+        self._as_built = {name: _sample(item.state_dict()) for name, item in self.all().items()}
+
+    def all(self) -> dict[str, Any]:
+        """Return the objects by the keys under which a checkpoint holds them."""
+        found = {}
+        for name, item in self._variables.items():
+            if (kind := type(item)) not in self._is_stateful:
+                self._is_stateful[kind] = is_stateful(kind)
+            if self._is_stateful[kind] and not self._is_data(item) and id(item := unwrapped(item)) not in self._parts:
+                found[f"{ROOT}.{name}"] = item
+        return found | self._given.attached
+
+    def changed_states(self) -> Tree:
+        states = {name: item.state_dict() for name, item in self.all().items()}
+        return {name: state for name, state in states.items() if self._is_worth_saving(name, state)}
+
+    def small_states(self) -> Tree:
+        """Return the states that may change before the next update, which those of models and optimizers do not."""
+        return {name: item.state_dict() for name, item in self.all().items() if not _is_large(item)}
+
+    def _is_worth_saving(self, name: str, state: Any) -> bool:
+        if not is_plain(state):  # a safe load would refuse it
+            return False
+        if name in self._as_built and name not in self.schedulers:
+            return first_unequal_path(self._as_built[name], _sample(state)) is not None
+        return True
+
+
+def _sample(state: Any) -> Any:
+    def sampled(leaf: Any) -> Any:
+        return copy_sample(leaf) if torch.is_tensor(leaf) and not torch.nn.parameter.is_lazy(leaf) else repr(leaf)
+
+    return map_leaves(state, sampled)
+
+
+def _is_large(item: object) -> bool:
+    return isinstance(item, torch.nn.Module | torch.optim.Optimizer)

@@ -1,0 +1,52 @@
+"""Ordinary scripts, adopted in a few lines and stopped at every step, end as they do undisturbed."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.conformance.test_cases import environments_for
+from tests.helpers.oracle import assert_identical
+
+SCRIPTS = Path(__file__).parent / "scripts"
+
+
+def launch(lab, script, ranks, stop):
+    """Return rank 0's status and its printed results."""
+    quiet = {"EXPMGR_OVERRIDES": "mlflow.enabled=false"}
+    command = "-m", "tests.conformance.stopped", str(SCRIPTS / script), str(stop)
+    launches = [lab.python(*command, env=each | quiet) for each in (environments_for(ranks) if ranks > 1 else [{}])]
+    first = [each.wait() for each in launches][0]  # noqa: RUF015
+    assert first.status in (0, 75), first.output
+    return first.status, re.findall(r"RESULT .*", first.output)
+
+
+def files(lab):
+    return [torch.load(lab.folder / name) for name in ("best.pt", "last.pt")]
+
+
+@pytest.mark.parametrize(
+    ("script", "ranks"), [("language_model.py", 1), ("classifier.py", 1), ("fine_tune.py", 1), ("fine_tune.py", 2)]
+)
+def test_ends_the_same_when_stopped_at_every_step(lab, script, ranks):
+    changed = [line for line in (SCRIPTS / script).read_text().splitlines() if re.search(r"expmgr|\bloop\.", line)]
+    assert len(changed) <= 5 and all(line.endswith("# adopted") for line in changed)
+    _, results = launch(lab, script, ranks, 0)
+    expected, steps = files(lab), lab.run().step
+    (lab.folder / "undisturbed").mkdir()
+    for name in ("runs", "best.pt", "last.pt"):
+        (lab.folder / name).rename(lab.folder / "undisturbed" / name)
+
+    printed, status = [], 75
+    while status:
+        status, lines = launch(lab, script, ranks, 1)
+        printed += lines
+    attempts = lab.run().attempts
+    assert len(attempts) >= steps > 5
+    assert [(attempt.inexact, attempt.warnings) for attempt in attempts] == [([], [])] * len(attempts)
+    assert list(dict.fromkeys(printed)) == results  # the proof's step may print a line once more
+    assert_identical(files(lab), expected)
+
+    assert launch(lab, script, ranks, 0) == (0, results[-1:])
+    assert_identical(files(lab), expected)
