@@ -77,7 +77,7 @@ def test_masks_and_a_skipped_step_are_no_divergence(tmp_path):
 def test_a_loop_that_diverges_never_finishes(tmp_path, checkpoint):
     manager, model = loops.manager_in(tmp_path, checkpoint=checkpoint), torch.nn.Linear(1, 1)
     with pytest.raises(expmgr.Diverged), manager.loop(model=model) as loop:
-        for step in range(6):
+        for step in range(loop.global_step, 6):
             model.weight.data += torch.inf if step == 2 else 1
             loop.step()
     assert manager.run.state == "failed" and all(c.finite for c in manager.run.checkpoints)

@@ -145,7 +145,8 @@ def test_a_loop_is_rewound_too(tmp_path):
     falling = partial(torch.optim.lr_scheduler.LambdaLR, lr_lambda=lambda step: 1 / (1 + step))
     source, first = train(0.1, halving, checkpoint={"keep": {"every_steps": 3}})
     _, log = train(0.01, falling, resume={"checkpoint": f"{source.id}@3", "load": "state", "skip_batches": 8})
-    assert [rows for rows, _ in log] == [rows for rows, _ in first[11:]]
-    assert [rate for _, rate in log] == pytest.approx([0.01 / (1 + step) for step in range(3, 12)])
+    assert log[:3] == first[:3]  # the script's variables come along
+    assert [rows for rows, _ in log[3:]] == [rows for rows, _ in first[11:]]
+    assert [rate for _, rate in log[3:]] == pytest.approx([0.01 / (1 + step) for step in range(3, 12)])
     fork, log = train(0.01, halving, resume={"checkpoint": f"{source.id}@3"})
-    assert log == first[3:] and open_folder(fork.path).replaced_settings == {"identity.lr": 0.1}
+    assert log == first and open_folder(fork.path).replaced_settings == {"identity.lr": 0.1}

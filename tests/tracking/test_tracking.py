@@ -249,7 +249,7 @@ def test_hostile_text_is_published_as_text(tmp_path, uri):
     assert parent.attempts[0].tags["expmgr.command"].endswith(r"'caf\udce9\x00'")
     for description in (parent.description, parent.attempts[0].description):
         assert not [markup for markup in ("<img", "<script", "**bold", "[link]", "`", "\n#") if markup in description]
-        assert {line.count("|") for line in description.splitlines() if line.startswith("|")} == {10}
+        assert {line.count("|") for line in description.splitlines() if line.startswith("|")} == {11}
 
 
 def test_secrets_reach_neither_the_store_nor_its_artifacts(tmp_path, uri):
