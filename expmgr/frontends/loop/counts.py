@@ -2,13 +2,15 @@
 
 import ctypes
 import gc
-import inspect
+import sys
+import traceback
 from collections.abc import Iterator
 from types import GeneratorType
 from typing import Any
 
+PROGRESS_BARS = ("tqdm", "rich.", "fastprogress")
 # Their generators hand on each item as it is.
-_TRANSPARENT = ("expmgr.frontends", "tqdm", "rich", "fastprogress")
+_TRANSPARENT = ("expmgr.frontends", *PROGRESS_BARS)
 
 
 def advance_enumerates(skipped: int) -> bool:
@@ -16,10 +18,10 @@ def advance_enumerates(skipped: int) -> bool:
 
     An ``enumerate`` cannot be advanced through a progress bar's generator, which is running, so its count is set.
     """
-    stack = {info.frame for info in inspect.stack(0)}
+    stack = {id(frame) for frame, _ in traceback.walk_stack(sys._getframe())}  # frames would keep their locals alive
     for counter in [item for item in gc.get_objects() if type(item) is enumerate]:
         inner, count = _arguments_of(counter)
-        waiting = [each.gi_frame for each in _generators_in(inner) if each.gi_frame in stack]
+        waiting = [each.gi_frame for each in generators_in(inner) if id(each.gi_frame) in stack]
         if not waiting:
             continue
         field = ctypes.c_ssize_t.from_address(id(counter) + object.__basicsize__)
@@ -29,12 +31,13 @@ def advance_enumerates(skipped: int) -> bool:
     return True
 
 
-def _generators_in(iterator: Any) -> Iterator[Any]:
+def generators_in(iterator: Any) -> Iterator[Any]:
+    """Yield the generators that this iterator is, or reads through built-in wrappers."""
     if type(iterator) is GeneratorType:
         yield iterator
     elif type(iterator) in (zip, map, enumerate):
         for inner in _arguments_of(iterator):
-            yield from _generators_in(inner)
+            yield from generators_in(inner)
 
 
 def _arguments_of(iterator: Any) -> Any:

@@ -37,9 +37,12 @@ class Liveness:
         """Return the live variables. ``loop_goes_on`` says that a ``for`` which waits here will get another item."""
         number = self._number(offset)
         successors = self._successors[number]
-        if loop_goes_on and self._instructions[number].opname == "FOR_ITER":
+        if loop_goes_on and self.is_at_a_for(offset):
             successors = [each for each in successors if self._offsets[each] != self._instructions[number].argval]
         return self._read_by_functions.union(*(self._live[each] for each in successors))
+
+    def is_at_a_for(self, offset: int) -> bool:
+        return self._instructions[self._number(offset)].opname == "FOR_ITER"
 
     def _number(self, offset: int) -> int:
         return bisect_right(self._offsets, offset) - 1

@@ -23,13 +23,13 @@ from expmgr.frontends.loop import extension
 from expmgr.frontends.loop.counts import advance_enumerates
 from expmgr.frontends.loop.drilled import Drilled
 from expmgr.frontends.loop.forms import Forms
+from expmgr.frontends.loop.frames import on_reaching
 from expmgr.frontends.loop.logbook import as_numbers
 from expmgr.frontends.loop.objects import StatefulObjects
 from expmgr.frontends.loop.omissions import Omissions
 from expmgr.frontends.loop.passes import Slot
 from expmgr.frontends.loop.training import Cursor, LoopTraining
 from expmgr.frontends.loop.updates import HooklessUpdates
-from expmgr.frontends.loop.variables import on_reaching
 from expmgr.session import Experiment, Session, open_session
 
 log = logging.getLogger(__name__)
@@ -74,6 +74,7 @@ class Loop:
 
     def epochs(self, count: int) -> Iterator[int]:
         """The epochs of ``range(count)`` that are still to be trained."""
+        self._release_helpers()
         if self._in_epoch or self._open_passes:
             raise ExpmgrError("loop.epochs was called inside another of the loop's iterators. Use range there.")
         phase, place, session = next(self._phases), self._place, self._session
@@ -175,12 +176,14 @@ class Loop:
 
     def _batches(self, given: Sequence[Any], made_at: Mapping[FrameType, int]) -> Iterator[Any]:
         self._training.note_data(given)
+        self._release_helpers()
         self._open_passes += 1
         try:
             if self._open_passes > 1:
                 source = self._validation(given)
             else:
                 self._problem = self._forms.problem_of_pass(made_at, in_epochs=self._in_epoch)
+                self._variables.take_helpers(self._forms.lines_of_callers())
                 source = self._pass(given) if self._in_epoch else self._pass_as_an_epoch(given)
             made_at, is_empty = {}, True  # the frames must not be kept alive
             for batch in source:
@@ -192,6 +195,11 @@ class Loop:
             self._open_passes -= 1
             if not self._open_passes:
                 self._problem = None
+                self._variables.take_helpers(())
+
+    def _release_helpers(self) -> None:
+        if self._open_passes:
+            self._variables.keep_helpers_among(self._forms.lines_of_callers())
 
     def _refuse_problem(self) -> None:
         if self._problem:
@@ -226,6 +234,7 @@ class Loop:
             yield
         finally:
             self._in_epoch = False
+        self._release_helpers()
         self._resume(astray=True)
 
     def _pass_as_an_epoch(self, given: Sequence[Any]) -> Iterator[Any]:

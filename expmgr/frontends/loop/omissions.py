@@ -53,7 +53,7 @@ class Omissions:
         yield from self._training.others().values()
 
     def _in_optimizers(self) -> Iterator[str]:
-        others = [*self._training.others().values()]
+        others = [*self._training.others().values(), *self._training.frame.values.values()]
         parts = [*others, *(part for other in others for part in getattr(other, "__dict__", {}).values())]
         for name, optimizer in self._training.optimizers.items():
             if hasattr(optimizer.step, "_wrapped_by_lr_sched") and not any(isinstance(p, LRScheduler) for p in parts):

@@ -1,18 +1,19 @@
-"""Presents the variables of the frame that holds the ``with`` block as attributes, which the audit saves."""
+"""Presents the variables of the ``with`` block and of its helper functions as attributes, for the audit."""
 
 import copy
-import ctypes
 import inspect
 import sys
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager
-from types import FrameType, FunctionType, GeneratorType, ModuleType, SimpleNamespace
+from operator import itemgetter
+from types import FrameType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 
-from expmgr.frontends.loop.liveness import liveness_of, outer_names
+from expmgr.frontends.loop.counts import PROGRESS_BARS, generators_in
+from expmgr.frontends.loop.frames import Frame
 
 # The name that paths and messages give them, as in variables.best.
 ROOT = "variables"
@@ -22,14 +23,12 @@ _CONTAINERS = (list, dict, set, deque)
 class Variables:
     """Copies the script's live variables, local or global, into ``root``, and writes them back from there."""
 
-    def __init__(self, frame: FrameType, saved_elsewhere: Collection[object]) -> None:
-        code = frame.f_code
-        self.root, self._frame, self._liveness = SimpleNamespace(), frame, liveness_of(code)
-        self._locals = frozenset((*code.co_varnames, *code.co_cellvars, *code.co_freevars))
-        self._is_function = bool(code.co_flags & inspect.CO_OPTIMIZED)
+    def __init__(self, block: FrameType, saved_elsewhere: Collection[object]) -> None:
+        self.root, self._block = SimpleNamespace(), Frame(block)
+        self._helpers: dict[str, Frame] = {}  # by the function's name
         self._elsewhere = {id(item): item for item in saved_elsewhere}
-        self._indirect = self._read_by_functions()
-        self._names: dict[tuple[int, bool], list[str]] = {}  # by the place in the code
+        self._indirect = self._block.read_by_functions()
+        self._ever_live: set[str] = set()
         self._as_read: dict[str, Any] = {}
         self._as_restored: dict[str, Any] = {}
         self._after_training: dict[str, tuple[Any, Any]] | None = None  # each value, and a copy of its content
@@ -38,12 +37,23 @@ class Variables:
     def values(self) -> dict[str, Any]:
         return vars(self.root)
 
+    def take_helpers(self, callers: Iterable[FrameType]) -> None:
+        """Include the functions through which the block has come to a ``for`` over its batches, innermost first."""
+        functions = (frame for frame in callers if not frame.f_code.co_flags & inspect.CO_GENERATOR)
+        helpers = [Frame(frame) for frame in functions if frame is not self._block.frame and _is_the_scripts(frame)]
+        is_lasting = helpers and helpers[0].waits_in_a_for  # otherwise they return before the next batch
+        self._helpers = {helper.frame.f_code.co_name: helper for helper in helpers} if is_lasting else {}
+
+    def keep_helpers_among(self, callers: Collection[FrameType]) -> None:
+        """Let go of the helpers that have returned, whose variables may hold a pass open that they left early."""
+        self._helpers = {name: helper for name, helper in self._helpers.items() if helper.frame in callers}
+
     def read(self, *, loop_goes_on: bool = False) -> None:
         """Take the variables that the script may read before it next assigns them."""
-        place = self._frame.f_lasti, loop_goes_on
-        if place not in self._names:
-            self._names[place] = sorted(self._liveness.after(place[0], loop_goes_on=loop_goes_on) | self._indirect)
-        self._take(self._look_up(self._names[place]))
+        live = self._block.live(loop_goes_on=loop_goes_on and not self._helpers)
+        self._ever_live |= live
+        values = self._look_up(live | self._indirect)
+        self._take(values | self._of_helpers(values, loop_goes_on=loop_goes_on) if self._helpers else values)
 
     @contextmanager
     def restored(self) -> Iterator[None]:
@@ -52,7 +62,9 @@ class Variables:
         yield
         changed = {name: value for name, value in self.values.items() if value is not self._as_read.get(name, self)}
         self._as_restored |= changed
-        self._assign(changed)
+        for function, frame in {"": self._block, **self._helpers}.items():
+            names = ((name.rpartition(":"), value) for name, value in changed.items())
+            frame.assign({name: value for (owner, _, name), value in names if owner == function})
         self.read()
 
     def were_assigned_again(self) -> bool:
@@ -66,12 +78,12 @@ class Variables:
         self._take({})
         yield
 
-    def training_pauses(self) -> None:
+    def training_pauses(self, also: Set[str] = frozenset()) -> None:
         """Note the variables for the final checkpoint, since the code that follows runs again on a finished run."""
-        self.read()
         # A later edit to that code may print a number that nothing reads today.
-        numbers = self._look_up(self._liveness.assigned).items()
-        values = self.values | {name: value for name, value in numbers if isinstance(value, int | float)}
+        numbers = self._look_up(self._block.assigned).items()
+        values: dict[str, Any] = {name: value for name, value in numbers if isinstance(value, int | float)}
+        values |= self._look_up(self._block.live() | self._indirect | also)
         self._after_training = {
             name: (value, copy.copy(value) if type(value) in _CONTAINERS else None) for name, value in values.items()
         }
@@ -83,8 +95,7 @@ class Variables:
     def as_after_training(self) -> Iterator[None]:
         """Have ``root`` hold, for this block, the variables as they were when training last paused."""
         if self._after_training is None:
-            self._names[self._frame.f_lasti, False] = sorted(self._indirect.union(*self._names.values()))
-            self.training_pauses()
+            self.training_pauses(also=self._ever_live)
         assert self._after_training is not None
         self._take({name: value for name, (value, _) in self._after_training.items()})
         containers = [
@@ -100,81 +111,40 @@ class Variables:
 
     def release(self) -> None:
         self._take({})
-        self._as_restored, self._after_training = {}, None
+        self._helpers, self._as_restored, self._after_training = {}, {}, None
 
     def _take(self, values: dict[str, Any]) -> None:
         self._as_read = values
         self.values.clear()
-        self.values.update(values)
+        self.values.update(sorted(values.items(), key=itemgetter(0)))
 
-    def _look_up(self, names: Collection[str]) -> dict[str, Any]:
-        own, module = self._frame.f_locals, self._frame.f_globals
-        tables = (
-            (name, own if name in own or (self._is_function and name in self._locals) else module) for name in names
-        )
-        found = {name: table[name] for name, table in tables if name in table and self._is_state(table[name])}
-        if self._is_function and isinstance(own, dict):  # before Python 3.13 this copy would keep activations alive
-            for name in self._liveness.assigned:
-                own.pop(name, None)
-        return found
+    def _look_up(self, names: Iterable[str]) -> dict[str, Any]:
+        return {name: value for name, value in self._block.look_up(names).items() if self._is_state(value)}
+
+    def _of_helpers(self, known: Mapping[str, Any], *, loop_goes_on: bool) -> dict[str, Any]:
+        """Return the helpers' live variables, but for the objects that the block's frame has passed to them."""
+        passed = {id(value) for value in known.values() if hasattr(value, "__dict__")}
+        return {
+            f"{function}:{name}": value
+            for function, helper in self._helpers.items()
+            for name, value in helper.look_up(helper.live(loop_goes_on=loop_goes_on) & helper.locals).items()
+            if id(value) not in passed and self._is_state(value)
+        }
 
     def _is_state(self, value: Any) -> bool:
         kind = type(value)
         if kind in (list, tuple, dict):
             value = next(iter(value.values() if kind is dict else value), None)
             return not isinstance(value, torch.nn.Parameter)  # a list of the model's weights
-        if kind is GeneratorType:
-            # One that is running reads from the loop, and the loop's own find their place themselves.
-            return not (value.gi_running or value.gi_code.co_qualname.startswith("Loop."))
-        return kind is not ModuleType and id(value) not in self._elsewhere
-
-    def _assign(self, values: dict[str, Any]) -> None:
-        frame, own = self._frame, self._frame.f_locals
-        for name, value in values.items():
-            (frame.f_globals if self._is_function and name not in self._locals else own)[name] = value
-        if self._is_function and isinstance(own, dict):  # before Python 3.13 it is only a copy
-            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
-
-    def _read_by_functions(self) -> frozenset[str]:
-        """Find the globals that the script's functions and classes read, as far as the frame's code leads to them."""
-        module, found = self._frame.f_globals, set[str]()
-        pending = [*outer_names(self._frame.f_code), *self._locals]
-        values = module | dict(self._frame.f_locals)
-        while pending:
-            value = values.get(pending.pop())
-            kinds = (value if isinstance(value, type) else type(value)).__mro__
-            own_kinds = (kind for kind in kinds if kind.__module__ == module.get("__name__"))
-            for member in (value, *(member for kind in own_kinds for member in vars(kind).values())):
-                function = inspect.unwrap(member) if type(member) is FunctionType else None
-                if getattr(function, "__globals__", None) is module:
-                    new = outer_names(function.__code__).difference(function.__code__.co_freevars) - found  # type: ignore[union-attr]
-                    found |= new
-                    pending += new
-        return frozenset(found)
+        # A generator that is running reads from the loop. A copy of the loop's own would keep its pass open.
+        if any(each.gi_running or each.gi_code.co_qualname.startswith("Loop.") for each in generators_in(value)):
+            return False
+        return not (kind is ModuleType or kind.__module__.startswith(PROGRESS_BARS) or id(value) in self._elsewhere)
 
 
-@contextmanager
-def on_reaching(frame: FrameType, lines: Collection[int], action: Callable[[], None]) -> Iterator[None]:
-    """Call ``action`` once, just before the frame first runs one of these lines within the block."""
-    earlier, earlier_of_frame = sys.gettrace(), frame.f_trace
-
-    def stop() -> None:
-        if frame.f_trace is watch:
-            frame.f_trace = earlier_of_frame
-            sys.settrace(earlier)
-
-    def watch(_: FrameType, event: str, __: Any) -> Any:
-        if event == "line" and frame.f_lineno in lines:
-            stop()
-            action()
-        return frame.f_trace
-
-    frame.f_trace = watch
-    sys.settrace(lambda *_: None)  # which traces no other frame
-    try:
-        yield
-    finally:
-        stop()
+def _is_the_scripts(frame: FrameType) -> bool:
+    module = frame.f_globals.get("__name__", "").partition(".")[0]
+    return "-packages" not in frame.f_code.co_filename and module not in sys.stdlib_module_names
 
 
 def _refill(container: Any, content: Any) -> None:

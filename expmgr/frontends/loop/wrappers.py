@@ -78,7 +78,7 @@ class _Dispatchers(_Accelerates):
 
     def __init__(self, loader: Any) -> None:
         Wrapper.__init__(self, loader)
-        self.inner = _Stream(loader)
+        self.inner = PreparedStream(loader)
 
     @contextmanager
     def being_read(self) -> Iterator[None]:
@@ -95,7 +95,7 @@ class _Dispatchers(_Accelerates):
         return batch
 
 
-class _Stream:
+class PreparedStream:
     def __init__(self, loader: Any) -> None:
         self._read: Callable[[], Iterator[Any]] = lambda: iter(loader)  # which hides its state_dict
 

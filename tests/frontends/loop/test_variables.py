@@ -1,5 +1,6 @@
 """A script's variables are state, its counts go on, and a loop that could not go on is refused at once."""
 
+import copy
 import itertools
 import os
 import signal
@@ -77,6 +78,48 @@ def test_locals_closures_and_globals_go_on_and_reach_the_code_after_training(tmp
                 history.append(loss)
             history.append(total)
         return toy.weights(model), history, calls, tally.rows
+
+    assert_exact(script, tmp_path)
+
+
+def test_the_totals_of_a_helper_go_on(tmp_path):
+    def train_one_epoch(loop, model, optimizer, loader, stop):
+        total = 0.0
+        bar = tqdm(loop.batches(loader))
+        for (x,) in bar:
+            total += train_on(model, optimizer, x)
+            loop.step()
+            bar.set_postfix(total=total)
+            stop_if(loop.global_step == stop)
+            if loop.batch_index == 2:
+                break
+        return total
+
+    def script(root, stop):
+        manager, model, optimizer, loader = parts(root)
+        with manager.loop(model=model, optimizer=optimizer) as loop:
+            totals = []
+            for _ in loop.epochs(3):
+                total = train_one_epoch(loop, model, optimizer, loader, stop)
+                totals.append(total)
+        return totals
+
+    assert_exact(script, tmp_path)
+
+
+def test_a_loop_without_iterators_is_restored_after_the_set_up_in_its_block(tmp_path):
+    def script(root, stop):
+        manager, model, optimizer, _ = parts(root)
+        with manager.loop(model=model, optimizer=optimizer) as loop:
+            target, noise, ahead = copy.deepcopy(model), 1.0, torch.randn(2, 4)
+            for step in range(loop.global_step, 9):
+                train_on(model, optimizer, ahead * noise + target(ahead).detach())
+                noise, ahead = 0.9 * noise, torch.randn(2, 4)
+                if step % 3 == 0:
+                    target.load_state_dict(model.state_dict())
+                stop_if(step + 1 == stop)
+                loop.step()
+        return toy.weights(model), toy.weights(target), noise, step
 
     assert_exact(script, tmp_path)
 
