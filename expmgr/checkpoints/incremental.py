@@ -60,7 +60,7 @@ class _Pack(NamedTuple):
 
 
 class PackWriter:
-    """Owns the knowledge of which tensors are stored already. It trusts only packs that it wrote or saw verified."""
+    """Tracks which tensors are stored already. It trusts only packs that it wrote or saw verified."""
 
     def __init__(self, run: Storage, resumed: Manifest | None, state: Path | None) -> None:
         """``state`` is the verified copy of ``resumed``."""

@@ -24,7 +24,7 @@ class NoRoomError(Exception):
 
 
 class Snapshot:
-    """Owns the CPU buffers that hold a copy of the state during a background save."""
+    """Keeps the CPU buffers that hold a copy of the state during a background save."""
 
     def __init__(self) -> None:
         self._buffers: list[torch.Tensor] = []

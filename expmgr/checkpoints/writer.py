@@ -46,7 +46,7 @@ class _AbandonedError(Exception):  # stops a background write, to make way for t
 
 
 class CheckpointWriter:
-    """Owns the save that is under way on rank 0. It raises nothing: all ranks learn of a failure as they next agree."""
+    """Runs the save that is under way on rank 0. It raises nothing: all ranks learn of a failure as they next agree."""
 
     def __init__(
         self, attempt: ActiveAttempt, resumed: Manifest | None, state: Path | None, save_seconds: float

@@ -29,7 +29,7 @@ _MAY_BE_A_PASSWORD = re.compile(r"(?=.*[A-Za-z])(?=.*\d)[^\s/]{8,200}")
 
 @dataclass(frozen=True)
 class Secrets:
-    """Owns one config's secrets: the keys ``named`` in ``run.secrets``, and all the secret ``values`` found."""
+    """Holds one config's secrets: the keys ``named`` in ``run.secrets``, and all the secret ``values`` found."""
 
     named: tuple[str, ...] = ()
     values: tuple[str, ...] = ()

@@ -51,7 +51,7 @@ class Change(NamedTuple):
 
 
 class Attributes:
-    """Owns a shallow copy of a dataset's attributes, containers, small arrays and random generators.
+    """Keeps a shallow copy of a dataset's attributes, containers, small arrays and random generators.
 
     It follows only the objects that the dataset is made of. A connection or a model that it holds is left alone.
     """

@@ -83,11 +83,12 @@ class Contents:
         """Describe the contents in a way that rounding does not change much."""
         exact, floats = xxhash.xxh3_64(), list[float]()
         for item in reachable([self._root], self._skip):
-            for part in dense_parts(item) if isinstance(item, torch.Tensor | np.ndarray) else ():
-                if not (part.is_floating_point() if isinstance(part, torch.Tensor) else part.dtype.kind == "f"):
-                    exact.update(hash_sample(part, 2))
-                elif len(floats) < _OUTLINED_VALUES:
-                    floats += sample(part, 16).flatten().tolist()
+            if isinstance(item, torch.Tensor | np.ndarray):
+                for part in dense_parts(item):
+                    if not (part.is_floating_point() if isinstance(part, torch.Tensor) else part.dtype.kind == "f"):
+                        exact.update(hash_sample(part, 2))
+                    elif len(floats) < _OUTLINED_VALUES:
+                        floats += sample(part, 16).flatten().tolist()
             if isinstance(item, list | tuple | range):
                 exact.update(_listed(item))
         return exact.hexdigest(), floats
@@ -113,7 +114,7 @@ class Contents:
     def _first_format(self) -> int:
         """The digest that the checkpoints of expmgr 0.1.0 hold. It must stay as it is."""
         digest = xxhash.xxh3_64()
-        for item in reachable([self._root], self._skip, passed_over={"_sampler_list"}):
+        for item in reachable([self._root], self._skip, ignored={"_sampler_list"}):
             is_array = isinstance(item, torch.Tensor | np.ndarray)
             digest.update(_in_first_format(item) if is_array else self._remembered(item))
         return digest.intdigest() >> 1

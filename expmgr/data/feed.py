@@ -21,7 +21,7 @@ def source_for(loader: Any, context: LoaderContext) -> Source:
 
 
 class BatchFeed:
-    """Owns the position in the epoch, over all training loaders. ``mode`` is that of Lightning's CombinedLoader."""
+    """Tracks the position in the epoch, over all training loaders. ``mode`` is that of Lightning's CombinedLoader."""
 
     def __init__(self, sources: Sequence[Source], mode: str, measure: Callable[[], int | None]) -> None:
         self._sources, self._mode, self._measure = sources, mode, measure
@@ -144,7 +144,7 @@ class ValidationLoader:
 
 
 class Loaders:
-    """Owns the wrappers around a fit's training and validation loaders, and the seeds that they read with."""
+    """Holds the wrappers around a fit's training and validation loaders, and the seeds that they read with."""
 
     def __init__(self, seed: int, rank: int, world_size: int, checks: DataChecks) -> None:
         self.seed = seed

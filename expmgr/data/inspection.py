@@ -61,7 +61,7 @@ def loaders_inside(loader: Any) -> "list[DataLoader[Any]]":
     return [item for item in reachable([loader]) if isinstance(item, DataLoader)]
 
 
-def reachable(roots: Any, skip: Any = None, passed_over: Collection[str] = _CACHES) -> Iterator[Any]:
+def reachable(roots: Any, skip: Any = None, ignored: Collection[str] = _CACHES) -> Iterator[Any]:
     """Yield a bounded number of the objects under ``roots``, in an order that is the same in every process.
 
     Containers within containers come last, so that rows of data do not use up the bound.
@@ -74,7 +74,7 @@ def reachable(roots: Any, skip: Any = None, passed_over: Collection[str] = _CACH
         elif id(item) not in seen and not isinstance(item, _OPAQUE) and not _is_lightnings(item.__class__, "Trainer"):
             seen.add(id(item))
             yield item
-            for child in _children(item, passed_over):
+            for child in _children(item, ignored):
                 (containers if isinstance(item, _CONTAINERS) and isinstance(child, _CONTAINERS) else objects).append(
                     child
                 )
@@ -86,7 +86,7 @@ def _is_lightnings(kind: type, name: str) -> bool:
     return any(base.__name__ == name and "lightning" in base.__module__ for base in kind.__mro__)
 
 
-def _children(item: Any, passed_over: Collection[str]) -> Iterator[Any]:
+def _children(item: Any, ignored: Collection[str]) -> Iterator[Any]:
     if isinstance(item, _CONTAINERS):
         yield from islice(item.values() if isinstance(item, dict) else item, _MOST_ITEMS)
     elif _is_lightnings(item.__class__, "LightningModule"):  # reached through a collate_fn; its weights are not data
@@ -96,4 +96,4 @@ def _children(item: Any, passed_over: Collection[str]) -> Iterator[Any]:
     elif isinstance(item, partial):
         yield from (item.func, *item.args, *item.keywords.values())
     elif not isinstance(item, (torch.Tensor, np.ndarray, *GENERATOR_TYPES)) and type(item).__module__ != "logging":
-        yield from (value for name, value in getattr(item, "__dict__", {}).items() if name not in passed_over)
+        yield from (value for name, value in getattr(item, "__dict__", {}).items() if name not in ignored)

@@ -60,7 +60,7 @@ class LoaderContext:
 
 
 class Source(ABC):
-    """Owns the position in one loader, and finds it again on a resume. Nothing starts until a batch is asked for.
+    """Tracks the position in one loader, and finds it again on a resume. Nothing starts until a batch is asked for.
 
     A sampler or stream may carry state from one pass to the next. That state is called its *memory* here, and is
     rebuilt by replaying the earlier passes.

@@ -17,7 +17,7 @@ from expmgr.state.trees import copied
 
 
 class StreamReader:
-    """Owns what reads a stream: a ``BatchStream``, and around it a rebuilt loader where the user's is a plain one."""
+    """Builds what reads a stream: a ``BatchStream``, and around it a rebuilt loader where the user's is a plain one."""
 
     def __init__(self, loader: Any, context: LoaderContext, shield: WorkerShield) -> None:
         self._loader, self._context, self._shield = loader, context, shield
@@ -89,7 +89,8 @@ class StreamReader:
     def _own_workers_shielded(self) -> Iterator[None]:
         """In this block, a loader that expmgr does not rebuild starts workers that outlive a notice."""
         with ExitStack() as stack:
-            for loader in () if self._plain else self.loaders_with_workers:
-                stack.callback(setattr, loader, "worker_init_fn", loader.worker_init_fn)
-                loader.worker_init_fn = self._shield.worker_init_fn(loader)
+            if not self._plain:
+                for loader in self.loaders_with_workers:
+                    stack.callback(setattr, loader, "worker_init_fn", loader.worker_init_fn)
+                    loader.worker_init_fn = self._shield.worker_init_fn(loader)
             yield

@@ -49,7 +49,7 @@ class _Arrival(NamedTuple):
 
 
 class StreamedSource(Source):
-    """Owns the position in a stream. A resume tries each ``Route`` to it until the batches are as expected."""
+    """Tracks the position in a stream. A resume tries each ``Route`` to it until the batches are as expected."""
 
     def __init__(self, loader: Any, context: LoaderContext) -> None:
         self._mode, shield = context.checks.config.streams, WorkerShield()
@@ -344,8 +344,9 @@ class StreamedSource(Source):
 
     def _recall(self) -> None:
         if self._stateful:  # its memory has no digest
-            for earlier in self._earlier if self._reader.is_persistent or not self._reader.num_workers else ():
-                self._replay(earlier)
+            if self._reader.is_persistent or not self._reader.num_workers:
+                for earlier in self._earlier:
+                    self._replay(earlier)
         else:
             super()._recall()
 

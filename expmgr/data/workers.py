@@ -17,7 +17,7 @@ _WORKER_OPTIONS = (
 
 
 class WorkerShield:
-    """Owns a flag that a loader's workers share. While it is up, they disregard the signals that mean a notice."""
+    """Holds a flag that a loader's workers share. While it is up, they disregard the signals that mean a notice."""
 
     def __init__(self) -> None:
         self._is_up = RawValue("b", True)

@@ -44,7 +44,7 @@ class Findings:
 
 
 class Drill:
-    """Owns a drill's scratch runs. It trains the command twice undisturbed and once interrupted, and compares.
+    """Makes a drill's scratch runs. It trains the command twice undisturbed and once interrupted, and compares.
 
     Each run is trained at the same path and then moved, since a script may use its path.
     """

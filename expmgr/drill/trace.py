@@ -47,7 +47,7 @@ class Trace:
         """The time of the longest step. The first is left out, since it also pays for warming up."""
         seconds: dict[int, float] = defaultdict(float)
         for batch in self.batches:
-            seconds[batch["step"]] += batch["seconds"] * (batch["rank"] == 0)
+            seconds[batch["step"]] += batch["seconds"] if batch["rank"] == 0 else 0
         return max(list(seconds.values())[1:] or seconds.values(), default=0.0)
 
 

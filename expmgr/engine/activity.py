@@ -27,7 +27,7 @@ class Phase(Enum):
 
 
 class Activity:
-    """Owns the training thread's phase and the time of its last progress. Make it on that thread."""
+    """Records the training thread's phase and the time of its last progress. Make it on that thread."""
 
     def __init__(self) -> None:
         self.phase, self.since = Phase.STARTING, time.monotonic()

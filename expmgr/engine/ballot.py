@@ -28,7 +28,7 @@ def stride_for(step_seconds: float) -> int:
 
 
 class Ballot:
-    """Owns the exchange of votes among the ranks. All ranks must make the same calls.
+    """Runs the exchange of votes among the ranks. All ranks must make the same calls.
 
     A vote sent in the background is read one round later. Its verdict is never acted on: it only switches the ranks to
     blocking exchanges, so they never act on a stale one.

@@ -41,7 +41,7 @@ class Verdict(IntEnum):
 
 
 class StepCoordinator:
-    """Owns the decision to save or leave. A front end tells it where training stands, alike on every rank."""
+    """Makes the decision to save or leave. A front end tells it where training stands, alike on every rank."""
 
     def __init__(
         self,
@@ -271,8 +271,9 @@ class StepCoordinator:
         """Send the other ranks' reasons for inexactness to rank 0, which alone has a journal."""
         reasons, self._role.undelivered = self._role.undelivered, []
         for rank, theirs in enumerate(self._group.gather(reasons)):
-            for reason in theirs if self._group.is_leader else ():
-                self._role.inexact_on_rank(rank, reason)
+            if self._group.is_leader:
+                for reason in theirs:
+                    self._role.inexact_on_rank(rank, reason)
 
     def _is_too_long(self, seconds: float) -> bool:
         return seconds + self._role.save_seconds >= self._monitor.seconds_left() / CAUTION

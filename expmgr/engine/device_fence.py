@@ -12,7 +12,7 @@ _PATIENCE_SECONDS = 10.0
 
 
 class DeviceFence:
-    """Owns a CUDA event that fires once the work up to the last mark is done. Without CUDA it does nothing."""
+    """Records a CUDA event that fires once the work up to the last mark is done. Without CUDA it does nothing."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

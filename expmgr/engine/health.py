@@ -74,7 +74,7 @@ class Health(NamedTuple):
 
 
 class HealthCheck:
-    """Owns what this rank knows of its own progress."""
+    """Holds what this rank knows of its own progress."""
 
     def __init__(self, activity: Activity, monitor: PreemptionMonitor, stall_seconds: float | None) -> None:
         self._activity, self._monitor, self._limit = activity, monitor, stall_seconds or math.inf

@@ -11,11 +11,11 @@ _RESERVED = 60e-6  # seconds of that share, for the other work at a boundary, wh
 _SHORTEST_STEP = 0.004  # a quicker step gets the budget of this one, which is what a GPU's host sees
 # So many boundaries are marked whatever that costs: it must be measured, and most crashes come early.
 FIRST_BOUNDARIES = 32
-_FIRST_DEAR_BOUNDARIES = 8  # or so many, where a mark costs more than a short step
+_FIRST_COSTLY_BOUNDARIES = 8  # or so many, where a mark costs more than a short step
 
 
 class MarkBudget:
-    """Owns the cost of the last few marks, and works out from it how many boundaries share one mark."""
+    """Measures the cost of the last few marks, and works out from it how many boundaries share one mark."""
 
     def __init__(self, clock: Callable[[], float] = time.thread_time) -> None:
         self._clock = clock  # not the wall's, which also runs while another process has the core
@@ -31,7 +31,7 @@ class MarkBudget:
 
     def at_boundary(self, step_seconds: float) -> None:
         self._boundaries += 1
-        is_dear = self._boundaries == _FIRST_DEAR_BOUNDARIES and min(self._costs, default=0.0) > _SHORTEST_STEP
-        if is_dear or (self._boundaries % FIRST_BOUNDARIES == 0 and self._costs):
+        is_costly = self._boundaries == _FIRST_COSTLY_BOUNDARIES and min(self._costs, default=0.0) > _SHORTEST_STEP
+        if is_costly or (self._boundaries % FIRST_BOUNDARIES == 0 and self._costs):
             self.seconds = statistics.median(self._costs)
             self.stride = max(1, math.ceil(self.seconds / (_SHARE * max(step_seconds, _SHORTEST_STEP) - _RESERVED)))

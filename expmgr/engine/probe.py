@@ -28,7 +28,7 @@ _MOST_BATCHES_BEFORE_A_STEP = 1000
 
 
 class Probe:
-    """Owns this rank's trace file in a drill. It draws no random number, so it does not change the run.
+    """Writes this rank's trace file in a drill. It draws no random number, so it does not change the run.
 
     ``step`` is always the number of optimizer steps done so far.
     """

@@ -13,7 +13,7 @@ _RECENT = 3
 
 
 class StepTimer:
-    """Owns the time spent training, and an estimate of the next batch's. It tells the watchdog of each batch."""
+    """Keeps the time spent training, and an estimate of the next batch's. It tells the watchdog of each batch."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic, activity: Activity | None = None) -> None:
         self._clock, self.activity = clock, activity or Activity()

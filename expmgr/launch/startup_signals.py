@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 class _Process:
-    """Owns the process-wide signal state of a launch: the blocked signals, the listener and its inbox."""
+    """Holds the process-wide signal state of a launch: the blocked signals, the listener and its inbox."""
 
     def __init__(self) -> None:
         self.held: set[int] = set()

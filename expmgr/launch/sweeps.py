@@ -30,7 +30,7 @@ from expmgr.storage import open_storage
 
 
 class SweepCallback(Callback):
-    """Owns a sweep's label in the environment, and keeps secrets out of what Hydra writes and prints for it."""
+    """Puts a sweep's label in the environment, and keeps secrets out of what Hydra writes and prints for it."""
 
     def __init__(self) -> None:
         self._stack = ExitStack()

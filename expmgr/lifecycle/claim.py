@@ -65,7 +65,7 @@ def claim(
 def is_complete(spec: RunSpec, run: RunFolder, *, thorough: bool) -> bool:
     """Finished, and with nothing to train again: a damaged final checkpoint is made anew from an earlier one.
 
-    Unless ``thorough``, a checkpoint in a bucket is checked by size: a download is too dear for a job that is skipped.
+    Unless ``thorough``, a checkpoint in a bucket is checked by size: a download costs too much for a skipped job.
     """
     if not resolution.is_finished(spec, run):
         return False

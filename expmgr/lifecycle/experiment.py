@@ -32,7 +32,7 @@ from expmgr.storage import open_storage
 
 
 class Experiment:
-    """Owns a launch's config. ``spec`` is the run that it last named, which a trainer's settings can change."""
+    """Holds a launch's config. ``spec`` is the run that it last named, which a trainer's settings can change."""
 
     def __init__(self, resolved: Mapping[str, Any], unresolved: Mapping[str, Any], ignore: Iterable[str] = ()) -> None:
         console.show_log()

@@ -26,7 +26,7 @@ _POLL_SECONDS = 0.1
 
 
 class Outputs:
-    """Owns how often each kind of result has been reported, and whether MLflow lacks any. Only rank 0 adds to it."""
+    """Tracks how often each kind of result has been reported, and whether MLflow lacks any. Only rank 0 adds to it."""
 
     def __init__(self, run: Storage, mlflow: MlflowConfig) -> None:
         self.run, self._mlflow = run, mlflow

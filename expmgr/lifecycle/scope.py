@@ -34,7 +34,7 @@ _MLFLOW_SECONDS_IN_A_HURRY = 5.0
 
 
 class AttemptScope:
-    """Owns an attempt. It opens before the ranks have met, since a notice then needs the same ending as a later one.
+    """Spans an attempt. It opens before the ranks have met, since a notice then needs the same ending as a later one.
 
     Only rank 0 ever has an ``attempt``, and only once ``acquire`` has claimed the run.
     """

@@ -39,7 +39,7 @@ def listener_for(config: PreemptionConfig, platform: Platform, inbox: Inbox) -> 
 
 
 class PreemptionMonitor:
-    """Owns an attempt's signal handlers, its deadline and its cloud poller."""
+    """Runs an attempt's signal handlers, its deadline and its cloud poller."""
 
     def __init__(
         self, config: PreemptionConfig, platform: Platform, started: float, clock: Callable[[], float] = time.time

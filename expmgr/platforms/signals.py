@@ -20,7 +20,7 @@ _listening: list["SignalListener"] = []
 
 
 class SignalListener:
-    """Owns the listed signals, Ctrl-C and a terminal's hang-up, inside its ``with`` block.
+    """Handles the listed signals, Ctrl-C and a terminal's hang-up, inside its ``with`` block.
 
     Listeners nest, as a sweep's and its job's do, and a notice to one is a notice to the other.
     """

@@ -10,7 +10,7 @@ _forking = threading.local()
 
 
 class WakeupPipe:
-    """Owns the process's wake-up descriptor, to which Python writes each signal's number the moment it arrives."""
+    """Reads the process's wake-up descriptor, to which Python writes each signal's number the moment it arrives."""
 
     def __init__(self) -> None:
         self._read, self._write = os.pipe()

@@ -38,7 +38,7 @@ def tree(run: RunFolder, family: Family) -> list[Node]:
     nodes.append(Node(depth, run.label, note, is_this_run=True))
     for fork in sorted(family.forks, key=lambda fork: fork.forked_at or 0)[:_MOST_DRAWN]:
         nodes.append(
-            Node(depth + 1, fork.label, "fork" + f" at step {fork.forked_at or 0:,}" * (fork.forked_at is not None))
+            Node(depth + 1, fork.label, "fork" if fork.forked_at is None else f"fork at step {fork.forked_at:,}")
         )
     if len(family.forks) > _MOST_DRAWN:
         nodes.append(Node(depth + 1, "", f"and {len(family.forks) - _MOST_DRAWN:,} more forks"))

@@ -60,7 +60,9 @@ def fork(origin: Origin) -> str:
 def replaced_settings(run: RunFolder) -> str:
     asked = run.stored.identity
     changes = run.replaced_settings.items()
-    return "; ".join(f"{key} is {value}" + f" instead of {asked.get(key)}" * (key in asked) for key, value in changes)
+    return "; ".join(
+        f"{key} is {value} instead of {asked[key]}" if key in asked else f"{key} is {value}" for key, value in changes
+    )
 
 
 def replaced(run: RunFolder) -> str:

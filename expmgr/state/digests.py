@@ -103,8 +103,9 @@ def _pieces(value: Any, depth: int, only_arrays: bool = False) -> Iterator[bytes
         slots = [name for kind in type(value).__mro__ for name in getattr(kind, "__slots__", ())]
         held = getattr(value, "__dict__", {}) | {name: getattr(value, name, None) for name in slots}
         children, only_arrays = (held[name] for name in sorted(held)), True
-    for child in children if depth else ():
-        yield from _pieces(child, depth - 1, only_arrays)
+    if depth:
+        for child in children:
+            yield from _pieces(child, depth - 1, only_arrays)
 
 
 def is_name(key: Any) -> bool:

@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 
 
 class ModuleIndex:
-    """Owns a cache of a model's modules and parameters by name, since walking it at every step costs too much."""
+    """Keeps a cache of a model's modules and parameters by name, since walking it at every step costs too much."""
 
     def __init__(self, roots: Mapping[str, torch.nn.Module]) -> None:
         self._roots = roots

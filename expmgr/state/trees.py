@@ -96,7 +96,7 @@ def copied(tree: Any) -> Any:
 
 
 class LazyCopier:
-    """Owns the last copy of each large tensor, and copies it again only once it has changed."""
+    """Keeps the last copy of each large tensor, and copies it again only once it has changed."""
 
     def __init__(self) -> None:
         self._last: dict[Any, tuple[torch.Tensor, int, torch.Tensor]] = {}

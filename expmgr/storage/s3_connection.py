@@ -44,7 +44,7 @@ class Exchange:
 
 
 class Connection:
-    """Owns a thread with an event loop, the open sockets, and botocore's client."""
+    """Holds a thread with an event loop, the open sockets, and botocore's client."""
 
     def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()

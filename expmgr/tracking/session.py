@@ -44,7 +44,7 @@ def tell(client: "MlflowClient", relatives: Iterable[Remote]) -> None:
 
 
 class Session:
-    """Owns what is known of the run's counterparts in MLflow. After a failure nothing is known, so make a new one."""
+    """Holds what is known of the run's counterparts in MLflow. After a failure nothing is known, so make a new one."""
 
     def __init__(self, client: "MlflowClient", run: RunFolder, *, thorough: bool, destination: str | None) -> None:
         """``destination`` is what the run folder is told of the store. None is for a visit on a relative's behalf."""

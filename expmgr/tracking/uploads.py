@@ -31,7 +31,7 @@ class UploadError(ExpmgrError):
 
 
 class Uploads:
-    """Owns the one upload that is under way, and what has arrived."""
+    """Tracks the one upload that is under way, and what has arrived."""
 
     def __init__(self, client: "MlflowClient", run_id: str, *, thorough: bool) -> None:
         """Unless ``thorough``, a logged file that MLflow has at the same size is not sent again."""

@@ -34,7 +34,7 @@ def build(key: str, config: Any, kind: str, **defaults: Any) -> Any:
 
 
 class TrainerBuilder:
-    """Owns what a trainer is built from: the config's ``trainer``, ``callbacks`` and ``loggers``, and the arguments."""
+    """Builds a trainer from the config's ``trainer``, ``callbacks`` and ``loggers``, and the script's arguments."""
 
     def __init__(self, config: Mapping[str, Any], arguments: Mapping[str, Any], files: str | None) -> None:
         """``files`` is the run's folder for loggers and callbacks, where the run is on this machine."""

@@ -51,9 +51,10 @@ def record_evaluations(user: object, trainer_class: type) -> None:
 def _recording(plain: Any, stage: str) -> Any:
     @functools.wraps(plain)
     def evaluate(trainer: Trainer, *args: Any, **kwargs: Any) -> Any:
-        for callback in callbacks_of(trainer) if trainer not in _subjects else ():
-            if isinstance(experiment := vars(callback).get("_experiment"), Experiment):  # a CheckpointCallback's
-                _subjects[trainer] = _Subject(experiment, is_named=False)
+        if trainer not in _subjects:
+            for callback in callbacks_of(trainer):
+                if isinstance(experiment := vars(callback).get("_experiment"), Experiment):  # a CheckpointCallback's
+                    _subjects[trainer] = _Subject(experiment, is_named=False)
         if trainer not in _subjects or isinstance(trainer._checkpoint_connector, connectors.RunCheckpoints):
             return plain(trainer, *args, **kwargs)
         subject, call = _subjects[trainer], inspect.signature(plain).bind(trainer, *args, **kwargs)

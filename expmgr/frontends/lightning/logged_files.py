@@ -74,7 +74,7 @@ class LoggedFiles:
         from matplotlib import pyplot
 
         for index, each in enumerate(figure if isinstance(figure, list) else [figure]):
-            self.log_figure(None, each, _at_step(tag + f"-{index}" * bool(index), global_step, "png"))
+            self.log_figure(None, each, _at_step(f"{tag}-{index}" if index else tag, global_step, "png"))
             if close:
                 pyplot.close(each)
 

@@ -28,8 +28,9 @@ _PLACES = ("_default_root_dir", "_root_dir", "_save_dir", "_folder", "_version",
 
 def keep_in_one_place(trainer: Trainer, experiment: Experiment) -> None:
     """Point the loggers at the run before they open. By itself each would start a new version, or wipe the old."""
-    for logger in trainer.loggers if trainer.is_global_zero else ():
-        _continue(logger, experiment)
+    if trainer.is_global_zero:
+        for logger in trainer.loggers:
+            _continue(logger, experiment)
 
 
 def move(trainer: Trainer, old_id: str, experiment: Experiment) -> None:
@@ -67,14 +68,19 @@ def without_hyperparameters(trainer: Trainer) -> Iterator[None]:
 def without_repeats(trainer: Trainer) -> Iterator[None]:
     """For a run that has been trained before. As in the journal, the first value of a step stands."""
     with ExitStack() as stack:
-        for logger in trainer.loggers if trainer.is_global_zero else ():
-            if read := _csv_values if is_a(logger, "CSVLogger") else is_a(logger, "TensorBoardLogger") and _tb_values:
-                last_steps: dict[str, int] = {}
-                for name, step in read(logger):
-                    if step < last_steps.get(name, step):  # what came before was another run's, in the same folder
-                        last_steps.clear()
-                    last_steps[name] = step
-                stack.enter_context(recast(logger, _OnlyNewSteps, last_steps=last_steps))
+        if trainer.is_global_zero:
+            for logger in trainer.loggers:
+                if (
+                    read := _csv_values
+                    if is_a(logger, "CSVLogger")
+                    else is_a(logger, "TensorBoardLogger") and _tb_values
+                ):
+                    last_steps: dict[str, int] = {}
+                    for name, step in read(logger):
+                        if step < last_steps.get(name, step):  # what came before was another run's, in the same folder
+                            last_steps.clear()
+                        last_steps[name] = step
+                    stack.enter_context(recast(logger, _OnlyNewSteps, last_steps=last_steps))
         yield
 
 

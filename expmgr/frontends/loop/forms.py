@@ -36,10 +36,11 @@ class Forms:
             if counter := next(filter(_counts_from_a_constant, loops), None):
                 fix = "Write range(loop.global_step, steps) there, or loop.epochs(epochs) if it counts epochs."
                 return f"{_place(frame, counter)} would count from its start again after a resume. {fix}"
-            for node in ast.walk(loops[0]) if loops else ():
-                if isinstance(node, ast.AugAssign | ast.Break) and node.lineno > line:
-                    fix = "Call loop.step last in the loop's body, and end the loop by its condition."
-                    return f"{_place(frame, node)} comes after loop.step, where a resume would skip it. {fix}"
+            if loops:
+                for node in ast.walk(loops[0]):
+                    if isinstance(node, ast.AugAssign | ast.Break) and node.lineno > line:
+                        fix = "Call loop.step last in the loop's body, and end the loop by its condition."
+                        return f"{_place(frame, node)} comes after loop.step, where a resume would skip it. {fix}"
         return None
 
     def problem_of_pass(self, made_at: Mapping[FrameType, int], *, in_epochs: bool) -> str | None:
@@ -66,14 +67,15 @@ class Forms:
 
     def free_loop(self) -> range | None:
         """Return the lines of a loop that steps outside the iterators, if the block has set-up code before it."""
-        for statement in self._with.body if self._with else ():
-            for node in ast.walk(statement):
-                if isinstance(node, ast.For) and not {"epochs", "batches", "steps"}.isdisjoint(_called(node.iter)):
-                    if self._steps(node) or "batches" not in _called(node.iter):
-                        return None
-                elif isinstance(node, _Loop) and self._steps(node):
-                    assert self._with
-                    return None if node is self._with.body[0] else range(node.lineno, (node.end_lineno or 0) + 1)
+        if self._with:
+            for statement in self._with.body:
+                for node in ast.walk(statement):
+                    if isinstance(node, ast.For) and not {"epochs", "batches", "steps"}.isdisjoint(_called(node.iter)):
+                        if self._steps(node) or "batches" not in _called(node.iter):
+                            return None
+                    elif isinstance(node, _Loop) and self._steps(node):
+                        assert self._with
+                        return None if node is self._with.body[0] else range(node.lineno, (node.end_lineno or 0) + 1)
         return None
 
     def _steps(self, node: ast.AST) -> bool:

@@ -12,7 +12,7 @@ _READ_SECONDS = 1.0
 
 
 class Logbook:
-    """Owns the latest value of each metric. Reading one off a GPU waits for it, so those are read once a second."""
+    """Keeps the latest value of each metric. Reading one off a GPU waits for it, so those are read once a second."""
 
     def __init__(self, record: Callable[[Mapping[str, float], int], None]) -> None:
         self._record = record

@@ -42,7 +42,7 @@ _VARIABLE_IS_UNSET = (
 
 
 class Loop:
-    """Owns a script's place in its epochs and batches. ``manager.loop`` makes one.
+    """Tracks a script's place in its epochs and batches. ``manager.loop`` makes one.
 
     ``state`` is a dict for values that the script's variables do not hold, and is saved too. ``batch_index`` is the
     place of the current batch in its epoch.
@@ -349,8 +349,9 @@ class Loop:
         self._finished, self._drilled = session.is_finished, session.probe and Drilled(session.probe, training)
         if loaded := session.loaded:
             (training.load_weights if loaded.load == "weights" else training.load)(loaded)
-            for name in training.found.schedulers.keys() - loaded.checkpoint.keys() if loaded.load is None else ():
-                session.inexact(f"the checkpoint has no state of {name}", is_expected=True)
+            if loaded.load is None:
+                for name in training.found.schedulers.keys() - loaded.checkpoint.keys():
+                    session.inexact(f"the checkpoint has no state of {name}", is_expected=True)
         session.prepare()
         session.describe_launch()
         self._saved = self._place.cursor if session.loaded else None

@@ -15,7 +15,7 @@ _INSIDE_ACCELERATES = {"AcceleratedOptimizer": "optimizer", "AcceleratedSchedule
 
 
 class StatefulObjects:
-    """Owns the script's objects. Wrappers are taken off, so a checkpoint is the same with them or without."""
+    """Holds the script's objects. Wrappers are taken off, so a checkpoint is the same with them or without."""
 
     def __init__(self, given: Mapping[str, Any]) -> None:
         for name, item in given.items():

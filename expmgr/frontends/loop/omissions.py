@@ -14,7 +14,7 @@ Places = dict[weakref.ref[_BaseDataLoaderIter], int]
 
 
 class Omissions:
-    """Owns which optimizers have stepped since the last ``loop.step``. Reports each omission once."""
+    """Tracks which optimizers have stepped since the last ``loop.step``. Reports each omission once."""
 
     def __init__(self, training: LoopTraining, report: Callable[[str], None]) -> None:
         self._training, self._report = training, report

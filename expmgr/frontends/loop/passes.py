@@ -14,7 +14,7 @@ from expmgr.state.trees import Copy, Tree, copied
 
 
 class Slot:
-    """Owns the reading of one call's loaders from epoch to epoch: workers, seeds, and what a sampler remembers."""
+    """Reads one call's loaders from epoch to epoch: workers, seeds, and what a sampler remembers."""
 
     def __init__(self, loaders: Loaders, saved: Tree | None, saved_world_size: int, shared_seed: int) -> None:
         self._loaders, self._saved_world_size, self._shared_seed = loaders, saved_world_size, shared_seed
@@ -59,7 +59,7 @@ class Slot:
 
 
 class Slots(Part):
-    """Owns every slot, and the saved states of those that this attempt has not come to yet."""
+    """Holds every slot, and the saved states of those that this attempt has not come to yet."""
 
     name = "loaders"
 

@@ -62,7 +62,7 @@ class Journal:
 
 
 class JournalReader:
-    """Follows one stream of one attempt: each ``read`` yields what is new. Torn and garbled lines are passed over."""
+    """Follows one stream of one attempt: each ``read`` yields what is new. Torn and garbled lines are skipped."""
 
     def __init__(self, run: Storage, attempt: int, stream: str) -> None:
         self._storage = run.child(f"{attempt_folder(attempt)}/{stream}")

@@ -85,12 +85,14 @@ def definitions_behind(parts: Iterable[object]) -> Iterator[Any]:
 
     def children(item: Any) -> Iterator[Any]:
         modules = attributes_of(item).get("_modules")
-        for child in modules.values() if isinstance(modules, dict) else ():
-            depths.setdefault(id(child), 0)
-            yield child
-        for held in _held_by(item) if depths[id(item)] < _DEEPEST else ():
-            depths.setdefault(id(held), depths[id(item)] + 1)
-            yield held
+        if isinstance(modules, dict):
+            for child in modules.values():
+                depths.setdefault(id(child), 0)
+                yield child
+        if depths[id(item)] < _DEEPEST:
+            for held in _held_by(item):
+                depths.setdefault(id(held), depths[id(item)] + 1)
+                yield held
 
     for item in breadth_first(parts, children, _MOST_OBJECTS):
         yield item if issubclass(type(item), type | FunctionType | ModuleType) else type(item)

@@ -205,12 +205,13 @@ class Auditor(Part):
             base = self._base[path].text if path in self._base else ABSENT
             if not (path in self._changed or entry.text.startswith((HELD, LOADED)) or is_same(base, entry.text)):
                 found[path] = base
-        for path in () if walk.cut_short else self._base.keys() - entries.keys() - self._changed.keys():
-            owner, base = entries.get(path.rpartition(".")[0]), self._base[path].text
-            if self._rules.variable_of(path) == path:  # the script has no more use for it
-                continue
-            if owner and not (is_no_state(owner.text) or base.startswith(INCIDENTAL) or path.endswith(HOOKS)):
-                found[path] = base
+        if not walk.cut_short:
+            for path in self._base.keys() - entries.keys() - self._changed.keys():
+                owner, base = entries.get(path.rpartition(".")[0]), self._base[path].text
+                if self._rules.variable_of(path) == path:  # the script has no more use for it
+                    continue
+                if owner and not (is_no_state(owner.text) or base.startswith(INCIDENTAL) or path.endswith(HOOKS)):
+                    found[path] = base
         self._walks += 1
         self._changed |= {path: (base, self._walks) for path, base in found.items()}
 
@@ -227,10 +228,11 @@ class Auditor(Part):
         entries = walk.entries
         texts = {path: entry.text for path, entry in entries.items()}
         values = self._encode([path for path in entries if path in self._changed], entries, texts)
-        for path in () if walk.cut_short else sorted(self._changed.keys() & self._base.keys() - entries.keys()):
-            is_attribute = path.rpartition(".")[0] in entries and self._rules.variable_of(path) != path
-            if is_attribute and not any(above in values for above in lineage(path)):
-                texts[path], values[path] = ABSENT, {"key": None, "as": "deleted"}
+        if not walk.cut_short:
+            for path in sorted(self._changed.keys() & self._base.keys() - entries.keys()):
+                is_attribute = path.rpartition(".")[0] in entries and self._rules.variable_of(path) != path
+                if is_attribute and not any(above in values for above in lineage(path)):
+                    texts[path], values[path] = ABSENT, {"key": None, "as": "deleted"}
         changed = {path: self._changed[path] for path in texts if path in self._changed}
         self._unsaved = {
             path: texts[path]

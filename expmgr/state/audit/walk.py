@@ -101,7 +101,7 @@ Table = tuple[Any, list[Any], bool | None]
 
 
 class Walk:
-    """Owns the ``entries`` found in one pass over the roots, by path, with parents before their children."""
+    """Collects the ``entries`` found in one pass over the roots, by path, with parents before their children."""
 
     def __init__(
         self,
