@@ -1,16 +1,18 @@
 """Decides whether a launch with more epochs or steps may go on with a run."""
 
+from collections.abc import Collection
+
 from expmgr.errors import ExpmgrError
 from expmgr.session import Session
 
 
-def check_raised_counts(session: Session, was: int, now: int | None) -> None:
-    """Refuse the numbers that were raised in the identity, unless all go with a length that ``was`` less than ``now``.
+def check_raised_counts(session: Session, lengths: Collection[int | None], now: int | None) -> None:
+    """Refuse the numbers that were raised in the identity, unless one is the run's length and the others go with it.
 
-    Without ``now`` the script counts its own steps, and ``was`` is the number that it finished with.
+    ``lengths`` are what the run's length was, in each unit that may be meant. ``now`` is None where the script counts.
     """
     changes = session.raised_counts
-    limit = next((change for change in changes if change.old == was and now in (None, change.new)), None)
+    limit = next((change for change in changes if change.old in lengths and now in (None, change.new)), None)
     others = [each for each in changes if not limit or each.new * limit.old != each.old * limit.new]
     if others:
         raise ExpmgrError(

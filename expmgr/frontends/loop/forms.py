@@ -5,11 +5,22 @@ import inspect
 import linecache
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from types import FrameType
+from typing import NamedTuple
 
 _Loop = ast.For | ast.While
 _COUNTERS = ("range", "trange", "count")
+
+
+class FreeLoop(NamedTuple):
+    """Describes a loop of the script's own in the ``with`` block, which calls ``loop.step`` and uses no iterator."""
+
+    lines: range
+    saves_at: int | None  # the first line of its body, if code follows `loop.step` that a resume must not skip
+    has_set_up: bool  # the block has code before it
+    breaks: bool  # its condition alone would not keep a finished run from entering it
+    next_line: int | None  # of the block's next statement
 
 
 class Forms:
@@ -36,7 +47,7 @@ class Forms:
             if counter := next(filter(_counts_from_a_constant, loops), None):
                 fix = "Write range(loop.global_step, steps) there, or loop.epochs(epochs) if it counts epochs."
                 return f"{_place(frame, counter)} would count from its start again after a resume. {fix}"
-            if loops:
+            if loops and not self.saves_at(frame):
                 for node in ast.walk(loops[0]):
                     if isinstance(node, ast.AugAssign | ast.Break) and node.lineno > line:
                         fix = "Call loop.step last in the loop's body, and end the loop by its condition."
@@ -65,18 +76,39 @@ class Forms:
             is_behind_a_generator |= bool(frame.f_code.co_flags & inspect.CO_GENERATOR) and frame is not self._block
         return None
 
-    def free_loop(self) -> range | None:
-        """Return the lines of a loop that steps outside the iterators, if the block has set-up code before it."""
-        if self._with:
-            for statement in self._with.body:
-                for node in ast.walk(statement):
-                    if isinstance(node, ast.For) and not {"epochs", "batches", "steps"}.isdisjoint(_called(node.iter)):
-                        if self._steps(node) or "batches" not in _called(node.iter):
-                            return None
-                    elif isinstance(node, _Loop) and self._steps(node):
-                        assert self._with
-                        return None if node is self._with.body[0] else range(node.lineno, (node.end_lineno or 0) + 1)
+    @cached_property
+    def free_loop(self) -> FreeLoop | None:
+        """The block's first loop that trains, if that steps outside the iterators."""
+        body = self._with.body if self._with else []
+        for number, statement in enumerate(body):
+            for node in ast.walk(statement):
+                if isinstance(node, ast.For) and not {"epochs", "batches", "steps"}.isdisjoint(_called(node.iter)):
+                    if self._steps(node) or "batches" not in _called(node.iter):
+                        return None
+                elif isinstance(node, _Loop) and self._steps(node):
+                    return FreeLoop(
+                        lines=range(node.lineno, (node.end_lineno or 0) + 1),
+                        saves_at=node.body[0].lineno if self._can_wait_for_its_start(node) else None,
+                        has_set_up=node is not body[0],
+                        breaks=node is statement and any(isinstance(each, ast.Break) for each in ast.walk(node)),
+                        next_line=body[number + 1].lineno if body[number + 1 :] else None,
+                    )
         return None
+
+    def _can_wait_for_its_start(self, loop: _Loop) -> bool:
+        """Tell whether code follows the step, and the body's first line is next run only after all of that."""
+        first, last = loop.body[0], loop.body[-1]
+        inner = (node for node in ast.walk(loop) if isinstance(node, _Loop) and node is not loop)
+        return not (
+            self._steps(first) or any(map(self._steps, inner)) or (isinstance(last, ast.Expr) and self._steps(last))
+        )
+
+    def saves_at(self, frame: FrameType) -> int | None:
+        """Return the line at which to mark the boundary of a step that this frame is taking, if that is not at once."""
+        loop = self.free_loop
+        return (
+            loop.saves_at if loop and loop.saves_at and frame is self._block and frame.f_lineno in loop.lines else None
+        )
 
     def _steps(self, node: ast.AST) -> bool:
         names = (

@@ -83,10 +83,10 @@ def on_reaching(frame: FrameType, lines: Collection[int], action: Callable[[], N
 
     def watch(_: FrameType, event: str, __: Any) -> Any:
         if event == "line" and frame.f_lineno in lines:
-            stop()
             try:
                 action()
             finally:
+                stop()
                 frame.f_locals  # noqa: B018 - before Python 3.13 this copy is written back, so it must be whole
         return frame.f_trace
 

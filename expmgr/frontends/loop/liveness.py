@@ -39,7 +39,8 @@ class Liveness:
         successors = self._successors[number]
         if loop_goes_on and self.is_at_a_for(offset):
             successors = [each for each in successors if self._offsets[each] != self._instructions[number].argval]
-        return self._read_by_functions.union(*(self._live[each] for each in successors))
+        read_here = (name for action, name in _accesses(self._instructions[number]) if action == "LOAD")  # if traced
+        return self._read_by_functions.union(read_here, *(self._live[each] for each in successors))
 
     def is_at_a_for(self, offset: int) -> bool:
         return self._instructions[self._number(offset)].opname == "FOR_ITER"

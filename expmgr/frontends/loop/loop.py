@@ -8,28 +8,29 @@ import itertools
 import logging
 import os
 import time
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from types import FrameType
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from expmgr.data.feed import END, BatchFeed
 from expmgr.errors import ExpmgrError
 from expmgr.frontends.loop import extension
 from expmgr.frontends.loop.counts import advance_enumerates
 from expmgr.frontends.loop.drilled import Drilled
-from expmgr.frontends.loop.forms import Forms
+from expmgr.frontends.loop.forms import Forms, FreeLoop
 from expmgr.frontends.loop.frames import on_reaching
 from expmgr.frontends.loop.logbook import as_numbers
 from expmgr.frontends.loop.objects import StatefulObjects
 from expmgr.frontends.loop.omissions import Omissions
 from expmgr.frontends.loop.passes import Slot
 from expmgr.frontends.loop.training import Cursor, LoopTraining
-from expmgr.frontends.loop.updates import HooklessUpdates
+from expmgr.frontends.loop.updates import HooklessUpdates, optimizer_hooks
 from expmgr.session import Experiment, Session, open_session
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,10 @@ _VARIABLE_IS_UNSET = (
     "set: it is from an earlier release, or the value cannot be saved. If that caused this error, give the variable a "
     "value before the with block. The same command then goes on."
 )
+
+
+class _LeaveTheBlock(BaseException):
+    """Ends the ``with`` block, where all that is left of it is a finished run's loop."""
 
 
 class Loop:
@@ -54,6 +59,8 @@ class Loop:
         self._omissions, self._updates = Omissions(self._training, session.inexact), HooklessUpdates(self._training)
         self.state, self.batch_index = self._training.script_values.values, 0
         self._forms, self._block = Forms(block), block
+        self._waiting = ExitStack()  # for the script to reach a line
+        self._has_checked_counts = False
         session.start(self._training)
         session.settle()
         for wrapper in objects.ddp:
@@ -92,14 +99,19 @@ class Loop:
         if phase < self._done_phases:
             return
         if self._saved:
-            extension.check_raised_counts(session, was or 0, count)
+            self._has_checked_counts = True
+            extension.check_raised_counts(session, [was], count)
         place.lengths[phase] = count
         first = self._saved.epoch or 0 if self._saved else 0
         for epoch in range(first, count):
             if epoch == first > 0:
                 self._continue_counts(first)
             with self._epoch(phase, epoch):
-                yield epoch
+                try:
+                    yield epoch
+                except GeneratorExit:  # the script has left with `break`
+                    self._variables.training_pauses()
+                    raise
             place.cursor = Cursor(phase, epoch + 1, None, place.cursor.epochs_done + 1)
         self._resume()
         self._variables.training_pauses()
@@ -145,7 +157,7 @@ class Loop:
         self._steps_outside_passes += 1
         if not self._in_epoch:
             self._place.cursor = self._place.cursor._replace(epoch=None, call=None)
-            self._boundary()
+            self._boundary_of_a_free_loop()
         elif self._steps_outside_passes == 2 and self._session.group.is_leader:
             log.warning("Steps outside loop.batches are saved only at the end of their epoch, even after a notice.")
 
@@ -323,9 +335,19 @@ class Loop:
         self._pass_ended, self._steps_outside_passes = None, 0
         self._session.boundary(may_have_scored=True)
 
+    def _boundary_of_a_free_loop(self) -> None:
+        """Mark the boundary now or, if code follows ``loop.step`` in the body, when the body starts again."""
+        self._waiting.close()
+        if line := self._forms.saves_at(self._block):
+            self._waiting.enter_context(on_reaching(self._block, [line], self._boundary))
+        else:
+            self._boundary()
+
     def _resume(self, *, astray: bool = False) -> None:
         """The script is back where it was saved, or is ``astray``: it has got past that place without coming to it."""
         if self._saved:
+            if not self._has_checked_counts:
+                extension.check_raised_counts(self._session, [self.global_step, self._saved.epochs_done + 1], None)
             self._saved = None
             if astray:
                 self._session.mismatch("the script did not come back to the place at which it was saved")
@@ -346,7 +368,8 @@ class Loop:
     def _load(self) -> None:
         """Load all that the script needs to find its way back, and note the place to go back to, if there is one."""
         session, training = self._session, self._training
-        self._finished, self._drilled = session.is_finished, session.probe and Drilled(session.probe, training)
+        self._finished = session.is_finished
+        self._drilled = Drilled(session.probe, training) if session.probe else None
         if loaded := session.loaded:
             (training.load_weights if loaded.load == "weights" else training.load)(loaded)
             if loaded.load is None:
@@ -359,49 +382,39 @@ class Loop:
         self._is_resumed = self._saved is not None
         self._may_lack_variables = self._finished  # the last pass over training batches had none left to yield
 
-    def _enter(self, stack: ExitStack) -> None:
+    def _enter(self) -> None:
         """Restore at once, or before a loop of the script's own, if no iterator leads back to the saved place."""
         if self._saved and self._saved.epoch is not None and not self._finished:
             return
         self._done_phases += 1
-        if self._saved:
-            extension.check_raised_counts(self._session, self.global_step, None)
-        free_loop = self._forms.free_loop()
-        if self._finished or not free_loop:
+        free_loop = self._forms.free_loop
+        if self._finished or not (free_loop and free_loop.has_set_up):
             self._resume()
-        if free_loop:
-            action = self._restore_again if self._finished else self._resume
-            stack.enter_context(on_reaching(self._block, free_loop, action))
+        if free_loop and (self._finished or free_loop.has_set_up):
+            action = partial(self._skip_if_unbounded, free_loop) if self._finished else self._resume
+            self._waiting.enter_context(on_reaching(self._block, free_loop.lines, action))
+
+    def _skip_if_unbounded(self, free_loop: FreeLoop) -> None:
+        """Keep a finished run out of a loop that only a ``break`` would end, after one step too many."""
+        self._restore_again()
+        if free_loop.breaks and free_loop.next_line:
+            with warnings.catch_warnings(action="ignore"):  # that the loop's own variables are given None
+                self._block.f_lineno = free_loop.next_line  # type: ignore[misc]
+        elif free_loop.breaks:
+            raise _LeaveTheBlock
 
     @contextmanager
     def _running(self) -> Iterator[None]:
         training, session = self._training, self._session
-        # torch's hooks for all optimizers also reach a wrapper's inner one, where the wrapper itself takes none.
-        handed_over = {
-            id(inner): training.optimizers[name.partition(".")[0]]
-            for name, inner in training.inner_optimizers().items()
-        }
-
-        def before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-            if id(optimizer) in handed_over or training.is_changed_by(optimizer):
-                session.before_update()
-            if id(optimizer) in handed_over and self._drilled:
-                self._drilled.before_update()
-
-        def after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-            self._omissions.optimizer_stepped(handed_over.get(id(optimizer), optimizer))
-            if id(optimizer) in handed_over:
-                training.updated(handed_over[id(optimizer)])
-
         with ExitStack() as stack:
             stack.callback(self._variables.release)
             stack.callback(training.slots.close)
             stack.callback(session.wait_until_written)
-            stack.enter_context(register_optimizer_step_pre_hook(before_step))
-            stack.enter_context(register_optimizer_step_post_hook(after_step))
-            self._enter(stack)
+            stack.enter_context(optimizer_hooks(training, session, self._omissions, self._drilled))
+            self._enter()
             try:
-                yield
+                with self._waiting, suppress(_LeaveTheBlock):
+                    yield
             except BaseException as error:
                 if self._may_lack_variables and isinstance(error, Exception) and not isinstance(error, ExpmgrError):
                     error.add_note(_VARIABLE_IS_UNSET)

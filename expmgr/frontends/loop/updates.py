@@ -1,12 +1,42 @@
-"""Notices updates that run no optimizer's hook, as those by hand and those of a CUDA graph."""
+"""Notices updates of the weights: by the optimizers' hooks, or by samples where they are made by hand or replayed."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from expmgr.frontends.loop.drilled import Drilled
+from expmgr.frontends.loop.omissions import Omissions
 from expmgr.frontends.loop.training import LoopTraining
+from expmgr.session import Session
 from expmgr.state.rollback import copy_sample
 from expmgr.state.trees import first_unequal_path
 
 _WATCHED_TENSORS = 4
+
+
+@contextmanager
+def optimizer_hooks(
+    training: LoopTraining, session: Session, omissions: Omissions, drilled: Drilled | None
+) -> Iterator[None]:
+    """Report each optimizer's steps. These global hooks also reach one inside a wrapper that takes no hooks."""
+    inner = training.inner_optimizers().items()
+    handed_over = {id(optimizer): training.optimizers[name.partition(".")[0]] for name, optimizer in inner}
+
+    def before_step(optimizer: Optimizer, *_: object) -> None:
+        if id(optimizer) in handed_over or training.is_changed_by(optimizer):
+            session.before_update()
+        if id(optimizer) in handed_over and drilled:
+            drilled.before_update()
+
+    def after_step(optimizer: Optimizer, *_: object) -> None:
+        omissions.optimizer_stepped(handed_over.get(id(optimizer), optimizer))
+        if id(optimizer) in handed_over:
+            training.updated(handed_over[id(optimizer)])
+
+    with register_optimizer_step_pre_hook(before_step), register_optimizer_step_post_hook(after_step):
+        yield
 
 
 class HooklessUpdates:

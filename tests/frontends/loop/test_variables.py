@@ -124,6 +124,38 @@ def test_a_loop_without_iterators_is_restored_after_the_set_up_in_its_block(tmp_
     assert_exact(script, tmp_path)
 
 
+def test_code_after_the_step_is_not_skipped_and_a_finished_run_stays_out_of_an_endless_loop(tmp_path):
+    def ends_the_block(root, stop):
+        (manager, model, optimizer, _), done, scores = parts(root), 0, []
+        with manager.loop(model=model, optimizer=optimizer) as loop:
+            while True:
+                loss = train_on(model, optimizer, torch.randn(2, 4))
+                stop_if(done + 1 == stop)
+                loop.step()
+                done += 1
+                scores.append(loss)
+                if done == 9:
+                    break
+        return toy.weights(model), done, scores
+
+    def goes_on_in_the_block(root, stop):
+        manager, model, optimizer, _ = parts(root)
+        with manager.loop(model=model, optimizer=optimizer) as loop:
+            total = 0.0
+            while True:
+                loss = train_on(model, optimizer, torch.randn(2, 4))
+                loop.step()
+                total += loss
+                stop_if(loop.global_step == stop)
+                if loop.global_step == 9:
+                    break
+            summary = f"{total!r}"
+        return toy.weights(model), summary
+
+    assert_exact(ends_the_block, tmp_path / "a")
+    assert_exact(goes_on_in_the_block, tmp_path / "b")
+
+
 @pytest.mark.parametrize(
     "counted",
     [enumerate, lambda items: enumerate(tqdm(items, disable=False), 1), lambda items: tqdm(enumerate(items))],
@@ -311,3 +343,18 @@ def test_another_number_that_was_raised_is_no_extension(tmp_path):
         with pytest.raises(expmgr.ExpmgrError, match="depth: 2 -> 5"):
             for_epochs(tmp_path, epochs, identity={"epochs": epochs, "depth": 5})
     assert_identical(for_epochs(tmp_path, 2, identity={"epochs": 2, "depth": 2}), expected)
+
+
+def test_a_loop_without_epochs_is_extended_only_by_its_own_length(tmp_path):
+    def script(passes, depth):
+        manager, model, optimizer, loader = parts(tmp_path, id="mine", identity={"passes": passes, "depth": depth})
+        with manager.loop(model=model, optimizer=optimizer) as loop:
+            for _ in range(passes):
+                for (x,) in loop.steps(loader):
+                    train_on(model, optimizer, x)
+        return loop.global_step
+
+    assert script(2, depth=5) == 8
+    with pytest.raises(expmgr.ExpmgrError, match="depth: 5 -> 6"):
+        script(2, depth=6)
+    assert script(3, depth=5) == 12
