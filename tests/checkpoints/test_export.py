@@ -24,6 +24,7 @@ def export(lab, *arguments, expect=0):
 
 
 @pytest.mark.parametrize("name", ["model.ckpt", "model.safetensors"])
+@pytest.mark.slow
 def test_an_export_follows_the_umask_and_holds_nothing_of_expmgr_s(lab, name):
     run = attempt(lab.folder / "runs", plain())
     script = "import os, sys; os.umask(0o027); from expmgr.cli import main; main()"

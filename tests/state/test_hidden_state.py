@@ -74,6 +74,7 @@ def hiding(hidden):
     return {"model": model, "data": data, "optimizer": optimizer}
 
 
+@pytest.mark.slow
 @settings(max_examples=40, phases=[Phase.generate])
 @given(
     st.lists(st.tuples(PLACES, NAMES, st.sampled_from([*KINDS])), max_size=3, unique_by=lambda e: e[:2]),

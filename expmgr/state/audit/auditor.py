@@ -10,7 +10,7 @@ import torch
 
 from expmgr.state.audit.aliases import can_be_shared, find_aliases, find_ties
 from expmgr.state.audit.codec import Encoder, NotPlainError, SecretError
-from expmgr.state.audit.describe import INCIDENTAL, is_same
+from expmgr.state.audit.describe import FEW_ITEMS, INCIDENTAL, NUMBERS, is_same
 from expmgr.state.audit.fingerprint import ABSENT, Fingerprint, Record, is_flag, is_no_state, lineage
 from expmgr.state.audit.marks import AttributeMarks
 from expmgr.state.audit.restoration import Difference, Findings, Restoration
@@ -30,6 +30,7 @@ class _Base(NamedTuple):
 
     text: str
     identity: int | None
+    kept: object  # a small value itself, so that no later one gets its id
 
 
 class Auditor(Part):
@@ -97,7 +98,8 @@ class Auditor(Part):
         entries = self._walk(() if new == roots.keys() else self._held, samples_weights=True).entries
         for path, entry in entries.items():
             if _root(path, roots) in new:
-                self._base[path], self._recent[path] = _Base(entry.text, id(entry.value)), entry.text
+                kept = entry.value if _is_small(entry.value) else None
+                self._base[path], self._recent[path] = _Base(entry.text, id(entry.value), kept), entry.text
                 if entry.role in ("parameter", "buffer"):
                     self._held.add(path)
                 elif entry.slot and entry.unit in new and path == f"{entry.unit}.{entry.key}":
@@ -322,6 +324,14 @@ class Auditor(Part):
                     f"Training has changed {owner}, which cannot be saved, so a resume will be refused. Save it in a "
                     "state_dict or, if it does not affect the result, list it in resume.unchecked."
                 )
+
+
+def _is_small(value: Any) -> bool:
+    """Tell whether it costs nothing to keep a value alive. An empty list may yet be filled with anything."""
+    if type(value) in (list, dict):
+        items = value.values() if isinstance(value, dict) else value
+        return 0 < len(value) <= FEW_ITEMS and all(type(item) in NUMBERS for item in items)
+    return type(value) is torch.Tensor and value.numel() <= FEW_ITEMS and value.grad_fn is None and value._base is None
 
 
 def _root(path: str, roots: Collection[str]) -> str | None:
