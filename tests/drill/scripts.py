@@ -125,7 +125,7 @@ def callbacks(fault):
 
 def loop(fault):
     manager = expmgr.ExperimentManager("mine", **OWN)
-    model, scale = loops.network(), 1.0
+    model, shared = loops.network(), type("Shared", (), {"scale": 1.0})  # no checkpoint sees a class attribute
     optimizer = torch.optim.Adam(model.parameters())
     loader, held_out = DataLoader(loops.Rows(LONG), 4, shuffle=True), DataLoader(loops.Rows(LONG, seed=1), 4)
     with manager.loop(model=model, optimizer=optimizer) as loop:
@@ -133,14 +133,14 @@ def loop(fault):
             model.train()
             for _, x in loader if fault == "own batches" else loop.batches(loader):
                 optimizer.zero_grad()
-                (loops.loss_of(model, x) * scale).backward()
+                (loops.loss_of(model, x) * shared.scale).backward()
                 optimizer.step()
                 if fault != "no step":
                     loop.step()
             model.eval()
             with torch.no_grad():
                 loop.log(val_loss=sum(loops.loss_of(model, x) for _, x in loop.batches(held_out)))
-            scale *= 0.5 if fault == "epoch" else 1.0
+            shared.scale *= 0.5 if fault == "epoch" else 1.0
 
 
 def bare_loop(fault):

@@ -274,6 +274,6 @@ def test_the_history_is_found_from_the_run_s_page_in_the_ui(tmp_path, uri, folde
         marked_up = shown(uri, hostile.name)
         page.goto(f"{uri}/#/experiments/{marked_up.experiment}/runs/{marked_up.id}")
         expect(table).to_contain_text(HOSTILE)
-        expect(table.locator("td")).to_have_count(9)
+        expect(table.locator("td")).to_have_count(10)
         expect(table.locator("td *")).to_have_count(1)  # the link to the attempt
         browser.close()
