@@ -146,8 +146,6 @@ def own_epochs(loop, learn, loader):
     for _ in range(3):
         for _, x in loop.batches(loader):
             learn(x)
-        with torch.no_grad():
-            loop.state["checked"] = loop.state.get("checked", 0) + len(list(loop.batches(DataLoader(Rows(8), 4))))
 
 
 def until_a_step(loop, learn, loader):

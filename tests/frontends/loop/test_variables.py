@@ -8,6 +8,7 @@ import weakref
 from collections import deque
 from contextlib import suppress
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 import expmgr
+from expmgr.frontends.loop.forms import Forms
 from tests.helpers import toy
 from tests.helpers.loops import manager_in
 from tests.helpers.oracle import assert_identical
@@ -258,18 +260,23 @@ def test_a_count_that_cannot_go_on_is_refused_at_the_first_step(tmp_path, form, 
 
 
 def test_a_run_that_was_stored_under_a_plain_range_goes_on_under_loop_epochs(tmp_path):
-    def script(root, stop, epochs):
+    def script(root, stop, counted):
         manager, model, optimizer, loader = parts(root)
         with manager.loop(model=model, optimizer=optimizer) as loop:
-            for _ in epochs(loop):
+            for _ in counted(loop):
                 for (x,) in loop.steps(loader):
                     train_on(model, optimizer, x)
                     stop_if(loop.global_step + 1 == stop)
+                with torch.no_grad():
+                    loop.log(score=sum(model(x).sum() for (x,) in loop.batches(DataLoader(toy.rows(1), 8))))
         return toy.weights(model), loop.global_step
 
-    expected = script(tmp_path / "a", None, lambda loop: range(3))
-    with pytest.raises(expmgr.Preempted):
-        script(tmp_path / "b", 10, lambda loop: range(3))
+    with mock.patch.object(Forms, "problem_of_pass", return_value=None):  # as in a release that allowed it
+        expected = script(tmp_path / "a", None, lambda loop: range(3))
+        with pytest.raises(expmgr.Preempted):
+            script(tmp_path / "b", 10, lambda loop: range(3))
+    with pytest.raises(expmgr.ExpmgrError, match=r"loop\.epochs"):
+        script(tmp_path / "b", None, lambda loop: range(3))
     assert_identical(script(tmp_path / "b", None, lambda loop: loop.epochs(3)), expected)
 
 
