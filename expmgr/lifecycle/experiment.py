@@ -45,11 +45,12 @@ class Experiment:
         self._last_seen: RunFolder | None = None
         self.first_weights: dict[str, list[str]] = {}  # of the fits that this process has finished, by run
         self._identities: dict[str, Identity] | None = None
-        self.spec = self.name_run()
+        spec = self._spec_with()
         try:
-            self.spec.root.child(self.spec.name).check_writable()
+            spec.root.child(spec.name).check_writable()
         except OSError as error:
             raise ConfigError("run.root", f"{str(error).rstrip('.')}. Choose a root that you can write to.") from None
+        self.spec = self._under_stored_id(spec)
 
     @property
     def seed(self) -> int:
@@ -62,14 +63,19 @@ class Experiment:
 
     def name_run(self, trainer: Mapping[str, Any] | None = None, **sections: Any) -> RunSpec:
         """Name the run anew, from the config with these trainer settings added and these sections replaced."""
+        self.spec = self._under_stored_id(self._spec_with(trainer, **sections))
+        return self.spec
+
+    def _spec_with(self, trainer: Mapping[str, Any] | None = None, **sections: Any) -> RunSpec:
         config = with_overrides(self.config | sections)
         config = self.drill.confine(config) if self.drill else config
         defaults = {"default_root": self.platform.default_root, "default_name": self._default_name}
         spec = RunSpec.of(config, self._unresolved, variables=self._ignore, **defaults)
-        spec = self._rooted(spec if trainer is None else spec.with_trainer(trainer))
+        return self._rooted(spec if trainer is None else spec.with_trainer(trainer))
+
+    def _under_stored_id(self, spec: RunSpec) -> RunSpec:
         with explained_io_errors(spec.root.url):
-            self.spec = resolution.under_stored_id(spec, partial(self._stored_identities, spec))
-        return self.spec
+            return resolution.under_stored_id(spec, partial(self._stored_identities, spec))
 
     def check_launch(self, world_size: int) -> RunFolder | None:
         """Refuse a launch that may not go on with the run that it names. Returns that run, if it exists."""
