@@ -8,7 +8,7 @@ export MLFLOW_DISABLE_TELEMETRY := true
 # Many images set it, and each launch would then compile anew whatever pip has not.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all conformance stacks lint soak bench install
+.PHONY: demo test test-all conformance trainers stacks lint soak bench install
 
 demo: .venv/has-expmgr
 	$(BIN)/python scripts/demo.py
@@ -20,8 +20,15 @@ test: .venv/has-dev
 test-all: .venv/has-dev
 	$(PYTEST) -n 3 $(ARGS)
 
+# The Trainer's cases run apart, since they run on the oldest transformers too.
+CONFORMANCE := .venv-conformance/bin/python -m pytest -n 2
+TRAINERS := tests/conformance/test_trainers.py
 conformance: .venv-conformance/has-libraries
-	.venv-conformance/bin/python -m pytest -n 2 tests/conformance/test_*.py $(ARGS)
+	$(CONFORMANCE) $(filter-out $(TRAINERS),$(wildcard tests/conformance/test_*.py)) $(ARGS)
+
+trainers: .venv-conformance/has-libraries .tools/oldest-transformers/has-libraries
+	$(CONFORMANCE) $(TRAINERS) $(ARGS)
+	PYTHONPATH=$(CURDIR)/.tools/oldest-transformers $(CONFORMANCE) $(TRAINERS) $(ARGS)
 
 # Exactness, ranks and tracking, on the oldest and the newest versions that expmgr supports.
 ON_EACH_STACK := tests/frontends/lightning/test_exact_resume.py tests/frontends/lightning/test_versions.py \
@@ -64,6 +71,10 @@ SITE := -c 'import site; print(site.getsitepackages()[0])'
 	$(PYTHON) -m venv --clear --without-pip .venv-conformance
 	$(BIN)/python $(SITE) > "$$(.venv-conformance/bin/python $(SITE))/borrowed.pth"
 	.venv-conformance/bin/python -m pip install --quiet --no-compile --no-deps --ignore-installed --requirement $<
+	touch $@
+
+.tools/oldest-transformers/has-libraries: tests/conformance/requirements-oldest-transformers.txt | .venv/has-dev
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(@D) --requirement $<
 	touch $@
 
 # torch comes from conda-forge, whose CPU builds are small. The newest stack installs expmgr from a git URL.

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 from omegaconf import DictConfig
 
 from expmgr.config import hydra_job, plain
+from expmgr.config.checks import unknown_trainer_keys
 from expmgr.errors import ConfigError, ExpmgrError
 from expmgr.lifecycle.experiment import Experiment
 from expmgr.runs.run import Run
@@ -67,6 +68,8 @@ class ExperimentManager:
         from expmgr.frontends.lightning.drilled import confine_loggers
         from expmgr.frontends.lightning.evaluation import record_results
 
+        for mistake in unknown_trainer_keys(self._experiment.config):
+            raise mistake
         self._arguments = plain.trainer_arguments(arguments)
         folder = self._experiment.name_run(self._arguments).storage.local_path
         self._builder = TrainerBuilder(self._experiment.config, arguments, str(folder / "files") if folder else None)
@@ -75,32 +78,18 @@ class ExperimentManager:
         record_results(self._builder.trainer, self._experiment)
         return self._builder.trainer
 
-    def fit(
-        self,
-        trainer: Trainer,
-        model: Any,
-        train_dataloaders: Any = None,
-        val_dataloaders: Any = None,
-        datamodule: Any = None,
-        ckpt_path: str | os.PathLike[str] | None = None,
-    ) -> None:
+    def fit(self, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         """Train, from wherever the run stands. If this returns, the model holds the run's final weights.
 
-        A ``ckpt_path`` starts a fork. Raises ``Preempted`` or ``Interrupted`` once a notice's checkpoint is safe, and
-        ``ExpmgrError`` on a refusal.
+        The other arguments and the result are those of ``trainer.fit`` for Lightning, and of ``trainer.train`` for
+        transformers. A ``ckpt_path`` or ``resume_from_checkpoint`` starts a fork. Raises ``Preempted`` or
+        ``Interrupted`` once a notice's checkpoint is safe, and ``ExpmgrError`` on a refusal.
         """
-        from expmgr.frontends.lightning import naming
-        from expmgr.frontends.lightning.fit import FitArguments, managed_fit
+        if not any(kind.__module__ == "transformers.trainer" for kind in type(trainer).__mro__):
+            return self._fit_with_lightning(trainer, *args, **kwargs)
+        from expmgr.frontends.transformers.fit import fit
 
-        self._builder_of(trainer).suit(model)
-        if any(getattr(callback, "belongs_to_expmgr", False) for callback in vars(trainer)["callbacks"]):
-            problem = "manager.fit does the work of expmgr's own callbacks, whose settings it would ignore."
-            raise ConfigError("callbacks", f"{problem} Leave them out, or call trainer.fit instead.")
-        self._experiment.name_run(self._arguments, **naming.fork_from(trainer, ckpt_path, self._experiment))
-        with managed_fit(
-            self._experiment, trainer, FitArguments(model, train_dataloaders, val_dataloaders, datamodule)
-        ):
-            trainer.fit(model, train_dataloaders, val_dataloaders, datamodule)
+        return fit(self._experiment, trainer, *args, **kwargs)
 
     def callbacks(self) -> list[Any]:
         """A ``CheckpointCallback`` and a ``PreemptionCallback`` from the config, for a trainer of your own."""
@@ -140,6 +129,28 @@ class ExperimentManager:
 
         self._experiment = experiment
         seed_everything(experiment.seed)
+
+    def _fit_with_lightning(
+        self,
+        trainer: Trainer,
+        model: Any,
+        train_dataloaders: Any = None,
+        val_dataloaders: Any = None,
+        datamodule: Any = None,
+        ckpt_path: str | os.PathLike[str] | None = None,
+    ) -> None:
+        from expmgr.frontends.lightning import naming
+        from expmgr.frontends.lightning.fit import FitArguments, managed_fit
+
+        self._builder_of(trainer).suit(model)
+        if any(getattr(callback, "belongs_to_expmgr", False) for callback in vars(trainer)["callbacks"]):
+            problem = "manager.fit does the work of expmgr's own callbacks, whose settings it would ignore."
+            raise ConfigError("callbacks", f"{problem} Leave them out, or call trainer.fit instead.")
+        self._experiment.name_run(self._arguments, **naming.fork_from(trainer, ckpt_path, self._experiment))
+        with managed_fit(
+            self._experiment, trainer, FitArguments(model, train_dataloaders, val_dataloaders, datamodule)
+        ):
+            trainer.fit(model, train_dataloaders, val_dataloaders, datamodule)
 
     def _builder_of(self, trainer: Trainer) -> TrainerBuilder:
         if self._builder is None or trainer is not self._builder.trainer:

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
-from expmgr.checkpoints.reading import CheckpointFile
+from expmgr.checkpoints.reading import CheckpointFile, read_from_a_run
 from expmgr.data.checks import DataChecks
-from expmgr.data.feed import BatchFeed, Loaders
+from expmgr.data.feed import BatchFeed, Loaders, VerbatimReader
 from expmgr.distributed import ddp
 from expmgr.engine.advice import advise_on_size
 from expmgr.engine.core import Engine, joined
@@ -20,7 +20,9 @@ from expmgr.lifecycle.drill_orders import DrillOrders
 from expmgr.lifecycle.experiment import Experiment
 from expmgr.lifecycle.group import Group
 from expmgr.lifecycle.outputs import Outputs
+from expmgr.runs.finding import pinned_in
 from expmgr.runs.identity.ids import Change
+from expmgr.runs.identity.resolution import changed_config
 from expmgr.runs.identity.spec import RunSpec
 from expmgr.runs.run import Run
 from expmgr.state.audit import Rules
@@ -28,8 +30,9 @@ from expmgr.state.capture import TrainingState
 from expmgr.state.optimizer_settings import ConfiguredSettings
 from expmgr.state.resume import Resume
 from expmgr.state.training import Loaded, Training
+from expmgr.state.trees import Tree
 
-__all__ = ["DrillOrders", "Experiment", "Outputs", "Probe", "Run", "Session", "open_session"]
+__all__ = ["DrillOrders", "Experiment", "Outputs", "Probe", "Run", "Session", "changed_config", "open_session"]
 
 
 class Session:
@@ -59,7 +62,7 @@ class Session:
         self._scope.meet(self.group)
         self._rules = Rules(
             spec.secrets,
-            tuple(spec.settings.resume.unchecked),
+            (*spec.settings.resume.unchecked, *training.unchecked()),
             training.bookkeeping,
             training.services,
             self._loaded_by_datasets,
@@ -130,8 +133,12 @@ class Session:
 
     def new_loaders(self, seed: int) -> Loaders:
         """Make the wrappers through which loaders are read, so that they can find their place again."""
+        return Loaders(seed, self.group.rank, self.group.size, self.data_checks())
+
+    def data_checks(self) -> DataChecks:
+        """Return the settings by which a loader is checked on a resume, and the ways to report what is found."""
         plan = self._claimed and self._claimed.plan
-        checks = DataChecks(
+        return DataChecks(
             self.spec.settings.resume,
             self.inexact,
             self.mismatch,
@@ -140,7 +147,6 @@ class Session:
             is_changed=lambda: self._state.auditor.has_changed_data,
             loaded=self._loaded_by_datasets,
         )
-        return Loaders(seed, self.group.rank, self.group.size, checks)
 
     def settle_ddp(self, model: object) -> None:
         """Make a DDP wrapper's first step like its later ones. Any other model is left alone."""
@@ -215,7 +221,7 @@ class Session:
     def batches_to_skip(self) -> int:
         return self._engine.departure.to_skip
 
-    def skip_batches(self, feed: BatchFeed, most: float = math.inf) -> int:
+    def skip_batches(self, feed: BatchFeed | VerbatimReader, most: float = math.inf) -> int:
         """Skip what ``resume.skip_batches`` asks for, as far as this epoch goes, and return how many that were."""
         return self._engine.departure.skip(feed, most)
 
@@ -285,6 +291,16 @@ class Session:
     def save_if_best(self) -> None:
         """Save now if the score is among the best. This is for a point between boundaries."""
         self._engine.coordinator.save_if_best()
+
+    def request_save(self, *, pinned: bool = False) -> None:
+        """Have this step saved at the next boundary. The newest ``pinned`` checkpoint is never deleted."""
+        self._engine.coordinator.request_save(pinned=pinned)
+
+    def read_pinned(self, elsewhere: str) -> tuple[str, Tree]:
+        """Locate and read the run's pinned checkpoint or, if it has none, that of a fork's source at ``elsewhere``."""
+        self.wait_until_written()
+        location = self.group.broadcast(self.group.is_leader and pinned_in(self.spec.storage)) or elsewhere
+        return location, read_from_a_run(location, self.spec, lambda file: file.read_for(self._training, self.group))
 
     def before_unwatched_code(self, seconds: float | None) -> None:
         """Note that the script's own code follows, which cannot be interrupted and last took these ``seconds``."""

@@ -1,7 +1,8 @@
-"""One whole file from any checkpoint, for programs that know nothing of expmgr."""
+"""Exports any checkpoint as one whole file or a model's folder, for programs that know nothing of expmgr."""
 
 import os
 import tempfile
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,35 +17,73 @@ from expmgr.state.trees import first_unequal_path, leaves_by_path, portable
 from expmgr.storage.mounts import rename_if_absent
 
 SAFETENSORS = ".safetensors"
+FILE_SUFFIXES = (SAFETENSORS, ".ckpt", ".pt", ".pth", ".bin")
 
 
-def export(state: dict[str, Any], file: Path, *, force: bool, trust_pickle: bool) -> None:
-    """Write ``state`` without expmgr's part to a temporary file, compare that with it, and rename it to ``file``."""
-    weight_keys = state[KEY]["weight_keys"]
-    state = {key: value for key, value in state.items() if key != KEY}
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".expmgr-", dir=file.parent) as folder:
+def export(state: dict[str, Any], target: Path, *, force: bool, trust_pickle: bool) -> None:
+    """Write ``state`` without expmgr's part beside ``target``, compare that with it, and rename it into place."""
+    header, state = state[KEY], {key: value for key, value in state.items() if key != KEY}
+    modules = {prefix: state[key] for key, prefix in header["weight_keys"].items() if key in state}
+    layout = header.get("export") if target.suffix not in FILE_SUFFIXES else None
+    if target.is_dir() and not layout:
+        raise ExpmgrError(f"{target} is a folder. Name a file, such as model.ckpt or model.safetensors.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".expmgr-", dir=target.parent) as folder:
         draft = Path(folder, "draft")
-        draft.touch()
-        mode = draft.stat().st_mode  # as the umask gives it, which safetensors ignores
-        if file.suffix == SAFETENSORS:
-            from safetensors.torch import load_file, save_file
-
-            state = _weights_of({prefix: state[key] for key, prefix in weight_keys.items() if key in state})
-            save_file(state, draft, {"format": "pt"})
-            written = load_file(draft)
+        if layout:
+            _write_folder(layout, state, draft)
+            return _publish_folder(draft, target)
+        if target.suffix == SAFETENSORS:
+            _write_weights(_weights_of(modules), draft)
         else:
             torch.save(portable(state), draft)
-            written = read_file(draft, trust_pickle=trust_pickle, name=str(file))
-        if path := _first_difference(state, written):
-            raise ExpmgrError(f"{path} was not read back from {file} as it was written. Check that disk.")
-        with draft.open("rb") as opened:
-            os.fsync(opened.fileno())
-        draft.chmod(mode)
+            _check_and_sync(draft, state, read_file(draft, trust_pickle=trust_pickle, name=str(target)))
         if force:
-            draft.replace(file)
+            draft.replace(target)
         else:  # it may have appeared during a long export
-            rename_if_absent(draft, file)
+            rename_if_absent(draft, target)
+    return None
+
+
+def _write_folder(layout: dict[str, Any], state: dict[str, Any], folder: Path) -> None:
+    """Write the files that the front end has stored, and those that it has described by their weights' names."""
+    for name in (*layout["files"], *layout["weights"]):
+        if not (folder / name).resolve().is_relative_to(folder.resolve()):
+            raise ExpmgrError(f"This checkpoint names a file outside the export's folder: {name!r}.")
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    for name, content in layout["files"].items():
+        (folder / name).write_bytes(zlib.decompress(content.numpy()))
+        _check_and_sync(folder / name, None, None)
+    for name, renamed in layout["weights"].items():
+        weights = {new: state[layout["key"]][old] for new, old in renamed.items()}
+        _write_weights(_weights_of({"": weights}), folder / name)
+
+
+def _publish_folder(draft: Path, target: Path) -> None:
+    """Rename a folder into place. That fails where the target holds anything, so no file of the user's is replaced."""
+    try:
+        draft.rename(target)
+    except OSError as error:
+        if not os.path.lexists(target):
+            raise
+        raise ExpmgrError(f"{target} exists, and is not an empty folder. Name another, or remove it.") from error
+
+
+def _write_weights(weights: dict[str, torch.Tensor], file: Path) -> None:
+    from safetensors.torch import load_file, save_file
+
+    file.touch()
+    mode = file.stat().st_mode  # as the umask gives it, which safetensors ignores
+    save_file(weights, file, {"format": "pt"})
+    file.chmod(mode)
+    _check_and_sync(file, weights, load_file(file))
+
+
+def _check_and_sync(file: Path, state: Any, written: Any) -> None:
+    if path := _first_difference(state, written):
+        raise ExpmgrError(f"{path} was not read back from {file} as it was written. Check that disk.")
+    with file.open("rb") as opened:
+        os.fsync(opened.fileno())
 
 
 def _weights_of(modules: Mapping[str, Any]) -> dict[str, torch.Tensor]:

@@ -1,6 +1,6 @@
 """Reads a checkpoint of any layout and version from its verified local copy."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +13,7 @@ from expmgr.checkpoints.files import loading, read_state
 from expmgr.checkpoints.upgrade import upgraded
 from expmgr.errors import ExpmgrError
 from expmgr.lifecycle.group import Group
+from expmgr.runs.format.manifest import STATE_FILE
 from expmgr.runs.identity.forks import open_origin
 from expmgr.runs.identity.spec import RunSpec
 from expmgr.state.training import KEY, Training
@@ -55,6 +56,8 @@ class CheckpointFile:
 
         Shards in a framework's own layout are left for its front end to load.
         """
+        if self.path.is_dir() and self.path.name != STATE_FILE:  # the framework has written it, and will read it
+            return {KEY: upgraded({}, self.name)[KEY] | {"frontend": training.frontend, "folder": str(self.path)}}
         rest = self.read_without_shards()
         if self.is_sharded and rest[KEY]["frontend"] != training.frontend:
             raise ExpmgrError(f"{self.name} is sharded for another way of training. Use `expmgr export` to join it.")
@@ -83,11 +86,13 @@ class CheckpointFile:
         return like
 
 
-def read_from_a_run(location: str, spec: RunSpec) -> Tree:
-    """Read a run's checkpoint as a resume does: verified, from any storage, and whole."""
+def read_from_a_run(
+    location: str, spec: RunSpec, read: Callable[[CheckpointFile], Tree] = CheckpointFile.read_whole
+) -> Tree:
+    """Read a run's checkpoint as a resume does: verified, and from any storage."""
     with ExitStack() as copies:
-        path = open_origin(location, "weights", spec.root, copies)[1]
-        return CheckpointFile(path, location, spec.settings.resume.trust_pickle).read_whole()
+        path = open_origin(location, "weights", spec, copies)[1]
+        return read(CheckpointFile(path, location, spec.settings.resume.trust_pickle))
 
 
 def _by_position(optimizer: dict[str, Any]) -> dict[str, Any]:

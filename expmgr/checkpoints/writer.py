@@ -99,7 +99,8 @@ class CheckpointWriter:
     def make_way(self, position: Position, seconds_left: float) -> None:
         """On a notice, drop an older save that is under way, unless it is wanted or a new one would be too late."""
         older = self.in_flight
-        replaceable = older and older.position < position and older.reason == "periodic" and not older.milestone
+        is_wanted = older and (older.reason != "periodic" or older.milestone or older.pinned)
+        replaceable = older and older.position < position and not is_wanted
         self._abandon = bool(replaceable and seconds_left > CAUTION * self.seconds)
         self.wait()
         self._abandon = False

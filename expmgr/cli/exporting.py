@@ -24,23 +24,24 @@ from expmgr.runs.format.results import RESULTS
 from expmgr.runs.history.history import Checkpoint
 from expmgr.runs.history.summary import SUMMARY_FILE
 
+_TARGETS = "A checkpoint, with .safetensors the weights alone, or for a transformers Trainer's run a folder."
 _KEPT_BY_A_RUN = (RUN_FILE, LINK_FILE, SUMMARY_FILE, REPLACED_FILE, ATTEMPTS, CHECKPOINTS, PACKS, PRUNES, RESULTS)
 
 
 def export(
     name: Annotated[str, typer.Argument(metavar="RUN[@WHICH]", help="WHICH is latest (the default), best or a step.")],
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="A checkpoint, or with .safetensors the weights alone.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE", help=_TARGETS)],
     force: Annotated[bool, typer.Option("--force", help="Replace FILE if it exists.")] = False,
     trust_pickle: Annotated[bool, typer.Option("--trust-pickle", help="Load objects, which can run code.")] = False,
     root: Root = None,
     as_json: AsJson = False,
 ) -> None:
-    """Write one whole, verified file from any checkpoint."""
+    """Write one whole, verified file or model folder from any checkpoint."""
     run, checkpoint = finding.find_checkpoint(name, open_root(root))
     target = target_file(file, force=force)
     with working(f"Exporting {checkpoint.name}"):
         write(run, checkpoint, target, trust_pickle=trust_pickle, force=force)
-    size = target.stat().st_size
+    size = sum(each.stat().st_size for each in (target, *target.rglob("*")) if each.is_file())
     if as_json:
         print_json(
             {"id": run.id, "checkpoint": checkpoint.name, "step": checkpoint.step, "path": str(target), "bytes": size}
@@ -54,15 +55,15 @@ def target_file(given: Path, *, force: bool) -> Path:
     if given.parts and given.parts[0].endswith(":"):
         raise ExpmgrError("An export is written to this machine. Name a local file, and upload that.")
     typed = given.expanduser().absolute()
-    if typed.is_dir():
-        raise ExpmgrError(f"{given} is a folder. Name a file, such as model.ckpt or model.safetensors.")
+    if typed.is_dir() and (typed.is_symlink() or any(typed.iterdir())):
+        raise ExpmgrError(f"{given} is a folder that holds files. Name a file, such as model.ckpt, or a new folder.")
     file = typed.parent.resolve() / typed.name
     for path in (Path(os.path.abspath(typed)), file):
         for folder in path.parents:
             is_record = os.path.isfile(folder / RUN_FILE) and path.relative_to(folder).parts[0] in _KEPT_BY_A_RUN
             if is_record or (parse_name(folder.name) and os.path.isfile(folder / MANIFEST_FILE)):
                 raise ExpmgrError(f"{given} is among the run's own checkpoints and records. Name a file elsewhere.")
-    if os.path.lexists(file) and not force:
+    if os.path.lexists(file) and not (force or file.is_dir()):
         raise ExpmgrError(f"{given} exists. Name another file, or pass --force to replace it.")
     return file
 

@@ -142,10 +142,12 @@ def _check_experiment(config: Mapping[str, Any]) -> Iterator[ConfigError | None]
     yield _require(valid, "seed", seed, "an integer from 0 to 2**32-1")
     for name in ("trainer", "callbacks", "loggers"):
         yield _require(isinstance(config.get(name) or {}, Mapping), name, config.get(name), "a mapping of names")
-    if isinstance(config.get("trainer"), Mapping):
-        for name in config["trainer"]:
-            if name not in TRAINER_DEFAULTS and name != "_target_":
-                yield unknown_key(f"trainer.{name}")
+
+
+def unknown_trainer_keys(config: Mapping[str, Any]) -> list[ConfigError]:
+    """List the keys of the ``trainer`` section that a Lightning trainer cannot be built from."""
+    names = config["trainer"] if isinstance(config.get("trainer"), Mapping) else ()
+    return [unknown_key(f"trainer.{name}") for name in names if name not in TRAINER_DEFAULTS and name != "_target_"]
 
 
 def _check_settings(settings: Settings) -> Iterator[ConfigError | None]:

@@ -7,12 +7,14 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from expmgr.data.checks import DataChecks
+from expmgr.data.draws import WatchedWorkers
 from expmgr.data.indexed import IndexedSource
 from expmgr.data.inspection import is_plain_loader, is_stateful
 from expmgr.data.source import END, LoaderContext, Source
 from expmgr.data.streamed import StreamedSource
+from expmgr.data.verbatim import VerbatimReader
 
-__all__ = ["END", "BatchFeed", "Loaders", "is_stateful"]
+__all__ = ["END", "BatchFeed", "Loaders", "VerbatimReader", "WatchedWorkers", "is_stateful"]
 
 
 def source_for(loader: Any, context: LoaderContext) -> Source:

@@ -34,6 +34,7 @@ class SaveRequest(NamedTuple):
     reason: str
     scored: bool = False  # the monitored metric was measured on these very weights
     milestone: bool = False
+    pinned: bool = False
 
 
 class Checkpointer:
@@ -69,6 +70,7 @@ class Checkpointer:
             metrics=self._training.metrics(scored=request.scored),
             scored=request.scored,
             milestone=request.milestone,
+            pinned=request.pinned,
             world_size=self._group.size,
             exact=self._role.is_exact,
             frontend=self._training.frontend,

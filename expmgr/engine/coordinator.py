@@ -61,7 +61,8 @@ class StepCoordinator:
         self._boundaries = 0
         self._ballot, self._agreed, self._marks = Ballot(group), Vote(), MarkBudget()
         self._due = Verdict.GO_ON  # a save that this rank wants, until the others have heard
-        self._may_have_scored = False
+        self._may_have_scored = self._is_save_requested = False
+        self._pinned_step: int | None = None
         self._scored_step: int | None = None  # the step whose weights the monitored metric was last measured on
         self._window = self._window_left = 0  # batches in an optimizer step, and until the next one
         self._validation_polls = 0.0
@@ -86,11 +87,13 @@ class StepCoordinator:
         """
         self.leave_if_saved()
         position, config = Position(self._training.step), self._settings.checkpoint
+        if not self.has_stepped and self._scored_step == position.step:  # an earlier boundary had no score yet
+            position = Position(position.step, Stage.SCORED)
         self._note_progress(trains=True)
         self._boundaries, self._window, self._window_left = self._boundaries + 1, window, window
         self._marks.at_boundary(window * self._timer.usual_seconds)
         # These saves belong to this very step, and every rank can see them coming.
-        on_time = save_policy.is_scheduled(config, self._previous_step, position.step)
+        on_time = self._is_save_requested or save_policy.is_scheduled(config, self._previous_step, position.step)
         on_time |= bool(config.keep.monitor) and (may_have_scored or self._may_have_scored)
         self._due, self._may_have_scored = max(self._due, self._save_due(position)), False
         verdict = self._agree(self._due, at_once=on_time)
@@ -182,6 +185,12 @@ class StepCoordinator:
     def scored(self) -> None:
         """The monitored metric has just been measured on the weights as they are."""
         self._scored_step = self._training.step
+
+    def request_save(self, *, pinned: bool) -> None:
+        """Have the next boundary saved. Every rank must ask at the same step."""
+        self._is_save_requested = True
+        if pinned:
+            self._pinned_step = self._training.step
 
     def leave_if_saved(self) -> None:
         """End an attempt that has saved on a notice, and has taken its last step or would now do more than that."""
@@ -308,11 +317,13 @@ class StepCoordinator:
 
     def _request(self, position: Position, reason: str) -> SaveRequest:
         milestone = cadence.crosses(self._settings.checkpoint.keep.every_steps, self._previous_step, position.step)
-        return SaveRequest(position, reason, self._scored_step == position.step, milestone)
+        is_scored, is_pinned = self._scored_step == position.step, self._pinned_step == position.step
+        return SaveRequest(position, reason, is_scored, milestone, is_pinned)
 
     def _save_due(self, position: Position) -> Verdict:
         inbox = self._monitor.inbox
-        requested, inbox.save_requested = inbox.save_requested, False
+        requested = inbox.save_requested or self._is_save_requested
+        inbox.save_requested = self._is_save_requested = False
         otherwise = Verdict.CHECK if self._role.must_look_at_weights() else Verdict.GO_ON
         if not self._settings.checkpoint.enabled:
             return otherwise

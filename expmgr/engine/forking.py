@@ -8,7 +8,7 @@ from typing import Any
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from expmgr.console import count
-from expmgr.data.feed import END, BatchFeed
+from expmgr.data.feed import END, BatchFeed, VerbatimReader
 from expmgr.engine.activity import Activity
 from expmgr.engine.role import Role
 from expmgr.state.optimizer_settings import ConfiguredSettings, Replaced
@@ -25,7 +25,7 @@ class Departure:
         self._role, self._activity, self._is_leader = role, activity, is_leader
         self.to_skip = to_skip  # no boundary comes before the last of these batches, so no checkpoint has any left
 
-    def skip(self, feed: BatchFeed, most: float = math.inf) -> int:
+    def skip(self, feed: BatchFeed | VerbatimReader, most: float = math.inf) -> int:
         """Skip batches as far as this epoch goes, and count them. They are read, so that any loader moves on."""
         first = feed.done
         while self.to_skip and feed.done - first < most and feed.next() is not END:

@@ -21,9 +21,8 @@ from expmgr.runs.identity import resolution
 from expmgr.runs.identity.ids import Change
 from expmgr.runs.identity.launches import Launch, read_launch
 from expmgr.runs.identity.provenance import describe_processor
-from expmgr.state.digests import checksums
 from expmgr.state.optimizer_settings import ConfiguredSettings
-from expmgr.state.rollback import copy_sample
+from expmgr.state.rollback import sample_digests
 from expmgr.state.training import Training
 
 
@@ -50,7 +49,7 @@ class Opening:
         self.raised_counts: list[Change] = []
         # Of the last layers, where even a pretrained model has new weights.
         last = [p for p in training.index.parameters.values() if not torch.nn.parameter.is_lazy(p)][-8:]
-        self._first_weights = "".join(checksums(list(map(copy_sample, last))))
+        self._first_weights = "".join(sample_digests(last))
 
     def claim_if_clear(self) -> StartPlan | None:
         """Claim the run that the config names, unless only the built optimizers and data can tell which is meant."""

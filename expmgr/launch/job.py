@@ -12,7 +12,7 @@ from omegaconf import DictConfig
 
 from expmgr import ExperimentManager
 from expmgr.config import hydra_job, plain
-from expmgr.config.checks import parse_settings, unknown_key
+from expmgr.config.checks import parse_settings, unknown_key, unknown_trainer_keys
 from expmgr.config.overrides import with_overrides
 from expmgr.config.schema import Settings, default_config
 from expmgr.config.secrets import Secrets
@@ -40,7 +40,8 @@ def run_job(config: DictConfig) -> float | None:
 def _run(config: DictConfig) -> float | None:
     resolved, unresolved = plain.resolved_and_not(config)
     variables = [name for name in unresolved if name not in default_config()]
-    settings = parse_settings(plain.decoded(with_overrides(resolved)), _unused(variables, unresolved))
+    mistakes = [*_unused(variables, unresolved), *unknown_trainer_keys(resolved)]
+    settings = parse_settings(plain.decoded(with_overrides(resolved)), mistakes)
     secrets = Secrets.find(resolved, settings.run.secrets)
     with scrubbed_logs(secrets):
         with startup_signals.leaving_at_once(settings):

@@ -115,10 +115,10 @@ def _open_origin(spec: RunSpec, run: RunFolder | None, copies: ExitStack) -> tup
     first = run.origin if run else None
     if run and first and first.checkpoint:  # @latest may mean another by now
         with suppress(ConfigError):
-            origin, state = open_origin(first.path, resume.load, spec.root, copies)
+            origin, state = open_origin(first.path, resume.load, spec, copies)
             if origin.digest == first.digest:
                 return origin, state
-    origin, state = open_origin(resume.checkpoint, resume.load, spec.root, copies)
+    origin, state = open_origin(resume.checkpoint, resume.load, spec, copies)
     if run and first and first.digest != origin.digest and any(a.last_step != a.first_step for a in run.attempts):
         raise ExpmgrError(
             f"{first.path} has changed since run {spec.label} was started from it. "

@@ -1,5 +1,6 @@
 """What every way in starts from: a checked config, and the run that it names."""
 
+import os
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -65,6 +66,13 @@ class Experiment:
         """Name the run anew, from the config with these trainer settings added and these sections replaced."""
         self.spec = self._under_stored_id(self._spec_with(trainer, **sections))
         return self.spec
+
+    def fork_from(self, argument: str, checkpoint: str | os.PathLike[str]) -> dict[str, Any]:
+        """Return the ``resume`` section for ``name_run``, where a framework's own ``argument`` gives a checkpoint."""
+        resume = self.config.get("resume") or {}
+        if resume.get("checkpoint") not in (None, os.fspath(checkpoint)):
+            raise ConfigError(argument, f"resume.checkpoint is set too, to {resume['checkpoint']}. Give only one.")
+        return {"resume": resume | {"checkpoint": os.fspath(checkpoint)}}
 
     def _spec_with(self, trainer: Mapping[str, Any] | None = None, **sections: Any) -> RunSpec:
         config = with_overrides(self.config | sections)

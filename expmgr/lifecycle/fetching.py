@@ -21,7 +21,7 @@ def state_for_rank(spec: RunSpec, plan: StartPlan, group: Group, copies: ExitSta
 
     def fetch() -> Path:
         if plan.checkpoint is None:
-            return open_origin(str(plan.source), spec.settings.resume.load, spec.root, copies)[1]
+            return open_origin(str(plan.source), spec.settings.resume.load, spec, copies)[1]
         try:
             return open_checkpoint(spec, plan.checkpoint, copies).state
         except DamagedCheckpointError as error:

@@ -7,8 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 from expmgr.errors import ExpmgrError
 from expmgr.runs.folder import RunFolder, find_folder, open_folder, run_folders
+from expmgr.runs.format.catalog import CHECKPOINTS
 from expmgr.runs.format.records import RUN_FILE
 from expmgr.runs.history.history import Checkpoint
+from expmgr.runs.retention import KeepPinned
 from expmgr.storage import Storage, open_storage
 
 _BUCKET_READERS = 16
@@ -80,6 +82,13 @@ def find_checkpoint(wanted: str, root: Storage) -> tuple[RunFolder, Checkpoint]:
         f"Run {label} keeps no checkpoint of step {step}. The nearest are of steps {', '.join(map(str, nearest))}. "
         "checkpoint.keep.every_steps keeps more."
     )
+
+
+def pinned_in(folder: Storage) -> str | None:
+    """Return the location of the checkpoint that this run's front end has last pinned, if there is one."""
+    run = find_folder(folder)
+    pinned = KeepPinned().keep(run.catalog.accepted if run else ())
+    return f"{folder.url}/{CHECKPOINTS}/{pinned[0].name}" if pinned else None
 
 
 def all_runs(root: Storage) -> Iterator[RunFolder | ExpmgrError]:

@@ -61,6 +61,14 @@ class KeepMilestones:
 
 
 @dataclass(frozen=True)
+class KeepPinned:
+    """Keeps the checkpoint that a front end will load at the end of training, whatever the other settings are."""
+
+    def keep(self, checkpoints: Sequence[Manifest]) -> list[Manifest]:
+        return [checkpoint for checkpoint in checkpoints if checkpoint.pinned][-1:]
+
+
+@dataclass(frozen=True)
 class KeepUploaded:
     """Where a platform uploads the root in its own time: the newest that has had that time, and the next to get it."""
 
@@ -92,7 +100,7 @@ def best_rules_in_force(settings: Iterable[KeepConfig]) -> list[KeepBest]:
 
 def rules_for(keep: KeepConfig, earlier: Iterable[KeepConfig] = (), *, milestones: bool = True) -> list[Rule]:
     """Return all the rules of a run whose settings are ``keep`` now, and were ``earlier`` before."""
-    rules: list[Rule] = [KeepLast(keep.last), KeepLastOrdinary(), KeepLastFinite()]
+    rules: list[Rule] = [KeepLast(keep.last), KeepLastOrdinary(), KeepLastFinite(), KeepPinned()]
     rules += best_rules_in_force([*earlier, keep])
     return [*rules, KeepMilestones()] if milestones else rules
 

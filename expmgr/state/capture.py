@@ -80,7 +80,7 @@ class TrainingState:
 
     def capture(self, ranks: int) -> CapturedState:
         self.training.index.refresh()
-        saving = Saving(self.training.dump(), ranks)
+        saving = Saving(self.training.dump(), ranks, left_out=self.training.left_out())
         parts = {part.name: part.capture(part.mark(copy_leaf), saving) for part in self._parts}
         return CapturedState(saving.shared, self._header(saving.shared), parts, self._divergence.is_finite())
 

@@ -12,6 +12,8 @@ import numpy as np
 import torch
 import xxhash
 
+from expmgr.state.trees import map_leaves
+
 GENERATOR_TYPES = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 
 _TWISTER_WORDS = 624
@@ -43,7 +45,7 @@ class _GlobalNumpy:
 
 
 _NUMPY = _GlobalNumpy()
-_GLOBAL = (torch.default_generator, random, _NUMPY)
+GLOBAL_GENERATORS = (torch.default_generator, random, _NUMPY)
 
 
 def seed_everything(seed: int) -> None:
@@ -88,7 +90,7 @@ class seeded:
     """Inside, the global CPU generators and the ``owned`` ones start from ``seed``. Outside, they have not moved."""
 
     def __init__(self, seed: int, owned: Sequence[Any] = ()) -> None:
-        self._seed, self._generators = seed, (*_GLOBAL, *owned)
+        self._seed, self._generators = seed, (*GLOBAL_GENERATORS, *owned)
 
     def __enter__(self) -> None:
         self._outer = [get_state(generator) for generator in self._generators]
@@ -102,7 +104,7 @@ class RandomStream:
     """As ``seeded``, but each entry goes on where the last one left off, as a lazy sampler needs."""
 
     def __init__(self, seed: int, owned: Sequence[Any] = ()) -> None:
-        self._generators = (*_GLOBAL, *owned)
+        self._generators = (*GLOBAL_GENERATORS, *owned)
         self._outer: list[Any] = []
         with seeded(seed, owned):
             self._inner = [get_state(generator) for generator in self._generators]
@@ -137,6 +139,18 @@ def set_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
     else:
         generator.setstate(state)
+
+
+def plain_state(generator: Any) -> Any:
+    """Return a generator's state in a form that can be compared with ``==``, and that a safe load takes."""
+    state = get_state(generator)
+    if isinstance(state, torch.Tensor):
+        return state.numpy().tobytes()
+    return state if generator is random else map_leaves(state, lambda array: array.tolist())
+
+
+def set_plain_state(generator: Any, state: Any) -> None:
+    set_state(generator, torch.frombuffer(bytearray(state), dtype=torch.uint8) if type(state) is bytes else state)
 
 
 def _set_all(generators: Sequence[Any], states: Sequence[Any]) -> None:

@@ -15,6 +15,7 @@ from torch.nn.parameter import is_lazy
 from expmgr.runs.format.manifest import Position
 from expmgr.state.arrays import sample
 from expmgr.state.copies import copy_together
+from expmgr.state.digests import checksums
 from expmgr.state.modules import ModuleIndex
 from expmgr.state.optimizers import group_settings
 from expmgr.state.trees import Copy, copy_leaf, first_unequal_path, local_part, map_leaves
@@ -156,6 +157,10 @@ def copy_sample(tensor: torch.Tensor) -> torch.Tensor:
     """Copy a few of a tensor's values, to tell cheaply whether all were replaced."""
     values = local_part(tensor).detach()
     return (sample(values) if values.layout == torch.strided else values).clone()
+
+
+def sample_digests(tensors: Iterable[torch.Tensor]) -> list[str]:
+    return checksums([copy_sample(tensor) for tensor in tensors])
 
 
 def _is_large(tensor: torch.Tensor) -> bool:

@@ -31,6 +31,7 @@ class Saving:
     ranks: int
     from_mark: bool = False  # it is the save of an earlier boundary
     weights_have_moved: bool = False  # on this rank since that boundary, so another rank supplies them
+    left_out: Collection[torch.Tensor] = ()  # as ``Training.left_out``
 
 
 @dataclass(frozen=True)
@@ -246,6 +247,14 @@ class Training(ABC):
     def is_data(self, item: object) -> bool:
         """Tell whether something in the script's variables is a source of batches, which finds its own place."""
         return False
+
+    def unchecked(self) -> Iterable[str]:
+        """List the paths under ``audited`` that the framework keeps for itself, or that a part saves."""
+        return ()
+
+    def left_out(self) -> Collection[torch.Tensor]:
+        """Return the weights that the last dump left out, since every launch builds them alike."""
+        return ()
 
     def own_shards(self, checkpoint: Tree) -> tuple[Tree, Tree] | None:
         """Split a dump into its shards and the rest, where the framework has a layout of its own for that."""

@@ -5,7 +5,19 @@ import tempfile
 import warnings
 from pathlib import Path
 
-from scripts.bench import background, bucket, disk, fine_tuning, launches, long_runs, ranks, reading, rounding, steps
+from scripts.bench import (
+    background,
+    bucket,
+    disk,
+    fine_tuning,
+    launches,
+    long_runs,
+    ranks,
+    reading,
+    rounding,
+    steps,
+    trainer,
+)
 from scripts.bench.subject import SIZES
 from scripts.bench.table import Results
 
@@ -21,6 +33,7 @@ UNSIZED = {
     "night": launches.interruptions,
     "cli": reading.run,
     "rounding": rounding.run,
+    "trainer": trainer.run,
 }
 
 

@@ -99,21 +99,26 @@ def _loop(model: Model, data: DataLoader, root: Path | None) -> None:
 def run(results: Results, scratch: Path, rounds: int) -> None:
     roots = (scratch / str(number) for number in range(10**6))
     for name, front_end in {"Lightning": _lightning, "a bare loop": _loop}.items():
-        depth, ratios = 8, {}
-        for _ in range(2):  # a step's time is not quite in proportion to the depth
-            seconds, _ = _in_turns(front_end, [(depth, {}, None)] * 2)
-            depth = max(1, round(depth * STEP_SECONDS / seconds))
+        depth, ratios = depth_for(front_end, STEP_SECONDS), {}
         for label, shape in SHAPES.items():
-            pairs = [_in_turns(front_end, [(depth, shape, None), (depth, shape, next(roots))]) for _ in range(rounds)]
+            pairs = [in_turns(front_end, [(depth, shape, None), (depth, shape, next(roots))]) for _ in range(rounds)]
             usual = sorted(plain for plain, _ in pairs)[rounds // 2]
             ratios[f"expmgr, {label}, on {1000 * usual:.1f} ms"] = [ours / plain for plain, ours in pairs]
         results.add(f"A short step against {name}", "times", ratios)
 
 
-def _in_turns(front_end, jobs: list[tuple[int, dict, Path | None]]) -> list[float]:
+def depth_for(front_end, step_seconds: float) -> int:
+    depth = 8
+    for _ in range(2):  # a step's time is not quite in proportion to the depth
+        seconds, _ = in_turns(front_end, [(depth, {}, None)] * 2)
+        depth = max(1, round(depth * step_seconds / seconds))
+    return depth
+
+
+def in_turns(front_end, jobs: list[tuple[int, dict, Path | None]]) -> list[float]:
     """Each job's mean step: a median would hide what is done only now and then. Taking turns, all meet one noise."""
     context, ends, processes = multiprocessing.get_context("forkserver"), [], []
-    context.set_forkserver_preload([__name__])
+    context.set_forkserver_preload([__name__, front_end.__module__])
     for job in jobs:
         ours, theirs = context.Pipe()
         processes.append(context.Process(target=_train, args=(front_end, theirs, *job)))

@@ -2,13 +2,12 @@
 
 import re
 import signal
-import socket
 
 import pytest
 import torch
 
 from tests.conformance.catalog import CASES, EXACT, NAMED, REFUSED
-from tests.helpers.harness import curves, final_state
+from tests.helpers.harness import curves, environments_for, final_state
 from tests.helpers.oracle import assert_identical
 
 # In mid-epoch; before the validation that ends an epoch; a kill; and after an epoch's last hooks.
@@ -101,10 +100,3 @@ def test_is_refused_before_it_has_anything_to_lose(lab, name):
     output = lab.python("-m", "tests.conformance.launch", name).wait(expect=1).output
     assert CASES[name].says in output
     assert all(run.state == "failed" and run.step <= 1 for run in lab.runs())
-
-
-def environments_for(ranks):
-    """As torchrun sets them, so that every rank can be forked from the warm process."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": str(ranks)}
-    return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]

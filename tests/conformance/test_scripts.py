@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.conformance.test_cases import environments_for
+from tests.helpers.harness import environments_for
 from tests.helpers.oracle import assert_identical
 
 SCRIPTS = Path(__file__).parent / "scripts"

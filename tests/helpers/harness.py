@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import runpy
 import signal
+import socket
 import sys
 import threading
 import traceback
@@ -116,6 +117,13 @@ class Lab:
 def environment(trouble=""):
     """For a launch that something else starts: it can import tests.helpers.tiny."""
     return os.environ | {"PYTHONPATH": str(REPOSITORY), "PYTHONUNBUFFERED": "1", "TROUBLE": trouble}
+
+
+def environments_for(ranks):
+    """As torchrun sets them, so that every rank can be forked from the warm process."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": str(ranks)}
+    return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
 
 
 def final_state(run):

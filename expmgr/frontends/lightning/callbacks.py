@@ -45,6 +45,13 @@ class _ExpmgrCallback(_EitherCallback):
             evaluation.record_evaluations(callback, trainer_class)
         return callback
 
+    def on_init_end(self, *_: Any, **__: Any) -> None:
+        """Refuse the transformers Trainer, which calls this hook first."""
+        problem = f"{type(self).__name__} is for Lightning. Leave it out of a transformers Trainer, and replace"
+        raise ConfigError("callbacks", f"{problem} trainer.train() by expmgr.ExperimentManager(...).fit(trainer).")
+
+    on_train_begin = on_init_end
+
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit" and not is_managed(trainer) and not support.is_tuning(trainer):
             problem = f"{type(self).__name__} was added after fit had begun, as configure_callbacks does."

@@ -5,8 +5,7 @@ as a mixin that ``extended`` joins to that package's class. A type checker is sh
 """
 
 from abc import ABC
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -108,25 +107,6 @@ def datamodule_of(trainer: Trainer) -> "LightningDataModule | None":
 
 def reloads_loaders(trainer: Trainer) -> bool:
     return bool(vars(trainer)["reload_dataloaders_every_n_epochs"])
-
-
-@cache
-def extended(base: type, mixin: type) -> Any:
-    return type(base)(mixin.__name__, (mixin, base), {"__module__": mixin.__module__})
-
-
-@contextmanager
-def recast(instance: object, mixin: type, **attributes: Any) -> Iterator[None]:
-    """Lightning offers no way to plug these parts in, and the trainer must be an ordinary one again afterwards."""
-    original: type = instance.__class__
-    instance.__class__ = extended(original, mixin)
-    vars(instance).update(attributes)
-    try:
-        yield
-    finally:
-        instance.__class__ = original
-        for name in attributes:
-            del vars(instance)[name]
 
 
 @cache

@@ -16,8 +16,8 @@ from expmgr.frontends.lightning.compat import (
     fabric_of,
     is_a,
     package_of,
-    recast,
 )
+from expmgr.frontends.patching import recast
 from expmgr.platforms.signals import signals_blocked
 from expmgr.state.training import KEY, Training
 from expmgr.state.trees import Tree

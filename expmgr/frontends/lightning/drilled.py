@@ -9,12 +9,12 @@ from expmgr.frontends.lightning.compat import (
     LightningModule,
     Trainer,
     callbacks_of,
-    extended,
     fabric_of,
     is_a,
     package_of,
 )
 from expmgr.frontends.lightning.loggers import MuteLogger
+from expmgr.frontends.patching import extended
 from expmgr.session import DrillOrders, Probe, Session
 
 

@@ -13,8 +13,9 @@ from typing import Any
 from expmgr.checkpoints.reading import loading, read_from_a_run
 from expmgr.errors import ExpmgrError
 from expmgr.frontends.lightning import connectors, loggers, own_loggers
-from expmgr.frontends.lightning.compat import CheckpointConnector, Trainer, callbacks_of, is_a, package_of, recast
+from expmgr.frontends.lightning.compat import CheckpointConnector, Trainer, callbacks_of, is_a, package_of
 from expmgr.frontends.lightning.patches import patch_while_alive
+from expmgr.frontends.patching import recast
 from expmgr.session import Experiment, Outputs
 from expmgr.state.trees import first_unequal_path, to_device
 

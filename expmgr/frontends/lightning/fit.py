@@ -6,11 +6,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from expmgr.frontends.lightning import children, connectors, evaluation, loggers, loops, own_loggers, support
-from expmgr.frontends.lightning.compat import Callback, Trainer, callbacks_of, extended, is_a, package_of
+from expmgr.frontends.lightning.compat import Callback, Trainer, callbacks_of, is_a, package_of
 from expmgr.frontends.lightning.drilled import Drilled
 from expmgr.frontends.lightning.driver import Driver
 from expmgr.frontends.lightning.hyperparameters import without_secrets
 from expmgr.frontends.lightning.saved_config import KeepSavedConfig
+from expmgr.frontends.patching import extended
 from expmgr.session import Experiment, open_session
 
 

@@ -5,8 +5,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from expmgr.frontends.lightning.compat import DummyLogger, Trainer, extended, package_of
+from expmgr.frontends.lightning.compat import DummyLogger, Trainer, package_of
 from expmgr.frontends.lightning.logged_files import LoggedFiles
+from expmgr.frontends.patching import extended
 from expmgr.session import Outputs
 
 

@@ -22,14 +22,13 @@ from expmgr.frontends.lightning.compat import (
     FitLoop,
     LoggerConnector,
     Trainer,
-    extended,
     fabric_of,
     is_a,
     package_of,
-    recast,
 )
 from expmgr.frontends.lightning.driver import Driver
 from expmgr.frontends.lightning.versions import move_on
+from expmgr.frontends.patching import extended, recast
 from expmgr.platforms.signals import signals_blocked
 from expmgr.state.randomness import derive_seed, seeded
 from expmgr.state.training import Stage

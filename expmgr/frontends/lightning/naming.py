@@ -65,10 +65,7 @@ def fork_from(trainer: Trainer, ckpt_path: Any, experiment: Experiment) -> dict[
         ckpt_path = trainer.ckpt_path
     if not ckpt_path or ckpt_path in ("last", "hpc"):  # Lightning's words for what a run does by itself
         return {}
-    resume = experiment.config.get("resume") or {}
-    if resume.get("checkpoint") not in (None, os.fspath(ckpt_path)):
-        raise ConfigError("ckpt_path", f"resume.checkpoint is set too, to {resume['checkpoint']}. Give only one.")
-    return {"resume": resume | {"checkpoint": os.fspath(ckpt_path)}}
+    return experiment.fork_from("ckpt_path", ckpt_path)
 
 
 def _determinism() -> bool | str | None:

@@ -9,16 +9,8 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from expmgr.frontends.lightning.compat import (
-    ExperimentWriter,
-    Logger,
-    Trainer,
-    datamodule_of,
-    extended,
-    is_a,
-    package_of,
-    recast,
-)
+from expmgr.frontends.lightning.compat import ExperimentWriter, Logger, Trainer, datamodule_of, is_a, package_of
+from expmgr.frontends.patching import extended, recast
 from expmgr.session import Experiment
 
 _LARGEST_SCALAR_EVENT = 1024

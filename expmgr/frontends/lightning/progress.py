@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from expmgr.frontends.lightning.compat import ResultMetadata, Trainer, extended, package_of
+from expmgr.frontends.lightning.compat import ResultMetadata, Trainer, package_of
 from expmgr.frontends.lightning.versions import move_on, switch_off_restart
+from expmgr.frontends.patching import extended
 from expmgr.state.trees import Copy, map_leaves
 
 _SUMS = ("value", "cumulated_batch_size")

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from expmgr.frontends.lightning.compat import LightningModule, RichProgressBar, Trainer, extended
+from expmgr.frontends.lightning.compat import LightningModule, RichProgressBar, Trainer
 from expmgr.frontends.lightning.versions import rich_bar_works
+from expmgr.frontends.patching import extended
 
 
 def default_bar(package: Any) -> Any:

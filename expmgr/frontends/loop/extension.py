@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from expmgr.errors import ExpmgrError
-from expmgr.session import Session
+from expmgr.session import Session, changed_config
 
 
 def check_raised_counts(session: Session, lengths: Collection[int | None], now: int | None) -> None:
@@ -15,10 +15,7 @@ def check_raised_counts(session: Session, lengths: Collection[int | None], now: 
     limit = next((change for change in changes if change.old in lengths and now in (None, change.new)), None)
     others = [each for each in changes if not limit or each.new * limit.old != each.old * limit.new]
     if others:
-        raise ExpmgrError(
-            f"Run {session.spec.label} was trained with another config: {'; '.join(map(str, others))}. Go back to "
-            "those values to continue it, or choose another id or tag. Only more steps or epochs extend a run."
-        )
+        raise changed_config(session.spec, others)
 
 
 def check_longer(session: Session, was: int, now: int, *, is_last_phase: bool) -> None:

@@ -1,6 +1,5 @@
 """Reads and writes the variables of a frame that is running."""
 
-import ctypes
 import inspect
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -9,6 +8,7 @@ from types import FrameType, FunctionType
 from typing import Any
 
 from expmgr.frontends.loop.liveness import liveness_of, outer_names
+from expmgr.frontends.patching import assign_locals
 
 
 class Frame:
@@ -47,11 +47,9 @@ class Frame:
         return found
 
     def assign(self, values: Mapping[str, Any]) -> None:
-        frame, own = self.frame, self.frame.f_locals
-        for name, value in values.items():
-            (frame.f_globals if self._is_function and name not in self.locals else own)[name] = value
-        if self._is_function and isinstance(own, dict):  # before Python 3.13 it is only a copy
-            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+        outer = {name: value for name, value in values.items() if self._is_function and name not in self.locals}
+        self.frame.f_globals.update(outer)
+        assign_locals(self.frame, {name: value for name, value in values.items() if name not in outer})
 
     def read_by_functions(self) -> frozenset[str]:
         """Find the globals that the script's functions and classes read, as far as the frame's code leads to them."""

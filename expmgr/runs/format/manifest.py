@@ -62,6 +62,7 @@ class Manifest:
     metrics: dict[str, float] = field(default_factory=dict)
     scored: bool = False  # the metrics were measured on these very weights
     milestone: bool = False
+    pinned: bool = False  # the front end will load it again
     world_size: int = 1
     exact: bool = True
     finite: bool = True  # no value that training keeps finite has become NaN or infinite

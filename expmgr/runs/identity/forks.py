@@ -1,4 +1,4 @@
-"""``resume.checkpoint``: a new run that starts from another run's checkpoint, or from any Lightning file."""
+"""``resume.checkpoint``: a new run that starts from another run's checkpoint, or from one that a framework wrote."""
 
 import posixpath
 from contextlib import ExitStack, suppress
@@ -14,15 +14,18 @@ from expmgr.runs.format.digests import digest_file, verified_copy
 from expmgr.runs.format.manifest import MANIFEST_FILE, STATE_FILE, parse_name
 from expmgr.runs.format.records import Origin
 from expmgr.runs.format.run_record import read_run_record
+from expmgr.runs.identity.spec import RunSpec
 from expmgr.storage import Storage, open_storage
 
 _KEY = "resume.checkpoint"
 
 
-def open_origin(wanted: str, load: str, root: Storage, copies: ExitStack) -> tuple[Origin, Path]:
+def open_origin(wanted: str, load: str, spec: RunSpec, copies: ExitStack) -> tuple[Origin, Path]:
     """Where the state comes from, and a local copy of it that lasts as long as ``copies``."""
+    if spec.folder_marker and (given := open_storage(wanted)).size(spec.folder_marker) is not None:
+        return _open_plain_folder(given, load, copies)
     try:
-        url = _locate(wanted, root)
+        url = _locate(wanted, spec.root)
     except ExpmgrError as error:
         raise ConfigError(_KEY, str(error)) from None
     folder = posixpath.dirname(url) if posixpath.basename(url) in (STATE_FILE, MANIFEST_FILE) else url
@@ -64,3 +67,11 @@ def _open_plain_file(url: str, load: str, copies: ExitStack) -> tuple[Origin, Pa
     with byte_progress(f"Fetching {name}", size) as advance:
         path = copies.enter_context(parent.local_copy("", {name: size}, advance)) / name
     return Origin(url, load, digest_file(path).digest), path
+
+
+def _open_plain_folder(folder: Storage, load: str, copies: ExitStack) -> tuple[Origin, Path]:
+    sizes = dict(sorted(folder.files("").items()))
+    with byte_progress(f"Fetching {folder.url}", sum(sizes.values())) as advance:
+        path = copies.enter_context(folder.local_copy("", sizes, advance))
+    digest = xxhash.xxh3_128_hexdigest(repr([digest_file(path / name).digest for name in sizes]).encode())
+    return Origin(folder.url, load, digest), path

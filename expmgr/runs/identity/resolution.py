@@ -43,11 +43,7 @@ def check_launch(spec: RunSpec, run: RunFolder | None, world_size: int) -> None:
     changes = changes_from(spec, run)
     is_longer = is_extension(changes, spec.unresolved) or (spec.counts_may_rise and raises_counts(changes))
     if changes and not (spec.settings.run.id and is_longer):
-        raise ExpmgrError(
-            f"Run {spec.label} was trained with another config:{_listed(changes)}\n"
-            "Go back to those values to continue it, or choose another run.id or run.tag for a new run. "
-            "Only more steps or epochs extend a run."
-        )
+        raise changed_config(spec, changes)
     trained = last_trained(run)
     # A manifest has a checksum, and so outranks owner.json.
     saved = run.catalog.accepted[-1].world_size if run.catalog.accepted else None
@@ -58,6 +54,14 @@ def check_launch(spec: RunSpec, run: RunFolder | None, world_size: int) -> None:
             "which changes the global batch. Use the same number of devices, set resume.allow_resize=true to go on "
             "all the same, or set run.tag for a new run."
         )
+
+
+def changed_config(spec: RunSpec, changes: list[Change]) -> ExpmgrError:
+    return ExpmgrError(
+        f"Run {spec.label} was trained with another config:{_listed(changes)}\n"
+        "Go back to those values to continue it, or choose another run.id or run.tag for a new run. "
+        "Only more steps or epochs extend a run."
+    )
 
 
 def refuse_stray_requeue(spec: RunSpec, job_id: str) -> None:

@@ -104,7 +104,7 @@ class Auditor(Part):
                     self._held.add(path)
                 elif entry.slot and entry.unit in new and path == f"{entry.unit}.{entry.key}":
                     self._marks.add(entry.slot.table)
-                    if isinstance(entry.value, list | dict) and not entry.value:  # it is there to be filled
+                    if _is_there_to_be_filled(entry.value):
                         self._marks.add(*entry.slot)
         return entries
 
@@ -127,7 +127,7 @@ class Auditor(Part):
         if saving.from_mark:
             return self._marked or self._record_as_marked()
         self.note_new_roots()
-        addresses = set(map(address_of, tensors_in(saving.shared))) - {None}
+        addresses = set(map(address_of, (*tensors_in(saving.shared), *saving.left_out))) - {None}
         walk = self._walk(saved=addresses)
         # A large attribute that the checkpoint has is not saved twice, but is still compared.
         self._held = {
@@ -324,6 +324,13 @@ class Auditor(Part):
                     f"Training has changed {owner}, which cannot be saved, so a resume will be refused. Save it in a "
                     "state_dict or, if it does not affect the result, list it in resume.unchecked."
                 )
+
+
+def _is_there_to_be_filled(value: Any) -> bool:
+    """Tell whether a value is an empty list or dict, or a dict of nothing but those."""
+    if isinstance(value, dict):
+        return len(value) <= FEW_ITEMS and all(isinstance(item, list | dict) and not item for item in value.values())
+    return isinstance(value, list) and not value
 
 
 def _is_small(value: Any) -> bool:

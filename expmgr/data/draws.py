@@ -1,0 +1,84 @@
+"""Notes where a loader draws random numbers from generators that expmgr has not reseeded."""
+
+from collections.abc import Callable, Mapping
+from multiprocessing.sharedctypes import RawValue
+from typing import Any
+
+from expmgr.data.inspection import owned_generators
+from expmgr.data.workers import WorkerShield
+from expmgr.state.randomness import GLOBAL_GENERATORS, plain_state, set_plain_state
+
+States = dict[int, Any]  # by each generator's number
+
+
+class Generators:
+    """Numbers the global random number generators, and those that can be reached from some objects."""
+
+    def __init__(self, *owners: Any) -> None:
+        self._owners, self._all = owners, list[Any](GLOBAL_GENERATORS)
+        self.search()
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+    def search(self) -> None:
+        """Add the generators that have been made since, as a seeded collator makes its own in the first batch."""
+        known = set(map(id, self._all))
+        self._all += [each for each in owned_generators(*self._owners) if id(each) not in known]
+
+    def states(self, *, owned_only: bool = False) -> States:
+        first = len(GLOBAL_GENERATORS) if owned_only else 0
+        return {number: plain_state(each) for number, each in enumerate(self._all[first:], first)}
+
+    def put_back(self, states: Mapping[int, Any]) -> None:
+        for number in states.keys() & range(len(self._all)):
+            set_plain_state(self._all[number], states[number])
+
+
+class WatchedWorkers:
+    """Lets a DataLoader's workers outlive a notice, and tells whether any of them has drawn a random number."""
+
+    def __init__(self, loader: Any) -> None:
+        self.shield, self._has_drawn = WorkerShield(), RawValue("b", False)
+        self._loader, self._originals = loader, dict[str, Any]()
+        if getattr(loader, "num_workers", 0):
+            self._originals = {"worker_init_fn": loader.worker_init_fn, "collate_fn": loader.collate_fn}
+            worker = _Worker(loader.dataset, loader.collate_fn, self.shield.worker_init_fn(loader), self._has_drawn)
+            loader.worker_init_fn, loader.collate_fn = worker.start, worker.collate
+
+    @property
+    def has_drawn(self) -> bool:
+        return bool(self._has_drawn.value)
+
+    @has_drawn.setter
+    def has_drawn(self, value: bool) -> None:
+        self._has_drawn.value = value
+
+    def close(self) -> None:
+        self.shield.lower()
+        for name, value in self._originals.items():
+            setattr(self._loader, name, value)
+
+
+class _Worker:
+    """Runs in a worker process, and compares its generators after each batch with what they were at its start."""
+
+    def __init__(self, dataset: Any, collate: Callable[[Any], Any], start: Callable[[int], None], flag: Any) -> None:
+        self._dataset, self._collate, self._start, self._has_drawn = dataset, collate, start, flag
+        self._generators: Generators | None = None
+        self._is_first_batch = True
+
+    def start(self, worker_id: int) -> None:
+        self._start(worker_id)
+        self._generators = Generators(self._dataset, self._collate)
+        self._at_start = self._generators.states()
+
+    def collate(self, samples: Any) -> Any:
+        batch = self._collate(samples)
+        if self._generators and not self._has_drawn.value:
+            if self._is_first_batch:
+                self._is_first_batch = False
+                self._generators.search()
+            if self._generators.states() != self._at_start:
+                self._has_drawn.value = True
+        return batch

@@ -1,0 +1,300 @@
+"""Reports the points of the Trainer's loop to the session, and leads that loop back to a saved place.
+
+The loop is the Trainer's own. A resume sets the local variables in which it counts the epochs and batches to skip, lets
+the hooks that start the saved epoch run again, and restores the state as the loop asks the loader for that epoch.
+"""
+
+import math
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any, Self
+from unittest import mock
+
+from transformers import Trainer
+
+from expmgr.data.feed import VerbatimReader, WatchedWorkers
+from expmgr.errors import ExpmgrError
+from expmgr.frontends.patching import assign_locals
+from expmgr.frontends.transformers import naming, support
+from expmgr.frontends.transformers.drilled import Drilled
+from expmgr.frontends.transformers.models import model_of, pretrained_sample
+from expmgr.frontends.transformers.progress import Place, Progress
+from expmgr.frontends.transformers.results import numbers_among
+from expmgr.frontends.transformers.training import TrainerTraining, reports
+from expmgr.session import Session
+from expmgr.state.training import Loaded, Stage
+
+
+class Driver:
+    """Takes one training from its start to its end. Its ``before_`` and ``after_`` methods surround the callbacks."""
+
+    SKIP = object()  # returned by a `before_` method, to keep an event from the callbacks
+    loader: Any
+
+    def __init__(self, trainer: Any, session: Session) -> None:
+        self.trainer, self._session, self._held = trainer, session, ExitStack()
+        self._pretrained = pretrained_sample(model_of(trainer))
+        self.is_on_its_way_back = self.has_ended = False
+        self._folder: str | None = None  # that the Trainer wrote, and from which a fork takes its place
+        self._stop_flags: dict[str, bool] | None = None  # while a restored epoch has nothing left to train
+        self._is_pass_due = self._is_inside_a_step = self._is_logging = False
+        self._drilled: Drilled | None = None
+        self._evaluation_workers: dict[Any, WatchedWorkers] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._held:
+            self._session.wait_until_written()
+
+    @property
+    def _place(self) -> Place:
+        return self._progress.place
+
+    def before_train_begin(self) -> None:
+        trainer, session, frame = self.trainer, self._session, support.frame_of_the_loop(self.trainer)
+        self._steps_per_epoch = frame.f_locals["num_update_steps_per_epoch"]
+        self._progress = Progress(trainer, frame.f_locals.get("tr_loss", getattr(trainer, "_tr_loss", None)))
+        training = self._training = TrainerTraining(trainer, session, self._progress, self._pretrained)
+        reader = self._reader = training.loaders = VerbatimReader(self.loader, _inside(self.loader), training.data())
+        self._held.callback(reader.close)
+        reader.is_indexed &= type(self.loader).__name__ != "DataLoaderDispatcher"  # which reads for all ranks
+        session.start(training)
+        naming.refuse_other_raised_counts(session)
+        session.settle()
+        reader.report_to(session.data_checks(), session.group)
+        session.settle_ddp(trainer.model_wrapped)
+        self._arrange_reporters()
+        if loaded := session.loaded:
+            training.load(loaded)
+        session.prepare()
+        session.describe_launch()
+        if loaded and loaded.load != "weights":
+            assign_locals(frame, self._way_back(loaded) | {"resume_from_checkpoint": loaded.name})
+
+    def after_train_begin(self) -> None:
+        if self._session.is_finished:
+            self._session.restore()
+            self._end()
+        elif not self.is_on_its_way_back:
+            self._session.begin()
+
+    def before_epoch_begin(self) -> None:
+        state = self.trainer.state
+        if self._session.loaded:
+            self._session.rewind()
+        elif not self.is_on_its_way_back:
+            self._progress.place = Place(self._place.epoch + 1, at_start=(state.epoch, state.global_step))
+        self._session.epoch_starts()
+
+    def after_epoch_begin(self) -> None:
+        self._is_pass_due = True
+
+    def pass_begins(self) -> bool:
+        """Tell whether it is the Trainer's loop that iterates over the loader now, and if so begin or resume a pass."""
+        if not self._is_pass_due:
+            return False
+        self._is_pass_due = False
+        if self.is_on_its_way_back:
+            self._resume()
+        else:
+            self._reader.begin(self._place.epoch)
+        return True
+
+    @contextmanager
+    def window(self) -> Iterator[Iterator[Any]]:
+        """Mark a boundary, and yield the iterator from which the block fetches an optimizer step's batches."""
+        reader, session = self._reader, self._session
+        if self._stop_flags is not None or reader.has_ended:
+            yield iter(())
+            return
+        if session.batches_to_skip:
+            with reader.window():
+                session.skip_batches(reader)
+        if not (self._is_inside_a_step or session.batches_to_skip):
+            session.boundary(self._accumulation)
+        done = reader.done
+        with reader.window():
+            yield reader
+        self._place.windows += reader.done > done
+
+    def batch_begins(self, batch: Any) -> None:
+        if not self._place.windows:
+            raise support.has_its_own_loop(self.trainer)
+        self._is_inside_a_step = True
+        if self._drilled:
+            self._drilled.batch_begins(batch)
+
+    def after_substep_end(self) -> None:
+        if self._drilled:
+            self._drilled.batch_ends()
+        self._session.inside_window()
+
+    def before_pre_optimizer_step(self) -> None:
+        self._session.before_update()
+        if self._drilled:
+            self._drilled.before_update()
+
+    def after_step_end(self) -> None:
+        self._is_inside_a_step = False
+        self._session.count_step()
+        self._session.stepped()
+        if self._drilled:
+            self._drilled.step_ends()
+
+    @contextmanager
+    def logging(self, loss: Any, grad_norm: Any, learning_rate: float | None) -> Iterator[Place]:
+        """Surround the logging, evaluating and saving that follow each step and each epoch."""
+        place, self._progress.loss, self._is_logging = self._place, loss, True
+        if learning_rate is not None:  # the loop has none until its first step
+            place.grad_norm, place.learning_rate = grad_norm, learning_rate
+        yield place
+        self._is_logging = False
+        is_last = self.trainer.control.should_training_stop or place.epoch + 1 >= self.trainer.state.num_train_epochs
+        if place.has_ended and is_last and not (self.is_on_its_way_back or self._is_pass_due):
+            self._end()
+
+    def after_log(self, logs: dict[str, Any]) -> None:
+        values, step = numbers_among(logs), self._training.step
+        if not self._session.is_finished and not self.is_on_its_way_back:
+            self._progress.latest = self._progress.latest | {name: (step, value) for name, value in values.items()}
+            self._session.record_metrics(values, step)
+
+    @contextmanager
+    def evaluation(self) -> Iterator[None]:
+        if not self._is_logging:  # `eval_on_start`, which comes before any boundary
+            yield
+            return
+        # The ranks gather after each batch, so all of them have as many.
+        self._session.before_validation(sys.maxsize, at_boundary=not self._is_inside_a_step)
+        self._training.is_evaluating = True
+        yield
+        self._training.is_evaluating = False
+        self._session.after_validation(at_boundary=not self._is_inside_a_step)
+
+    def evaluation_loader(self, loader: Any) -> Any:
+        inner = _inside(loader)
+        if getattr(inner, "num_workers", 0) and inner not in self._evaluation_workers:
+            self._evaluation_workers = {k: v for k, v in self._evaluation_workers.items() if k.persistent_workers}
+            self._evaluation_workers[inner] = self._held.enter_context(closing(WatchedWorkers(inner)))
+        return self._drilled.shortened(loader) if self._drilled else loader
+
+    def after_prediction_step(self) -> None:
+        self._session.beat()
+        if self._training.is_evaluating:
+            self._session.validation_batch()
+        if self._drilled:
+            self._drilled.in_validation()
+
+    def after_evaluate(self, metrics: Any) -> None:
+        if any(workers.has_drawn and inner.persistent_workers for inner, workers in self._evaluation_workers.items()):
+            reason = "the evaluation's persistent workers draw random numbers, so its scores may differ after a resume"
+            self._session.inexact(f"{reason}. Set dataloader_persistent_workers=False")
+
+    def save_is_due(self) -> None:
+        """Stand in for a save of the Trainer's, and do what that does besides writing."""
+        session, state = self._session, self.trainer.state
+        self.trainer.store_flos()
+        if is_best := state.best_global_step == state.global_step:
+            state.best_model_checkpoint = f"{session.spec.storage.url}@{state.global_step}"
+        if is_best or not session.spec.settings.checkpoint.every_steps:
+            session.request_save(pinned=is_best)
+
+    def before_epoch_end(self) -> object:
+        flags, self._stop_flags, had_ended = self._stop_flags, None, self._place.has_ended
+        vars(self.trainer.control).update(flags or {})  # the Trainer takes an epoch without batches for the end
+        self._session.epoch_ends()
+        self._place.has_ended = True
+        return self.SKIP if had_ended else None
+
+    def load_best(self) -> None:
+        state = self.trainer.state
+        try:
+            state.best_model_checkpoint, checkpoint = self._session.read_pinned(state.best_model_checkpoint)
+        except ExpmgrError as error:
+            raise ExpmgrError(f"Training has finished, and its best model cannot be loaded. {error}") from None
+        self._training.load_weights(checkpoint, state.best_model_checkpoint)
+
+    def count_earlier_attempts(self, logs: dict[str, Any]) -> None:
+        """Make the final figures those of the whole run. The Trainer has divided its samples by this attempt's time."""
+        seconds = logs["train_runtime"]
+        if earlier := self._progress.earlier_seconds:
+            logs["train_runtime"] = round(seconds + earlier, 4)
+            for name in (name for name in logs if name.endswith("_per_second")):
+                logs[name] = round(logs[name] * seconds / (seconds + earlier), 3)
+
+    @property
+    def _accumulation(self) -> int:
+        return int(self.trainer.args.gradient_accumulation_steps)
+
+    def _way_back(self, loaded: Loaded) -> dict[str, int]:
+        """Return the values of the loop's local variables with which it starts at the saved place."""
+        state, self.is_on_its_way_back, self._folder = self.trainer.state, True, loaded.header.get("folder")
+        if self._session.is_finished:
+            return {"epochs_trained": state.num_train_epochs}
+        if self._folder:
+            self._progress.place = Place(*divmod(state.global_step, self._steps_per_epoch))
+        self._windows = self._place.windows
+        if not self._folder and loaded.world_size != self._session.group.size:
+            batches = self._reader.batches_done_in(loaded.parts[self._reader.name], loaded)
+            self._windows = math.ceil(batches / self._accumulation)
+        return {
+            "epochs_trained": self._place.epoch,
+            "steps_trained_in_current_epoch": self._windows * self._accumulation,
+        }
+
+    def _resume(self) -> None:
+        trainer, session, loaded = self.trainer, self._session, self._session.loaded
+        if loaded is None:
+            self._reader.move_to(self._place.epoch, self._windows * self._accumulation)
+            Trainer._load_rng_state(trainer, self._folder)
+        else:
+            for name in loaded.parts[self._progress.name]["eval_loaders"]:  # started anew, their workers draw a seed
+                iter(_inside(trainer.get_eval_dataloader(None if name == "eval" else name)))
+            for reason in self._training.other_base_weights(loaded):
+                session.data_checks().departs(reason)
+            session.restore()
+        place, control = self._place, trainer.control
+        place.windows = self._windows
+        session.begin()
+        is_longer = bool(loaded and (loaded.extends or loaded.forks))
+        if is_longer and control.should_training_stop and trainer.state.global_step < trainer.state.max_steps:
+            control.should_training_stop = False
+            place.has_ended &= place.windows >= self._steps_per_epoch or self._reader.has_ended
+        self.is_on_its_way_back, self._is_pass_due = False, True
+        if loaded and loaded.stage is Stage.PREVAL:
+            arguments = self._progress.loss, None, trainer.model_wrapped, None, place.epoch, None, time.time()
+            trainer._maybe_log_save_evaluate(*arguments)
+        self._is_pass_due, control = False, trainer.control
+        is_stopped = bool(loaded and loaded.stage is Stage.PREVAL) and control.should_epoch_stop
+        is_over = place.windows >= self._steps_per_epoch or trainer.state.global_step >= trainer.state.max_steps
+        if is_over or is_stopped or place.has_ended or control.should_training_stop:
+            control.should_epoch_stop = True
+            control.should_training_stop |= trainer.state.global_step >= trainer.state.max_steps
+            self._stop_flags = {"should_training_stop": control.should_training_stop}
+
+    def _end(self) -> None:
+        self._session.end()
+        self.has_ended = True
+
+    def _arrange_reporters(self) -> None:
+        """Keep W&B to one run over all attempts, and any reporter out of a drill or a run that has finished."""
+        session, handler = self._session, self.trainer.callback_handler
+        if session.probe:
+            self._drilled = Drilled(session.probe, self.trainer, self._training)
+        if session.probe or session.is_finished:
+            others = [callback for callback in handler.callbacks if not reports(callback)]
+            self._held.enter_context(mock.patch.object(handler, "callbacks", others))
+        elif "wandb" in self.trainer.args.report_to and "WANDB_RUN_ID" not in os.environ:
+            variables = {"WANDB_RUN_ID": session.experiment.stored_uid() or "", "WANDB_RESUME": "allow"}
+            os.environ.update(variables)
+            for name in variables:
+                self._held.callback(os.environ.pop, name, None)
+
+
+def _inside(loader: Any) -> Any:
+    return vars(loader).get("base_dataloader", loader) if hasattr(loader, "__dict__") else loader

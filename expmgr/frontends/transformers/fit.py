@@ -1,0 +1,125 @@
+"""Runs one ``trainer.train`` under expmgr, with a mixin on the Trainer and one on its callback handler."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+from unittest import mock
+
+import transformers
+import wrapt
+
+from expmgr.frontends.patching import recast
+from expmgr.frontends.transformers import naming, support
+from expmgr.frontends.transformers.driver import Driver
+from expmgr.frontends.transformers.results import Results
+from expmgr.session import Experiment, open_session
+
+if TYPE_CHECKING:
+    _Base = Any
+else:
+    _Base = object
+
+
+def fit(experiment: Experiment, trainer: Any, resume_from_checkpoint: Any = None, **options: Any) -> Any:
+    support.refuse_unsupported(trainer, saves=experiment.spec.settings.checkpoint.enabled)
+    naming.name_run(experiment, trainer, resume_from_checkpoint)
+    args, handler = trainer.args, trainer.callback_handler
+    # The first would take over SIGTERM, and the second start an MLflow run of its own in each attempt.
+    replaced = ["JITCheckpointCallback", *["MLflowCallback"] * experiment.spec.settings.mlflow.enabled]
+    handler.callbacks[:] = [c for c in handler.callbacks if type(c).__name__ not in replaced and type(c) is not Results]
+    with open_session(experiment, world_size=args.world_size, local_rank=args.local_process_index) as session:
+        with Driver(trainer, session) as driver, _driven(trainer, driver):
+            try:
+                result = trainer.train(**options)
+            except BaseException as error:
+                session.conclude(error)
+                raise
+        if not driver.has_ended:
+            raise support.has_its_own_loop(trainer)
+    handler.callbacks.append(Results(session.outputs))
+    return result
+
+
+@contextmanager
+def _driven(trainer: Any, driver: Driver) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(recast(trainer, ManagedTrainer, _expmgr=driver))
+        stack.enter_context(recast(trainer.callback_handler, _Handler, _expmgr=driver))
+        # The reader finds its own place, and the Trainer must delete none of the folders that it once wrote.
+        stack.enter_context(mock.patch.object(transformers.trainer, "skip_first_batches", lambda loader, _: loader))
+        stack.enter_context(mock.patch.multiple(trainer.args, ignore_data_skip=False, save_total_limit=None))
+        yield
+
+
+class _Handler(_Base):
+    _expmgr: Driver
+
+    def call_event(self, event: str, args: Any, state: Any, control: Any, **given: Any) -> Any:
+        driver = self._expmgr
+        if getattr(driver, f"before_{event.removeprefix('on_')}", bool)() is not Driver.SKIP:
+            control = driver.trainer.control = super().call_event(event, args, state, control, **given)
+            getattr(driver, f"after_{event.removeprefix('on_')}", dict)(**given)
+        return control
+
+
+class ManagedTrainer(_Base):
+    """Reports to the driver what no callback hears of, and leaves saving and loading to it."""
+
+    _expmgr: Driver
+
+    def get_train_dataloader(self) -> Any:
+        self._expmgr.loader = loader = super().get_train_dataloader()
+        return _Announcing(loader, self._expmgr)
+
+    def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        return self._expmgr.evaluation_loader(super().get_eval_dataloader(*args, **kwargs))
+
+    def get_resumed_dataloader(self, dataloader: Any, *_: Any, **__: Any) -> Any:
+        return dataloader
+
+    def get_batch_samples(self, _: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._expmgr.window() as batches:
+            return super().get_batch_samples(batches, *args, **kwargs)
+
+    def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        self._expmgr.batch_begins(inputs)
+        return super().training_step(model, inputs, *args, **kwargs)
+
+    def _maybe_log_save_evaluate(self, loss: Any, grad_norm: Any, *args: Any, learning_rate: Any = None) -> None:
+        with self._expmgr.logging(loss, grad_norm, learning_rate) as place:
+            super()._maybe_log_save_evaluate(loss, place.grad_norm, *args, learning_rate=place.learning_rate)
+
+    def _evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        if self._expmgr.is_on_its_way_back:  # `eval_on_start` has been done
+            return {}
+        with self._expmgr.evaluation():
+            return super()._evaluate(*args, **kwargs)
+
+    def _save_checkpoint(self, *_: Any, **__: Any) -> None:
+        self._expmgr.save_is_due()
+
+    def _load_rng_state(self, _: Any) -> None:
+        """Do nothing, since the generators have been restored with all else."""
+
+    def _load_best_model(self) -> None:
+        if os.path.isfile(os.path.join(self.state.best_model_checkpoint, transformers.trainer.TRAINER_STATE_NAME)):
+            super()._load_best_model()  # a fork has not done better than the folder that it came from
+        else:
+            self._expmgr.load_best()
+
+    def log(self, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        if self._expmgr.has_ended and "train_runtime" in logs:
+            self._expmgr.count_earlier_attempts(logs)
+        super().log(logs, *args, **kwargs)
+
+
+class _Announcing(wrapt.ObjectProxy):  # type: ignore[misc]
+    """Stands in for the training loader, to tell the driver when the Trainer begins an epoch's pass over it."""
+
+    def __init__(self, loader: Any, driver: Driver) -> None:
+        super().__init__(loader)
+        self._self_driver = driver
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(() if self._self_driver.pass_begins() else self.__wrapped__)

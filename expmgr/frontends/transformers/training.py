@@ -1,0 +1,230 @@
+"""Names a Trainer's objects for the session, and dumps and loads their state dicts."""
+
+import inspect
+import os
+import re
+from collections.abc import Collection, Iterator, Sequence
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from transformers import Trainer, TrainerCallback
+from transformers.trainer import TRAINER_STATE_NAME
+
+from expmgr.config.tree import flatten
+from expmgr.data.feed import VerbatimReader, is_stateful
+from expmgr.errors import ExpmgrError
+from expmgr.frontends.transformers.models import MODEL, BaseWeights, export_layout, models_of
+from expmgr.frontends.transformers.progress import Progress
+from expmgr.session import Session
+from expmgr.state.randomness import derive_seed
+from expmgr.state.training import KEY, Loaded, Part, Training
+from expmgr.state.trees import Copy, Tree, copied, local_part, map_leaves
+
+_SAMPLED_ROWS = 64
+
+
+class TrainerTraining(Training):
+    """Presents one call of ``trainer.train`` as a ``Training``, from the point where all its objects are built."""
+
+    frontend = "transformers"
+    services = (
+        r"accelerate|datasets|tokenizers|huggingface_hub|[\w.]+\.model_card"
+        r"|transformers\.(tokenization\w+|processing_utils|training_args|integrations\.integration_utils)"
+    )
+    loaders: VerbatimReader
+
+    def __init__(self, trainer: Trainer, session: Session, progress: Progress, pretrained: torch.Tensor | None) -> None:
+        super().__init__(models_of(trainer), trainer.args.device)
+        self._trainer, self._session, self.progress, self._pretrained = trainer, session, progress, pretrained
+        self._optimizer: Any = getattr(trainer.optimizer, "optimizer", trainer.optimizer)  # inside accelerate's
+        trained = {id(weights) for group in self._optimizer.param_groups for weights in group["params"]}
+        self._base = BaseWeights(self.modules, trained)
+        # The Trainer clears only the model's gradients.
+        self._uncleared = {
+            n: p for n, p in self.index.parameters.items() if id(p) in trained and not n.startswith(f"{MODEL}.")
+        }
+        self.sees_updates = not hasattr(self._optimizer, "train")  # a schedule-free one moves the weights in that
+        self._is_sharded, self.is_evaluating = self.is_sharded, False
+        self.callbacks = named_callbacks(trainer.callback_handler.callbacks)
+
+    @property
+    def step(self) -> int:
+        return self._trainer.state.global_step
+
+    @property
+    def epoch(self) -> int:
+        return max(0, self.progress.place.epoch)
+
+    @property
+    def is_validating(self) -> bool:
+        return self.is_evaluating
+
+    @property
+    def optimizers(self) -> dict[str, torch.optim.Optimizer]:
+        return {"optimizer": self._optimizer}
+
+    @property
+    def schedulers(self) -> dict[str, Any]:
+        return {"scheduler": self._trainer.lr_scheduler}
+
+    @property
+    def weight_keys(self) -> dict[str, str]:
+        return {name: name for name in self.modules}
+
+    @property
+    def optimizer_keys(self) -> list[str]:
+        return ["optimizer"]
+
+    def metrics(self, *, scored: bool = True) -> dict[str, float]:
+        return {name: value for name, (step, value) in self.progress.latest.items() if scored or step == self.step}
+
+    def audited(self) -> dict[str, object]:
+        trainer = self._trainer
+        data = {"datasets.train": trainer.train_dataset, "collator": trainer.data_collator}
+        objects = {**self.modules, "trainer": trainer, **data, **self.optimizers, **self.schedulers, **self.callbacks}
+        return objects | self.hook_states([trainer.model_wrapped]) | {"compute_loss": trainer.compute_loss_func}
+
+    def unchecked(self) -> list[str]:
+        """Leave out the Trainer's own attributes, so that only those of a subclass are audited."""
+        return [f"trainer.{name}" for name in (*_own_attributes(), *self.modules)]
+
+    def others(self) -> dict[str, Any]:
+        objects = {**self.schedulers, "scaler": self._trainer.accelerator.scaler, **self.callbacks}
+        return {name: item for name, item in objects.items() if is_stateful(item)}
+
+    def states_of_others(self, checkpoint: Tree) -> Tree:
+        return {name: checkpoint[name] for name in self.others() if name in checkpoint}
+
+    def parts(self) -> Sequence[Part]:
+        return [self.progress]
+
+    def data(self) -> dict[str, object]:
+        return self._data
+
+    @cached_property
+    def _data(self) -> dict[str, object]:
+        found = {"train_dataset": _comparable(self._trainer.train_dataset), "the pretrained model": self._pretrained}
+        return {name: item for name, item in found.items() if item is not None}
+
+    def arguments(self) -> dict[str, object]:
+        model = self.modules[MODEL]
+        configs = {"config": getattr(model, "config", None), **getattr(model, "peft_config", {})}
+        settings = {name: config.to_dict() for name, config in configs.items() if hasattr(config, "to_dict")}
+        return {name: value for name, value in flatten(settings).items() if not name.endswith("_version")}
+
+    def configured(self) -> dict[str, object]:
+        return {"collator": self._trainer.data_collator, **self.callbacks}
+
+    def dump(self) -> Tree:
+        weights = self._base.without_them({name: model.state_dict() for name, model in self.modules.items()})
+        return weights | {name: item.state_dict() for name, item in (self.optimizers | self.others()).items()}
+
+    def left_out(self) -> Collection[torch.Tensor]:
+        return self._base.left_out.values()
+
+    def header(self, checkpoint: Tree) -> Tree:
+        return {"max_steps": self._trainer.state.max_steps, "base": self._base.digests(), "export": self._layout}
+
+    @cached_property
+    def _layout(self) -> Tree:
+        return export_layout(self._trainer)
+
+    def keys_at_rest(self) -> list[str]:
+        return ["optimizer"] if type(self._optimizer).__module__.startswith("torch.optim.") else []
+
+    def pending_gradients(self, *, from_mark: bool) -> dict[str, torch.Tensor]:
+        return {name: local_part(p.grad) for name, p in self._uncleared.items() if p.grad is not None and not from_mark}
+
+    def why_no_mark(self, *, validating: bool) -> str | None:
+        if self._is_sharded and self._session.group.size > 1:
+            return "the state is sharded"
+        return "the Trainer leaves gradients outside the model" if self.pending_gradients(from_mark=False) else None
+
+    def mark(self, keep: Copy, *, validating: bool) -> Tree:
+        return {name: map_leaves(item.state_dict(), keep) for name, item in self.others().items()}
+
+    def is_extended(self, header: Tree) -> bool:
+        return bool(self._session.raised_counts) or header["max_steps"] < self._trainer.state.max_steps
+
+    def rebuilds_data(self, loaded: Loaded) -> bool:
+        return False
+
+    def load(self, loaded: Loaded) -> None:
+        if folder := loaded.header.get("folder"):
+            return self._load_folder(folder, weights_only=loaded.load == "weights")
+        self.load_weights(loaded.checkpoint, loaded.name)
+        if loaded.load == "weights":
+            return None
+        self.regroup(loaded)
+        with self.loading_optimizers([loaded.checkpoint["optimizer"]]):
+            self._optimizer.load_state_dict(loaded.checkpoint["optimizer"])
+        for name, state in copied(self.states_of_others(loaded.checkpoint)).items():
+            if not (loaded.load == "state" and name in self.schedulers):  # the new one may be of another kind
+                self.others()[name].load_state_dict(state)
+        return None
+
+    def load_weights(self, checkpoint: Tree, name: str) -> None:
+        header = checkpoint[KEY]
+        for owner, model in self.modules.items():
+            if owner not in checkpoint and owner != MODEL:
+                continue
+            try:
+                missing, unexpected = model.load_state_dict(checkpoint[owner], strict=False)
+                lacking = [key for key in missing if f"{owner}.{key}" not in header.get("base", ())]
+                problem = f"They differ in {', '.join([*lacking, *unexpected][:3])}." if lacking or unexpected else ""
+            except (RuntimeError, KeyError) as error:
+                problem = str(error)
+            if problem:
+                fix = "Build it as it was when that was saved, or set a tag for a new run"
+                raise ExpmgrError(f"The {owner} in {name} does not fit the script's. {fix}. {problem}")
+
+    def other_base_weights(self, loaded: Loaded) -> Iterator[str]:
+        """Describe it if the weights that the checkpoint left out are not those that this launch has built."""
+        is_comparable = loaded.world_size == self._session.group.size or not self._is_sharded
+        if is_comparable and (names := self._base.differing(loaded.header.get("base", {}))):
+            yield f"{names[0]}, which checkpoints leave out as it is not trained, has other values than it had"
+
+    def scheduler_steps(self, loaded: Loaded) -> list[int]:
+        return [0 if "metrics" in inspect.signature(self.schedulers["scheduler"].step).parameters else self.step]
+
+    def _load_folder(self, folder: str, *, weights_only: bool) -> None:
+        self._trainer._load_from_checkpoint(folder)
+        if not weights_only:
+            self._trainer._load_optimizer_and_scheduler(folder)
+            self._trainer._load_scaler(folder)
+            self.progress.take_over(os.path.join(folder, TRAINER_STATE_NAME))
+
+
+def named_callbacks(callbacks: Sequence[TrainerCallback]) -> dict[str, Any]:
+    """Name the callbacks that can affect training. The Trainer's bars and reporters come and go with the arguments."""
+    named: dict[str, Any] = {}
+    for callback in callbacks:
+        if not (reports(callback) or type(callback).__module__.endswith(("model_card", "notebook", ".results"))):
+            name = f"callbacks.{type(callback).__name__}"
+            named[f"{name}_{len(named)}" if name in named else name] = callback
+    return named
+
+
+def reports(callback: TrainerCallback) -> bool:
+    is_a_bar = type(callback) in (transformers.ProgressCallback, transformers.PrinterCallback)
+    return is_a_bar or type(callback).__module__.startswith("transformers.integrations")
+
+
+@cache
+def _own_attributes() -> frozenset[str]:
+    assigned = r"self\.(\w+)(?=(?:, self\.\w+)*(?::[^=\n]+)? [-+]?= )"
+    return frozenset(re.findall(assigned, inspect.getsource(transformers.trainer)))
+
+
+def _comparable(dataset: Any) -> Any:
+    """Stand in for an Arrow table by a digest of some rows, since it shows none of its arrays."""
+    if isinstance(dataset, dict):
+        return [_comparable(each) for each in dataset.values()]
+    if not any(kind.__module__ == "datasets.arrow_dataset" for kind in type(dataset).__mro__):
+        return dataset
+    rows = dataset.with_format("arrow")[:: max(1, len(dataset) // _SAMPLED_ROWS)].to_pydict()
+    without_folders = re.sub(r"'(/|\w+://)[^' ]*/", "'", repr(sorted(rows.items())))  # data may have moved
+    return np.array([len(dataset), derive_seed(without_folders)])

@@ -1,0 +1,139 @@
+"""The transformers Trainer under expmgr, beside the plain one: a step, the pause for a save, and a late resume."""
+
+import itertools
+import os
+import shutil
+import time
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
+
+from scripts.bench import steps
+from scripts.bench.subject import manager_in
+from scripts.bench.table import Results
+
+STEP_SECONDS = 0.02
+WEIGHTS, WINDOW = 83_000_000, 500  # with AdamW's moments, a state of 1 GB
+
+
+class Counting(torch.nn.Module):
+    def __init__(self, model: steps.Model) -> None:
+        super().__init__()
+        self.layers, self.queue, self.forward_of, self.batches = model.layers, model.queue, model.forward, 0
+
+    def forward(self, x: torch.Tensor) -> dict:
+        self.batches += 1
+        return {"loss": self.forward_of(x, self.batches - 1)}
+
+
+class Ballasted(torch.nn.Module):
+    """Has a large state and cheap batches, so that a run gets far into an epoch."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.layer = torch.nn.Linear(16, 1)
+        self.ballast = torch.nn.ParameterList(torch.zeros(WEIGHTS // 100) for _ in range(100))
+
+    def forward(self, x: torch.Tensor) -> dict:
+        return {"loss": self.layer(x).square().mean()}
+
+
+class Rows(Dataset):
+    def __len__(self) -> int:
+        return 8 * WINDOW * 10
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        return torch.full([16], index / len(self))
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return map(Rows().__getitem__, range(len(Rows())))
+
+
+class Stopped(Exception):
+    pass
+
+
+class Timing(TrainerCallback):
+    """Gives the ballast gradients, and notes when each step begins and ends. It leaves at the step ``last``."""
+
+    times: list[tuple[str, int, float]] = []  # noqa: RUF012 - on the class, where it is no state of training
+
+    def __init__(self, last: int) -> None:
+        self.last = last
+        self.times.clear()
+
+    def on_step_begin(self, args, state, control, **_):
+        self.times.append(("begin", state.global_step, time.perf_counter()))
+        if state.global_step == self.last:
+            raise Stopped
+
+    def on_pre_optimizer_step(self, args, state, control, model, **_):
+        for weights in model.ballast:
+            weights.grad = torch.ones_like(weights)
+
+    def on_step_end(self, args, state, control, **_):
+        self.times.append(("end", state.global_step, time.perf_counter()))
+
+
+def _stacked(rows: list) -> dict:
+    return {"x": torch.stack(rows)}
+
+
+def _trainer(model: torch.nn.Module, data, folder, *callbacks, **arguments) -> Trainer:
+    quiet = {"use_cpu": True, "disable_tqdm": True, "report_to": "none", "remove_unused_columns": False}
+    trainer = Trainer(
+        model, TrainingArguments(str(folder), **quiet, **arguments), _stacked, data, callbacks=[*callbacks]
+    )
+    trainer.remove_callback(PrinterCallback)
+    return trainer
+
+
+def _short_steps(model: steps.Model, data: DataLoader, root: Path | None) -> None:
+    options = {"per_device_train_batch_size": 64, "num_train_epochs": 1, "save_strategy": "no", "optim": "sgd"}
+    trainer = _trainer(Counting(model), data.dataset, root or os.curdir, **options)
+    manager_in(root).fit(trainer) if root else trainer.train()
+
+
+def _until(last: int, data, folder: Path, *, ours: bool, resumes: bool = False) -> float:
+    """Train up to a step, and return when the call began."""
+    manager = ours and manager_in(folder)
+    options = {"gradient_accumulation_steps": WINDOW, "max_steps": 10, "save_steps": 2, "save_total_limit": 2}
+    trainer = _trainer(Ballasted(), data, folder, Timing(last), **options)
+    began = time.perf_counter()
+    with suppress(Stopped):
+        manager.fit(trainer) if manager else trainer.train(resume_from_checkpoint=resumes)
+    return began
+
+
+def _pauses_and_resume(data, folder: Path, ours: bool) -> dict[str, float]:
+    _until(8, data, folder, ours=ours)
+    at = {(event, step): when for event, step, when in Timing.times}
+    # From the end of a step to that of the next, less the same for a step without a save.
+    cycles = {step: at["end", step + 1] - at["end", step] for step in range(3, 8)}
+    figures = {
+        ", a save's pause": at["begin", 6] - at["end", 6],
+        ", all that a save adds to the next step": cycles[6] - cycles[3],
+    }
+    began = _until(8, data, folder, ours=ours, resumes=True)
+    figures[", a resume at batch 4,000"] = Timing.times[0][2] - began
+    shutil.rmtree(folder)
+    return figures
+
+
+def run(results: Results, scratch: Path, rounds: int) -> None:
+    depth, roots = steps.depth_for(_short_steps, STEP_SECONDS), (scratch / str(n) for n in itertools.count())
+    pairs = [steps.in_turns(_short_steps, [(depth, {}, None), (depth, {}, next(roots))]) for _ in range(rounds)]
+    usual = sorted(plain for plain, _ in pairs)[rounds // 2]
+    ratios = [ours / plain for plain, ours in pairs]
+    results.add("A step against the plain Trainer", "times", {f"expmgr, on {1000 * usual:.1f} ms": ratios})
+    for title, data in {"a dataset": Rows(), "a stream": Stream()}.items():
+        rows = {
+            name: partial(_pauses_and_resume, data, scratch / name, name == "expmgr") for name in ("Trainer", "expmgr")
+        }
+        results.interleave(f"A state of 1 GB, on {title}", "s", rounds, rows)

@@ -1,0 +1,221 @@
+"""A Trainer under expmgr, however often it is stopped, ends as the unmodified Trainer does undisturbed."""
+
+import itertools
+import json
+import signal
+import subprocess
+import sys
+
+import peft
+import pytest
+import torch
+import transformers
+
+from tests.conformance import trainers
+from tests.conformance.trainers import CASES, ON_TWO_RANKS
+from tests.helpers.harness import REPOSITORY, curves, environment, environments_for
+from tests.helpers.oracle import assert_identical
+
+# Each comes round again until the run ends. Where there is no such point, the attempt ends at its third step.
+STOPS = [
+    "backward:1=SIGTERM",
+    "evaluation:1=SIGTERM,step:3=SIGTERM",
+    "step:1=group-SIGTERM",
+    "step:2=SIGKILL",
+    "epoch_end:1=SIGTERM",
+    "backward:2=raise",
+    "evaluation:2=raise,step:2=SIGTERM",
+]
+
+
+def launch(lab, name, *words, stop="", overrides=""):
+    """Return rank 0's launch, once all ranks have ended."""
+    environments = environments_for(2) if name in ON_TWO_RANKS else [{}]
+    command, settings = ("-m", "tests.conformance.trainers", name, *words), {"EXPMGR_OVERRIDES": overrides}
+    launches = [lab.python(*command, trouble=stop, env=each | settings) for each in environments]
+    return [each.wait() for each in launches][0]  # noqa: RUF015
+
+
+def ending(lab, name, *words, **options):
+    launch(lab, name, *words, **options).wait(0)
+    return torch.load(lab.folder / "result.pt")
+
+
+def through_stops(lab, name, stops, *words):
+    for stop in itertools.islice(itertools.cycle(stops), 40):
+        last = launch(lab, name, *words, stop=stop)
+        is_ordered = "trouble was ordered" in last.output or ("KILL" in stop and last.status in (1, -signal.SIGKILL))
+        assert last.status in (0, 75) or is_ordered, last.output
+        if last.status == 0:
+            return torch.load(lab.folder / "result.pt")
+    raise AssertionError("the run makes no progress")
+
+
+@pytest.mark.parametrize("name", CASES | ON_TWO_RANKS)
+def test_ends_as_the_plain_trainer_does(lab, name):
+    if trainers.IS_OLD and name.startswith("sentence"):
+        pytest.skip("sentence-transformers needs transformers 5")
+    expected = ending(lab, name, "plain", "output_dir='theirs'")
+    assert_identical(through_stops(lab, name, STOPS), expected)
+    run = lab.run()
+    assert len(run.attempts) > 2 and not list(lab.folder.glob("out/checkpoint-*"))
+    assert [(each.inexact, each.warnings) for each in run.attempts] == [([], [])] * len(run.attempts)
+    assert {each.proof for each in run.attempts} <= {None, "exact"}
+    assert curves(run)["loss"] == [(logs["step"], logs["loss"]) for logs in expected["history"] if "loss" in logs]
+
+    again = launch(lab, name).wait(0)
+    assert "has already finished" in again.output
+    assert_identical(torch.load(lab.folder / "result.pt"), expected)
+
+
+@pytest.mark.parametrize("name", ["accumulation with a short last window", "masking", "a streaming dataset"])
+def test_a_notice_at_every_step_loses_none(lab, name):
+    expected = ending(lab, name, "plain")
+    assert_identical(through_stops(lab, name, ["backward:1=SIGTERM"]), expected)
+    assert [each.last_step for each in lab.run().attempts][: expected["step"]] == [*range(1, expected["step"] + 1)]
+
+
+@pytest.mark.parametrize(
+    ("name", "stop"), [("plain", "fetch:4"), ("SFTTrainer", "backward:3"), ("masking", "backward:3")]
+)
+def test_a_crash_saves_the_last_boundary(lab, name, stop):
+    expected = ending(lab, name, "plain", "logging_steps=1")
+    launch(lab, name, "logging_steps=1", stop=f"{stop}=raise").wait(1)
+    assert (lab.run().latest_checkpoint.reason, lab.run().latest_checkpoint.step) == ("crash", 2)
+    assert_identical(ending(lab, name, "logging_steps=1"), expected)
+
+
+def test_only_the_arguments_that_decide_the_result_name_the_run(lab):
+    launch(lab, "plain", stop="step:2=SIGTERM").wait(75)
+    others = "output_dir='else'", "logging_steps=1", "save_steps=4", "dataloader_num_workers=1", "run_name='x'"
+    assert "Resuming" in launch(lab, "plain", *others).wait(0).output
+    assert "New run" in launch(lab, "plain", "weight_decay=0.1").wait(0).output
+
+
+def test_the_trainers_settings_for_saves_apply_unless_ours_are_given(lab):
+    ending(lab, "evaluation by steps", "save_steps=2", "save_total_limit=3", "metric_for_best_model='loss'")
+    run = lab.run()
+    assert [each.step for each in run.checkpoints][-3:] == [9, 10, 12] and run.best_checkpoint.metrics["eval_loss"]
+    ours = "run.root=ours checkpoint.every_steps=5 checkpoint.keep.last=9"
+    ending(lab, "plain", "save_steps=2", "save_total_limit=1", overrides=ours)
+    assert [each.step for each in lab.run("ours").checkpoints] == [1, 5, 10, 12]
+
+
+@pytest.mark.parametrize("step", [6, 8])
+def test_a_folder_that_the_trainer_wrote_starts_a_fork(lab, step):
+    expected = ending(lab, "evaluation by steps", "plain", "save_steps=2")
+    given = f"resume_from_checkpoint='out/checkpoint-{step}'", "save_total_limit=1"
+    found = through_stops(lab, "evaluation by steps", ["step:1=SIGTERM"], *given)
+    assert_identical([found["weights"], found["history"][:-1]], [expected["weights"], expected["history"][:-1]])
+    assert lab.run().origin.path.endswith(f"checkpoint-{step}") and len(list(lab.folder.glob("out/checkpoint-*"))) == 6
+
+
+def test_a_fork_of_a_run_goes_on_as_that_did_or_with_its_own_rate(lab):
+    expected = ending(lab, "the best model", overrides="checkpoint.keep.every_steps=2")
+    source = f"resume.checkpoint={lab.run().id}@6"
+    assert_identical(ending(lab, "the best model", overrides=source), expected)
+    slower = ending(lab, "the best model", "learning_rate=0.01", overrides=f"{source} resume.load=state")
+    rates = [[logs["learning_rate"] for logs in each["history"] if "loss" in logs] for each in (slower, expected)]
+    assert rates[0] == pytest.approx(rates[1][:3] + [rate / 10 for rate in rates[1][3:]])
+    assert ending(lab, "the best model", overrides=f"{source} resume.load=weights")["history"][0]["step"] == 1
+    assert ending(lab, "the best model", overrides=f"{source} resume.skip_batches=3")["step"] == 9
+
+
+@pytest.mark.parametrize("lengths", [("max_steps=6", "max_steps=11"), ("num_train_epochs=1", "num_train_epochs=3")])
+def test_a_finished_run_is_extended_under_its_id(lab, lengths):
+    constant = "lr_scheduler_type='constant'"
+    expected = ending(lab, "plain", "plain", constant, lengths[1])
+    ending(lab, "plain", constant, lengths[0], overrides="run.id=mine")
+    refused = launch(lab, "plain", constant, lengths[1], "warmup_steps=3", overrides="run.id=mine").wait(1)
+    assert "warmup_steps: 2 -> 3" in refused.output
+    assert_identical(
+        ending(lab, "plain", constant, lengths[1], overrides="run.id=mine")["weights"], expected["weights"]
+    )
+
+
+def test_an_export_is_a_folder_that_from_pretrained_loads(lab):
+    expected = ending(lab, "plain")
+    lab.python("-m", "expmgr.cli", "export", lab.run().id, "exported").wait(0)
+    model = transformers.AutoModelForCausalLM.from_pretrained(lab.folder / "exported")
+    assert_identical(dict(model.state_dict()), dict(expected["weights"]))
+    assert transformers.AutoTokenizer.from_pretrained(lab.folder / "exported")("a b").input_ids == [4, 5]
+    assert "holds files" in lab.python("-m", "expmgr.cli", "export", lab.run().id, "saved", "--force").wait(1).output
+
+
+def test_an_adapters_checkpoint_leaves_out_the_base_and_exports_as_an_adapter(lab):
+    expected = ending(lab, "SFTTrainer")
+    assert all("lora_" in name for name in torch.load(lab.run().latest_checkpoint.path)["model"])
+    lab.python("-m", "expmgr.cli", "export", lab.run().id, "exported").wait(0)
+    transformers.set_seed(7)
+    model = peft.PeftModel.from_pretrained(trainers.gpt(), lab.folder / "exported")
+    assert_identical(dict(model.state_dict()), dict(expected["weights"]))
+    ours, theirs = (
+        json.loads((lab.folder / each / "adapter_config.json").read_text()) for each in ("exported", "saved")
+    )
+    assert ours == theirs
+
+
+SCRIPT = """
+import sys, expmgr, hydra, transformers
+from omegaconf import OmegaConf
+from tests.conformance.trainers import *
+settings = {"learning_rate": 0.02, "output_dir": sys.argv[1], "report_to": "mlflow", **BY_STEPS}
+manager = expmgr.ExperimentManager.from_config(OmegaConf.create({"trainer": settings, "mlflow": {"enabled": %s}}))
+trainer = %s
+trainer.add_callback(Points())
+manager.fit(trainer)
+trainer.evaluate(metric_key_prefix="final")
+"""
+
+
+def script(lab, trainer, folder="out", stop="", mlflow=False):
+    (lab.folder / "train.py").write_text(SCRIPT % (mlflow, trainer))
+    return lab.python("train.py", folder, trouble=stop)
+
+
+def test_a_hydra_config_and_report_to_give_one_mlflow_run(lab):
+    import mlflow
+
+    script(lab, "plain(**settings)", "first", "step:4=SIGTERM", mlflow=True).wait(75)
+    script(lab, "plain(**settings)", "second", mlflow=True).wait(0)
+    client = mlflow.MlflowClient(f"sqlite:///{next(lab.folder.rglob('mlflow.db'))}")
+    runs = client.search_runs([each.experiment_id for each in client.search_experiments()])
+    (run,) = (each for each in runs if "mlflow.parentRunId" not in each.data.tags)
+    assert [each.step for each in client.get_metric_history(run.info.run_id, "loss")] == [2, 4, 6, 8, 10, 12]
+    assert {"train_loss", "eval_loss", "final_loss"} <= run.data.metrics.keys()
+    assert run.data.params["training_arguments.learning_rate"] == "0.02"
+
+
+@pytest.mark.parametrize(
+    ("edited", "message"),
+    [
+        ("plain(adapted, data=partial(rows, seed=2))", "train_dataset has other values"),
+        ("plain(lambda: (torch.rand(1), adapted())[1])", "which checkpoints leave out"),
+        ("plain(adapted, auto_find_batch_size=True)", "auto_find_batch_size: lets each machine"),
+        ("plain(adapted, callbacks=[expmgr.PreemptionCallback])", "PreemptionCallback is for Lightning"),
+        ("plain(adapted); del Trainer._load_rng_state", "lacks _load_rng_state"),
+        ("plain(adapted); trainer.is_deepspeed_enabled = True", "Use DDP or FSDP2"),
+        ("plain(adapted); trainer.is_fsdp_enabled = True", "FSDP1"),
+    ],
+)
+def test_refuses_and_stays_resumable(lab, edited, message):
+    adapted = "0; adapted = lambda: peft.get_peft_model(gpt(), lora()); trainer = "
+    script(lab, adapted + "plain(adapted)", stop="step:2=SIGTERM").wait(75)
+    assert message in script(lab, adapted + edited).wait(1).output
+    assert "gave exactly" in script(lab, adapted + "plain(adapted)").wait(0).output
+
+
+def test_the_drill_passes(lab):
+    (lab.folder / "train.py").write_text(SCRIPT % (False, "plain(data=partial(rows, 400), **settings)"))
+    assert "bit-identical" in lab.python("-m", "expmgr.cli", "drill", "--", "python", "train.py", "out").wait(0).output
+
+
+@pytest.mark.skipif(trainers.IS_OLD, reason="once is enough for a download")
+def test_the_example_resumes_with_a_proof(lab):
+    online = {name: value for name, value in environment().items() if name not in ("HF_HUB_OFFLINE", "HF_HOME")}
+    command = sys.executable, "-m", "tests.conformance.stopped", REPOSITORY / "examples/sft_lora/train.py"
+    options = {"cwd": lab.folder, "env": online, "text": True, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    first, second = (subprocess.run([*command, step], **options) for step in ("25", "0"))
+    assert (first.returncode, second.returncode) == (75, 0), first.stdout + second.stdout
+    assert [(each.proof, each.inexact) for each in lab.run().attempts] == [(None, []), ("exact", [])]
+    assert (lab.folder / "adapter/adapter_model.safetensors").exists()
