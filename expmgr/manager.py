@@ -106,12 +106,15 @@ class ExperimentManager:
 
     def is_finished(self, trainer: Trainer) -> bool:
         """Whether ``fit`` would find nothing left to train, so that building the model can be skipped."""
+        from expmgr.frontends.lightning.resizing import offer_accumulation
+
         self._builder_of(trainer)
+        offer_accumulation(self._experiment, trainer)
         return self._experiment.is_finished(trainer.world_size, announce=trainer.is_global_zero)
 
     @property
     def path(self) -> str:
-        """The run's folder or ``s3://`` location, which need not exist yet."""
+        """The run's folder or its location in a bucket, which need not exist yet."""
         return self._experiment.spec.storage.url
 
     @property

@@ -1,5 +1,6 @@
 """Provides ``Session``, which is all that a front end calls. docs/architecture.md tells how to write a front end."""
 
+import logging
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -7,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from expmgr.checkpoints.reading import CheckpointFile, read_from_a_run
+from expmgr.console import count
 from expmgr.data.checks import DataChecks
 from expmgr.data.feed import BatchFeed, Loaders, VerbatimReader
 from expmgr.distributed import ddp
@@ -21,6 +23,7 @@ from expmgr.lifecycle.experiment import Experiment
 from expmgr.lifecycle.group import Group
 from expmgr.lifecycle.outputs import Outputs
 from expmgr.runs.finding import pinned_in
+from expmgr.runs.identity import resolution
 from expmgr.runs.identity.ids import Change
 from expmgr.runs.identity.resolution import changed_config
 from expmgr.runs.identity.spec import RunSpec
@@ -34,6 +37,8 @@ from expmgr.state.trees import Tree
 
 __all__ = ["DrillOrders", "Experiment", "Outputs", "Probe", "Run", "Session", "changed_config", "open_session"]
 
+log = logging.getLogger(__name__)
+
 
 class Session:
     """Runs one attempt for a front end, which names its objects in a ``Training`` and reports what happens.
@@ -45,6 +50,8 @@ class Session:
         self._watchdog, self._scope, self._world_size = watchdog, watchdog.scope, world_size
         self.group, self._writers, self.outputs = Group(), Group(), watchdog.scope.outputs
         self.experiment = watchdog.scope.experiment
+        # The ranks whose global batch this launch keeps. If those are not its own, it changes its accumulation.
+        self.configured_ranks = resolution.configured_ranks(self.spec, self.experiment.last_seen, world_size)
         self._claimed: Engine | None = None
         self._resume: Resume | None = None
         self._early_reasons: list[tuple[str, bool]] = []  # for inexactness, from before the claim
@@ -60,6 +67,8 @@ class Session:
         if self._world_size > 1:
             self.group, self._writers = self._scope.hold(joined(self._watchdog))
         self._scope.meet(self.group)
+        if self.configured_ranks != self._world_size:
+            training.configured_ranks = self.configured_ranks
         self._rules = Rules(
             spec.secrets,
             (*spec.settings.resume.unchecked, *training.unchecked()),
@@ -99,6 +108,16 @@ class Session:
         return self._opening.raised_counts
 
     @property
+    def accumulation(self) -> int:
+        """The number of batches in an optimizer step that keeps the run's global batch on this launch's ranks."""
+        return (self.spec.accumulation or 1) * self.configured_ranks // self._world_size
+
+    def refuse_resize(self, what: str) -> None:
+        """Refuse a resume on other ranks that has turned out not to keep the global batch, unless that is allowed."""
+        if not (self.spec.settings.resume.allow_resize or self._engine.plan.forks):
+            raise resolution.resize_refusal(self.spec, what)
+
+    @property
     def is_claimed(self) -> bool:
         return self._claimed is not None
 
@@ -133,7 +152,7 @@ class Session:
 
     def new_loaders(self, seed: int) -> Loaders:
         """Make the wrappers through which loaders are read, so that they can find their place again."""
-        return Loaders(seed, self.group.rank, self.group.size, self.data_checks())
+        return Loaders(seed, self.group.rank, self.group.size, self.data_checks(), self.configured_ranks)
 
     def data_checks(self) -> DataChecks:
         """Return the settings by which a loader is checked on a resume, and the ways to report what is found."""
@@ -146,6 +165,7 @@ class Session:
             rounds=bool(plan and plan.departures),
             is_changed=lambda: self._state.auditor.has_changed_data,
             loaded=self._loaded_by_datasets,
+            refuse_resize=self.refuse_resize,
         )
 
     def settle_ddp(self, model: object) -> None:
@@ -201,6 +221,10 @@ class Session:
             self.inexact(reason, is_expected=True)
         if self.group.is_leader:
             advise_on_size(self.spec.settings.checkpoint, training.index)
+        if self.group.is_leader and training.configured_ranks:
+            message = "Keeping the global batch of %s, by accumulating %s on each of these %d."
+            ranks, batches = count(self.configured_ranks, "rank"), count(self.accumulation, "batch", "batches")
+            log.info(message, ranks, batches, self.group.size)
         self._opening.record(engine.role)
         self._last_step = training.step
         engine.coordinator.training_begins()

@@ -7,6 +7,7 @@ import signal
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", MLFLOW_DISABLE_TELEMETRY="true", OMP_NUM_THREADS="1")
+os.environ.update(NO_GCE_CHECK="true", GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false", HF_HUB_DISABLE_TELEMETRY="1")
 # The suite may itself be running inside a job.
 for name in list(os.environ):
     if re.match(r"SLURM_|SUBMITIT_|TRAINING_JOB_|SM_|MLFLOW_TRACKING_URI$", name):
@@ -18,8 +19,9 @@ pytest.register_assert_rewrite("tests.helpers")
 
 from hypothesis import settings  # noqa: E402
 
+from tests.helpers.clouds import any_bucket, any_root, azure_server, azure_url, google_server, google_url  # noqa: E402, F401
 from tests.helpers.harness import Lab  # noqa: E402
-from tests.helpers.servers import any_root, bucket_url, s3_server  # noqa: E402, F401
+from tests.helpers.servers import bucket_url, s3_server  # noqa: E402, F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -54,6 +56,6 @@ def pytest_collection_finish():
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        on_s3 = getattr(item, "callspec", None) and item.callspec.params.get("any_root") == "s3"
-        if on_s3 or "s3_server" in item.fixturenames:
+        in_a_bucket = getattr(item, "callspec", None) and item.callspec.params.get("any_root", "folder") != "folder"
+        if in_a_bucket or {"s3_server", "azure_server", "google_server", "any_bucket"} & set(item.fixturenames):
             item.add_marker(pytest.mark.system)

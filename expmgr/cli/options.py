@@ -15,7 +15,7 @@ from expmgr.storage import Storage, open_storage
 RUN_HELP = "A run's folder, its id, NAME/ID, or the start of an id."
 
 RunName = Annotated[str, typer.Argument(metavar="RUN", help=RUN_HELP)]
-Root = Annotated[str | None, typer.Option(help="The runs' folder or s3://bucket/prefix, as in run.root.")]
+Root = Annotated[str | None, typer.Option(help="The runs' folder or bucket, as in run.root.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

@@ -155,7 +155,7 @@ def _check_settings(settings: Settings) -> Iterator[ConfigError | None]:
     for key, name in (("run.name", settings.run.name), ("run.id", settings.run.id)):
         if name is not None:
             yield check_name(key, name)
-    yield _require(settings.run.root != "", "run.root", "", "a folder or s3://bucket/prefix")
+    yield _require(settings.run.root != "", "run.root", "", "a folder or a bucket, as in s3://bucket/prefix")
     choices: list[tuple[str, Any, tuple[Any, ...]]] = [
         ("resume.mode", settings.resume.mode, ("auto", "require", "never")),
         ("resume.load", settings.resume.load, ("all", "state", "weights")),

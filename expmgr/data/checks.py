@@ -21,9 +21,8 @@ class DataChecks:
     forks: bool = False  # this attempt starts a fork, whose batches may be meant to differ
     rounds: bool = False  # other hardware or libraries may round what is computed in another way
     is_changed: Callable[[], bool] = bool  # tells whether reading or training has changed the datasets' content
-    loaded: set[tuple[type, str]] = field(
-        default_factory=set
-    )  # gets the attributes that datasets fill as they are read
+    loaded: set[tuple[type, str]] = field(default_factory=set)  # gets the attributes that datasets fill when read
+    refuse_resize: Callable[[str], None] = lambda _: None  # reports that other ranks would get other batches
 
     def departs(self, reason: str) -> None:
         """Report that the batches will not be those of an uninterrupted run, which only a fork may intend."""

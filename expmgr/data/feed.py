@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch.utils.data import IterableDataset
@@ -10,11 +11,12 @@ from expmgr.data.checks import DataChecks
 from expmgr.data.draws import WatchedWorkers
 from expmgr.data.indexed import IndexedSource
 from expmgr.data.inspection import is_plain_loader, is_stateful
+from expmgr.data.regrouping import Regrouping
 from expmgr.data.source import END, LoaderContext, Source
 from expmgr.data.streamed import StreamedSource
 from expmgr.data.verbatim import VerbatimReader
 
-__all__ = ["END", "BatchFeed", "Loaders", "VerbatimReader", "WatchedWorkers", "is_stateful"]
+__all__ = ["END", "BatchFeed", "Loaders", "Regrouping", "VerbatimReader", "WatchedWorkers", "is_stateful"]
 
 
 def source_for(loader: Any, context: LoaderContext) -> Source:
@@ -38,6 +40,11 @@ class BatchFeed:
     @property
     def exhausted(self) -> bool:
         return self._ahead is END if self.length is None else self.done >= self.length
+
+    @property
+    def regrouping(self) -> Regrouping | None:
+        """How these ranks read the batches of the configured ones, if they are others and have a single loader."""
+        return self._sources[0].regrouping
 
     def begin(self, epoch: int) -> None:
         self._epoch, self.done, self._ahead, self._state_before_ahead = epoch, 0, None, None
@@ -84,10 +91,12 @@ class BatchFeed:
             self._state_before_ahead = sources
         return state | {"sources": sources}
 
-    def load(self, state: dict[str, Any], old_world_size: int) -> None:
+    def load(self, state: dict[str, Any], old_world_size: int, old_configured: int | None = None) -> None:
         self._epoch, self.done, self._ahead = state["epoch"], state["done"], END if state["ended"] else None
         context = self._sources[0].context
-        self.length = state["length"] if old_world_size == context.world_size else self._measure()
+        old_ranks = old_world_size, old_configured or old_world_size
+        is_resized = old_ranks != (context.world_size, context.configured_ranks or context.world_size)
+        self.length = self._measure() if is_resized else state["length"]
         if len(state["sources"]) != len(self._sources):
             context.checks.departs(
                 f"there are {len(self._sources)} training loaders instead of {len(state['sources'])}"
@@ -96,10 +105,10 @@ class BatchFeed:
                 source.begin(self._epoch)
             return
         for source, saved in zip(self._sources, state["sources"], strict=True):
-            source.load(saved)
-            if old_world_size != context.world_size:
-                source.resize(saved, old_world_size)
-        if old_world_size != context.world_size:
+            source.load(saved, is_resized=is_resized)
+            if is_resized:
+                source.resize(saved, *old_ranks)
+        if is_resized:
             self.done = max(source.place.done for source in self._sources)
         elif self.exhausted:  # now, since the hooks that follow may tell a loader of the next epoch
             for source in self._sources:
@@ -148,8 +157,10 @@ class ValidationLoader:
 class Loaders:
     """Holds the wrappers around a fit's training and validation loaders, and the seeds that they read with."""
 
-    def __init__(self, seed: int, rank: int, world_size: int, checks: DataChecks) -> None:
+    def __init__(self, seed: int, rank: int, world_size: int, checks: DataChecks, configured_ranks: int = 0) -> None:
         self.seed = seed
+        self._configured_ranks = configured_ranks if configured_ranks not in (0, world_size) else None
+        self._configured_order: dict[str, Any] | None = None
         self.feed: BatchFeed | None = None
         self._rank, self._world_size, self._checks = rank, world_size, checks
         self._salts: dict[str, dict[str, int]] = {}
@@ -159,6 +170,8 @@ class Loaders:
         if self.feed:
             self.feed.close()
         context = LoaderContext(self.seed, self._rank, self._world_size, self._checks)
+        if len(loaders) == 1:
+            context = replace(context, configured_ranks=self._configured_ranks, configured_order=self._configured_order)
         sources = [source_for(loader, self._numbered(context, "train", i)) for i, loader in enumerate(loaders)]
         self.feed = BatchFeed(sources, mode, measure)
         return self.feed
@@ -182,6 +195,7 @@ class Loaders:
 
     def adopt_seeds(self, state: dict[str, Any]) -> None:
         self.seed, self._salts = state["seed"], {name: dict(salts) for name, salts in state["salts"].items()}
+        self._configured_order = state["feed"] and state["feed"]["sources"][0].get("order")
 
     def close(self) -> None:
         self._close_validation()

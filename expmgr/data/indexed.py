@@ -5,7 +5,8 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from itertools import chain, cycle, islice
+from functools import cache, partial
+from itertools import chain, count, cycle, islice, repeat
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from torch.utils.data import (
 from expmgr.data.attributes import Attributes
 from expmgr.data.digests import Contents
 from expmgr.data.inspection import is_stateful, owned_generators
+from expmgr.data.regrouping import Regrouping, whole_order
 from expmgr.data.source import END, Fetched, LoaderContext, Pass, Source, fields_of
 from expmgr.data.workers import WorkerShield
 from expmgr.platforms.signals import signals_blocked
@@ -38,8 +40,11 @@ class IndexedSource(Source):
 
     def __init__(self, loader: "DataLoader[Any]", context: LoaderContext) -> None:
         self._sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-        self._order = _describe_order(loader)
+        self._order = self._live_order = _describe_order(loader)
         super().__init__(loader, context, WorkerShield())
+        if context.configured_ranks and self._order and _is_dealt_out(self._order, context.world_size):
+            self._order, ranks = context.configured_order or self._order, (context.configured_ranks, context.world_size)
+            self.regrouping = Regrouping(self._order, len(self.loader.dataset), loader.drop_last, *ranks)
         self._sampler_generators = owned_generators(self._sampler, skip=loader.dataset)
         fetch_generators = owned_generators(loader.dataset, loader.collate_fn, loader.generator)
         context.salts.setdefault("order", digest_generators(self._sampler_generators))
@@ -74,8 +79,8 @@ class IndexedSource(Source):
         self._note_stale_attributes()
         return super().with_next_batches(state, held, most) | {"stale": self._stale}
 
-    def load(self, state: dict[str, Any]) -> None:
-        super().load(state)
+    def load(self, state: dict[str, Any], *, is_resized: bool = False) -> None:
+        super().load(state, is_resized=is_resized)
         self._carried = state.get("carried")
         if self._expected and self._expected.done != self.place.done:
             self._expected = None
@@ -95,11 +100,20 @@ class IndexedSource(Source):
         if self.loader.persistent_workers:  # start them now: uninterrupted, they predate the coming hooks
             self._start(iter(()))
 
-    def resize(self, state: dict[str, Any], old_world_size: int) -> None:
-        """Deal out what is left of the epoch's old order among the new ranks."""
-        if not (self._order and state.get("order")):
-            return super().resize(state, old_world_size)
+    def resize(self, state: dict[str, Any], old_world_size: int, old_configured: int) -> None:
+        """Go on with the same batches if they can be regrouped. Otherwise deal out the rest of the old order."""
+        context, order = self.context, state.get("order")
+        is_dealt_out = order and (_is_dealt_out(order, old_configured) or old_world_size != old_configured)
+        if not (self._order and is_dealt_out and _is_dealt_out(self._live_order, context.world_size)):
+            return super().resize(state, old_world_size, old_configured)
         self._memory, self._expected = 0, None
+        is_alike = order == self._order and order["batch_size"] == self.loader.batch_size
+        if old_configured == (context.configured_ranks or context.world_size) and is_alike and not self._carried:
+            done = math.ceil(self.place.done * old_world_size / context.world_size)
+            self.place = self.place._replace(done=done if self.regrouping else min(done, len(self.loader)))
+            return None
+        if context.configured_ranks or old_configured == context.world_size:  # the front end expects the same batches
+            context.checks.refuse_resize(f"has other ranks now, and {context.name} has another sampler or batch size")
         if self.place.done == 0 and not self._carried:
             return None
         carried = self._carried or {"order": state["order"], "used": 0, "first_batch": 0}
@@ -119,9 +133,7 @@ class IndexedSource(Source):
         restored, self._restored = self._restored, False
         if restored:
             self._recall()
-        seed = derive_seed(self.context.seed, self.context.salts["fetch"], place.epoch, place.cycle, self.context.rank)
-        numbered = enumerate(self._indices(place), place.done)
-        batches = map(Fetched, self._start((derive_seed(seed, number), indices) for number, indices in numbered))
+        batches = map(Fetched, self._start(self._tasks_of(place)))
         if not (restored and self._expected):
             return batches
         first = next(batches, None) or Fetched(END)
@@ -130,6 +142,15 @@ class IndexedSource(Source):
             fix = "Persistent workers keep the dataset as it was when they started: set persistent_workers=False"
         self._report(self._expected.difference([fields_of(first)], self.context.checks.config.unchecked), fix)
         return chain([first], batches)
+
+    def _tasks_of(self, place: Pass) -> Iterator[Task]:
+        context = self.context
+        seed_of = cache(partial(derive_seed, context.seed, context.salts["fetch"], place.epoch, place.cycle))
+        batches: Iterator[tuple[int, int, Any]] = zip(repeat(context.rank), count(place.done), self._indices(place))
+        if (regrouping := self.regrouping) and not self._carried:
+            whole = whole_order(regrouping.order, regrouping.size, place.epoch, self._order_seed(place))
+            batches = regrouping.batches(whole, context.rank, place.done)
+        return ((derive_seed(seed_of(rank), number), indices) for rank, number, indices in batches)
 
     def _start(self, tasks: Iterator[Task]) -> Iterator[Any]:
         """Start loading ``tasks``. The inner loader is rebuilt if a hook has changed the user's worker options."""
@@ -187,16 +208,8 @@ class IndexedSource(Source):
 
     def _carried_batches(self, place: Pass, carried: dict[str, Any]) -> Iterable[list[int]]:
         order, size, world_size = carried["order"], len(self.loader.dataset), self.context.world_size
-        whole: Any = range(size)
-        own = [torch.Generator()] if order.get("generator") else []
-        if order["kind"] == "random":
-            whole = RandomSampler(whole, generator=own[0] if own else None)
-        elif order["kind"] == "distributed" and order["shuffle"]:
-            whole = DistributedSampler(whole, num_replicas=1, rank=0, seed=order["seed"])
-            whole.set_epoch(place.epoch)
-        with seeded(self._order_seed(place), own):
-            rest = islice(iter(whole), carried["used"], None)
-            head = list(islice(rest, world_size))
+        rest = iter(whole_order(order, size, place.epoch, self._order_seed(place))[carried["used"] :])
+        head = list(islice(rest, world_size))
         padded = chain(head, rest, islice(cycle(head), (carried["used"] - size) % world_size))
         return BatchSampler(
             islice(padded, self.context.rank, None, world_size), self.loader.batch_size, self.loader.drop_last
@@ -258,6 +271,11 @@ class _Fetch(Dataset[Any]):
             return self.collate([self._dataset[index] for index in indices])
 
 
+def _is_dealt_out(order: dict[str, Any] | None, ranks: int) -> bool:
+    """Tell whether this many ranks share out one order, as against each reading all of it."""
+    return order is not None and (ranks == 1 or order["kind"] == "distributed")
+
+
 def _describe_order(loader: "DataLoader[Any]") -> dict[str, Any] | None:
     """Describe the sampler well enough to redraw its order at another world size. None unless it is torch's own."""
     sampler = loader.sampler
@@ -267,7 +285,8 @@ def _describe_order(loader: "DataLoader[Any]") -> dict[str, Any] | None:
     if type(sampler) is SequentialSampler:
         return order | {"kind": "sequential"}
     if type(sampler) is DistributedSampler:
-        return order | {"kind": "distributed", "shuffle": sampler.shuffle, "seed": sampler.seed}
+        order |= {"kind": "distributed", "shuffle": sampler.shuffle, "seed": sampler.seed}
+        return order | {"drop_last": True} if sampler.drop_last else order
     if type(sampler) is RandomSampler and not sampler.replacement and len(sampler) == len(sampler.data_source):
         return order | {"kind": "random", "generator": sampler.generator is not None}
     return None

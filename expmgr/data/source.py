@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from expmgr.data.checks import DataChecks, Expected, Fields
 from expmgr.data.digests import Contents, differ_only_by_rounding, digest_batch
+from expmgr.data.regrouping import Regrouping
 from expmgr.data.workers import WorkerShield
 from expmgr.state.randomness import derive_seed
 
@@ -50,6 +51,8 @@ class LoaderContext:
     resumable: bool = True  # a validation always runs whole, so its loaders keep no place
     # Digests of the generators that the loader owns, as first seen, so that the user's own seeds still count.
     salts: dict[str, int] = field(default_factory=dict)
+    configured_ranks: int | None = None  # whose batches these ranks read, where those are others
+    configured_order: dict[str, Any] | None = None  # as the checkpoint describes their sampler
 
     def inexact(self, reason: str) -> None:
         self.checks.inexact(reason)
@@ -76,6 +79,7 @@ class Source(ABC):
         self._expected: Expected | None = None  # the batches that followed the last save in this pass
         self._seconds = {"first": math.inf, "next": 0.0}  # latest time to fetch a first and a later batch
         self._restored = False
+        self.regrouping: Regrouping | None = None
         self._data: dict[str, Any] = {}
         if context.resumable:
             self._data = self._sizes()
@@ -138,11 +142,13 @@ class Source(ABC):
                 log.warning("The batches of %s cannot be checked: %r.", self.context.name, error)
         return state | {"expected": self._expected}
 
-    def load(self, state: dict[str, Any]) -> None:
+    def load(self, state: dict[str, Any], *, is_resized: bool = False) -> None:
         self.place, self._memory = Pass(*state["place"]), state["memory"]
         self._earlier = tuple(Pass(*earlier) for earlier in state["earlier"])
         self._batches, self._restored = None, True
         expected = Expected(*state["expected"]) if state.get("expected") else None
+        if is_resized:  # a script may divide its batch among the ranks, which the front end judges
+            state = state | {"data": {what: old for what, old in state["data"].items() if what != "batch size"}}
         changes = self.changes_since(state)
         self._expected = expected if expected and expected.seed == self.context.seed and not changes else None
         for change in changes:
@@ -162,8 +168,9 @@ class Source(ABC):
                     changes.append(f"{subject} has changed")
         return changes
 
-    def resize(self, state: dict[str, Any], old_world_size: int) -> None:
+    def resize(self, state: dict[str, Any], old_world_size: int, old_configured: int) -> None:
         """After ``load``, move to the place that stands for the same share of the epoch."""
+        self.context.checks.refuse_resize(f"has other ranks now, and {self.context.name} cannot be dealt out anew")
         self._expected = None
         self.place = self.place._replace(done=self.place.done * old_world_size // self.context.world_size)
         self.context.inexact(f"{self.context.name} may repeat or skip samples in the rest of this epoch")

@@ -90,8 +90,8 @@ class StreamedSource(Source):
         }
         return super().state() | own
 
-    def load(self, state: dict[str, Any]) -> None:
-        super().load(state)
+    def load(self, state: dict[str, Any], *, is_resized: bool = False) -> None:
+        super().load(state, is_resized=is_resized)
         self._last, self._opening = _as_reached(state.get("last")), state.get("opening")
         self._lengths, self._watched_passes = tuple(state.get("lengths", ())), 2
         if state.get("expected") and not self._expected:  # other data or another seed: a replay would prove nothing
@@ -104,8 +104,8 @@ class StreamedSource(Source):
             workers = count(self._reader.num_workers, "worker")
             self.context.checks.departs(f"{self.context.name} streams through {workers} instead of {state['workers']}")
 
-    def resize(self, state: dict[str, Any], old_world_size: int) -> None:
-        super().resize(state, old_world_size)
+    def resize(self, state: dict[str, Any], old_world_size: int, old_configured: int) -> None:
+        super().resize(state, old_world_size, old_configured)
         self._forget_place()
         self._earlier = ()
 

@@ -6,6 +6,7 @@ fetch has drawn from them, and a resume repeats those fetches under the same sta
 """
 
 import logging
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import islice
@@ -149,7 +150,7 @@ class VerbatimReader(Part):
 
     def batches_done_in(self, saved: Tree, loaded: Loaded) -> int:
         """Count this rank's batches in the saved share of the epoch. The number of ranks may have changed."""
-        return _Pass(*saved["passes"][-1]).done * loaded.world_size // self._group.size
+        return self._resized(_Pass(*saved["passes"][-1]), loaded).done
 
     def restore(self, saved: Tree, loaded: Loaded) -> None:
         *earlier, now = (_Pass(*each) for each in saved["passes"])
@@ -157,7 +158,7 @@ class VerbatimReader(Part):
             return self.begin(now.epoch)
         is_same = self._has_same_data(saved["data"]) and not loaded.forks
         if loaded.world_size != self._group.size:
-            is_same, now = False, _Pass(now.epoch, self.batches_done_in(saved, loaded), now.ended, now.draws[:1])
+            is_same, (*earlier, now) = False, (self._resized(each, loaded) for each in (*earlier, now))
         self._earlier, self._workers.has_drawn = tuple(earlier), saved["workers_draw"]
         if self._group.all_reduce_max([bool(earlier) and self._remembers(now)])[0]:
             set_epoch = getattr(self._loader, "set_epoch", lambda _: None)
@@ -171,6 +172,12 @@ class VerbatimReader(Part):
         if loaded.has_same_seed:
             self._generators.put_back(saved["owned"])
         return None
+
+    def _resized(self, saved: _Pass, loaded: Loaded) -> _Pass:
+        done = math.ceil(saved.done * loaded.world_size / self._group.size)
+        return _Pass(
+            saved.epoch, min(done, len(self._loader)) if self.is_indexed else done, saved.ended, saved.draws[:1]
+        )
 
     @property
     def _skips_freely(self) -> bool:

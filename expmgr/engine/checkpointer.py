@@ -72,6 +72,8 @@ class Checkpointer:
             milestone=request.milestone,
             pinned=request.pinned,
             world_size=self._group.size,
+            configured_ranks=self._training.configured_ranks,
+            global_batch=self._training.global_batch,
             exact=self._role.is_exact,
             frontend=self._training.frontend,
         )

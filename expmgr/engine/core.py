@@ -49,7 +49,9 @@ class Engine:
 @contextmanager
 def joined(watchdog: Watchdog) -> Iterator[tuple[RankGroup, RankGroup]]:
     """Make a group for each thread that makes collectives: training, the writing of shards, and the watchdog."""
-    group, writers, its_group, host = RankGroup(), RankGroup(), RankGroup(), socket.gethostname()
+    group, writers, host = RankGroup(), RankGroup(), socket.gethostname()
+    with watchdog.connections.adopting():
+        its_group = RankGroup()
     watchdog.scope.started_by_a_rank = (host, os.getppid()) in group.all_gather((host, os.getpid()))
     watchdog.group = its_group
     try:

@@ -77,6 +77,8 @@ def rescue(
         where = f"On rank {first.rank}: " if group.size > 1 and first.is_crash and first.rank is not None else ""
         if first.is_crash and (own is None or cause) and (scope.is_leader or apart):
             log.error("%s%s", where, first.message)
+    elif apart:
+        log.warning("Rank %d leaves, since %s.", scope.rank, apart)
     elif scope.is_leader:
         log.warning("No boundary has come since the notice, and time is running out.")
     if training and scope.training and all(error.is_crash for error in errors):

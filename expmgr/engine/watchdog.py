@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, closing, contextmanager
 from functools import partial
 from typing import NoReturn, Protocol, TypeVar
 
+from expmgr.distributed.hosts import Connections
 from expmgr.engine.activity import Activity, Phase
 from expmgr.engine.health import Health, HealthCheck, Trouble
 from expmgr.engine.rescue import Failure, describe, keep_traceback, rescue
@@ -19,12 +20,14 @@ from expmgr.lifecycle.agreement import agree_on_notice
 from expmgr.lifecycle.experiment import Experiment
 from expmgr.lifecycle.group import Group
 from expmgr.lifecycle.scope import AttemptScope, attempt_scope
+from expmgr.platforms.notices import Notice
 
 T = TypeVar("T")
 
 _TICK_SECONDS = 0.25
 _SETTLE_SECONDS = 3.0  # after one rank has failed, for the others to raise too or come to rest
 _SILENT_SECONDS = 15.0  # after which another rank's watchdog is no longer waited for
+_LOST_SECONDS = 35.0  # without a word from a host's kernel. TCP tries again within this after a cut of up to 25 s
 _CAPTURE_SECONDS, _WRITE_SECONDS, _RECORD_SECONDS = 60.0, 1800.0, 40.0
 
 
@@ -57,7 +60,7 @@ class Watchdog:
     def __init__(self, scope: AttemptScope, launcher: Launcher | None) -> None:
         self.scope, self.activity, self._launcher = scope, Activity(), launcher
         self.check = HealthCheck(self.activity, scope.monitor, scope.spec.settings.preemption.stall_seconds)
-        self.group = Group()  # until the ranks have met
+        self.group, self.connections = Group(), Connections()  # until the ranks have met
         self.parted_in_order = self.rescued_together = False
         self._raised = self._closing = self._told_notice = self._shared_notice = False
         self._failure: Failure | None = None
@@ -152,6 +155,8 @@ class Watchdog:
         result, began = _in_thread(collective), time.monotonic()
         while not wait([result], _TICK_SECONDS).done:
             health, is_silent = self._examine(), time.monotonic() - began > _SILENT_SECONDS
+            if is_silent and (address := self.connections.silent_for(_LOST_SECONDS)):
+                self._leave_without(address)
             if is_silent and not (health.moves or self._told_stall_alone):
                 self._told_stall_alone = True
                 self._tell_stall([self.activity.stack()])
@@ -165,6 +170,12 @@ class Watchdog:
             self._tell_stall(None)
         return result.result()
 
+    def _leave_without(self, address: str) -> NoReturn:
+        """Take a vanished host for a preemption, so that the job comes back whatever ``max_restarts`` is."""
+        self.scope.monitor.inbox.post(Notice(f"lost host {address}"))
+        self._failure = None  # any error of this rank's has the same cause
+        raise _ApartError(f"the host {address} has not answered for {_LOST_SECONDS:g} s", None)
+
     def _outlive_a_rank(self) -> NoReturn:
         """Give up on the other ranks once one has died, since NCCL would wait for half an hour.
 
@@ -173,6 +184,8 @@ class Watchdog:
         deadline = time.monotonic() + _SETTLE_SECONDS
         while not (self._failure or self._closing) and time.monotonic() < deadline:
             time.sleep(0.05)
+        if address := self.connections.silent_for(_LOST_SECONDS - 2 * _SETTLE_SECONDS):  # another rank was first
+            self._leave_without(address)
         which = self._launcher and self._launcher.lost_rank()
         raise _ApartError("a rank has died", Failure(f"Another rank has died. {which or ''}".strip()))
 

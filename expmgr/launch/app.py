@@ -2,11 +2,13 @@
 
 import os
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import hydra
 import yaml
+from hydra.core.hydra_config import HydraConfig
 from hydra.errors import CompactHydraException, ConfigCompositionException, MissingConfigException
 from omegaconf import DictConfig
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
@@ -15,7 +17,7 @@ import expmgr
 from expmgr.config.checks import did_you_mean, explain, unknown_key
 from expmgr.console import outliving_output, print_in_any_locale
 from expmgr.errors import EXIT_FAILED, ConfigError, ExpmgrError
-from expmgr.launch import config_files, startup_signals
+from expmgr.launch import config_files, pools, startup_signals
 from expmgr.launch.job import run_job
 from expmgr.launch.logs import report
 
@@ -25,11 +27,13 @@ PACKAGED_CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.
 
 
 def run_app(held: set[int]) -> None:
-    command = sys.argv.copy()
+    command, sweeper = sys.argv.copy(), os.getpid()
 
     def task(config: DictConfig) -> Any:
         sys.argv[:] = command  # what is recorded, and what Lightning starts the other ranks with
-        return run_job(config)
+        is_in_a_pool = os.getpid() != sweeper and "joblib" in HydraConfig.get().launcher._target_
+        with pools.in_a_worker() if is_in_a_pool else nullcontext():
+            return run_job(config)
 
     print_in_any_locale()
     os.environ.setdefault("HYDRA_FULL_ERROR", "1")  # so that exceptions reach this function, and debuggers
@@ -37,6 +41,8 @@ def run_app(held: set[int]) -> None:
         with outliving_output(), config_files.registered(), startup_signals.holding(held):
             own_folder, sys.argv[1:] = _rearranged(command[1:])
             hydra.main(config_path=own_folder or str(PACKAGED_CONF), config_name="expmgr", version_base="1.3")(task)()
+    except pools.JobHasLeft as left:
+        raise SystemExit(*left.args) from None
     except (ExpmgrError, CompactHydraException, OmegaConfBaseException, yaml.MarkedYAMLError, RecursionError) as error:
         if getattr(error, "in_users_code", False):
             raise

@@ -3,11 +3,11 @@
 import logging
 import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 
 from expmgr.config.schema import Settings
-from expmgr.errors import EXIT_INTERRUPTED, EXIT_PREEMPTED
+from expmgr.errors import EXIT_INTERRUPTED, EXIT_PREEMPTED, Interrupted, Preempted
 from expmgr.lifecycle import finalize
 from expmgr.platforms import detect_platform, signals
 from expmgr.platforms.monitor import has_peers, listener_for
@@ -25,6 +25,7 @@ class _Process:
         self.listener: signals.SignalListener | None = None
         self.listed: list[str] | None = None
         self.stack = ExitStack()
+        self.serves_a_pool = False  # which would kill its other workers if this one exited
 
 
 _process = _Process()
@@ -47,9 +48,14 @@ def holding(held: set[int]) -> Iterator[None]:
         release()
 
 
-def release() -> None:
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _process.held)
+def release(but: Collection[int] = ()) -> None:
+    """Unblock the held signals. Those in ``but`` stay blocked for good."""
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _process.held.difference(but))
     _process.held = set()
+
+
+def serve_a_pool() -> None:
+    _process.serves_a_pool = True
 
 
 @contextmanager
@@ -67,7 +73,9 @@ def leaving_at_once(settings: Settings) -> Iterator[None]:
             _process.listener = _process.stack.enter_context(listener)
     release()
     with ExitStack() as stack:
-        if _process.listener and not has_peers():
+        if _process.serves_a_pool and (notice := _process.inbox.notice):
+            raise Interrupted if notice.deliberate else Preempted
+        if _process.listener and not (has_peers() or _process.serves_a_pool):
             stack.enter_context(_process.listener.reacting(lambda: _leave(settings)))
         yield
 
@@ -77,7 +85,7 @@ def _leave(settings: Settings) -> None:
     assert notice
     outcome = finalize.outcome_of(notice, platform)
     try:
-        requeued = finalize.requeue(None, outcome, platform, settings)
+        requeued = finalize.requeue(outcome, platform, settings)
         follows = "The job is requeued" if requeued else "Launch it again to go on"
         log.info("%s during start-up, with nothing new to save. %s.", notice.source, follows)
     finally:

@@ -24,7 +24,7 @@ from expmgr.config.schema import SETTINGS_SECTIONS
 from expmgr.config.secrets import Secrets
 from expmgr.config.tree import is_under
 from expmgr.errors import EXIT_FAILED, ConfigError
-from expmgr.launch import startup_signals
+from expmgr.launch import pools, startup_signals
 from expmgr.launch.logs import report, scrubbed_logs
 from expmgr.storage import open_storage
 
@@ -39,7 +39,12 @@ class SweepCallback(Callback):
         return {"_stack": ExitStack()}
 
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
-        if not str(config.hydra.launcher._target_).endswith(".BasicLauncher"):
+        launcher = config.hydra.launcher
+        is_joblibs = "joblib" in str(launcher._target_)
+        is_sequential = str(launcher._target_).endswith(".BasicLauncher") or (is_joblibs and launcher.n_jobs == 1)
+        if is_joblibs and not is_sequential and config.preemption.enabled:
+            self._stack.enter_context(pools.passing_notices_on(config))
+        elif not is_sequential:
             startup_signals.release()  # this process only waits for the jobs, and a signal may end it
         swept = _swept_values(config)
         written: Any = OmegaConf.to_container(config)

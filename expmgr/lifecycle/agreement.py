@@ -1,10 +1,12 @@
 """How all ranks come to start from the same state, or to leave together."""
 
+import secrets
+import socket
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 
-from expmgr.errors import ExpmgrError
+from expmgr.errors import ConfigError, ExpmgrError, explained_io_errors
 from expmgr.lifecycle.acquire import StartPlan
 from expmgr.lifecycle.fetching import state_for_rank
 from expmgr.lifecycle.group import Group
@@ -36,6 +38,26 @@ def agree_on_plan(
     _leave_if_noticed(group, monitor)
     assert isinstance(plan, StartPlan)
     return replace(plan, state=state_for_rank(spec, plan, group, copies)) if plan.state else plan
+
+
+def check_shared_root(spec: RunSpec, group: Group) -> None:
+    """Refuse a root that is not the same place for all ranks. Each writes a new name, which no cache has as absent."""
+    runs, token, problem = spec.root.child(spec.name), group.broadcast(secrets.token_hex(4)), None
+    names = [f".rank-{rank}.{token}.expmgr-partial" for rank in range(group.size)]
+    with explained_io_errors(runs.url):
+        runs.write(names[group.rank], b"here")
+        try:
+            places = group.gather(f"{runs.url} on {socket.gethostname()}")
+            unseen = (rank for rank, name in enumerate(names) if group.is_leader and not runs.exists(name))
+            if (rank := next(unseen, None)) is not None:
+                problem = f"rank {rank}'s {places[rank]} is not the same place as rank 0's {places[0]}"
+            problem = group.broadcast(problem)
+        finally:
+            runs.delete(names[group.rank])
+    group.all_reduce_max([0])  # a delete takes an emptied folder along, so none may come after the claim
+    if problem:
+        fix = "Choose a folder that all machines share, or a bucket"
+        raise ConfigError("run.root", f"{problem}, so this run could not be resumed. {fix}.")
 
 
 def agree_on_notice(group: Group, monitor: PreemptionMonitor) -> Notice:

@@ -35,8 +35,9 @@ def state_for_rank(spec: RunSpec, plan: StartPlan, group: Group, copies: ExitSta
         return fetch()
     # Rank 0 has checked the checkpoint where it lies.
     assert spec.storage.local_path
-    if not (path := spec.storage.local_path.joinpath(*plan.state.parts[-3:])).exists():
-        raise RankError(f"Rank {group.rank} cannot see {path}. Choose a run.root that all machines share.")
+    path = spec.storage.local_path.joinpath(*plan.state.parts[-3:])
+    if not path.exists():
+        raise RankError(f"Rank {group.rank} cannot see {path} yet. Launch the same command again.")
     return path
 
 

@@ -15,6 +15,9 @@ from expmgr.runs.history import history
 
 log = logging.getLogger(__name__)
 
+# In an outcome's place: preempted, and so often without progress that the same command should not follow.
+STUCK = "stuck"
+
 
 def finished(attempt: ActiveAttempt, label: str) -> None:
     attempt.end("finished")
@@ -44,7 +47,7 @@ def refused(attempt: ActiveAttempt, message: str, platform: Platform, settings: 
     attempt.journal.event("refused")
     attempt.end("failed", message)
     if starts_anew := settings.resume.on_mismatch == "new":
-        follows = "The job is requeued to" if requeue(None, "preempted", platform, settings) else "Launch it again to"
+        follows = "The job is requeued to" if requeue("preempted", platform, settings) else "Launch it again to"
         log.warning("%s\n%s start a new run beside this one.", message.partition("\n")[0], follows)
     attempt.close()
     return starts_anew
@@ -59,7 +62,7 @@ def refuse_forced_restart(run: RunFolder, platform: Platform, settings: Settings
 
 
 def noticed(attempt: ActiveAttempt | None, notice: Notice, platform: Platform, settings: Settings) -> str:
-    """Returns the outcome. ``attempt`` is None where the notice came before the run was claimed."""
+    """Record the outcome and return it, or ``STUCK``. ``attempt`` is None where the run was not claimed yet."""
     outcome = outcome_of(notice, platform)
     if attempt:
         attempt.note_notice(notice.source, notice.received)
@@ -68,18 +71,21 @@ def noticed(attempt: ActiveAttempt | None, notice: Notice, platform: Platform, s
     follows = "Launch the same command to go on."
     if not settings.checkpoint.enabled:
         saved, follows = "checkpoint.enabled is false", "The same command starts from the beginning."
-    if requeue(attempt, outcome, platform, settings):
+    context = _restart_context(attempt, outcome, settings) if outcome == "preempted" else None
+    if is_stuck := bool(context and restart_policy.is_stuck(context)):
+        follows = "It exits with 1, so that nothing launches it again."
+    elif context and restart_policy.should_requeue(context) and _ask_for_requeue(attempt, platform):
         follows = "The job is requeued."
     log.info("%s (%s): %s. %s", outcome.capitalize(), notice.source, saved, follows)
     if attempt:
         attempt.close()
-    return outcome
+    return STUCK if is_stuck else outcome
 
 
 def noticed_late(notice: Notice, platform: Platform, settings: Settings) -> str:
     """As ``noticed``, once the run has finished. The script may have more to do, in the next launch."""
     outcome = outcome_of(notice, platform)
-    follows = "The job is requeued." if requeue(None, outcome, platform, settings) else "Launch it again for the rest."
+    follows = "The job is requeued." if requeue(outcome, platform, settings) else "Launch it again for the rest."
     log.info("%s (%s) as the run finished, so the script ends here. %s", outcome.capitalize(), notice.source, follows)
     return outcome
 
@@ -88,10 +94,9 @@ def outcome_of(notice: Notice, platform: Platform) -> str:
     return "interrupted" if notice.deliberate or platform.was_cancelled(notice) else "preempted"
 
 
-def requeue(attempt: ActiveAttempt | None, outcome: str, platform: Platform, settings: Settings) -> bool:
-    """Have the job run again if the restart policy allows it, and tell whether it will."""
-    context = None if outcome == "interrupted" else _restart_context(attempt, outcome, settings)
-    return bool(context and restart_policy.should_requeue(context) and _ask_for_requeue(attempt, platform))
+def requeue(outcome: str, platform: Platform, settings: Settings) -> bool:
+    """Outside an attempt, have the job run again if the restart policy allows it, and tell whether it will."""
+    return restart_policy.should_requeue(_restart_context(None, outcome, settings)) and _ask_for_requeue(None, platform)
 
 
 def _restart(attempt: ActiveAttempt, platform: Platform, settings: Settings) -> bool:

@@ -11,10 +11,10 @@ from typing import TypeVar
 
 from expmgr.config import hydra_job
 from expmgr.console import outliving_output
-from expmgr.errors import Interrupted, Preempted, explained_io_errors
+from expmgr.errors import EXIT_FAILED, Interrupted, Preempted, explained_io_errors
 from expmgr.lifecycle import finalize
 from expmgr.lifecycle.acquire import StartPlan, acquire
-from expmgr.lifecycle.agreement import agree_on_notice, agree_on_plan
+from expmgr.lifecycle.agreement import agree_on_notice, agree_on_plan, check_shared_root
 from expmgr.lifecycle.drill_orders import END_NOTICE
 from expmgr.lifecycle.experiment import Experiment
 from expmgr.lifecycle.group import Group
@@ -59,12 +59,18 @@ class AttemptScope:
     def is_leader(self) -> bool:
         return self._group.is_leader
 
+    @property
+    def rank(self) -> int:
+        return self._group.rank
+
     def hold(self, context: AbstractContextManager[T]) -> T:
         """Enter a context that must stay open until the outcome is on record."""
         return self._held.enter_context(context)
 
     def meet(self, group: Group) -> None:
         self._group = group
+        if group.size > 1 and self.spec.settings.checkpoint.enabled:
+            check_shared_root(self.spec, group)
 
     def describe_owner(self, parts: Iterable[object], hardware: str, processor: str) -> Owner:
         """Describe this launch. ``parts`` are the objects whose source files the result depends on."""
@@ -195,7 +201,9 @@ class AttemptScope:
 
     def _leave(self, outcome: str) -> None:
         notice = self.monitor.inbox.notice
-        self.ended, self.leaving = True, Preempted() if outcome == "preempted" else Interrupted()
+        self.ended, self.leaving = True, Interrupted() if outcome == "interrupted" else Preempted()
+        if outcome == finalize.STUCK:
+            self.leaving.code = EXIT_FAILED
         if notice and notice.source == END_NOTICE:
             self.leaving = Interrupted(0)
         elif self.started_by_a_rank:  # the launch's status is the parent's, and its launcher would kill it for a 75

@@ -6,6 +6,7 @@ import signal
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib import metadata
 from typing import Self
 
 import psutil
@@ -61,13 +62,18 @@ class Torchrun:
             flag = ",".join(sorted({*self.forwarded, *lost}))
             yield (
                 f"torchrun does not pass on {' or '.join(lost)}, and dies of it. Its workers then save and leave. "
-                f"To have it passed on, give torchrun --signals-to-handle={flag}."
+                f"To have it passed on, {_advice(f'--signals-to-handle={flag}', (2, 10))}."
             )
         if wanted_grace and wanted_grace > grace:
             yield (
                 f"torchrun kills its workers {grace:g} s after a signal, so that is the grace period, and not "
-                f"{wanted_grace:g} s. Give torchrun --shutdown-timeout={wanted_grace:.0f}."
+                f"{wanted_grace:g} s. For more, {_advice(f'--shutdown-timeout={wanted_grace:.0f}', (2, 12))}."
             )
+
+
+def _advice(flag: str, since: tuple[int, int]) -> str:
+    has_it = tuple(map(int, re.findall(r"\d+", metadata.version("torch"))[:2])) >= since
+    return f"give torchrun {flag}" if has_it else f"upgrade to torch {since[0]}.{since[1]}, whose torchrun takes {flag}"
 
 
 def _timeout_flags() -> list[str]:

@@ -94,7 +94,8 @@ def steps(attempt: Attempt) -> str:
 
 
 def place(attempt: Attempt) -> str:
-    return f"{attempt.host}, job {attempt.job_id}" if attempt.job_id else attempt.host
+    ranks = f"{attempt.world_size} ranks" if attempt.world_size > 1 else None
+    return ", ".join(filter(None, (attempt.host, attempt.job_id and f"job {attempt.job_id}", ranks)))
 
 
 def reason(checkpoint: Checkpoint) -> str:

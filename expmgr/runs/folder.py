@@ -256,7 +256,7 @@ def _settled(attempts: list[AttemptFiles]) -> list[AttemptFiles]:
 
 
 def open_folder(path: str | Path) -> RunFolder:
-    """Open ``<root>/<name>/<id>``, a folder or an ``s3://`` location."""
+    """Open ``<root>/<name>/<id>``, in a folder or a bucket."""
     storage = open_storage(path)
     if (run := find_folder(storage)) is None:
         raise ExpmgrError(f"{storage.url} is not a run: it has no {RUN_FILE}. `expmgr ls` lists the runs of a root.")

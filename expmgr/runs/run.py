@@ -80,5 +80,5 @@ class Run:
 
 
 def open_run(path: str | Path) -> Run:
-    """Open ``<root>/<name>/<id>``, a folder or an ``s3://`` location."""
+    """Open ``<root>/<name>/<id>``, in a folder or a bucket."""
     return Run(open_folder(path))

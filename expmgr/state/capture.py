@@ -140,6 +140,7 @@ class TrainingState:
             "frontend": training.frontend,
             "weight_keys": dict(training.weight_keys),
             "seed": self.seed,
+            "configured_ranks": training.configured_ranks,
             "frozen": index.frozen(),
             "structure": structure.describe(index, training.optimizers.values()),
             "on_device": paths_off_the_cpu({key: shared[key] for key in shared if key not in placed_by_torch}),

@@ -60,6 +60,10 @@ class Loaded:
         return len(self.header["ranks"])
 
     @property
+    def configured_ranks(self) -> int:
+        return self.header.get("configured_ranks") or self.world_size
+
+    @property
     def stage(self) -> Stage | None:
         """Where in a step it was saved. None if there is no place to go back to, as with another program's file."""
         return Stage[self.header["stage"].upper()] if self.parts else None
@@ -115,6 +119,8 @@ class Training(ABC):
     sees_updates = True  # `before_update` precedes every update. Otherwise a mark has to sample the weights
     block: FrameType | None = None  # the frame whose `with` block holds the script's own training code
     loaders: Part  # the place in the data
+    configured_ranks: int | None = None  # these two are recorded in a manifest
+    global_batch: int | None = None
 
     def __init__(self, modules: Mapping[str, torch.nn.Module], device: torch.device) -> None:
         """``modules`` are the models, by the prefix of their weights' names."""

@@ -1,4 +1,4 @@
-"""The few durable operations that a run folder needs, for a folder and for S3."""
+"""The few durable operations that a run folder needs, for a folder and for a bucket."""
 
 from pathlib import Path
 
@@ -12,10 +12,11 @@ __all__ = ["NO_ROOM", "Log", "Sink", "Storage", "open_storage"]
 def open_storage(location: str | Path) -> Storage:
     """Touches nothing: the location need not exist."""
     text = str(location).removeprefix("file://")
-    if text.startswith("s3://"):
-        from expmgr.storage.s3 import Bucket
+    if text.startswith(("s3://", "gs://", "az://")):
+        from expmgr.storage.buckets.bucket import Bucket
 
         return Bucket(text)
     if "://" in text:
-        raise ExpmgrError(f"{text.partition('://')[0]}:// is not supported. Use a folder or s3://bucket/prefix.")
+        scheme = text.partition("://")[0]
+        raise ExpmgrError(f"{scheme}:// is not supported. Use a folder, or a bucket with s3://, gs:// or az://.")
     return Folder(Path(text).expanduser())

@@ -1,4 +1,4 @@
-"""What the rest of expmgr may ask of a place to keep files: nothing that S3 cannot do."""
+"""What the rest of expmgr may ask of a place to keep files: nothing that a bucket cannot do."""
 
 import errno
 from collections.abc import Mapping

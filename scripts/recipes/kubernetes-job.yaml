@@ -22,7 +22,8 @@ spec:
   template:
     spec:
       restartPolicy: Never
-      terminationGracePeriodSeconds: 120
+      # GKE's spot nodes give a pod 15 s, whatever it asks for. Elsewhere raise this and grace_seconds together.
+      terminationGracePeriodSeconds: 15
       containers:
         - name: train
           image: registry.example.com/my-training:latest
@@ -31,7 +32,7 @@ spec:
           args:
             - +exp=llm
             - run.root=s3://my-bucket/runs
-            - preemption.grace_seconds=120
+            - preemption.grace_seconds=15
           envFrom:
             # The AWS settings and MLFLOW_TRACKING_URI.
             - secretRef: {name: expmgr}

@@ -16,8 +16,11 @@ head_node=${MASTER_ADDR:-$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head 
 
 # Slurm signals the workers itself, so torchrun is made deaf. Otherwise it would kill them 30 s after a signal,
 # however long the grace is, and die of USR1 or of a repeated TERM while they still save.
+# Before torch 2.10 it always hears TERM, and the grace period is at most those 30 s.
+deaf=
+[[ $(torchrun --help) == *--signals-to-handle* ]] && deaf=--signals-to-handle=SIGHUP,SIGQUIT
 srun --cpus-per-task="$SLURM_CPUS_PER_TASK" \
-    bash -c 'trap "" TERM USR1; exec torchrun --signals-to-handle=SIGHUP,SIGQUIT "$@"' torchrun \
+    bash -c 'trap "" TERM USR1; exec torchrun "$@"' torchrun $deaf \
     --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="$devices" \
     --rdzv-backend=c10d --rdzv-id="$SLURM_JOB_ID" --rdzv-endpoint="$head_node:${MASTER_PORT:-29400}" \
     -m expmgr.train "trainer.num_nodes=$SLURM_JOB_NUM_NODES" "trainer.devices=$devices" "$@"

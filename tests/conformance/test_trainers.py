@@ -28,9 +28,10 @@ STOPS = [
 ]
 
 
-def launch(lab, name, *words, stop="", overrides=""):
+def launch(lab, name, *words, stop="", overrides="", ranks=1):
     """Return rank 0's launch, once all ranks have ended."""
-    environments = environments_for(2) if name in ON_TWO_RANKS else [{}]
+    ranks = 2 if name in ON_TWO_RANKS else ranks
+    environments = environments_for(ranks) if ranks > 1 else [{}]
     command, settings = ("-m", "tests.conformance.trainers", name, *words), {"EXPMGR_OVERRIDES": overrides}
     launches = [lab.python(*command, trouble=stop, env=each | settings) for each in environments]
     return [each.wait() for each in launches][0]  # noqa: RUF015
@@ -59,7 +60,7 @@ def test_ends_as_the_plain_trainer_does(lab, name):
     assert_identical(through_stops(lab, name, STOPS), expected)
     run = lab.run()
     assert len(run.attempts) > 2 and not list(lab.folder.glob("out/checkpoint-*"))
-    assert [(each.inexact, each.warnings) for each in run.attempts] == [([], [])] * len(run.attempts)
+    assert not [said for each in run.attempts for said in each.inexact + each.warnings if "was ordered" not in said]
     assert {each.proof for each in run.attempts} <= {None, "exact"}
     assert curves(run)["loss"] == [(logs["step"], logs["loss"]) for logs in expected["history"] if "loss" in logs]
 
@@ -83,6 +84,17 @@ def test_a_crash_saves_the_last_boundary(lab, name, stop):
     launch(lab, name, "logging_steps=1", stop=f"{stop}=raise").wait(1)
     assert (lab.run().latest_checkpoint.reason, lab.run().latest_checkpoint.step) == ("crash", 2)
     assert_identical(ending(lab, name, "logging_steps=1"), expected)
+
+
+@pytest.mark.parametrize(("sizes", "more"), [((2, 1, 4, 2), "seed=42"), ((1, 2), "dataloader_drop_last=True")])
+def test_other_ranks_keep_the_global_batch(lab, sizes, more):
+    words = "without dropout", more, "optim='sgd'", "learning_rate=0.3", "eval_strategy='epoch'"
+    expected = ending(lab, *words, "plain", ranks=sizes[0])
+    for ranks in sizes[:-1]:
+        launch(lab, *words, ranks=ranks, stop="step:3=SIGTERM").wait(75)
+    found = ending(lab, *words, ranks=sizes[-1])
+    torch.testing.assert_close(found["weights"], expected["weights"], rtol=0, atol=1e-5)
+    assert [logs["step"] for logs in found["history"]] == [logs["step"] for logs in expected["history"]]
 
 
 def test_only_the_arguments_that_decide_the_result_name_the_run(lab):
@@ -207,7 +219,10 @@ def test_refuses_and_stays_resumable(lab, edited, message):
 
 def test_the_drill_passes(lab):
     (lab.folder / "train.py").write_text(SCRIPT % (False, "plain(data=partial(rows, 400), **settings)"))
-    assert "bit-identical" in lab.python("-m", "expmgr.cli", "drill", "--", "python", "train.py", "out").wait(0).output
+    assert (
+        "bit-identical"
+        in lab.python("-m", "expmgr.cli", "drill", "--", sys.executable, "train.py", "out").wait(0).output
+    )
 
 
 @pytest.mark.skipif(trainers.IS_OLD, reason="once is enough for a download")

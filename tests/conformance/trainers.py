@@ -5,6 +5,7 @@ A launch writes what it ends with to ``result.pt``. Its points of trouble count 
 """
 
 import ast
+import multiprocessing
 import random
 import sys
 from collections import Counter
@@ -78,8 +79,9 @@ def rows(number=14, seed=0):
     return datasets.Dataset.from_dict(dict(tokenizer()(texts(number, seed))))
 
 
-def gpt():
+def gpt(dropout=0.1):
     sizes = {"vocab_size": len(WORDS), "n_positions": 32, "n_embd": 16, "n_layer": 1, "n_head": 2}
+    sizes |= dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], dropout)
     return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, bos_token_id=2, eos_token_id=2))
 
 
@@ -217,6 +219,8 @@ ON_TWO_RANKS = {
     "two ranks on a stream": partial(plain, data=lambda: stream().map(_cut), max_steps=8, **_PADDED),
     "two ranks of SFTTrainer": partial(sft, per_device_train_batch_size=2),
 }
+# 7 batches on each of two ranks, of which accelerate fills the last two.
+RESIZED = {"without dropout": partial(plain, partial(gpt, 0.0), partial(rows, 50), gradient_accumulation_steps=2)}
 
 
 def _cut(row):
@@ -226,10 +230,11 @@ def _cut(row):
 def main(name, *words):
     arguments = {key: ast.literal_eval(value) for key, _, value in (word.partition("=") for word in words) if value}
     options = {key: arguments.pop(key) for key in ["resume_from_checkpoint"] if key in arguments}
+    multiprocessing.current_process().name = "MainProcess"  # by which a seeded collator tells a worker
     transformers.set_seed(7)
     if "plain" not in words:  # in the foreground, so that a kill finds the same checkpoint every time
         manager = expmgr.ExperimentManager("trainer", checkpoint={"background": False}, mlflow={"enabled": False})
-    trainer = (CASES | ON_TWO_RANKS)[name](**arguments)
+    trainer = (CASES | ON_TWO_RANKS | RESIZED)[name](**arguments)
     trainer.add_callback(Points())
     trained = [weights for weights in trainer.model.parameters() if weights.requires_grad]
     trained[0].register_hook(lambda _: count("backward"))

@@ -1,4 +1,4 @@
-"""A loopback proxy in front of the test S3 server that fails chosen requests in chosen ways."""
+"""A loopback proxy in front of a test server that fails chosen requests in chosen ways."""
 
 import http.client
 import re
@@ -31,7 +31,7 @@ class FaultyProxy(ThreadingHTTPServer):
         self.requests: list[str] = []
         self.closing = threading.Event()
         self.finish = threading.Event()  # ends the "slow" and "whitespace" faults
-        self.spaces_sent = 0
+        self.spaces_sent = self.expecting = 0
         self._faults: list[Fault] = []
         self._lock = threading.Lock()
 
@@ -65,6 +65,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def serve(self) -> None:
         fault = self.server.fault_for(f"{self.command} {self.path}")
+        self.server.expecting += "Expect" in self.headers
         length = int(self.headers.get("Content-Length", 0))
         if fault == "stall":
             self.server.closing.wait()

@@ -205,9 +205,3 @@ def bucket_url(s3_server: S3Server, monkeypatch: pytest.MonkeyPatch) -> str:
     for name, value in s3_server.environment.items():
         monkeypatch.setenv(name, value)
     return s3_server.new_bucket()
-
-
-@pytest.fixture(params=["folder", "s3"])
-def any_root(request: pytest.FixtureRequest, tmp_path: Path) -> str:
-    """A location that does not exist yet, once on each kind of storage."""
-    return f"{request.getfixturevalue('bucket_url')}/runs" if request.param == "s3" else str(tmp_path / "runs")

@@ -131,6 +131,25 @@ class ShardedModel(Model):
             fully_shard(self.layers, mesh=self.device_mesh["data_parallel"])
 
 
+class SmoothModel(ShardedModel):
+    """Has no dropout, noise or batch normalization, so that the number of ranks changes only its rounding."""
+
+    def __init__(self, lr=0.01, pause=0.0):
+        super().__init__(lr)
+        self.layers = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 1))
+
+    def training_step(self, batch):
+        reached("step", self.global_step)
+        return (self(batch["x"]) - batch["y"]).square().mean()
+
+
+class SmoothData(Data):
+    """Its samples are still augmented as they are loaded."""
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return batch
+
+
 class Witness(lightning.Callback):
     """Keeps in the checkpoint which samples were trained on, what they held, and how often each hook ran."""
 

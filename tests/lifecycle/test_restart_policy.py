@@ -43,3 +43,12 @@ def test_a_failure_is_tried_again_unless_it_repeats_or_is_one_too_many(failures,
     context = replace(PREEMPTED, outcome="failed", max_restarts=2, faults=tuple(Fault.of(*each) for each in failures))
     assert should_requeue(context) == (refusal is None)
     assert (refusal or "None") in str(why_no_restart(context))
+
+
+@pytest.mark.slow
+def test_a_preempted_run_that_gets_nowhere_ends_with_1(lab):
+    lab.train(trouble="step:1=SIGTERM", expect=75)
+    for _ in range(2):
+        lab.train(trouble="step:2=SIGKILL")
+    hurried = lab.train("preemption.grace_seconds=0.01", trouble="step:2=SIGTERM", expect=1)
+    assert "It exits with 1" in hurried.output and lab.run().state == "preempted"

@@ -1,5 +1,6 @@
 """What torchrun changes: the grace, the signals that arrive, and who starts the next attempt."""
 
+import re
 import signal
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import pytest
 from expmgr.config.schema import PreemptionConfig
 from expmgr.platforms import detect_platform
 from expmgr.platforms.monitor import PreemptionMonitor
+from expmgr.platforms.torchrun import Torchrun
 from tests.helpers.harness import TINY, assert_same_run
 from tests.helpers.servers import free_port
 
@@ -34,6 +36,12 @@ def test_start_up_tells_what_torchrun_will_do(monkeypatch, caplog, variables, co
     monitor.warn_of_launcher()
     assert monitor.grace_seconds == grace
     assert all(remark in message for remark, message in zip(remarks, caplog.messages, strict=True))
+
+
+def test_an_older_torchrun_is_not_given_flags_that_it_lacks(monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", lambda _: "2.9.1+cpu")
+    remarks = Torchrun.detect({"TORCHELASTIC_RUN_ID": "none"}).remarks([signal.SIGUSR1], 120)
+    assert [re.search(r"upgrade to torch ([\d.]+),", remark)[1] for remark in remarks] == ["2.10", "2.12"]
 
 
 def test_the_shutdown_timeout_is_read_from_the_agents_command_line():

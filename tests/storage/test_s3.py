@@ -10,6 +10,7 @@ import sys
 import tempfile
 import threading
 import time
+import traceback
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -17,8 +18,10 @@ from contextlib import closing
 import pytest
 
 from expmgr.errors import ExpmgrError
-from expmgr.storage import Storage, open_storage, s3_client
-from expmgr.storage.s3_transfer import part_size
+from expmgr.storage import Storage, open_storage
+from expmgr.storage.buckets import client, connection
+from expmgr.storage.buckets.s3 import S3
+from expmgr.storage.buckets.transfer import part_size
 from tests.helpers.faulty_proxy import TRANSIENT, faulty_proxy
 from tests.helpers.harness import REPOSITORY
 from tests.helpers.servers import eventually, free_port, require
@@ -75,6 +78,28 @@ def test_a_malformed_location_is_refused_without_showing_a_password(url):
     with pytest.raises(ExpmgrError, match="s3://") as refusal:
         open_storage(url)
     assert "hunter2" not in str(refusal.value)
+
+
+def test_an_express_bucket_is_refused_by_its_name():
+    with pytest.raises(ExpmgrError, match="S3 Express"):
+        open_storage("s3://fast--usw2-az1--x-s3/runs")
+
+
+def test_no_request_waits_for_100_continue(bucket, proxy):
+    upload(bucket, "state")
+    assert proxy.requests and not proxy.expecting
+
+
+def test_a_proxys_password_is_not_shown(bucket, proxy, monkeypatch):
+    monkeypatch.setattr(client, "_FIRST_CONTACT_SECONDS", 0)
+    monkeypatch.delenv("no_proxy")
+    monkeypatch.delenv("NO_PROXY", raising=False)
+    for port, scheme in ((free_port(), "http"), (proxy.server_port, "https")):  # the second refuses to tunnel
+        monkeypatch.setenv(f"{scheme}_proxy", f"http://me:hunter2@127.0.0.1:{port}")
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"{scheme}://127.0.0.1:{free_port()}")
+        with pytest.raises(OSError, match=str(port)) as failure:
+            bucket.read("a")
+        assert "hunter2" not in "".join(traceback.format_exception(failure.value))
 
 
 def test_slashes_do_not_make_another_location():
@@ -169,7 +194,7 @@ def test_missing_credentials_and_a_missing_profile_are_named(bucket, monkeypatch
 
 
 def test_an_endpoint_that_is_down_or_malformed_is_named(bucket, monkeypatch):
-    monkeypatch.setattr(s3_client, "_FIRST_CONTACT_SECONDS", 0)
+    monkeypatch.setattr(client, "_FIRST_CONTACT_SECONDS", 0)
     for endpoint in (f"http://127.0.0.1:{free_port()}", "127.0.0.1:9"):
         monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
         with pytest.raises(OSError, match=f"{endpoint}.*AWS_ENDPOINT_URL"):
@@ -231,8 +256,8 @@ def test_a_stalled_part_is_sent_again_within_the_grace(bucket, proxy):
 
 @pytest.mark.parametrize("kind", ["throttle", "stall"])
 def test_a_deadline_ends_a_save_that_is_already_under_way(s3_server, bucket, proxy, monkeypatch, kind):
-    monkeypatch.setattr(s3_client, "_OUTAGE_SECONDS", 1e9)
-    monkeypatch.setattr(s3_client, "_STALL_SECONDS", 1e9)
+    monkeypatch.setattr(client, "_OUTAGE_SECONDS", 1e9)
+    monkeypatch.setattr(client, "_STALL_SECONDS", 1e9)
     fault = proxy.inject(kind, "partNumber=1")
     with ThreadPoolExecutor(1) as pool:
         saving = pool.submit(upload, bucket.child("checkpoints"), "state")
@@ -252,14 +277,14 @@ def test_a_deadline_ends_a_save_that_is_already_under_way(s3_server, bucket, pro
     assert s3_server.unfinished_uploads(f"{bucket.url}/checkpoints/state") == s3_server.keys(bucket.url) == []
 
 
-def test_a_completion_that_sends_whitespace_is_no_stall(bucket, proxy, monkeypatch):
-    fault = proxy.inject("whitespace", "POST .*uploadId")
+def test_a_completion_that_sends_whitespace_is_not_cut_short(bucket, proxy, monkeypatch):
+    fault, second = proxy.inject("whitespace", "POST .*uploadId", times=1), proxy.inject("stall", "POST .*uploadId")
     with ThreadPoolExecutor(1) as pool:
         saving = pool.submit(upload, bucket, "state")
         eventually(lambda: proxy.spaces_sent, "the reply to begin")
         with monkeypatch.context() as impatient:
-            impatient.setattr(s3_client, "_STALL_SECONDS", 1)
-            eventually(lambda: proxy.spaces_sent > 75 or fault.hits > 1, "more than a stall's time")
+            impatient.setattr(client, "_STALL_SECONDS", 1)
+            assert second.struck.wait(60)
         proxy.finish.set()
         saving.result(60)
     assert fault.hits == 1
@@ -273,7 +298,7 @@ def test_a_silent_completion_is_asked_for_again_and_either_answer_counts(bucket,
         saving = pool.submit(upload, bucket, "state")
         assert faults[0].struck.wait(60)
         with monkeypatch.context() as impatient:
-            impatient.setattr(s3_client, "_STALL_SECONDS", 0)
+            impatient.setattr(client, "_STALL_SECONDS", 0)
             assert faults[1].struck.wait(60)
         proxy.finish.set()
         saving.result(60)
@@ -286,15 +311,15 @@ def test_the_deadline_ends_a_silent_completion(bucket, proxy, monkeypatch):
     with ThreadPoolExecutor(1) as pool:
         saving = pool.submit(upload, bucket, "state")
         assert fault.struck.wait(60)
-        monkeypatch.setattr(s3_client, "_HURRIED_STALL_SECONDS", 0)
+        monkeypatch.setattr(client, "_HURRIED_STALL_SECONDS", 0)
         bucket.give_up_at(time.time())
         with pytest.raises(OSError, match="grace period ran out"):
             saving.result(60)
 
 
 def test_the_deadline_ends_a_wait_for_credentials(bucket, monkeypatch):
-    monkeypatch.setattr(s3_client.connection(), "client", threading.Event().wait)
-    monkeypatch.setattr(s3_client, "_HURRIED_STALL_SECONDS", 0)
+    monkeypatch.setattr(S3, "__init__", lambda *_, **__: threading.Event().wait())
+    monkeypatch.setattr(client, "_HURRIED_STALL_SECONDS", 0)
     bucket.give_up_at(time.time())
     with pytest.raises(OSError, match="grace period ran out"):
         bucket.read("a")
@@ -307,7 +332,7 @@ def test_a_healthy_save_goes_on_past_the_deadline(bucket):
 
 
 def test_an_outage_with_no_deadline_ends_too_and_the_upload_is_aborted(s3_server, bucket, proxy, monkeypatch):
-    monkeypatch.setattr(s3_client, "_OUTAGE_SECONDS", 0)
+    monkeypatch.setattr(client, "_OUTAGE_SECONDS", 0)
     fault = proxy.inject("500", "partNumber=2")
     with pytest.raises(OSError, match=r"keeps failing.*InternalError"):
         upload(bucket, "state")
@@ -316,7 +341,7 @@ def test_an_outage_with_no_deadline_ends_too_and_the_upload_is_aborted(s3_server
 
 
 def test_an_upload_that_a_later_attempt_cleared_never_appears(bucket, monkeypatch):
-    monkeypatch.setattr(s3_client, "_OUTAGE_SECONDS", 0)  # moto answers 500 where S3 says NoSuchUpload
+    monkeypatch.setattr(client, "_OUTAGE_SECONDS", 0)  # moto answers 500 where S3 says NoSuchUpload
     with pytest.raises(OSError), bucket.stream("state") as sink:
         sink.write(TWO_PARTS)
         open_storage(bucket.url).clear_partial("")
@@ -331,7 +356,7 @@ def test_a_save_needs_no_right_to_list_uploads(bucket, proxy, caplog):
 
 
 def test_a_segment_never_changes_and_append_never_waits(bucket, proxy, monkeypatch):
-    monkeypatch.setattr(s3_client, "_OUTAGE_SECONDS", 0)
+    monkeypatch.setattr(client, "_OUTAGE_SECONDS", 0)
     log = bucket.open_log("log", ".txt")
     log.append(b"one\n")
     assert proxy.requests == []
@@ -390,11 +415,11 @@ def test_tls_is_checked_against_the_bundle(tmp_path, bucket_url, s3_server, monk
         replies, requests = await asyncio.open_connection("127.0.0.1", s3_server.port)
         await asyncio.gather(copy(reader, requests), copy(replies, writer), return_exceptions=True)
 
-    loop = s3_client.connection().loop
+    loop = connection.event_loop()
     server = asyncio.run_coroutine_threadsafe(asyncio.start_server(relay, "127.0.0.1", 0, ssl=context), loop).result()
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"https://localhost:{server.sockets[0].getsockname()[1]}")
     monkeypatch.setenv("no_proxy", "localhost")
-    monkeypatch.setattr(s3_client, "_FIRST_CONTACT_SECONDS", 0)
+    monkeypatch.setattr(client, "_FIRST_CONTACT_SECONDS", 0)
     with pytest.raises(OSError, match="CERTIFICATE_VERIFY_FAILED"):
         open_storage(bucket_url).write("file", b"x")
     monkeypatch.setenv("AWS_CA_BUNDLE", certificate)

@@ -45,6 +45,12 @@ def test_a_write_replaces_and_is_seen_from_elsewhere_at_once(storage):
         assert (other.read("a/b"), other.size("a/b"), other.files("a")) == (content, len(content), {"b": len(content)})
 
 
+def test_a_listing_starts_after_a_key(storage):
+    for key in ("log/1", "log/2", "log/3"):
+        storage.write(key, b"x")
+    assert storage.files("log", "2") == {"3": 1}
+
+
 def test_read_from_an_offset(storage):
     storage.write("a", b"0123456789")
     assert [storage.read("a", start) for start in (0, 4, 9)] == [b"0123456789", b"456789", b"9"]
@@ -189,5 +195,5 @@ def test_storage_works_on_both_sides_of_a_fork_and_after_pickling(storage):
 
 
 def test_other_schemes_are_refused():
-    with pytest.raises(ExpmgrError, match="gs:// is not supported"):
-        open_storage("gs://bucket/runs")
+    with pytest.raises(ExpmgrError, match="ftp:// is not supported"):
+        open_storage("ftp://bucket/runs")

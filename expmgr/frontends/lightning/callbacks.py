@@ -67,7 +67,7 @@ class CheckpointCallback(_ExpmgrCallback):
             ``id``, they are the classes and hyperparameters of the model and the data.
         id: The run's name, in place of a hash.
         tag: Change it to run the same thing again.
-        root: A folder or ``s3://bucket/prefix``.
+        root: A folder, or a bucket with ``s3://``, ``gs://`` or ``az://``.
         seed: Seeds Python, NumPy and torch at once. By default they are left as the script has seeded them, or get 0.
         ignore: Keys that do not decide the result, such as ``data.cache_dir``.
         save_diff: Store each attempt's uncommitted changes, with any secret that is in them.

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Self
+from unittest import mock
 
 from expmgr.data.feed import Loaders
 from expmgr.frontends.lightning import connectors, hyperparameters, own_loggers, progress, support
@@ -14,6 +15,7 @@ from expmgr.frontends.lightning.compat import (
     is_a,
     package_of,
 )
+from expmgr.frontends.lightning.resizing import Resized
 from expmgr.frontends.lightning.training import LightningTraining
 from expmgr.session import Session
 from expmgr.state.training import Stage
@@ -32,6 +34,10 @@ class Driver(Callback):
         self.training = connectors.of(trainer).training = LightningTraining(trainer, session, data)
         self.resuming: Stage | None = None  # the stage of a checkpoint that is loaded and not yet gone on from
         self._sanity_steps = trainer.num_sanity_val_steps
+        self.resized = Resized(trainer, session) if session.configured_ranks != trainer.world_size else None
+        if self.resized:
+            vars(self)["on_before_backward"] = self.resized.before_backward
+            self._held.enter_context(mock.patch.object(trainer, "accumulate_grad_batches", session.accumulation))
 
     def __enter__(self) -> Self:
         return self

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
-from expmgr.frontends.lightning import children, connectors, evaluation, loggers, loops, own_loggers, support
+from expmgr.frontends.lightning import children, connectors, evaluation, loggers, loops, own_loggers, resizing, support
 from expmgr.frontends.lightning.compat import Callback, Trainer, callbacks_of, is_a, package_of
 from expmgr.frontends.lightning.drilled import Drilled
 from expmgr.frontends.lightning.driver import Driver
@@ -36,6 +36,7 @@ def is_managed(trainer: Trainer) -> bool:
 def managed_fit(experiment: Experiment, trainer: Trainer, arguments: FitArguments) -> Iterator[None]:
     """Make the ``trainer.fit`` inside the block an attempt of the run that ``experiment`` has last named."""
     support.refuse_unsupported(trainer)
+    resizing.offer_accumulation(experiment, trainer, arguments.model)
     spec, pl, data = experiment.spec, package_of(trainer), arguments.data
     mask = partial(without_secrets, secrets=spec.secrets)
     ranks = {"world_size": trainer.world_size, "local_rank": trainer.local_rank}

@@ -13,7 +13,7 @@ from typing import Any
 
 from torch.utils._pytree import tree_unflatten
 
-from expmgr.data.feed import END, BatchFeed, Loaders
+from expmgr.data.feed import END, BatchFeed
 from expmgr.errors import ConfigError
 from expmgr.frontends.lightning.compat import (
     DataFetcher,
@@ -70,15 +70,22 @@ class _DrivenFitLoop(FitLoop):
     def _data_fetcher(self, fetcher: DataFetcher | None) -> None:
         """``setup_data`` makes its fetcher and starts it in one go, so this is the only place to step in."""
         if self.driver.loaders and is_a(fetcher, "_PrefetchDataFetcher"):
-            fetcher = extended(package_of(self).loops.fetchers._DataFetcher, _FeedFetcher)(self.driver.loaders)
+            fetcher = extended(package_of(self).loops.fetchers._DataFetcher, _FeedFetcher)(self.driver)
         elif self.driver.loaders and fetcher is not None:
             reason = "training_step takes dataloader_iter, so it is not known which batches were used"
             self.driver.session.inexact(reason, is_expected=True)
         vars(self)["_data_fetcher"] = fetcher
 
     def setup_data(self) -> None:
-        with _own_randomness(self.driver, "train_dataloader", self.trainer.current_epoch), signals_blocked():
+        resized, loaders, before = self.driver.resized, self.driver.loaders, self._combined_loader
+        with (
+            _own_randomness(self.driver, "train_dataloader", self.trainer.current_epoch),
+            signals_blocked(),
+            resized.setting_up_data() if resized else nullcontext(),
+        ):
             super().setup_data()
+        if resized and loaders and self._combined_loader is not before:
+            resized.convert_limits(loaders.feed)
 
     def _load_combined_loader_states(self) -> None:
         states, self._combined_loader_states_to_load = self._combined_loader_states_to_load, []
@@ -191,9 +198,10 @@ class _DrivenLogging(LoggerConnector):
 
 
 class _FeedFetcher(DataFetcher):
-    def __init__(self, loaders: Loaders) -> None:
+    def __init__(self, driver: Driver) -> None:
         super().__init__()
-        self._loaders = loaders
+        assert driver.loaders
+        self._loaders, self._resized = driver.loaders, driver.resized
         self.feed: BatchFeed
 
     def setup(self, combined_loader: Any) -> None:
@@ -203,7 +211,11 @@ class _FeedFetcher(DataFetcher):
         modes = package_of(self).utilities.combined_loader._SUPPORTED_MODES
         combined_loader._iterator = modes[mode]["iterator"](loaders, combined_loader.limits)
         sized_len = fabric_of(self).utilities.data.sized_len
-        self.feed = self._loaders.for_training(loaders, mode, lambda: sized_len(combined_loader))
+
+        def measure() -> int | None:
+            return (self._resized and self._resized.batches) or sized_len(combined_loader)
+
+        self.feed = self._loaders.for_training(loaders, mode, measure)
 
     def __iter__(self) -> _FeedFetcher:
         return self

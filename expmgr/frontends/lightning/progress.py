@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from expmgr.data.feed import BatchFeed
 from expmgr.frontends.lightning.compat import ResultMetadata, Trainer, package_of
 from expmgr.frontends.lightning.versions import move_on, switch_off_restart
 from expmgr.frontends.patching import extended
@@ -35,10 +36,13 @@ def restore_loop(trainer: Trainer, state: dict[str, Any]) -> None:
     switch_off_restart(trainer.fit_loop)
 
 
-def move_to_batch(trainer: Trainer, batches_done: int) -> None:
-    """After a resize, the same share of the epoch is another number of batches."""
-    current = trainer.fit_loop.epoch_loop.batch_progress.current
-    move_on(current, batches_done - current.completed)
+def move_to_batch(trainer: Trainer, feed: BatchFeed, old_world_size: int) -> None:
+    """After a resize, the same share of the epoch and of the run is another number of batches."""
+    batches = trainer.fit_loop.epoch_loop.batch_progress
+    earlier = (batches.total.completed - batches.current.completed) * old_world_size // trainer.world_size
+    if batches.current.completed:
+        move_on(batches.current, min(feed.done, feed.length or feed.done) - batches.current.completed)
+    move_on(batches.total, earlier + batches.current.completed - batches.total.completed)
 
 
 def loader_epochs(trainer: Trainer) -> tuple[float, float]:

@@ -25,6 +25,7 @@ from expmgr.frontends.loop.counts import advance_enumerates
 from expmgr.frontends.loop.drilled import Drilled
 from expmgr.frontends.loop.forms import Forms, FreeLoop
 from expmgr.frontends.loop.frames import on_reaching
+from expmgr.frontends.loop.global_batch import GlobalBatch
 from expmgr.frontends.loop.logbook import as_numbers
 from expmgr.frontends.loop.objects import StatefulObjects
 from expmgr.frontends.loop.omissions import Omissions
@@ -59,6 +60,7 @@ class Loop:
         self._omissions, self._updates = Omissions(self._training, session.inexact), HooklessUpdates(self._training)
         self.state, self.batch_index = self._training.script_values.values, 0
         self._forms, self._block = Forms(block), block
+        self._global_batch, self._is_last_batch = GlobalBatch(self._training, session), False
         self._waiting = ExitStack()  # for the script to reach a line
         self._has_checked_counts = False
         session.start(self._training)
@@ -145,6 +147,7 @@ class Loop:
         self._variables.training_goes_on()
         if self._session.checks_this_step:
             self._variables.read()
+        self._global_batch.step_ends(may_be_short=self._is_last_batch)
         self._place.step += 1
         self._session.before_update("the step had been taken, and the next boundary not reached")
         self._session.stepped()
@@ -321,6 +324,8 @@ class Loop:
             if slot.trains:
                 self._may_lack_variables = False
                 training.batch_begins()
+                self._global_batch.batch_begins(slot.wrappers.inner)
+                self._is_last_batch = feed.exhausted
             if drilled:
                 drilled.batch_begins(self.batch_index, batches, trains=bool(slot.trains))
             yield slot.wrappers.as_the_script_expects(batches, is_last=feed.exhausted)
@@ -372,6 +377,7 @@ class Loop:
         self._drilled = Drilled(session.probe, training) if session.probe else None
         if loaded := session.loaded:
             (training.load_weights if loaded.load == "weights" else training.load)(loaded)
+            self._global_batch.load(loaded)
             if loaded.load is None:
                 for name in training.found.schedulers.keys() - loaded.checkpoint.keys():
                     session.inexact(f"the checkpoint has no state of {name}", is_expected=True)

@@ -213,8 +213,8 @@ class LoopTraining(Training):
         return {name: marked.get(name, state) for name, state in self.dump().items()}
 
     def header(self, checkpoint: Tree) -> Tree:
-        lengths = dict(self.place.lengths)
-        return {"step": self.step, "lengths": lengths, "counts": self._counts, "logged": self.logbook.state()}
+        place = {"step": self.step, "lengths": dict(self.place.lengths), "counts": self._counts}
+        return place | {"logged": self.logbook.state(), "global_batch": self.global_batch}
 
     def pending_gradients(self, *, from_mark: bool) -> dict[str, torch.Tensor]:
         """Return those that no optimizer has used, as under accumulation or in a GAN's two passes."""

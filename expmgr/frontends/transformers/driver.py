@@ -8,11 +8,12 @@ import math
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any, Self
 from unittest import mock
 
+from torch.utils.data import IterableDataset
 from transformers import Trainer
 
 from expmgr.data.feed import VerbatimReader, WatchedWorkers
@@ -22,6 +23,7 @@ from expmgr.frontends.transformers import naming, support
 from expmgr.frontends.transformers.drilled import Drilled
 from expmgr.frontends.transformers.models import model_of, pretrained_sample
 from expmgr.frontends.transformers.progress import Place, Progress
+from expmgr.frontends.transformers.resizing import Regrouped
 from expmgr.frontends.transformers.results import numbers_among
 from expmgr.frontends.transformers.training import TrainerTraining, reports
 from expmgr.session import Session
@@ -41,6 +43,7 @@ class Driver:
         self._folder: str | None = None  # that the Trainer wrote, and from which a fork takes its place
         self._stop_flags: dict[str, bool] | None = None  # while a restored epoch has nothing left to train
         self._is_pass_due = self._is_inside_a_step = self._is_logging = False
+        self._is_regrouped = True
         self._drilled: Drilled | None = None
         self._evaluation_workers: dict[Any, WatchedWorkers] = {}
 
@@ -55,6 +58,21 @@ class Driver:
     def _place(self) -> Place:
         return self._progress.place
 
+    def training_loader(self, make: Callable[[], Any]) -> Any:
+        """Make the loader as configured. On other ranks, regroup its batches and change the accumulation to match."""
+        trainer, session, self.loader = self.trainer, self._session, make()
+        if session.configured_ranks != trainer.args.world_size:
+            inner, window = _inside(self.loader), session.accumulation * trainer.args.world_size
+            self._held.enter_context(
+                mock.patch.object(trainer.args, "gradient_accumulation_steps", session.accumulation)
+            )
+            if type(self.loader).__name__ == "DataLoaderShard" and not isinstance(inner.dataset, IterableDataset):
+                regrouped = Regrouped(inner.batch_sampler, session.configured_ranks, trainer.accelerator, window)
+                vars(inner)["batch_sampler"] = regrouped
+            else:  # a dispatcher deals out one stream in turns by itself
+                self._is_regrouped = type(self.loader).__name__ == "DataLoaderDispatcher"
+        return self.loader
+
     def before_train_begin(self) -> None:
         trainer, session, frame = self.trainer, self._session, support.frame_of_the_loop(self.trainer)
         self._steps_per_epoch = frame.f_locals["num_update_steps_per_epoch"]
@@ -66,6 +84,8 @@ class Driver:
         session.start(training)
         naming.refuse_other_raised_counts(session)
         session.settle()
+        if not (self._is_regrouped or session.is_finished):
+            session.refuse_resize("has other ranks now, and its training loader cannot be dealt out anew")
         reader.report_to(session.data_checks(), session.group)
         session.settle_ddp(trainer.model_wrapped)
         self._arrange_reporters()

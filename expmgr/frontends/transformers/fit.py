@@ -69,8 +69,7 @@ class ManagedTrainer(_Base):
     _expmgr: Driver
 
     def get_train_dataloader(self) -> Any:
-        self._expmgr.loader = loader = super().get_train_dataloader()
-        return _Announcing(loader, self._expmgr)
+        return _Announcing(self._expmgr.training_loader(super().get_train_dataloader), self._expmgr)
 
     def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
         return self._expmgr.evaluation_loader(super().get_eval_dataloader(*args, **kwargs))

@@ -47,7 +47,12 @@ def name_run(experiment: Experiment, trainer: Trainer, resume_from_checkpoint: A
     sections["run"] = run | {"ignore": [*run.get("ignore", ()), *operating]}
     sections["checkpoint"] = checkpoint | {"keep": _keep(args, checkpoint.get("keep") or {})}
     spec = experiment.name_run(**sections)
-    experiment.spec = dataclasses.replace(spec, counts_may_rise=True, folder_marker=TRAINER_STATE_NAME)
+    # Where the ranks split each batch or each tensor, their number is not part of the global batch.
+    is_plain = not (trainer.accelerator.split_batches or getattr(args, "parallelism_config", None))
+    accumulation = args.gradient_accumulation_steps if is_plain and spec.settings.resume.exact else None
+    experiment.spec = dataclasses.replace(
+        spec, counts_may_rise=True, accumulation=accumulation, folder_marker=TRAINER_STATE_NAME
+    )
 
 
 def refuse_other_raised_counts(session: Session) -> None:

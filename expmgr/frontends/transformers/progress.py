@@ -48,6 +48,7 @@ class Progress(Part):
             "sums": {name: getattr(trainer, name, 0) for name in _SUMS},
             "loss": keep(self.loss),
             "latest": self.latest,
+            "eval_loaders": list(vars(trainer).get("_eval_dataloaders", ())),  # those with persistent workers
             "log_history": len(state.log_history),
             "seconds": self.earlier_seconds + time.monotonic() - self._began,
         }
@@ -56,10 +57,7 @@ class Progress(Part):
         history = self._trainer.state.log_history[: marked["log_history"]]
         # As one text, since a long history would slow every walk over the checkpoint.
         history_text = json.dumps(history, default=lambda value: getattr(value, "tolist", value.__str__)())
-        return marked | {
-            "log_history": history_text,
-            "eval_loaders": list(vars(self._trainer).get("_eval_dataloaders", ())),
-        }
+        return marked | {"log_history": history_text}
 
     def prepare(self, saved: Tree, loaded: Loaded) -> None:
         self.restore(saved, loaded)

@@ -3,6 +3,7 @@
 import inspect
 import os
 import re
+from argparse import Namespace
 from collections.abc import Collection, Iterator, Sequence
 from functools import cache, cached_property
 from typing import Any
@@ -32,7 +33,7 @@ class TrainerTraining(Training):
     frontend = "transformers"
     services = (
         r"accelerate|datasets|tokenizers|huggingface_hub|[\w.]+\.model_card"
-        r"|transformers\.(tokenization\w+|processing_utils|training_args|integrations\.integration_utils)"
+        r"|transformers\.(tokenization\w+|processing_utils|training_args|modeling_utils|integrations\.integration_utils)"
     )
     loaders: VerbatimReader
 
@@ -48,6 +49,8 @@ class TrainerTraining(Training):
         }
         self.sees_updates = not hasattr(self._optimizer, "train")  # a schedule-free one moves the weights in that
         self._is_sharded, self.is_evaluating = self.is_sharded, False
+        self._attributes = Namespace()  # the trainer's, which has expmgr's mixin and so would count as a service
+        self._attributes.__dict__ = vars(trainer)
         self.callbacks = named_callbacks(trainer.callback_handler.callbacks)
 
     @property
@@ -84,8 +87,12 @@ class TrainerTraining(Training):
     def audited(self) -> dict[str, object]:
         trainer = self._trainer
         data = {"datasets.train": trainer.train_dataset, "collator": trainer.data_collator}
-        objects = {**self.modules, "trainer": trainer, **data, **self.optimizers, **self.schedulers, **self.callbacks}
-        return objects | self.hook_states([trainer.model_wrapped]) | {"compute_loss": trainer.compute_loss_func}
+        objects = {**self.modules, "trainer": self._attributes, **data, "compute_loss_func": trainer.compute_loss_func}
+        objects |= {**self.optimizers, **self.schedulers, **self.callbacks, **self.hook_states([trainer.model_wrapped])}
+        return {name: item for name, item in objects.items() if item is not None}
+
+    def sources(self) -> list[object]:
+        return [*super().sources(), type(self._trainer)]
 
     def unchecked(self) -> list[str]:
         """Leave out the Trainer's own attributes, so that only those of a subclass are audited."""
@@ -223,7 +230,9 @@ def _comparable(dataset: Any) -> Any:
     """Stand in for an Arrow table by a digest of some rows, since it shows none of its arrays."""
     if isinstance(dataset, dict):
         return [_comparable(each) for each in dataset.values()]
-    if not any(kind.__module__ == "datasets.arrow_dataset" for kind in type(dataset).__mro__):
+    if not any(
+        f"{kind.__module__}.{kind.__name__}" == "datasets.arrow_dataset.Dataset" for kind in type(dataset).__mro__
+    ):
         return dataset
     rows = dataset.with_format("arrow")[:: max(1, len(dataset) // _SAMPLED_ROWS)].to_pydict()
     without_folders = re.sub(r"'(/|\w+://)[^' ]*/", "'", repr(sorted(rows.items())))  # data may have moved

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 
-from expmgr.errors import ConfigError, ExpmgrError
+from expmgr.errors import ConfigError, ExpmgrError, MismatchError
 from expmgr.runs.folder import RunFolder, find_folder, run_folders
 from expmgr.runs.format.records import RUN_FILE, read_config
 from expmgr.runs.format.run_record import read_run_record
@@ -48,12 +48,23 @@ def check_launch(spec: RunSpec, run: RunFolder | None, world_size: int) -> None:
     # A manifest has a checksum, and so outranks owner.json.
     saved = run.catalog.accepted[-1].world_size if run.catalog.accepted else None
     size = saved or (trained.owner.world_size if trained and trained.owner.pid and is_finished(spec, run) else None)
-    if size not in (None, world_size) and not resume.allow_resize:
-        raise ExpmgrError(
-            f"Run {spec.label} was trained at world size {size} and this launch has {world_size}, "
-            "which changes the global batch. Use the same number of devices, set resume.allow_resize=true to go on "
-            "all the same, or set run.tag for a new run."
-        )
+    is_counted = saved and run.catalog.accepted[-1].global_batch and not is_finished(spec, run)  # at the first step
+    is_kept = configured_ranks(spec, run, world_size) == _configured_ranks_of(run)
+    if size not in (None, world_size) and not (resume.allow_resize or is_counted or is_kept):
+        raise resize_refusal(spec, f"was trained at world size {size} and this launch has {world_size}")
+
+
+def configured_ranks(spec: RunSpec, run: RunFolder | None, world_size: int) -> int:
+    """Return the number of ranks whose global batch this launch trains with: the run's own, wherever that divides."""
+    ranks = _configured_ranks_of(run)
+    return ranks if ranks and spec.accumulation and ranks * spec.accumulation % world_size == 0 else world_size
+
+
+def resize_refusal(spec: RunSpec, what: str) -> ExpmgrError:
+    return MismatchError(
+        f"Run {spec.label} {what}, which changes the global batch. Use a number of devices that keeps it, set "
+        "resume.allow_resize=true to go on all the same, or set run.tag for a new run."
+    )
 
 
 def changed_config(spec: RunSpec, changes: list[Change]) -> ExpmgrError:
@@ -152,6 +163,11 @@ def neighbour_hint(spec: RunSpec) -> str | None:
             f"{_override('run.id', run.id)} {shlex.quote(f'run.ignore=[{keys}]')}"
         )
     return f"Run {run.id} ({run.state} at step {run.step}) differs only in {'; '.join(map(str, changes))}. {advice}"
+
+
+def _configured_ranks_of(run: RunFolder | None) -> int | None:
+    newest = run.catalog.accepted[-1] if run and run.catalog.accepted else None
+    return newest and (newest.configured_ranks or newest.world_size)
 
 
 def _has_trained(files: AttemptFiles) -> bool:

@@ -25,6 +25,7 @@ class RunSpec:
     secrets: Secrets
     identity: Identity
     counts_may_rise: bool = False  # any whole number in the identity may be the run's length, as in a script's loop
+    accumulation: int | None = None  # as configured, where the front end can change it to keep the global batch
     folder_marker: str | None = None  # the file by which a checkpoint folder that the framework wrote is known
     is_extended: bool = False  # the script asks for more training than the finished run had
     # For the run if it turns out to be new. Loggers that go by the uid are opened before the run is made.

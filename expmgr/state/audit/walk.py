@@ -223,7 +223,9 @@ class Walk:
             elsewhere |= {*vars(module)["_defaults"], "_update_count"}
         tables: list[Table] = [(vars(module), [n for n in self._own_names(vars(module)) if n not in elsewhere], True)]
         tables += [(each, list(each), True) for each in (module._parameters, module._buffers, module._modules) if each]
-        return [*tables, _copied({HOOKS[1:]: hooks})] if (hooks := _count_hooks(module)) else tables
+        return (
+            [*tables, _copied({HOOKS[1:]: hooks})] if (hooks := _count_hooks(module, self._rules.services)) else tables
+        )
 
     def _own_names(self, attributes: Mapping[str, Any]) -> list[str]:
         theirs = self._rules.bookkeeping
@@ -244,14 +246,23 @@ class Walk:
         return f"#{position}" if isinstance(key, str) and self._rules.secrets.is_credential(text) else text.lstrip(".")
 
 
-def _count_hooks(module: torch.nn.Module) -> int:
-    """Count the hooks on a module and its parameters, but for those of pruning, which a resume puts back."""
-    tables: list[Any] = [module._forward_hooks, module._backward_hooks, module._backward_pre_hooks]
+def _count_hooks(module: torch.nn.Module, services: str | None) -> int:
+    """Count the hooks on a module and its parameters, but for the framework's and those of pruning.
+
+    A resume puts back pruning's, and a framework may add the same hook again in every step.
+    """
+    forward = module._forward_hooks.values()
+    tables: list[Any] = [module._backward_hooks, module._backward_pre_hooks]
+    tables.append([hook for hook in forward if not (services and re.match(services, _module_of(hook)))])
     tables.append([hook for hook in module._forward_pre_hooks.values() if not isinstance(hook, BasePruningMethod)])
     for parameter in module._parameters.values():
         if type(parameter) is torch.nn.Parameter:
             tables += (parameter._backward_hooks, parameter._post_accumulate_grad_hooks)
     return sum(len(table) for table in tables if table)
+
+
+def _module_of(hook: object) -> str:
+    return str(getattr(hook, "__module__", ""))
 
 
 def _copied(table: dict[str, Any]) -> Table:

@@ -1,8 +1,7 @@
-"""Large objects, moved in parallel parts."""
+"""Moves large objects in parallel parts."""
 
 import asyncio
 import errno
-import io
 import logging
 import os
 import posixpath
@@ -14,14 +13,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from expmgr.console import Advance
-from expmgr.storage.s3_client import Client, NoSuchUploadError, Reply
+from expmgr.storage.buckets.client import Client, NoSuchUploadError
+from expmgr.storage.buckets.provider import PARTIAL, Body
 
 log = logging.getLogger(__name__)
 
 # Stands beside an upload while it lasts, because MinIO lists unfinished uploads only by their exact key.
 MARKER = re.compile(r"(.*/|)\.([^/]+)\.[0-9a-f]{8}\.expmgr-partial", re.DOTALL)
 
-_WRITER = "expmgr-writer"
 _PART_BYTES = 16 << 20
 _LARGEST_PART_BYTES = 5 << 30
 _PARALLEL = 8
@@ -33,14 +32,22 @@ def part_size(number: int, size_hint: int) -> int:
     return min(max(_PART_BYTES, size_hint // 5000 + 1) << doublings, _LARGEST_PART_BYTES)
 
 
-def new_signature() -> dict[str, str]:
-    """Metadata that tells a write whose reply was lost from somebody else's."""
-    return {_WRITER: secrets.token_hex(16)}
+def new_signature() -> str:
+    """Return a text that tells a write whose reply was lost from somebody else's."""
+    return secrets.token_hex(16)
 
 
-async def is_signed(client: Client, key: str, signature: Mapping[str, str]) -> bool:
-    stored = (await client.request("head_object", Key=key))["Metadata"]
-    return {name.lower(): value for name, value in stored.items()}.get(_WRITER) == signature[_WRITER]
+async def is_signed(client: Client, key: str, signature: str) -> bool:
+    return await client.request(key, lambda provider: provider.signature_of(key)) == signature
+
+
+def put(client: Client, key: str, body: Body, signature: str | None = None) -> None:
+    client.call(key, lambda provider: provider.put(key, body, signature), body)
+
+
+def delete(client: Client, key: str) -> None:
+    with suppress(FileNotFoundError):
+        client.call(key, lambda provider: provider.delete(key))
 
 
 class Upload:
@@ -50,10 +57,10 @@ class Upload:
         self._client, self._key, self._size_hint = client, key, size_hint
         self._signature = new_signature()
         self._marker: str | None = None
-        self._id: str | None = None
-        self._buffer = io.BytesIO()
-        self._parts: list[Future[Reply]] = []
-        self._in_flight: dict[Future[Reply], io.BytesIO] = {}
+        self._id = ""
+        self._buffer = Body()
+        self._parts: list[Future[str]] = []
+        self._in_flight: dict[Future[str], Body] = {}
 
     def write(self, data: bytes | memoryview, /) -> None:
         view = memoryview(data).cast("B")
@@ -68,11 +75,10 @@ class Upload:
 
     def finish(self) -> None:
         if not self._parts:
-            self._client.call("put_object", Key=self._key, Body=self._buffer)
+            put(self._client, self._key, self._buffer)
             return
         self._send_part()
-        parts = [{"PartNumber": number, "ETag": part.result()["ETag"]} for number, part in enumerate(self._parts, 1)]
-        self._client.run(self._complete(parts))
+        self._client.run(self._complete([part.result() for part in self._parts]))
 
     def close(self) -> None:
         """Leave no parts behind, of this upload or of a second one that a retry has begun."""
@@ -82,7 +88,7 @@ class Upload:
             with suppress(OSError):  # the marker stays, for the next attempt
                 clear_marked(self._client, self._marker)
 
-    async def _complete(self, parts: list[Reply]) -> None:
+    async def _complete(self, parts: list[str]) -> None:
         """Joining the parts can take minutes, in which some servers send whitespace and others nothing.
 
         Silence may also be a dead connection. So a silent request stays open, and a second is sent beside it.
@@ -90,12 +96,12 @@ class Upload:
         silent = asyncio.Event()
 
         async def ask() -> None:
-            upload = {"Key": self._key, "UploadId": self._id, "MultipartUpload": {"Parts": parts}}
+            key, upload, signature = self._key, self._id, self._signature
             try:
-                await self._client.request("complete_multipart_upload", silent.set, **upload)
-            except NoSuchUploadError:  # which is also what a later request hears if an earlier one went through
+                await self._client.request(key, lambda p: p.complete(key, upload, parts, signature), None, silent.set)
+            except (NoSuchUploadError, FileNotFoundError):  # as a later request hears if an earlier one went through
                 with suppress(OSError):
-                    if await is_signed(self._client, self._key, self._signature):
+                    if await is_signed(self._client, key, signature):
                         return
                 raise
 
@@ -113,24 +119,24 @@ class Upload:
             second.cancel()
 
     def _send_part(self) -> None:
-        if self._id is None:
-            folder, name = posixpath.split(self._key)
-            self._marker = posixpath.join(folder, f".{name}.{secrets.token_hex(4)}.expmgr-partial")
-            self._client.call("put_object", Key=self._marker, Body=bytearray())
-            self._id = self._client.call("create_multipart_upload", Key=self._key, Metadata=self._signature)["UploadId"]
-        self._buffer.truncate()
-        place = {"Key": self._key, "UploadId": self._id, "PartNumber": len(self._parts) + 1}
-        part = self._client.start(self._client.request("upload_part", Body=self._buffer, **place))
+        key, body, number = self._key, self._buffer, len(self._parts) + 1
+        if not self._id:
+            folder, name = posixpath.split(key)
+            self._marker = posixpath.join(folder, f".{name}.{secrets.token_hex(4)}{PARTIAL}")
+            put(self._client, self._marker, Body())
+            self._id = self._client.call(key, lambda provider: provider.begin_upload(key, self._signature))
+        body.truncate()
+        part = self._client.start(self._client.request(key, lambda p: p.put_part(key, self._id, number, body), body))
         self._parts.append(part)
         self._in_flight[part] = self._buffer
 
-    def _free_buffer(self) -> io.BytesIO:
+    def _free_buffer(self) -> Body:
         allowed = max(2, _PARALLEL * _PART_BYTES // part_size(len(self._parts), self._size_hint))
         done, _ = wait(self._in_flight, None if len(self._in_flight) > allowed else 0, FIRST_COMPLETED)
         for part in done:
             part.result()
         if not done:
-            return io.BytesIO()
+            return Body()
         buffer = self._in_flight.pop(done.pop())
         buffer.seek(0)
         return buffer
@@ -140,13 +146,10 @@ def clear_marked(client: Client, marker: str) -> None:
     """Abort the unfinished uploads of the file that ``marker`` stands for."""
     key = MARKER.sub(r"\1\2", marker)
     try:
-        for upload in client.call("list_multipart_uploads", Prefix=key).get("Uploads", []):
-            if upload["Key"] == key:
-                with suppress(NoSuchUploadError):
-                    client.call("abort_multipart_upload", Key=key, UploadId=upload["UploadId"])
+        client.call(key, lambda provider: provider.clear_uploads(key))
     except PermissionError as error:
         log.warning("Unfinished uploads cannot be cleared, and are billed until they are: %s", error)
-    client.call("delete_object", Key=marker)
+    delete(client, marker)
 
 
 async def download(client: Client, prefix: str, sizes: Mapping[str, int], folder: Path, advance: Advance) -> None:
@@ -174,9 +177,9 @@ def _ranges(sizes: Mapping[str, int]) -> Iterator[tuple[str, int, int]]:
 async def _fetch_range(client: Client, key: str, start: int, end: int, path: Path) -> None:
     with path.open("r+b", buffering=0) as file:
 
-        def put(data: bytes, offset: int) -> None:
+        def store(data: bytes, offset: int) -> None:
             if os.pwrite(file.fileno(), data, offset) < len(data):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-        if await client.download(key, start, end, put) != end:
-            raise OSError(f"s3://{client.bucket}/{key} changed its size while it was being read.")
+        if await client.download(key, start, end, store) != end:
+            raise OSError(f"{client.url}/{key} changed its size while it was being read.")

@@ -1,4 +1,4 @@
-"""Storage in an S3 bucket, or in any store that speaks its protocol and honours create-only writes."""
+"""Provides ``Storage`` in a bucket of any cloud."""
 
 import copy
 import os
@@ -6,36 +6,46 @@ import re
 import secrets
 import threading
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Awaitable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 from expmgr.console import Advance
 from expmgr.errors import ExpmgrError
 from expmgr.storage.base import NO_ROOM
+from expmgr.storage.buckets import transfer
+from expmgr.storage.buckets.client import Client
+from expmgr.storage.buckets.provider import PARTIAL, Body, Page, Provider
+from expmgr.storage.buckets.transfer import MARKER, Upload, clear_marked, download, is_signed, new_signature
 from expmgr.storage.downloads import download_folder
-from expmgr.storage.s3_client import Client, Reply
-from expmgr.storage.s3_transfer import MARKER, Upload, clear_marked, download, is_signed, new_signature
+
+_PAGE = 1000
 
 
 class Bucket:
     local_path: Path | None = None
 
     def __init__(self, url: str) -> None:
-        name, _, prefix = url.removeprefix("s3://").partition("/")
+        scheme, _, rest = url.partition("://")
+        name, _, prefix = rest.partition("/")
         if not re.fullmatch(r"[\w.-]{1,255}", name, re.ASCII):  # not shown, since it may hold a password
             raise ExpmgrError(
-                "s3:// must be followed by a bucket's name, as in s3://bucket/prefix. "
-                "Credentials go in the AWS settings, and a server's address in AWS_ENDPOINT_URL."
+                f"{scheme}:// must be followed by a bucket's name, as in {scheme}://bucket/prefix. "
+                "Credentials and a server's address go in the cloud's own settings."
             )
         if {".", ".."} & set(prefix.split("/")):
-            raise ExpmgrError(f"{url} has a . or .. in it, which S3 does not resolve. Spell the prefix out.")
-        self._client = Client(name)
+            raise ExpmgrError(f"{url} has a . or .. in it, which a bucket does not resolve. Spell the prefix out.")
+        if scheme == "s3" and name.endswith(("--x-s3", "--xa-s3")):
+            raise ExpmgrError(
+                f"{name} is an S3 Express bucket, which lacks the ordered listings that expmgr needs. "
+                "Use a general purpose bucket."
+            )
+        self._client = Client(scheme, name)
         self._prefix = _as_prefix(prefix)
 
     @property
     def url(self) -> str:
-        return f"s3://{self._client.bucket}/{self._prefix}".removesuffix("/")
+        return f"{self._client.url}/{self._prefix}".removesuffix("/")
 
     def child(self, key: str) -> "Bucket":
         child = copy.copy(self)
@@ -48,8 +58,8 @@ class Bucket:
         return parent
 
     def check_writable(self) -> None:
-        next(self._pages("", MaxKeys=1))  # without the right to list, a missing file cannot be told from a refusal
-        probe = f".probe.{secrets.token_hex(4)}.expmgr-partial"
+        next(self._pages("", most=1))  # without the right to list, a missing file cannot be told from a refusal
+        probe = f".probe.{secrets.token_hex(4)}{PARTIAL}"
         self.create(probe, b"first")
         try:
             self.create(probe, b"second")
@@ -58,7 +68,7 @@ class Bucket:
         finally:
             self.delete(probe)
         raise OSError(
-            f"the server of {self.url} ignores create-only writes (If-None-Match), which keep two launches from "
+            f"the server of {self.url} ignores create-only writes, which keep two launches from "
             "training one run. Upgrade it, or use a folder."
         )
 
@@ -80,21 +90,20 @@ class Bucket:
 
     def size(self, key: str) -> int | None:
         # A file sorts before all else that begins with its name. The reply to HEAD would not say what is missing.
-        first = next(self._pages(key, MaxKeys=1)).get("Contents", [])
-        return next((int(item["Size"]) for item in first if item["Key"] == self._prefix + key), None)
+        first = next((page.objects for page in self._pages(key, most=1) if page.objects), {})
+        return first.get(self._prefix + key)
 
     def files(self, folder: str, after: str = "") -> dict[str, int]:
         top = self._prefix + _as_prefix(folder)
         # Consoles and some tools store an empty object for each folder.
-        objects = self._objects(folder, **{"StartAfter": top + after} if after else {})
-        found = ((key, size) for key, size in objects if not (key.endswith("/") or MARKER.fullmatch(key)))
+        objects = self._objects(folder, after and top + after)
+        found = ((key, size) for key, size in objects if key > top + after and not key.endswith(("/", PARTIAL)))
         return {key.removeprefix(top): size for key, size in found}
 
     def folders(self, folder: str) -> list[str]:
         top = self._prefix + _as_prefix(folder)
-        pages = self._pages(_as_prefix(folder), Delimiter="/")
-        names = {item["Prefix"][len(top) : -1] for page in pages for item in page.get("CommonPrefixes", [])}
-        return sorted(names - {""})
+        pages = self._pages(_as_prefix(folder), delimited=True)
+        return sorted({name[len(top) : -1] for page in pages for name in page.folders} - {""})
 
     @contextmanager
     def local_copy(self, folder: str, sizes: Mapping[str, int], advance: Advance) -> Iterator[Path]:
@@ -113,12 +122,12 @@ class Bucket:
             yield path
 
     def write(self, key: str, data: bytes) -> None:
-        self._client.call("put_object", Key=self._prefix + key, Body=bytearray(data))
+        transfer.put(self._client, self._prefix + key, Body(data))
 
     def create(self, key: str, data: bytes) -> None:
         key, signature = self._prefix + key, new_signature()
         try:
-            self._client.call("put_object", Key=key, Body=bytearray(data), IfNoneMatch="*", Metadata=signature)
+            transfer.put(self._client, key, Body(data), signature)
         except FileExistsError:  # which is also what a retry hears if the first try went through
             if not self._client.run(is_signed(self._client, key, signature)):
                 raise
@@ -136,12 +145,14 @@ class Bucket:
         """A bucket has no links."""
 
     def delete(self, key: str) -> None:
-        self._client.call("delete_object", Key=self._prefix + key)
+        transfer.delete(self._client, self._prefix + key)
 
     def clear_partial(self, folder: str) -> None:
         for key, _ in list(self._objects(folder)):
             if MARKER.fullmatch(key):
                 clear_marked(self._client, key)
+            elif key.endswith(PARTIAL):  # a part that arrived after its upload had been cleared
+                transfer.delete(self._client, key)
 
     def give_up_at(self, deadline: float | None) -> None:
         self._client.give_up_at(deadline)
@@ -149,19 +160,20 @@ class Bucket:
     def seconds_left(self) -> float:
         return self._client.seconds_left()
 
-    def _objects(self, folder: str, **options: object) -> Iterator[tuple[str, int]]:
-        for page in self._pages(_as_prefix(folder), **options):
-            yield from ((item["Key"], item["Size"]) for item in page.get("Contents", []))
+    def _objects(self, folder: str, after: str = "") -> Iterator[tuple[str, int]]:
+        for page in self._pages(_as_prefix(folder), after=after):
+            yield from page.objects.items()
 
-    def _pages(self, start_of_key: str, **options: object) -> Iterator[Reply]:
-        while True:
-            page = self._client.call("list_objects_v2", Prefix=self._prefix + start_of_key, **options)
-            if "IsTruncated" not in page:
-                raise OSError(f"{self.url}: the server's reply is not an S3 listing. Check AWS_ENDPOINT_URL.")
-            yield page
-            if not page["IsTruncated"]:
-                return
-            options["ContinuationToken"] = page["NextContinuationToken"]
+    def _pages(self, start: str, *, delimited: bool = False, after: str = "", most: int = 0) -> Iterator[Page]:
+        """List the keys that begin with ``start``."""
+        prefix, most = self._prefix + start, most or _PAGE
+        page: Page | None = None
+
+        def following(provider: Provider) -> Awaitable[Page]:
+            return provider.page(prefix, page.token if page else None, delimited=delimited, after=after, most=most)
+
+        while page is None or page.token:
+            yield (page := self._client.call(prefix, following))
 
 
 class _Segments:

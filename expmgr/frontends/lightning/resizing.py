@@ -1,0 +1,67 @@
+"""Keeps a Trainer's global batch on another number of ranks, and converts what Lightning counts in batches."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from expmgr.data.feed import BatchFeed
+from expmgr.frontends.lightning.compat import Trainer, callbacks_of, is_a, package_of
+from expmgr.session import Experiment, Session
+
+
+def offer_accumulation(experiment: Experiment, trainer: Trainer, model: Any = None) -> None:
+    """Tell the run's spec of the trainer's accumulation, unless changing that would not keep the global batch."""
+    is_scheduled = any(is_a(callback, "GradientAccumulationScheduler") for callback in callbacks_of(trainer))
+    splits_tensors = getattr(trainer.strategy, "_tensor_parallel_size", 1) != 1
+    is_ours = getattr(model, "automatic_optimization", True) and experiment.spec.settings.resume.exact
+    if is_ours and not (is_scheduled or splits_tensors):
+        experiment.spec = replace(experiment.spec, accumulation=trainer.accumulate_grad_batches)
+
+
+class Resized:
+    """Acts for a fit whose ranks are not the configured ones."""
+
+    def __init__(self, trainer: Trainer, session: Session) -> None:
+        self._trainer, self._session = trainer, session
+        self.batches: int | None = None  # in an epoch, on each of these ranks
+        self._real_batches = math.inf  # on all of them. Any beyond these only fill the last turn
+
+    @contextmanager
+    def setting_up_data(self) -> Iterator[None]:
+        """Keep Lightning from judging the configured limits by this launch's number of batches."""
+        trainer = self._trainer
+        given, trainer.val_check_interval = trainer.val_check_interval, 1.0
+        try:
+            yield
+        finally:
+            trainer.val_check_interval = given
+
+    def convert_limits(self, feed: BatchFeed | None) -> None:
+        trainer, interval = self._trainer, self._trainer.val_check_interval
+        regrouping, length = feed and feed.regrouping, trainer.fit_loop.max_batches
+        configured, present = self._session.configured_ranks, trainer.world_size
+        if regrouping:
+            parse = package_of(trainer).loops.fit_loop._parse_num_batches
+            length = parse("train", regrouping.batches_of_a_rank, trainer.limit_train_batches)
+            self.batches = trainer.fit_loop.max_batches = regrouping.in_present_batches(length)
+            self._real_batches = length * configured
+        else:
+            length = length * present / configured
+            self._refuse("its training loaders cannot be dealt out anew")
+        if isinstance(interval, int) or (isinstance(interval, float) and math.isfinite(length)):
+            every = interval if isinstance(interval, int) else max(1, int(length * interval))
+            trainer.val_check_batch = math.ceil(every * configured / present)
+            spans_epochs = trainer.check_val_every_n_epoch is None
+            falls_between = every * configured % present and every != length
+            if trainer.enable_validation and (falls_between or (spans_epochs and length * configured % present)):
+                self._refuse("its validations would fall at other batches")
+
+    def before_backward(self, trainer: Any, module: Any, loss: Any) -> None:
+        if trainer.fit_loop.epoch_loop.batch_idx * trainer.world_size + trainer.global_rank >= self._real_batches:
+            loss.register_hook(lambda gradient: gradient * 0)
+
+    def _refuse(self, why: str) -> None:
+        if self._session.is_claimed and not self._session.is_finished:
+            self._session.refuse_resize(f"has other ranks now, and {why}")

@@ -1,0 +1,48 @@
+"""Gives another number of ranks the very batches that accelerate dealt to the configured ones."""
+
+import math
+from collections.abc import Iterator
+from itertools import cycle, islice
+from typing import Any
+
+from accelerate.data_loader import BatchSamplerShard
+
+
+class Regrouped:
+    """Stands in for a loader's batch sampler. The present ranks take turns at the configured ranks' batches."""
+
+    def __init__(self, sampler: Any, configured: int, accelerator: Any, window: int) -> None:
+        """``window`` is the number of batches that all ranks together have in an optimizer step."""
+        self.batch_sampler = sampler.batch_sampler if isinstance(sampler, BatchSamplerShard) else sampler
+        self.batch_size = getattr(self.batch_sampler, "batch_size", None)
+        self.num_processes, self._rank = accelerator.num_processes, accelerator.process_index
+        self._configured, self._window, self._is_even = configured, window, accelerator.even_batches
+
+    def set_epoch(self, epoch: int) -> None:
+        if hasattr(self.batch_sampler, "set_epoch"):
+            self.batch_sampler.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        return math.ceil(sum(map(len, self._shards(self.batch_sampler))) / self.num_processes)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        drawn = _Drawn(self.batch_sampler)  # once, as on each configured rank
+        vars(drawn).update(batch_size=self.batch_size, drop_last=getattr(self.batch_sampler, "drop_last", False))
+        shards = list(map(list, self._shards(drawn)))
+        batches = [shard[turn] for turn in range(len(shards[0])) for shard in shards if turn < len(shard)]
+        # The Trainer averages over a window, so repeating its own batches changes the last one least.
+        last_window = batches[(len(batches) - 1) // self._window * self._window :]
+        batches += islice(cycle(last_window), -len(batches) % self.num_processes)
+        yield from batches[self._rank :: self.num_processes]
+
+    def _shards(self, batches: Any) -> list[Any]:
+        ranks = self._configured
+        return (
+            [batches]
+            if ranks == 1
+            else [BatchSamplerShard(batches, ranks, n, False, self._is_even) for n in range(ranks)]
+        )
+
+
+class _Drawn(list[list[int]]):
+    """Holds an epoch's batches, with the attributes of the sampler that drew them."""

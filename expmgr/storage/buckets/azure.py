@@ -1,0 +1,83 @@
+"""Reaches Azure Blob Storage through adlfs. A large blob is sent as blocks, which appear as they are committed."""
+
+from contextlib import suppress
+from typing import Any
+
+from adlfs import AzureBlobFileSystem
+from azure.core import exceptions as azure
+from azure.storage.blob import BlobBlock, BlobProperties
+
+from expmgr.storage.buckets.provider import WRITER, Body, Fault, Page, Provider, Put, usual_fault
+
+_ONCE = {"retry_total": 0}
+_BROKEN_TRANSFER = (azure.ServiceRequestError, azure.ServiceResponseError, azure.IncompleteReadError)
+_FAULTS = {
+    "BlobNotFound": Fault.NO_OBJECT,
+    "BlobAlreadyExists": Fault.EXISTS,
+    "InvalidBlockList": Fault.NO_UPLOAD,
+    "ContainerNotFound": Fault.NO_BUCKET,
+    "AuthenticationFailed": Fault.BAD_CREDENTIALS,
+}
+
+
+class Azure(Provider):
+    cloud, variables, endpoint_setting = "Azure", ("AZURE_",), "AZURE_STORAGE_ACCOUNT_NAME"
+    credentials_hint = "Set AZURE_STORAGE_CONNECTION_STRING, or AZURE_STORAGE_ACCOUNT_NAME with a key or an identity."
+
+    def __init__(self, bucket: str, **options: Any) -> None:
+        self._files = AzureBlobFileSystem(**options)
+        self._container = self._files.service_client.get_container_client(bucket)
+        self.endpoint = self._files.service_client.url.partition("?")[0].rstrip("/")
+
+    async def page(self, prefix: str, token: str | None, *, delimited: bool, after: str, most: int) -> Page:
+        listing = self._container.walk_blobs if delimited else self._container.list_blobs
+        pages = listing(prefix or None, include=["metadata"], results_per_page=most, **_ONCE).by_page(token)
+        items = [item async for item in await anext(pages)]
+        blobs = (item for item in items if isinstance(item, BlobProperties))
+        # An account with a hierarchical namespace lists each folder as a blob.
+        objects = {blob.name: blob.size for blob in blobs if "hdi_isfolder" not in (blob.metadata or ())}
+        folders = [item.name for item in items if not isinstance(item, BlobProperties)]
+        return Page(objects, folders, pages.continuation_token)
+
+    async def get(self, key: str, start: int, end: int | None, put: Put) -> None:
+        span = {"offset": start, "length": end and end - start} if start or end else {}
+        async for data in (await self._container.download_blob(key, **span, **_ONCE)).chunks():
+            put(data)
+
+    async def put(self, key: str, body: Body, signature: str | None) -> None:
+        metadata = {WRITER: signature} if signature else None
+        await self._container.upload_blob(key, body.read(), overwrite=not signature, metadata=metadata, **_ONCE)
+
+    async def signature_of(self, key: str) -> str | None:
+        metadata: dict[str, str] = (await self._container.get_blob_client(key).get_blob_properties(**_ONCE)).metadata
+        return metadata.get(WRITER)
+
+    async def delete(self, key: str) -> None:
+        await self._container.delete_blob(key, **_ONCE)
+
+    async def put_part(self, key: str, upload: str, number: int, body: Body) -> str:
+        block = f"{upload}-{number:05d}"  # all of a blob's must be equally long
+        await self._container.get_blob_client(key).stage_block(block, body, **_ONCE)
+        return block
+
+    async def complete(self, key: str, upload: str, parts: list[str], signature: str) -> None:
+        blocks = list(map(BlobBlock, parts))
+        await self._container.get_blob_client(key).commit_block_list(blocks, metadata={WRITER: signature}, **_ONCE)
+
+    async def clear_uploads(self, key: str) -> None:
+        """Delete a blob that has only uncommitted blocks. Azure drops those of any other after a week."""
+        if not await self._container.get_blob_client(key).exists(**_ONCE):
+            with suppress(azure.ResourceNotFoundError):
+                await self.delete(key)
+
+    async def close(self) -> None:
+        await self._files.service_client.close()
+
+    @classmethod
+    def fault_of(cls, error: BaseException) -> Fault:
+        status, code = getattr(error, "status_code", None), getattr(error, "error_code", None)
+        if isinstance(error, azure.ClientAuthenticationError) and status is None:
+            return Fault.NO_CREDENTIALS
+        if isinstance(error, _BROKEN_TRANSFER):
+            return Fault.PASSING
+        return _FAULTS.get(getattr(code, "value", code) or "") or usual_fault(error, status)

@@ -1,0 +1,124 @@
+"""Reaches Google Cloud Storage through gcsfs. A large object is sent as parts of their own, and composed from them."""
+
+import asyncio
+import json
+import posixpath
+import secrets
+from typing import Any
+from urllib.parse import quote
+
+import aiohttp
+from gcsfs.core import GCSFileSystem
+from google.auth import exceptions as auth
+from yarl import URL
+
+from expmgr.storage.buckets.provider import CHUNK_BYTES, PARTIAL, WRITER, Body, Fault, Page, Provider, Put, usual_fault
+
+_MOST_COMPOSED = 32  # in one request
+
+
+class _Refusal(Exception):
+    """Holds the status and the text of a reply that reports an error."""
+
+    def __init__(self, status: int, text: str, *, of_an_object: bool) -> None:
+        super().__init__(f"HTTP {status}: {text[:500]}")
+        self.status, self.of_an_object = status, of_an_object and "bucket does not exist" not in text
+
+
+class Google(Provider):
+    cloud, variables, endpoint_setting = "Google", ("GOOGLE_", "STORAGE_EMULATOR_"), "STORAGE_EMULATOR_HOST"
+    credentials_hint = "Set GOOGLE_APPLICATION_CREDENTIALS, or give the machine a service account."
+
+    def __init__(self, bucket: str, **options: Any) -> None:
+        self._files = GCSFileSystem(**options)
+        self.endpoint, self._objects = self._files._location, f"storage/v1/b/{bucket}/o"
+
+    async def page(self, prefix: str, token: str | None, *, delimited: bool, after: str, most: int) -> Page:
+        query = {"prefix": prefix, "delimiter": "/" if delimited else None, "startOffset": after or None}
+        reply = await self._ask("GET", self._objects, maxResults=most, pageToken=token, **query)
+        if reply.get("kind") != "storage#objects":
+            raise ValueError("the server's reply is not a listing")
+        objects = {item["name"]: int(item["size"]) for item in reply.get("items", [])}
+        return Page(objects, reply.get("prefixes", []), reply.get("nextPageToken"))
+
+    async def get(self, key: str, start: int, end: int | None, put: Put) -> None:
+        span = {"Range": f"bytes={start}-{'' if end is None else end - 1}"} if start or end else {}
+        await self._ask("GET", f"download/{self._path(key)}", headers=span, put=put, alt="media")
+
+    async def put(self, key: str, body: Body, signature: str | None) -> None:
+        path = f"upload/{self._objects}"
+        if signature is None:
+            headers = {"Content-Type": "application/octet-stream"}
+            await self._ask("POST", path, headers=headers, data=body, uploadType="media", name=key)
+            return
+        line, described = secrets.token_hex(16), json.dumps({"name": key, "metadata": {WRITER: signature}})
+        head = f"--{line}\r\nContent-Type: application/json\r\n\r\n{described}\r\n"
+        head += f"--{line}\r\nContent-Type: application/octet-stream\r\n\r\n"
+        data = head.encode() + body.read() + f"\r\n--{line}--".encode()
+        headers = {"Content-Type": f'multipart/related; boundary="{line}"'}
+        await self._ask("POST", path, headers=headers, data=data, uploadType="multipart", ifGenerationMatch=0)
+
+    async def signature_of(self, key: str) -> str | None:
+        metadata: dict[str, str] = (await self._ask("GET", self._path(key))).get("metadata") or {}
+        return metadata.get(WRITER)
+
+    async def delete(self, key: str) -> None:
+        await self._ask("DELETE", self._path(key))
+
+    async def put_part(self, key: str, upload: str, number: int, body: Body) -> str:
+        await self.put(part := _part_of(key, f"{upload}-{number}"), body, None)
+        return part
+
+    async def complete(self, key: str, upload: str, parts: list[str], signature: str) -> None:
+        while len(parts) > _MOST_COMPOSED:
+            groups = [parts[start : start + _MOST_COMPOSED] for start in range(0, len(parts), _MOST_COMPOSED)]
+            parts = [_part_of(key, f"{upload}-{len(parts)}-{number}") for number in range(len(groups))]
+            await asyncio.gather(*(self._compose(*pair, signature) for pair in zip(parts, groups, strict=True)))
+        await self._compose(key, parts, signature)
+
+    async def clear_uploads(self, key: str) -> None:
+        prefix, token, parts = _part_of(key, "").removesuffix(PARTIAL), None, list[str]()
+        while token := (page := await self.page(prefix, token, delimited=False, after="", most=1000)).token:
+            parts += page.objects
+        ours = (part for part in (*parts, *page.objects) if part.endswith(PARTIAL))
+        for result in await asyncio.gather(*map(self.delete, ours), return_exceptions=True):
+            if result and self.fault_of(result) is not Fault.NO_OBJECT:
+                raise result
+
+    async def close(self) -> None:
+        await (await self._files._set_session()).close()
+
+    @classmethod
+    def fault_of(cls, error: BaseException) -> Fault:
+        if isinstance(error, auth.GoogleAuthError):
+            return Fault.PASSING if isinstance(error, auth.TransportError) or error.retryable else Fault.BAD_CREDENTIALS
+        if isinstance(error, _Refusal) and error.status == 404:
+            return Fault.NO_OBJECT if error.of_an_object else Fault.NO_BUCKET
+        return usual_fault(error, error.status if isinstance(error, _Refusal) else None)
+
+    async def _compose(self, key: str, parts: list[str], signature: str) -> None:
+        destination = {"contentType": "application/octet-stream", "metadata": {WRITER: signature}}
+        data = json.dumps({"sourceObjects": [{"name": part} for part in parts], "destination": destination})
+        await self._ask("POST", f"{self._path(key)}/compose", headers={"Content-Type": "application/json"}, data=data)
+
+    def _path(self, key: str) -> str:
+        return f"{self._objects}/{quote(key, safe='')}"
+
+    async def _ask(
+        self, method: str, path: str, *, headers: Any = None, data: Any = None, put: Put | None = None, **query: Any
+    ) -> Any:
+        """Send a request on gcsfs's session. Its own retries would draw from the generator that training uses."""
+        files, session = self._files, await self._files._set_session()
+        signed = await asyncio.to_thread(files._get_headers, headers)  # which may fetch a new token
+        url = URL(f"{self.endpoint}/{path}", encoded=True).with_query(files._get_params(query))
+        async with session.request(method, url, headers=signed, data=data, timeout=aiohttp.ClientTimeout()) as reply:
+            if reply.status >= 300:
+                raise _Refusal(reply.status, await reply.text(errors="replace"), of_an_object="/o/" in path)
+            while put and (piece := await reply.content.read(CHUNK_BYTES)):
+                put(piece)
+            return None if put else json.loads(await reply.read() or b"{}")
+
+
+def _part_of(key: str, label: str) -> str:
+    folder, name = posixpath.split(key)
+    return posixpath.join(folder, f".{name}.part-{label}{PARTIAL}")
