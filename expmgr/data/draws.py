@@ -1,11 +1,12 @@
-"""Notes where a loader draws random numbers from generators that expmgr has not reseeded."""
+"""Follows what a loader's batches depend on besides its place: generators that are not reseeded, and a few numbers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from multiprocessing.sharedctypes import RawValue
 from typing import Any
 
 from expmgr.data.inspection import owned_generators
 from expmgr.data.workers import WorkerShield
+from expmgr.objects import attributes_of
 from expmgr.state.randomness import GLOBAL_GENERATORS, plain_state, set_plain_state
 
 States = dict[int, Any]  # by each generator's number
@@ -33,6 +34,23 @@ class Generators:
     def put_back(self, states: Mapping[int, Any]) -> None:
         for number in states.keys() & range(len(self._all)):
             set_plain_state(self._all[number], states[number])
+
+
+class Numbers:
+    """Follows the numbers that a dataset or a collator holds, such as a rate that a callback anneals or a count."""
+
+    def __init__(self, owners: Iterable[Any]) -> None:
+        tables = map(attributes_of, owners)
+        self._built = [(table, name, value) for table in tables for name, value in table.items() if _is_a_number(value)]
+
+    def changed(self) -> dict[str, Any]:
+        """Return those that are not as they were built."""
+        now = ((f"{number} {name}", table.get(name), was) for number, (table, name, was) in enumerate(self._built))
+        return {key: value for key, value, was in now if _is_a_number(value) and value != was}
+
+    def put_back(self, changed: Mapping[str, Any]) -> None:
+        for number, (table, name, was) in enumerate(self._built):
+            table[name] = changed.get(f"{number} {name}", was)
 
 
 class WatchedWorkers:
@@ -82,3 +100,7 @@ class _Worker:
             if self._generators.states() != self._at_start:
                 self._has_drawn.value = True
         return batch
+
+
+def _is_a_number(value: Any) -> bool:
+    return isinstance(value, int | float)

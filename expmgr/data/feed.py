@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from expmgr.data.checks import DataChecks
-from expmgr.data.draws import WatchedWorkers
+from expmgr.data.draws import Generators, WatchedWorkers
 from expmgr.data.indexed import IndexedSource
 from expmgr.data.inspection import is_plain_loader, is_stateful
 from expmgr.data.regrouping import Regrouping
@@ -16,7 +16,7 @@ from expmgr.data.source import END, LoaderContext, Source
 from expmgr.data.streamed import StreamedSource
 from expmgr.data.verbatim import VerbatimReader
 
-__all__ = ["END", "BatchFeed", "Loaders", "Regrouping", "VerbatimReader", "WatchedWorkers", "is_stateful"]
+__all__ = ["END", "BatchFeed", "Generators", "Loaders", "Regrouping", "VerbatimReader", "WatchedWorkers", "is_stateful"]
 
 
 def source_for(loader: Any, context: LoaderContext) -> Source:

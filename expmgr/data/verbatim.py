@@ -7,7 +7,7 @@ fetch has drawn from them, and a resume repeats those fetches under the same sta
 
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from expmgr.data.attributes import Attributes
 from expmgr.data.checks import DataChecks, Expected
 from expmgr.data.digests import Contents, data_differences, describe_data, digest_batch
-from expmgr.data.draws import Generators, States, WatchedWorkers
+from expmgr.data.draws import Generators, Numbers, States, WatchedWorkers
 from expmgr.data.inspection import is_stateful
 from expmgr.data.replay import Replay
 from expmgr.data.source import END
@@ -46,6 +46,7 @@ class _Pass(NamedTuple):
     ended: bool = False
     draws: Draws = ()  # the states that a replay from the start would not come to by itself
     last_windows: Draws = ()  # the states before the last two, since a loader may fetch a batch ahead
+    numbers: tuple[dict[str, Any], ...] = ()  # before each of those
     draws_later: bool = False  # than in the first window
     memory: Any = None  # a digest of what the sampler or stream had kept from earlier epochs
     generators: int = 0  # how many there were at its start
@@ -56,8 +57,12 @@ class VerbatimReader(Part):
 
     name = "loaders"
 
-    def __init__(self, loader: Any, inner: Any, data: Mapping[str, object]) -> None:
-        """``inner`` is the DataLoader inside ``loader``, or that itself. ``data`` is compared on a resume."""
+    def __init__(self, loader: Any, inner: Any, data: Mapping[str, object], makers: Sequence[Any]) -> None:
+        """``inner`` is the DataLoader inside ``loader``, or that itself. ``data`` is compared on a resume.
+
+        ``makers`` are the user's objects that make the batches: the dataset and the collator.
+        """
+        self._numbers = Numbers(each for each in makers if not isinstance(each, IterableDataset))
         self._loader, self._inner = loader, inner
         self._data = {name: describe_data(item) for name, item in data.items()}
         self._dataset = getattr(inner, "dataset", inner)
@@ -102,11 +107,11 @@ class VerbatimReader(Part):
     @contextmanager
     def window(self) -> Iterator[None]:
         start, before, last = self.done, self._generators.states(), self._window
-        self._window = []
+        numbers, self._window = self._numbers.changed(), []
         yield
         after = self._generators.states()
         moved = {number: state for number, state in before.items() if state != after[number]}
-        self._note(start, moved)
+        self._note(start, moved, numbers)
         self._left_by_fetches |= {number: after[number] for number in moved}
         if self._window:
             self._versions = _versions(self._window)
@@ -157,8 +162,11 @@ class VerbatimReader(Part):
         if not self._checks.config.exact:
             return self.begin(now.epoch)
         is_same = self._has_same_data(saved["data"]) and not loaded.forks
+        if loaded.forks:  # whose collator may be meant to differ
+            now = now._replace(numbers=())
         if loaded.world_size != self._group.size:
             is_same, (*earlier, now) = False, (self._resized(each, loaded) for each in (*earlier, now))
+        restored = self._numbers.changed()
         self._earlier, self._workers.has_drawn = tuple(earlier), saved["workers_draw"]
         if self._group.all_reduce_max([bool(earlier) and self._remembers(now)])[0]:
             set_epoch = getattr(self._loader, "set_epoch", lambda _: None)
@@ -167,6 +175,7 @@ class VerbatimReader(Part):
                 self._replay(each)
             set_epoch(now.epoch)
         self._replay(now)
+        self._numbers.put_back(restored)
         if is_same:
             self._check(saved["last_batches"])
         if loaded.has_same_seed:
@@ -205,14 +214,15 @@ class VerbatimReader(Part):
         with self._workers.shield.lowered():
             self._batches = None
 
-    def _note(self, start: int, moved: States) -> None:
+    def _note(self, start: int, moved: States, numbers: dict[str, Any]) -> None:
         """Keep the states, from before a window, of the generators that its fetches drew from."""
         now = self._pass
         unforeseen = {number: state for number, state in moved.items() if state != self._left_by_fetches.get(number)}
         if unforeseen and not (start and (self._skips_freely or self._count_noted() >= _MOST_NOTED)):
             now = now._replace(draws=(*now.draws, (start, unforeseen)))
         if now.done > start:
-            now = now._replace(last_windows=(*now.last_windows[-1:], (start, moved)))
+            windows = *now.last_windows[-1:], (start, moved)
+            now = now._replace(last_windows=windows, numbers=(*now.numbers[-1:], numbers))
         self._pass = now._replace(draws_later=now.draws_later or bool(start and moved))
 
     def _count_noted(self) -> int:
@@ -226,12 +236,15 @@ class VerbatimReader(Part):
         if not self._workers.has_drawn and (self._skips_freely or (self.is_indexed and not saved.draws_later)):
             at = self._skipping.batches_to_skip = max(0, starts[0] - 1)
             vars(self._inner)[self._sampling] = self._skipping
+        numbers = dict(zip(starts, saved.numbers, strict=False))
         replay, batches = Replay(_NAME), self._remaining()
         for start, states in sorted((*saved.draws, *saved.last_windows), key=lambda entry: entry[0]):
             if start > starts[-1]:
                 break
             at += replay.skip(batches, max(0, start - at))
             self._generators.put_back(states)
+            if start in numbers:
+                self._numbers.put_back(numbers[start])
         at += replay.skip(batches, max(0, starts[-1] - at))
         self._window = list(islice(batches, saved.done - at))
         self._versions = _versions(self._window)
@@ -275,7 +288,7 @@ class VerbatimReader(Part):
             log.info("Checked %s: it gives the batch that it gave before.", _NAME)
 
 
-class _Skipping(wrapt.ObjectProxy):  # type: ignore[misc]
+class _Skipping(wrapt.ObjectProxy):  # type: ignore[type-arg]
     """Stands in for a sampler, and leaves out the first indices of the next pass that is read."""
 
     batches_to_skip = 0

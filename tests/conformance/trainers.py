@@ -139,6 +139,11 @@ class UnfreezesAndCuts(transformers.TrainerCallback):
         control.should_epoch_stop |= state.global_step == 3
 
 
+class Anneals(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, train_dataloader, **_):
+        train_dataloader.collate_fn.mlm_probability = 0.9 - state.global_step / 20
+
+
 def plain(model=gpt, data=rows, kind=Trainer, callbacks=(), collator=None, **arguments):
     words = tokenizer()
     return kind(
@@ -200,6 +205,7 @@ CASES = {
     "grouped by length": partial(plain, **BY_LENGTH | BY_STEPS, gradient_accumulation_steps=2),
     "masking": partial(masked, **BY_STEPS),
     "masking with a seed": partial(plain, bert, collator={"mlm_probability": 0.5, "seed": 5}, **BY_STEPS),
+    "masking that a callback anneals": partial(masked, callbacks=[Anneals]),
     "masking in workers": partial(masked, **WORKERS),
     "persistent workers": partial(plain, **PERSISTENT | BY_LENGTH | BY_STEPS),
     "masking in persistent workers": partial(masked, **PERSISTENT),

@@ -1,12 +1,12 @@
-"""Runs gcp-storage-emulator with the create-only writes that it lacks: ``python -m ... PORT``."""
+"""Runs gcp-storage-emulator with the create-only writes and empty objects that it lacks: ``python -m ... PORT``."""
 
 import sys
 import threading
 from http import HTTPStatus
 
+from gcp_storage_emulator import server
 from gcp_storage_emulator.exceptions import NotFound
 from gcp_storage_emulator.handlers import objects
-from gcp_storage_emulator.server import create_server
 
 _upload, _lock = objects._multipart_upload, threading.Lock()
 
@@ -25,4 +25,6 @@ def upload_if_absent(request, response, storage):
 
 if __name__ == "__main__":
     objects._multipart_upload = upload_if_absent
-    create_server("127.0.0.1", int(sys.argv[1]), in_memory=True).run()
+    read = server._read_data
+    server._read_data = lambda *arguments: read(*arguments) or b""
+    server.create_server("127.0.0.1", int(sys.argv[1]), in_memory=True).run()

@@ -50,5 +50,5 @@ def test_a_preempted_run_that_gets_nowhere_ends_with_1(lab):
     lab.train(trouble="step:1=SIGTERM", expect=75)
     for _ in range(2):
         lab.train(trouble="step:2=SIGKILL")
-    hurried = lab.train("preemption.grace_seconds=0.01", trouble="step:2=SIGTERM", expect=1)
+    hurried = lab.train("preemption.grace_seconds=3", trouble="step:2=SIGTERM+hang", expect=1)
     assert "It exits with 1" in hurried.output and lab.run().state == "preempted"

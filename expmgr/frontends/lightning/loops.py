@@ -153,6 +153,10 @@ class _DrivenEpochLoop(EpochLoop):
         super().on_advance_end(data_fetcher)
         return self.driver.after_validation(window_ended)
 
+    def _should_check_val_fx(self, data_fetcher: DataFetcher) -> bool:
+        resized = self.driver.resized
+        return super()._should_check_val_fx(data_fetcher) and not (resized and resized.only_seems_to_be_due())
+
     def _skip_batches(self, fetcher: DataFetcher) -> None:
         if not isinstance(fetcher, _FeedFetcher):
             raise ConfigError("resume.skip_batches", "training_step takes dataloader_iter. Skip them there instead.")

@@ -27,6 +27,7 @@ class Resized:
         self._trainer, self._session = trainer, session
         self.batches: int | None = None  # in an epoch, on each of these ranks
         self._real_batches = math.inf  # on all of them. Any beyond these only fill the last turn
+        self._ends_unvalidated = False  # an epoch, on the configured ranks
 
     @contextmanager
     def setting_up_data(self) -> Iterator[None]:
@@ -54,9 +55,15 @@ class Resized:
             every = interval if isinstance(interval, int) else max(1, int(length * interval))
             trainer.val_check_batch = math.ceil(every * configured / present)
             spans_epochs = trainer.check_val_every_n_epoch is None
+            self._ends_unvalidated = bool(length % every) and not spans_epochs
             falls_between = every * configured % present and every != length
             if trainer.enable_validation and (falls_between or (spans_epochs and length * configured % present)):
                 self._refuse("its validations would fall at other batches")
+
+    def only_seems_to_be_due(self) -> bool:
+        """Tell whether the batches that fill an epoch's last turn have brought on a validation that is not due."""
+        is_last = self._trainer.fit_loop.epoch_loop.batch_idx + 1 == self.batches
+        return is_last and self._ends_unvalidated and not self._trainer.should_stop
 
     def before_backward(self, trainer: Any, module: Any, loss: Any) -> None:
         if trainer.fit_loop.epoch_loop.batch_idx * trainer.world_size + trainer.global_rank >= self._real_batches:

@@ -40,7 +40,7 @@ class Drilled:
         return _Shortened(loader, self._probe.orders.validation_batches)
 
 
-class _Shortened(wrapt.ObjectProxy):  # type: ignore[misc]
+class _Shortened(wrapt.ObjectProxy):  # type: ignore[type-arg]
     def __init__(self, loader: Any, batches: int) -> None:
         super().__init__(loader)
         self._self_batches = batches

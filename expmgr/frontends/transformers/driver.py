@@ -16,11 +16,12 @@ from unittest import mock
 from torch.utils.data import IterableDataset
 from transformers import Trainer
 
-from expmgr.data.feed import VerbatimReader, WatchedWorkers
+from expmgr.data.feed import VerbatimReader
 from expmgr.errors import ExpmgrError
 from expmgr.frontends.patching import assign_locals
 from expmgr.frontends.transformers import naming, support
 from expmgr.frontends.transformers.drilled import Drilled
+from expmgr.frontends.transformers.evaluation import EvaluationLoaders, inside
 from expmgr.frontends.transformers.models import model_of, pretrained_sample
 from expmgr.frontends.transformers.progress import Place, Progress
 from expmgr.frontends.transformers.resizing import Regrouped
@@ -45,7 +46,7 @@ class Driver:
         self._is_pass_due = self._is_inside_a_step = self._is_logging = False
         self._is_regrouped = True
         self._drilled: Drilled | None = None
-        self._evaluation_workers: dict[Any, WatchedWorkers] = {}
+        self._evaluation_loaders = self._held.enter_context(closing(EvaluationLoaders(trainer, session.inexact)))
 
     def __enter__(self) -> Self:
         return self
@@ -62,7 +63,7 @@ class Driver:
         """Make the loader as configured. On other ranks, regroup its batches and change the accumulation to match."""
         trainer, session, self.loader = self.trainer, self._session, make()
         if session.configured_ranks != trainer.args.world_size:
-            inner, window = _inside(self.loader), session.accumulation * trainer.args.world_size
+            inner, window = inside(self.loader), session.accumulation * trainer.args.world_size
             self._held.enter_context(
                 mock.patch.object(trainer.args, "gradient_accumulation_steps", session.accumulation)
             )
@@ -76,9 +77,13 @@ class Driver:
     def before_train_begin(self) -> None:
         trainer, session, frame = self.trainer, self._session, support.frame_of_the_loop(self.trainer)
         self._steps_per_epoch = frame.f_locals["num_update_steps_per_epoch"]
-        self._progress = Progress(trainer, frame.f_locals.get("tr_loss", getattr(trainer, "_tr_loss", None)))
-        training = self._training = TrainerTraining(trainer, session, self._progress, self._pretrained)
-        reader = self._reader = training.loaders = VerbatimReader(self.loader, _inside(self.loader), training.data())
+        loss = trainer._tr_loss if hasattr(trainer, "_tr_loss") else frame.f_locals["tr_loss"]  # as in 4.57
+        self._progress = Progress(trainer, loss)
+        parts = self._progress, self._evaluation_loaders
+        training = self._training = TrainerTraining(trainer, session, parts, self._pretrained)
+        makers = trainer.train_dataset, trainer.data_collator
+        reader = VerbatimReader(self.loader, inside(self.loader), training.data(), makers)
+        self._reader = training.loaders = reader
         self._held.callback(reader.close)
         reader.is_indexed &= type(self.loader).__name__ != "DataLoaderDispatcher"  # which reads for all ranks
         session.start(training)
@@ -197,10 +202,7 @@ class Driver:
         self._session.after_validation(at_boundary=not self._is_inside_a_step)
 
     def evaluation_loader(self, loader: Any) -> Any:
-        inner = _inside(loader)
-        if getattr(inner, "num_workers", 0) and inner not in self._evaluation_workers:
-            self._evaluation_workers = {k: v for k, v in self._evaluation_workers.items() if k.persistent_workers}
-            self._evaluation_workers[inner] = self._held.enter_context(closing(WatchedWorkers(inner)))
+        self._evaluation_loaders.watch(loader)
         return self._drilled.shortened(loader) if self._drilled else loader
 
     def after_prediction_step(self) -> None:
@@ -211,9 +213,7 @@ class Driver:
             self._drilled.in_validation()
 
     def after_evaluate(self, metrics: Any) -> None:
-        if any(workers.has_drawn and inner.persistent_workers for inner, workers in self._evaluation_workers.items()):
-            reason = "the evaluation's persistent workers draw random numbers, so its scores may differ after a resume"
-            self._session.inexact(f"{reason}. Set dataloader_persistent_workers=False")
+        self._evaluation_loaders.have_been_read()
 
     def save_is_due(self) -> None:
         """Stand in for a save of the Trainer's, and do what that does besides writing."""
@@ -273,8 +273,6 @@ class Driver:
             self._reader.move_to(self._place.epoch, self._windows * self._accumulation)
             Trainer._load_rng_state(trainer, self._folder)
         else:
-            for name in loaded.parts[self._progress.name]["eval_loaders"]:  # started anew, their workers draw a seed
-                iter(_inside(trainer.get_eval_dataloader(None if name == "eval" else name)))
             for reason in self._training.other_base_weights(loaded):
                 session.data_checks().departs(reason)
             session.restore()
@@ -314,7 +312,3 @@ class Driver:
             os.environ.update(variables)
             for name in variables:
                 self._held.callback(os.environ.pop, name, None)
-
-
-def _inside(loader: Any) -> Any:
-    return vars(loader).get("base_dataloader", loader) if hasattr(loader, "__dict__") else loader

@@ -52,7 +52,7 @@ def _driven(trainer: Any, driver: Driver) -> Iterator[None]:
         yield
 
 
-class _Handler(_Base):
+class _Handler(_Base):  # type: ignore[misc]
     _expmgr: Driver
 
     def call_event(self, event: str, args: Any, state: Any, control: Any, **given: Any) -> Any:
@@ -63,7 +63,7 @@ class _Handler(_Base):
         return control
 
 
-class ManagedTrainer(_Base):
+class ManagedTrainer(_Base):  # type: ignore[misc]
     """Reports to the driver what no callback hears of, and leaves saving and loading to it."""
 
     _expmgr: Driver
@@ -113,7 +113,7 @@ class ManagedTrainer(_Base):
         super().log(logs, *args, **kwargs)
 
 
-class _Announcing(wrapt.ObjectProxy):  # type: ignore[misc]
+class _Announcing(wrapt.ObjectProxy):  # type: ignore[type-arg]
     """Stands in for the training loader, to tell the driver when the Trainer begins an epoch's pass over it."""
 
     def __init__(self, loader: Any, driver: Driver) -> None:

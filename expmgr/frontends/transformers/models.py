@@ -102,8 +102,8 @@ def export_layout(trainer: Trainer) -> Tree:
             config.save_pretrained(folder)
             if model.can_generate() and model.generation_config:  # its own save_pretrained may refuse odd settings
                 model.generation_config.to_json_file(Path(folder, "generation_config.json"))
-        if hasattr(trainer.processing_class, "save_pretrained"):
-            trainer.processing_class.save_pretrained(folder)
+        if save_tokenizer := getattr(trainer.processing_class, "save_pretrained", None):
+            save_tokenizer(folder)
         paths = (path for path in sorted(Path(folder).rglob("*")) if path.is_file())
         files = {str(path.relative_to(folder)): zlib.compress(path.read_bytes(), 1) for path in paths}
     stored = {name: torch.frombuffer(bytearray(content), dtype=torch.uint8) for name, content in files.items()}

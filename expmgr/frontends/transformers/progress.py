@@ -48,7 +48,6 @@ class Progress(Part):
             "sums": {name: getattr(trainer, name, 0) for name in _SUMS},
             "loss": keep(self.loss),
             "latest": self.latest,
-            "eval_loaders": list(vars(trainer).get("_eval_dataloaders", ())),  # those with persistent workers
             "log_history": len(state.log_history),
             "seconds": self.earlier_seconds + time.monotonic() - self._began,
         }

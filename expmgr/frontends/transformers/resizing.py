@@ -15,7 +15,8 @@ class Regrouped:
         """``window`` is the number of batches that all ranks together have in an optimizer step."""
         self.batch_sampler = sampler.batch_sampler if isinstance(sampler, BatchSamplerShard) else sampler
         self.batch_size = getattr(self.batch_sampler, "batch_size", None)
-        self.num_processes, self._rank = accelerator.num_processes, accelerator.process_index
+        self.num_processes: int = accelerator.num_processes
+        self._rank = accelerator.process_index
         self._configured, self._window, self._is_even = configured, window, accelerator.even_batches
 
     def set_epoch(self, epoch: int) -> None:
@@ -26,9 +27,7 @@ class Regrouped:
         return math.ceil(sum(map(len, self._shards(self.batch_sampler))) / self.num_processes)
 
     def __iter__(self) -> Iterator[list[int]]:
-        drawn = _Drawn(self.batch_sampler)  # once, as on each configured rank
-        vars(drawn).update(batch_size=self.batch_size, drop_last=getattr(self.batch_sampler, "drop_last", False))
-        shards = list(map(list, self._shards(drawn)))
+        shards = list(map(list, self._shards(_Drawn(self.batch_sampler))))
         batches = [shard[turn] for turn in range(len(shards[0])) for shard in shards if turn < len(shard)]
         # The Trainer averages over a window, so repeating its own batches changes the last one least.
         last_window = batches[(len(batches) - 1) // self._window * self._window :]
@@ -44,5 +43,15 @@ class Regrouped:
         )
 
 
-class _Drawn(list[list[int]]):
-    """Holds an epoch's batches, with the attributes of the sampler that drew them."""
+class _Drawn:
+    """Draws a sampler's batches once, and gives each shard its own copies, since a shard pads the last in place."""
+
+    def __init__(self, sampler: Any) -> None:
+        self._batches = list(sampler)
+        self.batch_size, self.drop_last = getattr(sampler, "batch_size", None), getattr(sampler, "drop_last", False)
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return map(list, self._batches)

@@ -26,7 +26,7 @@ class Results(TrainerCallback):
         scores = {name: value for name, value in numbers_among(metrics).items() if not name.endswith(_TIMES)}
         if scores and state.is_world_process_zero:
             self._outputs.record(stage, state.global_step, scores)
-            self._outputs.publish_until_exit()
+            self._outputs.publish()
 
 
 def numbers_among(logs: Mapping[str, Any]) -> dict[str, float]:

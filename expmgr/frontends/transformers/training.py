@@ -37,10 +37,14 @@ class TrainerTraining(Training):
     )
     loaders: VerbatimReader
 
-    def __init__(self, trainer: Trainer, session: Session, progress: Progress, pretrained: torch.Tensor | None) -> None:
+    def __init__(
+        self, trainer: Trainer, session: Session, parts: tuple[Progress, Part], pretrained: torch.Tensor | None
+    ) -> None:
         super().__init__(models_of(trainer), trainer.args.device)
-        self._trainer, self._session, self.progress, self._pretrained = trainer, session, progress, pretrained
-        self._optimizer: Any = getattr(trainer.optimizer, "optimizer", trainer.optimizer)  # inside accelerate's
+        self._trainer, self._session, self._pretrained = trainer, session, pretrained
+        self._parts, self.progress = parts, parts[0]
+        prepared: Any = trainer.optimizer
+        self._optimizer = getattr(prepared, "optimizer", prepared)  # inside accelerate's
         trained = {id(weights) for group in self._optimizer.param_groups for weights in group["params"]}
         self._base = BaseWeights(self.modules, trained)
         # The Trainer clears only the model's gradients.
@@ -96,7 +100,8 @@ class TrainerTraining(Training):
 
     def unchecked(self) -> list[str]:
         """Leave out the Trainer's own attributes, so that only those of a subclass are audited."""
-        return [f"trainer.{name}" for name in (*_own_attributes(), *self.modules)]
+        seeded_collators = "collator.generator", "collator._generator_pid"  # the reader restores that generator
+        return [*(f"trainer.{name}" for name in (*_own_attributes(), *self.modules)), *seeded_collators]
 
     def others(self) -> dict[str, Any]:
         objects = {**self.schedulers, "scaler": self._trainer.accelerator.scaler, **self.callbacks}
@@ -106,7 +111,7 @@ class TrainerTraining(Training):
         return {name: checkpoint[name] for name in self.others() if name in checkpoint}
 
     def parts(self) -> Sequence[Part]:
-        return [self.progress]
+        return self._parts
 
     def data(self) -> dict[str, object]:
         return self._data

@@ -167,7 +167,7 @@ def neighbour_hint(spec: RunSpec) -> str | None:
 
 def _configured_ranks_of(run: RunFolder | None) -> int | None:
     newest = run.catalog.accepted[-1] if run and run.catalog.accepted else None
-    return newest and (newest.configured_ranks or newest.world_size)
+    return newest.configured_ranks or newest.world_size if newest else None
 
 
 def _has_trained(files: AttemptFiles) -> bool:

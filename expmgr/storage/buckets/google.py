@@ -34,7 +34,11 @@ class Google(Provider):
         self.endpoint, self._objects = self._files._location, f"storage/v1/b/{bucket}/o"
 
     async def page(self, prefix: str, token: str | None, *, delimited: bool, after: str, most: int) -> Page:
-        query = {"prefix": prefix, "delimiter": "/" if delimited else None, "startOffset": after or None}
+        query: dict[str, Any] = {
+            "prefix": prefix,
+            "delimiter": "/" if delimited else None,
+            "startOffset": after or None,
+        }
         reply = await self._ask("GET", self._objects, maxResults=most, pageToken=token, **query)
         if reply.get("kind") != "storage#objects":
             raise ValueError("the server's reply is not a listing")
