@@ -320,10 +320,11 @@ class Session:
         """Have this step saved at the next boundary. The newest ``pinned`` checkpoint is never deleted."""
         self._engine.coordinator.request_save(pinned=pinned)
 
-    def read_pinned(self, elsewhere: str) -> tuple[str, Tree]:
-        """Locate and read the run's pinned checkpoint or, if it has none, that of a fork's source at ``elsewhere``."""
+    def read_pinned(self, wanted: str) -> tuple[str, Tree]:
+        """Locate and read a pinned checkpoint, named as ``RUN@STEP``. The run may have moved, or be a fork's source."""
         self.wait_until_written()
-        location = self.group.broadcast(self.group.is_leader and pinned_in(self.spec.storage)) or elsewhere
+        step = int(wanted.rpartition("@")[2])
+        location = self.group.broadcast(self.group.is_leader and pinned_in(self.spec.storage, step)) or wanted
         return location, read_from_a_run(location, self.spec, lambda file: file.read_for(self._training, self.group))
 
     def before_unwatched_code(self, seconds: float | None) -> None:

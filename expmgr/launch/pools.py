@@ -8,6 +8,7 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib import import_module
 
 import psutil
 from omegaconf import DictConfig, OmegaConf
@@ -28,6 +29,9 @@ def passing_notices_on(config: DictConfig) -> Iterator[None]:
     """Surround the sweep. Its workers inherit the notices blocked, and so outlive one while they start."""
     listed = config.preemption.signals
     notices, is_over = parse_signals(list(listed) if OmegaConf.is_list(listed) else listed), threading.Event()
+    for package in ("multiprocessing", "joblib.externals.loky.backend"):  # each unblocks SIGTERM as it starts
+        import_module(f"{package}.resource_tracker").ensure_running()
+    signal.pthread_sigmask(signal.SIG_BLOCK, {*notices, signal.SIGINT})
     startup_signals.release(but={*notices, signal.SIGINT})  # the terminal sends Ctrl-C to the workers too
 
     def watch() -> None:

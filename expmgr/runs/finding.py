@@ -10,7 +10,6 @@ from expmgr.runs.folder import RunFolder, find_folder, open_folder, run_folders
 from expmgr.runs.format.catalog import CHECKPOINTS
 from expmgr.runs.format.records import RUN_FILE
 from expmgr.runs.history.history import Checkpoint
-from expmgr.runs.retention import KeepPinned
 from expmgr.storage import Storage, open_storage
 
 _BUCKET_READERS = 16
@@ -84,11 +83,11 @@ def find_checkpoint(wanted: str, root: Storage) -> tuple[RunFolder, Checkpoint]:
     )
 
 
-def pinned_in(folder: Storage) -> str | None:
-    """Return the location of the checkpoint that this run's front end has last pinned, if there is one."""
+def pinned_in(folder: Storage, step: int) -> str | None:
+    """Return the location of the checkpoint that this run's front end has pinned at this step, if it is kept."""
     run = find_folder(folder)
-    pinned = KeepPinned().keep(run.catalog.accepted if run else ())
-    return f"{folder.url}/{CHECKPOINTS}/{pinned[0].name}" if pinned else None
+    names = [each.name for each in (run.catalog.accepted if run else ()) if each.pinned and each.step == step]
+    return f"{folder.url}/{CHECKPOINTS}/{names[-1]}" if names else None
 
 
 def all_runs(root: Storage) -> Iterator[RunFolder | ExpmgrError]:

@@ -145,6 +145,15 @@ def test_a_finished_run_is_extended_under_its_id(lab, lengths):
     )
 
 
+def test_no_other_checkpoint_is_loaded_in_place_of_a_best_one_that_is_gone(lab):
+    ending(lab, "the best model", "learning_rate=0.03", overrides="checkpoint.keep.last=99")
+    manifests = sorted(lab.folder.glob("runs/*/*/checkpoints/*/manifest.json"))
+    *earlier, best = (file for file in manifests if json.loads(file.read_text())["pinned"])
+    assert earlier and best != manifests[-1]
+    best.unlink()
+    assert "its best model cannot be loaded" in launch(lab, "the best model", "learning_rate=0.03").wait(1).output
+
+
 def test_an_export_is_a_folder_that_from_pretrained_loads(lab):
     expected = ending(lab, "plain")
     lab.python("-m", "expmgr.cli", "export", lab.run().id, "exported").wait(0)

@@ -45,6 +45,7 @@ class Driver:
         self._stop_flags: dict[str, bool] | None = None  # while a restored epoch has nothing left to train
         self._is_pass_due = self._is_inside_a_step = self._is_logging = False
         self._is_regrouped = True
+        self.loaded_step: int | None = None  # of the best model, once that is in place of the last
         self._drilled: Drilled | None = None
         self._evaluation_loaders = self._held.enter_context(closing(EvaluationLoaders(trainer, session.inexact)))
 
@@ -233,11 +234,15 @@ class Driver:
 
     def load_best(self) -> None:
         state = self.trainer.state
+        wanted = state.best_model_checkpoint
         try:
-            state.best_model_checkpoint, checkpoint = self._session.read_pinned(state.best_model_checkpoint)
+            if "@" not in os.path.basename(wanted):  # a fork's best was in a folder that the Trainer wrote
+                raise ExpmgrError(f"{wanted} is gone. Put it back, and launch again.")
+            state.best_model_checkpoint, checkpoint = self._session.read_pinned(wanted)
         except ExpmgrError as error:
             raise ExpmgrError(f"Training has finished, and its best model cannot be loaded. {error}") from None
         self._training.load_weights(checkpoint, state.best_model_checkpoint)
+        self.loaded_step = int(wanted.rpartition("@")[2])
 
     def count_earlier_attempts(self, logs: dict[str, Any]) -> None:
         """Make the final figures those of the whole run. The Trainer has divided its samples by this attempt's time."""

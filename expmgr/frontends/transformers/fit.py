@@ -37,7 +37,7 @@ def fit(experiment: Experiment, trainer: Any, resume_from_checkpoint: Any = None
                 raise
         if not driver.has_ended:
             raise support.has_its_own_loop(trainer)
-    handler.callbacks.append(Results(session.outputs))
+    handler.callbacks.append(Results(session.outputs, driver.loaded_step or trainer.state.global_step))
     return result
 
 

@@ -21,12 +21,12 @@ LIMITS = ("max_steps", "num_train_epochs")
 # Paths, logging, saving, devices, and ways to spend less memory. Any other argument decides the result, also one that
 # a subclass adds. Ids depend on this pattern, so it may grow only by names that no release has hashed.
 _OPERATING = re.compile(
-    r"""\w*_dir | do_\w+ | run_name | project | report_to | disable_tqdm | debug | log(ging)?_\w+ | trackio_\w+
-    | save_\w+ | \w*hub\w* | resume_from_checkpoint | ignore_data_skip | restore_callback_\w+ | enable_jit_checkpoint
-    | _n_gpu | local_rank | use_cpu | no_cuda | use_mps_device | ddp_\w+ | fsdp\w* | parallelism_config | non_blocking
-    | dataloader_(?!drop_last)\w+ | dataset_num_proc | vllm_server_\w+ | (gradient|activation)_checkpointing\w*
-    | activation_offloading | torch_empty_cache_steps | eval_accumulation_steps | skip_memory_metrics
-    | include_(tokens_per_second|num_input_tokens_seen) | device_map | token""",
+    r"""\w*_dir | do_(train|eval|predict) | run_name | project | report_to | disable_tqdm | debug | log(ging)?_\w+
+    | trackio_\w+ | save_\w+ | \w*hub\w* | resume_from_checkpoint | ignore_data_skip | restore_callback_\w+
+    | enable_jit_checkpoint | _n_gpu | local_rank | use_cpu | no_cuda | use_mps_device | ddp_\w+ | fsdp\w* | parallelism_config
+    | non_blocking | dataloader_(?!drop_last)\w+ | dataset_num_proc | vllm_server_\w+
+    | (gradient|activation)_checkpointing\w* | activation_offloading | torch_empty_cache_steps | eval_accumulation_steps
+    | skip_memory_metrics | include_(tokens_per_second|num_input_tokens_seen) | device_map | token""",
     re.VERBOSE,
 )
 

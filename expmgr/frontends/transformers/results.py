@@ -13,8 +13,11 @@ _TIMES = ("_runtime", "_per_second", "_preparation_time")
 
 
 class Results(TrainerCallback):
-    def __init__(self, outputs: Outputs) -> None:
-        self._outputs = outputs
+    def __init__(self, outputs: Outputs, step: int) -> None:
+        self._outputs, self._step, self._has_the_runs_weights = outputs, step, True
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self._has_the_runs_weights = False
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._record("validate", state, given["metrics"])
@@ -24,8 +27,8 @@ class Results(TrainerCallback):
 
     def _record(self, stage: str, state: Any, metrics: Mapping[str, Any]) -> None:
         scores = {name: value for name, value in numbers_among(metrics).items() if not name.endswith(_TIMES)}
-        if scores and state.is_world_process_zero:
-            self._outputs.record(stage, state.global_step, scores)
+        if scores and self._has_the_runs_weights and state.is_world_process_zero:
+            self._outputs.record(stage, self._step, scores)
             self._outputs.publish()
 
 
