@@ -28,7 +28,7 @@ conformance: .venv-conformance/has-libraries
 
 trainers: .venv-conformance/has-libraries .tools/oldest-transformers/has-libraries
 	$(CONFORMANCE) $(TRAINERS) $(ARGS)
-	PYTHONPATH=$(CURDIR)/.tools/oldest-transformers $(CONFORMANCE) $(TRAINERS) $(ARGS)
+	PYTHONPATH=$(CURDIR)/.tools/oldest-transformers $(CONFORMANCE) -p no:huggingface_hub $(TRAINERS) $(ARGS)
 
 # Exactness, ranks and tracking, on the oldest and the newest versions that expmgr supports.
 ON_EACH_STACK := tests/frontends/lightning/test_exact_resume.py tests/frontends/lightning/test_versions.py \

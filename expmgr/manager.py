@@ -44,12 +44,14 @@ class ExperimentManager:
         root: str | os.PathLike[str] | None = None,
         seed: int | None = None,
         save_diff: bool = False,
+        deterministic: bool = False,
         resume: Mapping[str, Any] | None = None,
         preemption: Mapping[str, Any] | None = None,
         checkpoint: Mapping[str, Any] | None = None,
         mlflow: Mapping[str, Any] | None = None,
     ) -> None:
         run = {"name": name, "id": id, "tag": tag, "root": root, "save_diff": save_diff}
+        run |= {"deterministic": deterministic}
         sections = {"run": run, "resume": resume, "preemption": preemption, "checkpoint": checkpoint, "mlflow": mlflow}
         self._start(Experiment(plain.values({"seed": seed, "identity": identity or {}} | sections), {}))
 

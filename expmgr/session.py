@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -28,6 +28,7 @@ from expmgr.runs.identity.ids import Change
 from expmgr.runs.identity.resolution import changed_config
 from expmgr.runs.identity.spec import RunSpec
 from expmgr.runs.run import Run
+from expmgr.state import determinism
 from expmgr.state.audit import Rules
 from expmgr.state.capture import TrainingState
 from expmgr.state.optimizer_settings import ConfiguredSettings
@@ -57,7 +58,7 @@ class Session:
         self._early_reasons: list[tuple[str, bool]] = []  # for inexactness, from before the claim
         self._loaded_by_datasets: set[tuple[type, str]] = set()
         self._edited: dict[str, str] = {}
-        self._has_final_base, self._last_step = False, 0
+        self._has_final_base, self._last_step, self._renews_cudnn_dropout = False, 0, False
 
     # Opening
 
@@ -217,8 +218,7 @@ class Session:
         engine, training = self._engine, self._training
         self._scope.training_begins()
         self._state.training_begins()
-        for reason in training.index.inexact_reasons(training.device):
-            self.inexact(reason, is_expected=True)
+        self._prepare_the_device()
         if self.group.is_leader:
             advise_on_size(self.spec.settings.checkpoint, training.index)
         if self.group.is_leader and training.configured_ranks:
@@ -269,6 +269,8 @@ class Session:
         if not self._has_final_base:  # the start hooks have run by now
             self._has_final_base = True
             self._state.auditor.set_base()
+        if self._renews_cudnn_dropout:
+            self._state.generators.renew_derived_states()
         self._engine.coordinator.at_boundary(window, may_have_scored=may_have_scored)
         self._scope.is_saved = self.is_leaving
 
@@ -396,6 +398,16 @@ class Session:
                 self._state, read, name=name, rank=self.group.rank, load=load, finished=not plan.attempt
             )
 
+    def _prepare_the_device(self) -> None:
+        training = self._training
+        if reason := determinism.why_kernels_may_differ(training.device, training.index):
+            self.inexact(reason)
+        if layers := training.index.with_cudnn_dropout(training.device):
+            self._renews_cudnn_dropout = not training.draws_as_its_framework
+            if training.draws_as_its_framework:
+                reason = f"cuDNN keeps the random state of the dropout in {layers[0]} to itself"
+                self.inexact(f"{reason}. Stack single layers with nn.Dropout", is_expected=True)
+
     def _take_new_settings(self, loaded: Loaded) -> None:
         if loaded.load == "state":
             self._engine.departure.take_new_settings(self._built, self._training.scheduler_steps(loaded))
@@ -421,7 +433,10 @@ def open_session(
     experiment: Experiment, *, world_size: int, local_rank: int, launcher: Launcher | None = None
 ) -> Iterator[Session]:
     """Make the block an attempt of the run that ``experiment`` has last named. Open it before the ranks have met."""
-    with watched_attempt(experiment, world_size=world_size, local_rank=local_rank, launcher=launcher) as watchdog:
+    with (
+        determinism.held() if experiment.spec.settings.run.deterministic else nullcontext(),
+        watched_attempt(experiment, world_size=world_size, local_rank=local_rank, launcher=launcher) as watchdog,
+    ):
         if launcher:
             watchdog.scope.hold(launcher.supervised())
         yield Session(watchdog, world_size)

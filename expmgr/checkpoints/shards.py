@@ -21,7 +21,7 @@ from expmgr.lifecycle.group import Group
 from expmgr.runs.format.digests import HashingSink
 from expmgr.runs.format.manifest import STATE_FILE, FileDigest
 from expmgr.state.training import KEY
-from expmgr.state.trees import Tree, leaves_by_path, replace_leaves, size_of
+from expmgr.state.trees import Tree, leaves_by_path, local_part, replace_leaves, size_of, tensors_in
 from expmgr.storage import Storage
 
 REST_FILE = "meta.pt"
@@ -45,7 +45,9 @@ def write_shards(
     folder: Storage, sharded: dict[str, Any], rest: dict[str, Any], *, group: Group
 ) -> dict[str, FileDigest]:
     """Every rank calls this, and all raise if one fails. Rank 0 writes the ``rest``, and gets all files' digests."""
-    writer = dcp.FileSystemWriter(STATE_FILE, sync_files=False)  # type: ignore[attr-defined]
+    # To copy ahead, torch uses the thread's current GPU. In a background save that is GPU 0, and all is on the host.
+    options: Tree = {"per_thread_copy_ahead": 0} if all(local_part(each).is_cpu for each in tensors_in(sharded)) else {}
+    writer = dcp.FileSystemWriter(STATE_FILE, sync_files=False, **options)  # type: ignore[attr-defined]
     writer.fs = files = _StorageFiles(folder, size_of(sharded) // group.size)
     try:
         dcp.save(sharded, storage_writer=writer, process_group=process_group(group))  # type: ignore[attr-defined]

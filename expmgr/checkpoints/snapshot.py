@@ -32,7 +32,7 @@ class Snapshot:
         self._late_versions: list[int] = []
         self._filled = threading.Event()
         self._filled.set()
-        self._stream: torch.cuda.Stream | None = None
+        self._streams: dict[torch.device, torch.cuda.Stream] = {}
         self._held_bytes = 0
         self._refusal: str | None = None
 
@@ -55,7 +55,8 @@ class Snapshot:
             self._release()
             raise NoRoomError(self._refusal)
         self._held_bytes = needed
-        self._copy(pairs[:at_once], self._side_stream(pairs))
+        self._start_side_streams(pairs)
+        self._copy(pairs[:at_once])
         self._late = pairs[at_once:]
         self._late_versions = [live._version for _, live in self._late]
         if self._late:
@@ -72,7 +73,7 @@ class Snapshot:
                     _as_bytes(buffer)[:] = _as_bytes(live)
                 else:
                     rest.append((buffer, live))
-            self._copy(rest, self._stream)
+            self._copy(rest)
             if [live._version for _, live in self._late] != self._late_versions:
                 raise StateMovedError
         finally:
@@ -121,20 +122,23 @@ class Snapshot:
         if torch.cuda.is_initialized() and (empty_cache := getattr(torch._C, "_host_emptyCache", None)):
             empty_cache()
 
-    def _side_stream(self, pairs: list[Pair]) -> "torch.cuda.Stream | None":
-        """A stream that starts once all the work queued so far, the last optimizer step included, is done."""
-        device = next((live.device for _, live in pairs if live.is_cuda), None)
-        if device is not None:
-            self._stream = self._stream or torch.cuda.Stream(device)
-            self._stream.wait_stream(torch.cuda.current_stream(device))
-        return self._stream
+    def _start_side_streams(self, pairs: list[Pair]) -> None:
+        """Give each GPU a stream that starts once the work queued so far, with the last optimizer step, is done."""
+        for device in {live.device for _, live in pairs if live.is_cuda}:
+            if device not in self._streams:
+                self._streams[device] = torch.cuda.Stream(device)
+            self._streams[device].wait_stream(torch.cuda.current_stream(device))
 
-    @staticmethod
-    def _copy(pairs: list[Pair], stream: "torch.cuda.Stream | None") -> None:
-        with torch.no_grad(), torch.cuda.stream(stream):
-            for buffer, live in pairs:
-                buffer.copy_(live, non_blocking=live.is_cuda)
-        if stream:
+    @torch.no_grad()
+    def _copy(self, pairs: list[Pair]) -> None:
+        for device, stream in self._streams.items():
+            # The device comes first, since a new thread's current one is GPU 0, whichever is this rank's.
+            with torch.cuda.device(device), torch.cuda.stream(stream):
+                for buffer, live in (pair for pair in pairs if pair[1].device == device):
+                    buffer.copy_(live, non_blocking=True)
+        for buffer, live in (pair for pair in pairs if pair[1].device not in self._streams):
+            buffer.copy_(live)
+        for stream in self._streams.values():
             stream.synchronize()
 
 

@@ -71,6 +71,7 @@ class RunConfig:
     secrets: list[str] = field(default_factory=list)
     test: str | None = None
     save_diff: bool = False
+    deterministic: bool = False
 
 
 @dataclass

@@ -75,7 +75,7 @@ class VerbatimReader(Part):
         self._pass, self._earlier = _Pass(-1), tuple[_Pass, ...]()
         self._batches: Iterator[Any] | None = None
         self._window: list[Any] = []
-        self._versions: list[int] = []  # of the window's tensors, as they were fetched
+        self._versions: list[Any] = []  # of the window's tensors, as they were fetched
         self._left_by_fetches: States = {}
         self._has_been_read = False
 
@@ -144,7 +144,7 @@ class VerbatimReader(Part):
 
     def capture(self, marked: tuple[Any, ...], saving: Saving) -> Tree:
         now, earlier, owned, window, versions = marked
-        is_intact = _versions(window) == versions  # a loss may have masked its labels in place
+        is_intact = _versions(window) == versions  # a loss may have masked its labels, or replaced them
         return {
             "passes": (*earlier, now),
             "owned": owned,
@@ -307,9 +307,9 @@ def _has_users_code(sampler: Any) -> bool:
     return sampler is not None and (is_users_module(type(sampler).__module__) or any(map(_has_users_code, inner)))
 
 
-def _versions(batch: Any) -> list[int]:
-    """List the version counters of a batch's tensors, which any change in place raises."""
+def _versions(batch: Any) -> list[tuple[int, int, Any]]:
+    """List a batch's tensors and their version counters. Held here, they keep their ids from any that replace them."""
     if isinstance(batch, torch.Tensor):
-        return [] if batch.is_inference() else [batch._version]
+        return [(id(batch), 0 if batch.is_inference() else batch._version, batch)]
     parts = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else ()
     return [version for part in parts for version in _versions(part)]

@@ -16,6 +16,7 @@ from expmgr.runs.format.typed import checked
 from expmgr.state.audit import Difference, Findings, Rules
 from expmgr.state.audit.describe import MOST_HASHED_BYTES
 from expmgr.state.capture import TrainingState
+from expmgr.state.determinism import sums_may_be_reordered
 from expmgr.state.proof import Measurement, Proof, Samples, digest_of, distance, encode
 from expmgr.storage import Storage
 
@@ -143,7 +144,7 @@ class Verifier:
             return []
 
         is_wide = self._training.device.type != "cpu" and not torch.are_deterministic_algorithms_enabled()
-        is_wide |= self.is_expected_to_differ
+        is_wide |= self.is_expected_to_differ or sums_may_be_reordered()
         share = distance(
             self._before,
             measured.samples(),

@@ -47,6 +47,8 @@ class Experiment:
         self.first_weights: dict[str, list[str]] = {}  # of the fits that this process has finished, by run
         self._identities: dict[str, Identity] | None = None
         spec = self._spec_with()
+        if spec.settings.run.deterministic:  # cuBLAS reads it before its first kernel
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         try:
             spec.root.child(spec.name).check_writable()
         except OSError as error:

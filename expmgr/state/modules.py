@@ -53,13 +53,11 @@ class ModuleIndex:
         sharded |= any(hasattr(weights, "to_local") for weights in self.parameters.values())
         return sharded or any(hasattr(optimizer, "consolidate_state_dict") for optimizer in optimizers)
 
-    def inexact_reasons(self, device: torch.device) -> list[str]:
+    def with_cudnn_dropout(self, device: torch.device) -> list[str]:
+        """Name the recurrent layers whose dropout draws from a state that cuDNN keeps to itself."""
         recurrent = [(name, module) for name, module in self.modules.items() if isinstance(module, torch.nn.RNNBase)]
-        return [
-            f"cuDNN keeps the random state of the dropout in {name} to itself. Stack single layers with nn.Dropout"
-            for name, module in recurrent
-            if module.dropout and module.num_layers > 1 and device.type == "cuda" and torch.backends.cudnn.enabled
-        ]
+        uses_cudnn = device.type == "cuda" and torch.backends.cudnn.enabled
+        return [name for name, module in recurrent if uses_cudnn and module.dropout and module.num_layers > 1]
 
     def frozen(self) -> list[str]:
         return [name for name, parameter in self.parameters.items() if not parameter.requires_grad]

@@ -20,6 +20,10 @@ class RandomGenerators(Part):
     def mark(self, keep: Copy) -> Tree:
         return capture_rng(self._device)
 
+    def renew_derived_states(self) -> None:
+        """Set the generators to the states that they have, from which cuDNN then derives its dropout's anew."""
+        restore_rng(capture_rng(self._device), self._device)
+
     def restore(self, saved: Tree, loaded: Loaded) -> None:
         if loaded.has_same_seed:
             restore_rng(saved, self._device)

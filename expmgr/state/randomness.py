@@ -74,6 +74,8 @@ def capture_rng(device: torch.device) -> dict[str, Any]:
     }
     if device.type != "cpu":
         state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    if device.type == "cuda" and torch.cuda.device_count() > 1:  # a model may be spread over them
+        state["all_gpus"] = torch.cuda.get_rng_state_all()  # which is read on the host, and starts no GPU
     return state
 
 
@@ -82,6 +84,8 @@ def restore_rng(state: dict[str, Any], device: torch.device) -> None:
     set_state(np.random, (name, keys.numpy().astype(np.uint32), *rest))
     torch.set_rng_state(state["torch"])
     random.setstate(state["python"])
+    if device.type == "cuda":  # first, since this rank may have had another GPU for its own
+        torch.cuda.set_rng_state_all(state.get("all_gpus", [])[: torch.cuda.device_count()])
     if device.type != "cpu" and device.type in state:
         torch.get_device_module(device).set_rng_state(state[device.type], device)
 

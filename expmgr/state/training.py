@@ -117,6 +117,7 @@ class Training(ABC):
     services: ClassVar[str | None] = None  # a pattern of the framework's modules whose objects are no state
     variables: ClassVar[str | None] = None  # the one of ``audited`` that holds the script's variables
     sees_updates = True  # `before_update` precedes every update. Otherwise a mark has to sample the weights
+    draws_as_its_framework = False  # the random numbers must be those of a training without expmgr
     block: FrameType | None = None  # the frame whose `with` block holds the script's own training code
     loaders: Part  # the place in the data
     configured_ranks: int | None = None  # these two are recorded in a manifest

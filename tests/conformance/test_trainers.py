@@ -97,6 +97,13 @@ def test_other_ranks_keep_the_global_batch(lab, sizes, more):
     assert [logs["step"] for logs in found["history"]] == [logs["step"] for logs in expected["history"]]
 
 
+@pytest.mark.skipif(trainers.IS_OLD, reason="has no such sampler")
+def test_other_ranks_are_refused_a_sampler_that_deals_by_itself(lab):
+    words = "without dropout", "train_sampling_strategy='batch_rebalance'"
+    launch(lab, *words, stop="step:3=SIGTERM").wait(75)
+    assert "cannot be dealt out anew" in launch(lab, *words, ranks=2).wait(1).output
+
+
 def test_only_the_arguments_that_decide_the_result_name_the_run(lab):
     launch(lab, "plain", stop="step:2=SIGTERM").wait(75)
     others = "output_dir='else'", "logging_steps=1", "save_steps=4", "dataloader_num_workers=1", "run_name='x'"
@@ -146,12 +153,12 @@ def test_a_finished_run_is_extended_under_its_id(lab, lengths):
 
 
 def test_no_other_checkpoint_is_loaded_in_place_of_a_best_one_that_is_gone(lab):
-    ending(lab, "the best model", "learning_rate=0.03", overrides="checkpoint.keep.last=99")
+    ending(lab, "the best model", "learning_rate=0.01", overrides="checkpoint.keep.last=99")
     manifests = sorted(lab.folder.glob("runs/*/*/checkpoints/*/manifest.json"))
     *earlier, best = (file for file in manifests if json.loads(file.read_text())["pinned"])
     assert earlier and best != manifests[-1]
     best.unlink()
-    assert "its best model cannot be loaded" in launch(lab, "the best model", "learning_rate=0.03").wait(1).output
+    assert "its best model cannot be loaded" in launch(lab, "the best model", "learning_rate=0.01").wait(1).output
 
 
 def test_an_export_is_a_folder_that_from_pretrained_loads(lab):

@@ -130,6 +130,21 @@ class OwnLoader(Trainer):
         return loss * (1 + self.batches_seen / 10) if model.training else loss
 
 
+class ReplacesLabels(Trainer):
+    def training_step(self, model, inputs, *arguments):
+        inputs["labels"] = torch.where(inputs["labels"] == 5, -100, inputs["labels"])
+        return super().training_step(model, inputs, *arguments)
+
+
+def quantized():
+    """Like a layer of bitsandbytes, its base saves scales that ``load_state_dict`` does not take."""
+    model = gpt()
+    scales = torch.ones(1)
+    layer = model.transformer.h[0].mlp.c_fc
+    layer.register_state_dict_post_hook(lambda _, state, prefix, __: state.update({f"{prefix}weight.absmax": scales}))
+    return peft.get_peft_model(model, lora())
+
+
 class UnfreezesAndCuts(transformers.TrainerCallback):
     def on_epoch_begin(self, args, state, control, model, **_):
         if state.global_step in (0, 3):
@@ -167,6 +182,16 @@ def dpo(**arguments):
     pairs = {name: [f"{text} " for text in texts(14, n)] for n, name in enumerate(["prompt", "chosen", "rejected"])}
     config = trl.DPOConfig(**ARGUMENTS | arguments)
     return trl.DPOTrainer(gpt(), gpt(), config, None, datasets.Dataset.from_dict(pairs), None, tokenizer())
+
+
+def grpo(**arguments):
+    sizes = {"num_generations": 2, "max_completion_length": 4, "steps_per_generation": 2, "max_steps": 10}
+    config, prompts = trl.GRPOConfig(**ARGUMENTS | sizes | arguments), datasets.Dataset.from_dict({"prompt": texts(14)})
+    return trl.GRPOTrainer(gpt(), vowels, config, prompts, processing_class=tokenizer())
+
+
+def vowels(completions, **_):
+    return [float(sum(letter in "aeiou" for letter in text)) for text in completions]
 
 
 def embedder(loss, **arguments):
@@ -212,10 +237,11 @@ CASES = {
     "a streaming dataset": partial(plain, data=stream, max_steps=8, gradient_accumulation_steps=3, **BY_EPOCHS),
     "a stream that shares dropout's generator": partial(plain, data=partial(Shuffled, 18), max_steps=12),
     "a subclass": partial(plain, kind=OwnLoader, callbacks=[UnfreezesAndCuts]),
-    "peft": partial(plain, lambda: peft.get_peft_model(gpt(), lora()), **BEST | BY_STEPS),
+    "peft": partial(plain, quantized, kind=ReplacesLabels, **BEST | BY_STEPS),
     "SFTTrainer": sft,
     "DPOTrainer": dpo,
     "DPOTrainer with a moving reference": partial(dpo, sync_ref_model=True, ref_model_sync_steps=3),
+    "GRPOTrainer": grpo,
     "sentence-transformers": partial(embedder, "ranking", batch_sampler="no_duplicates", **BY_STEPS),
     "sentence-transformers with a trained loss": partial(embedder, "softmax"),
 }
@@ -247,7 +273,7 @@ def main(name, *words):
     result = trainer.train(**options) if "plain" in words else manager.fit(trainer, **options)
     trainer.save_model("saved")
     timeless = [
-        {k: v for k, v in logs.items() if not k.endswith(("_runtime", "_second"))} for logs in trainer.state.log_history
+        {k: v for k, v in logs.items() if not k.endswith(("time", "_second"))} for logs in trainer.state.log_history
     ]
     ending = {"weights": trainer.model.state_dict(), "history": timeless, "step": result.global_step}
     ending |= {"loss": result.training_loss, "best": trainer.state.best_metric, "next draw": torch.rand(1)}

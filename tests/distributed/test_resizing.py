@@ -62,6 +62,16 @@ def test_lightning_is_refused_where_the_steps_would_be_others(lab):
     together(lab, 2, *job, "trainer.devices=2", "resume.allow_resize=true", expect=0)
 
 
+@pytest.mark.slow
+def test_lightning_is_refused_a_scheduler_that_counts_batches(lab):
+    job = *JOB, "model._target_=tests.helpers.tiny.RarelyScheduled", "trainer.strategy=ddp"
+    together(
+        lab, 1, *job, "trainer.devices=1", "trainer.accumulate_grad_batches=2", trouble="step:0=SIGTERM", expect=75
+    )
+    refused = together(lab, 2, *job, "trainer.devices=2", "trainer.accumulate_grad_batches=2", expect=1)
+    assert "a scheduler's frequency" in refused[0].output
+
+
 def loop(lab, ranks, *arguments, trouble="", expect=0):
     command = "-m", "tests.helpers.sized_loop", *arguments
     launches = [lab.python(*command, trouble=trouble, env=each) for each in environments_for(ranks)]

@@ -143,6 +143,13 @@ class SmoothModel(ShardedModel):
         return (self(batch["x"]) - batch["y"]).square().mean()
 
 
+class RarelyScheduled(SmoothModel):
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), 0.1)
+        schedule = {"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1), "interval": "step", "frequency": 2}
+        return {"optimizer": optimizer, "lr_scheduler": schedule}
+
+
 class SmoothData(Data):
     """Its samples are still augmented as they are loaded."""
 

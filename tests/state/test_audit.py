@@ -248,13 +248,6 @@ def test_a_notice_is_never_answered_with_75_for_a_state_that_will_not_load(tmp_p
     assert run.attempts[1].first_step == first_step + 1
 
 
-def test_cudnns_own_dropout_is_named():
-    index = ModuleIndex({"model": nn.Sequential(nn.LSTM(2, 2, 2, dropout=0.1), nn.GRU(2, 2, 2))})
-    (reason,) = index.inexact_reasons(torch.device("cuda"))
-    assert "dropout in model.0 " in reason
-    assert not index.inexact_reasons(torch.device("cpu"))
-
-
 def test_a_hand_written_loop_is_restored_and_audited_too(tmp_path):
     def launch(stop):
         manager, model, rows = loops.manager_in(tmp_path, **TRAIN_ON), loops.network(), loops.Rows(8)

@@ -2,6 +2,7 @@
 
 import base64
 import random
+import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -62,6 +63,31 @@ def test_the_deadline_ends_a_stalled_save_and_the_next_attempt_clears_it(proxied
     assert again.folders("") == []
 
 
+def test_a_medium_object_is_sent_and_fetched_whole(proxied):
+    storage, content = proxied[0], random.Random(0).randbytes(5 << 20)
+    storage.write("medium", content)
+    assert storage.read("medium") == fetch(storage, "medium", len(content)) == content
+
+
+def test_a_token_that_could_not_be_fetched_is_asked_for_again():
+    from gcsfs.retry import HttpError
+    from google.auth.exceptions import RefreshError, TransportError
+
+    from expmgr.storage.buckets.google import Fault, Google
+
+    error = HttpError({"code": 401, "message": "Invalid Credentials"})  # as gcsfs reports any failed refresh
+    error.__cause__ = RefreshError("no token")
+    assert Google.fault_of(error) is Fault.BAD_CREDENTIALS
+    error.__cause__.__cause__ = TransportError("no answer")
+    assert Google.fault_of(error) is Fault.PASSING
+
+
+def test_an_interpreter_ends_without_a_word(any_bucket):
+    program = f"from expmgr.storage import open_storage; open_storage({any_bucket!r}).write('a', b'1')"
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60, check=True)
+    assert ended.stderr == ""
+
+
 def test_a_missing_bucket_is_named(any_bucket):
     with pytest.raises(OSError, match=r"there is no bucket test-\w+-typo at http://127.0.0.1") as failure:
         open_storage(f"{any_bucket}-typo/runs").check_writable()
@@ -99,6 +125,7 @@ def test_an_empty_machine_resumes_exactly(request, scheme, tmp_path, undisturbed
     for machine, trouble, status in (("first", "step:4=SIGTERM", 75), ("second", "", 0)):
         (disk := tmp_path / machine).mkdir()
         with Lab(disk) as lab:
-            lab.train(large, f"run.root={root}", trouble=trouble, expect=status, env={"HOME": str(disk)})
+            launch = lab.train(large, f"run.root={root}", trouble=trouble, expect=status, env={"HOME": str(disk)})
+        assert "Traceback" not in launch.output
     assert lab.run(root).attempts[1].proof == "exact"
     assert_same_run(lab.run(root), undisturbed(large))

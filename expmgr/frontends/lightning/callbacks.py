@@ -71,6 +71,7 @@ class CheckpointCallback(_ExpmgrCallback):
         seed: Seeds Python, NumPy and torch at once. By default they are left as the script has seeded them, or get 0.
         ignore: Keys that do not decide the result, such as ``data.cache_dir``.
         save_diff: Store each attempt's uncommitted changes, with any secret that is in them.
+        deterministic: Turn on all that bit-identical results need on a GPU. It does not name another run.
         resume: The config's section of that name.
         mlflow: The config's section of that name.
         enabled: False saves nothing.
@@ -95,6 +96,7 @@ class CheckpointCallback(_ExpmgrCallback):
         seed: int | None = None,
         ignore: Sequence[str] = (),
         save_diff: bool = False,
+        deterministic: bool = False,
         resume: Mapping[str, Any] | None = None,
         mlflow: Mapping[str, Any] | None = None,
         enabled: bool = True,
@@ -111,6 +113,7 @@ class CheckpointCallback(_ExpmgrCallback):
         checkpoint |= {"every_steps": every_steps, "every_seconds": every_seconds, "on_nan": on_nan}
         checkpoint |= {"incremental": incremental, "keep_objects": keep_objects}
         run = {"name": name, "id": id, "tag": tag, "root": root, "ignore": ignore, "save_diff": save_diff}
+        run |= {"deterministic": deterministic}
         config = {"seed": seed, "identity": identity or {}, "run": run, "resume": resume, "mlflow": mlflow}
         self._experiment = Experiment(plain.values(config | {"checkpoint": checkpoint}), {})
         _confine_if_drilled(self)

@@ -51,6 +51,8 @@ class Resized:
         else:
             length = length * present / configured
             self._refuse("its training loaders cannot be dealt out anew")
+        if any(each.interval == "step" and each.frequency != 1 for each in trainer.lr_scheduler_configs):
+            self._refuse("a scheduler's frequency, which Lightning counts in batches, would mean other steps")
         if isinstance(interval, int) or (isinstance(interval, float) and math.isfinite(length)):
             every = interval if isinstance(interval, int) else max(1, int(length * interval))
             trainer.val_check_batch = math.ceil(every * configured / present)

@@ -24,7 +24,7 @@ from expmgr.frontends.transformers.drilled import Drilled
 from expmgr.frontends.transformers.evaluation import EvaluationLoaders, inside
 from expmgr.frontends.transformers.models import model_of, pretrained_sample
 from expmgr.frontends.transformers.progress import Place, Progress
-from expmgr.frontends.transformers.resizing import Regrouped
+from expmgr.frontends.transformers.resizing import Regrouped, deals_by_itself
 from expmgr.frontends.transformers.results import numbers_among
 from expmgr.frontends.transformers.training import TrainerTraining, reports
 from expmgr.session import Session
@@ -70,7 +70,8 @@ class Driver:
             )
             if type(self.loader).__name__ == "DataLoaderShard" and not isinstance(inner.dataset, IterableDataset):
                 regrouped = Regrouped(inner.batch_sampler, session.configured_ranks, trainer.accelerator, window)
-                vars(inner)["batch_sampler"] = regrouped
+                self._is_regrouped = not deals_by_itself(inner.batch_sampler, trainer.args.world_size)
+                vars(inner)["batch_sampler"] = regrouped if self._is_regrouped else inner.batch_sampler
             else:  # a dispatcher deals out one stream in turns by itself
                 self._is_regrouped = type(self.loader).__name__ == "DataLoaderDispatcher"
         return self.loader
@@ -78,6 +79,7 @@ class Driver:
     def before_train_begin(self) -> None:
         trainer, session, frame = self.trainer, self._session, support.frame_of_the_loop(self.trainer)
         self._steps_per_epoch = frame.f_locals["num_update_steps_per_epoch"]
+        self._ignored_keys = frame.f_locals["ignore_keys_for_eval"]
         loss = trainer._tr_loss if hasattr(trainer, "_tr_loss") else frame.f_locals["tr_loss"]  # as in 4.57
         self._progress = Progress(trainer, loss)
         parts = self._progress, self._evaluation_loaders
@@ -290,8 +292,8 @@ class Driver:
             place.has_ended &= place.windows >= self._steps_per_epoch or self._reader.has_ended
         self.is_on_its_way_back, self._is_pass_due = False, True
         if loaded and loaded.stage is Stage.PREVAL:
-            arguments = self._progress.loss, None, trainer.model_wrapped, None, place.epoch, None, time.time()
-            trainer._maybe_log_save_evaluate(*arguments)
+            arguments = self._progress.loss, None, trainer.model_wrapped, None, place.epoch
+            trainer._maybe_log_save_evaluate(*arguments, self._ignored_keys, time.time())
         self._is_pass_due, control = False, trainer.control
         is_stopped = bool(loaded and loaded.stage is Stage.PREVAL) and control.should_epoch_stop
         is_over = place.windows >= self._steps_per_epoch or trainer.state.global_step >= trainer.state.max_steps

@@ -5,6 +5,7 @@ import tempfile
 import weakref
 import zlib
 from collections.abc import Collection, Iterator, Mapping
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -68,10 +69,12 @@ class BaseWeights:
     def without_them(self, states: Mapping[str, Tree]) -> dict[str, Tree]:
         marks = self._marks()
         self.left_out = {key: each for key, each in self._weights.items() if marks[key] == self._as_built[key]}
-        states = {owner: copy.copy(state) for owner, state in states.items()}
-        for owner, name in self.left_out:
-            states[owner].pop(name, None)
-        return states
+        kept = {owner: copy.copy(state) for owner, state in states.items()}
+        for owner, state in states.items():
+            for name in state:  # a quantized weight has its scales under its own name
+                if any((owner, parent) in self.left_out for parent in accumulate(name.split("."), "{}.{}".format)):
+                    del kept[owner][name]
+        return kept
 
     def digests(self) -> dict[str, str]:
         return {".".join(key): self._as_built[key][0] for key in self.left_out}

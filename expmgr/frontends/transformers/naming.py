@@ -23,10 +23,11 @@ LIMITS = ("max_steps", "num_train_epochs")
 _OPERATING = re.compile(
     r"""\w*_dir | do_(train|eval|predict) | run_name | project | report_to | disable_tqdm | debug | log(ging)?_\w+
     | trackio_\w+ | save_\w+ | \w*hub\w* | resume_from_checkpoint | ignore_data_skip | restore_callback_\w+
-    | enable_jit_checkpoint | _n_gpu | local_rank | use_cpu | no_cuda | use_mps_device | ddp_\w+ | fsdp\w* | parallelism_config
-    | non_blocking | dataloader_(?!drop_last)\w+ | dataset_num_proc | vllm_server_\w+
+    | enable_jit_checkpoint | _n_gpu | local_rank | use_cpu | no_cuda | use_mps_device | ddp_\w+ | fsdp\w*
+    | parallelism_config | non_blocking | dataloader_(?!drop_last)\w+ | dataset_num_proc | vllm_server_\w+
     | (gradient|activation)_checkpointing\w* | activation_offloading | torch_empty_cache_steps | eval_accumulation_steps
-    | skip_memory_metrics | include_(tokens_per_second|num_input_tokens_seen) | device_map | token""",
+    | skip_memory_metrics | include_(tokens_per_second|num_input_tokens_seen) | device_map | token
+    | generation_batch_size""",
     re.VERBOSE,
 )
 
@@ -49,6 +50,7 @@ def name_run(experiment: Experiment, trainer: Trainer, resume_from_checkpoint: A
     spec = experiment.name_run(**sections)
     # Where the ranks split each batch or each tensor, their number is not part of the global batch.
     is_plain = not (trainer.accelerator.split_batches or getattr(args, "parallelism_config", None))
+    is_plain &= not hasattr(args, "steps_per_generation")  # where a rank's prompts depend on the number of ranks
     accumulation = args.gradient_accumulation_steps if is_plain and spec.settings.resume.exact else None
     experiment.spec = dataclasses.replace(
         spec, counts_may_rise=True, accumulation=accumulation, folder_marker=TRAINER_STATE_NAME

@@ -8,6 +8,14 @@ from typing import Any
 from accelerate.data_loader import BatchSamplerShard
 
 
+def deals_by_itself(sampler: Any, ranks: int) -> bool:
+    """Tell whether a batch sampler picks a rank's share itself, so that its batches depend on the number of ranks."""
+    if isinstance(sampler, BatchSamplerShard) and sampler.num_processes != ranks:
+        return True
+    inner = (getattr(sampler, name, None) for name in ("batch_sampler", "sampler"))
+    return hasattr(sampler, "rank") or any(deals_by_itself(each, ranks) for each in inner if each is not None)
+
+
 class Regrouped:
     """Stands in for a loader's batch sampler. The present ranks take turns at the configured ranks' batches."""
 

@@ -31,6 +31,7 @@ class TrainerTraining(Training):
     """Presents one call of ``trainer.train`` as a ``Training``, from the point where all its objects are built."""
 
     frontend = "transformers"
+    draws_as_its_framework = True
     services = (
         r"accelerate|datasets|tokenizers|huggingface_hub|[\w.]+\.model_card"
         r"|transformers\.(tokenization\w+|processing_utils|training_args|modeling_utils|integrations\.integration_utils)"

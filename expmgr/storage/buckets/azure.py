@@ -1,13 +1,16 @@
 """Reaches Azure Blob Storage through adlfs. A large blob is sent as blocks, which appear as they are committed."""
 
+import secrets
+import weakref
 from contextlib import suppress
 from typing import Any
 
 from adlfs import AzureBlobFileSystem
+from adlfs.utils import close_credential
 from azure.core import exceptions as azure
 from azure.storage.blob import BlobBlock, BlobProperties
 
-from expmgr.storage.buckets.provider import WRITER, Body, Fault, Page, Provider, Put, usual_fault
+from expmgr.storage.buckets.provider import CHUNK_BYTES, WRITER, Body, Fault, Page, Provider, Put, usual_fault
 
 _ONCE = {"retry_total": 0}
 _BROKEN_TRANSFER = (azure.ServiceRequestError, azure.ServiceResponseError, azure.IncompleteReadError)
@@ -26,7 +29,12 @@ class Azure(Provider):
 
     def __init__(self, bucket: str, **options: Any) -> None:
         self._files = AzureBlobFileSystem(**options)
+        for reference in weakref.getweakrefs(self._files):  # its finalizers need a loop of its own, and fail at exit
+            if isinstance(reference.__callback__, weakref.finalize):
+                reference.__callback__.detach()
         self._container = self._files.service_client.get_container_client(bucket)
+        # The SDK reads a whole reply before it gives any of it, and a long one would look like a stall.
+        self._container._config.max_single_get_size = self._container._config.max_chunk_get_size = 2 * CHUNK_BYTES
         self.endpoint = self._files.service_client.url.partition("?")[0].rstrip("/")
 
     async def page(self, prefix: str, token: str | None, *, delimited: bool, after: str, most: int) -> Page:
@@ -45,6 +53,10 @@ class Azure(Provider):
             put(data)
 
     async def put(self, key: str, body: Body, signature: str | None) -> None:
+        if not signature and len(body.getvalue()) > CHUNK_BYTES:  # only a block is read as it is sent
+            upload = secrets.token_hex(4)
+            await self.complete(key, upload, [await self.put_part(key, upload, 1, body)], upload)
+            return
         metadata = {WRITER: signature} if signature else None
         await self._container.upload_blob(key, body.read(), overwrite=not signature, metadata=metadata, **_ONCE)
 
@@ -72,6 +84,7 @@ class Azure(Provider):
 
     async def close(self) -> None:
         await self._files.service_client.close()
+        await close_credential(self._files)
 
     @classmethod
     def fault_of(cls, error: BaseException) -> Fault:

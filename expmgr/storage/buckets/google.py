@@ -94,6 +94,8 @@ class Google(Provider):
 
     @classmethod
     def fault_of(cls, error: BaseException) -> Fault:
+        if isinstance(error.__cause__, auth.GoogleAuthError):  # gcsfs wraps a failed refresh, which wraps its reason
+            return cls.fault_of(error.__cause__)
         if isinstance(error, auth.GoogleAuthError):
             return Fault.PASSING if isinstance(error, auth.TransportError) or error.retryable else Fault.BAD_CREDENTIALS
         if isinstance(error, _Refusal) and error.status == 404:
