@@ -5,7 +5,7 @@ import io
 import pickle
 import zipfile
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from expmgr.checkpoints.pickled import IN_PLACE_OF_LOADS, Pickled
+from expmgr.checkpoints.stand_ins import StandIns
 from expmgr.console import Advance
 from expmgr.errors import ExpmgrError
 from expmgr.runs.format.digests import HashingSink
@@ -49,14 +50,18 @@ class UnsafeStateError(ExpmgrError):
 
 def write_state(storage: Storage, key: str, checkpoint: dict[str, Any], size: int, advance: Advance) -> FileDigest:
     """Stream a checkpoint to storage without a second copy of it. ``advance`` may raise to abandon the file."""
+    stand_ins = StandIns(checkpoint)
     with storage.stream(key, size) as sink:
-        file = StreamFile(HashingSink(sink, advance))
-        buffered = io.BufferedWriter(file, _GATHERED_BYTES)  # the zip format has three writes for each tensor
+        file = StreamFile(HashingSink(sink, advance), stand_ins.real_bytes if stand_ins else None)
+        # The zip format has three writes for each tensor. A stand-in is known by its address, which gathering hides.
+        target: Any = file if stand_ins else io.BufferedWriter(file, _GATHERED_BYTES)
         # The digest covers the whole file, and the zip format's CRC would cost as much as the write.
         with without_crc32():
-            torch.save(checkpoint, buffered)
-        buffered.flush()
-        return file.finish()
+            torch.save(stand_ins.checkpoint, target)
+        target.flush()
+        digest = file.finish()
+        stand_ins.check_all_written()
+        return digest
 
 
 def read_state(path: Path, *, trust_pickle: bool, name: str) -> dict[str, Any]:
@@ -138,14 +143,16 @@ def check_loadable(parts: list[Any], *, trust_pickle: bool) -> None:
 class StreamFile(io.RawIOBase):
     """A file object over a sink. It holds back errors until ``finish``: torch would garble them or abort."""
 
-    def __init__(self, sink: HashingSink) -> None:
-        self._sink = sink
+    def __init__(self, sink: HashingSink, replace: Callable[[memoryview], Iterable[memoryview]] | None = None) -> None:
+        """``replace`` gives the blocks that take the place of each write."""
+        self._sink, self._replace = sink, replace
         self._error: BaseException | None = None
 
     def write(self, data: Any, /) -> int:
         if self._error is None:
             try:
-                self._sink.write(data)
+                for block in self._replace(memoryview(data)) if self._replace else [data]:
+                    self._sink.write(block)
             except BaseException as error:
                 self._error = error
         return memoryview(data).nbytes

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 import xxhash
 
+from expmgr.checkpoints.devices import bytes_in, is_only_values
 from expmgr.checkpoints.files import INCREMENTAL, read_file, write_state
 from expmgr.console import Advance
 from expmgr.runs.format.manifest import FileDigest, Manifest
@@ -49,7 +50,7 @@ class _Memory:
 
     @property
     def values(self) -> torch.Tensor:
-        return torch.empty(0, dtype=torch.uint8, device=self.storage.device).set_(self.storage)
+        return bytes_in(self.storage)
 
 
 class _Pack(NamedTuple):
@@ -143,17 +144,9 @@ class PackWriter:
 def _memories_of(checkpoint: Mapping[str, Any]) -> list[_Memory]:
     found: dict[object, _Memory] = {}
     for path, leaf in leaves_by_path(checkpoint).items():
-        if _is_plain(leaf) and (storage := leaf.untyped_storage()).nbytes() >= _LEAST_BYTES:
+        if is_only_values(leaf) and (storage := leaf.untyped_storage()).nbytes() >= _LEAST_BYTES:
             found.setdefault((leaf.device, storage.data_ptr(), storage.nbytes()), _Memory(storage)).tensors[path] = leaf
     return list(found.values())
-
-
-def _is_plain(leaf: Any) -> bool:
-    """Whether its bytes, type and layout are all that there is to it."""
-    if type(leaf) is not torch.Tensor or leaf.layout != torch.strided or not (leaf.is_cpu or leaf.is_cuda):
-        return False
-    marks = (leaf.is_quantized, leaf.is_nested, leaf.requires_grad, leaf.is_conj(), leaf.is_neg(), vars(leaf))
-    return not any(marks)
 
 
 def _digest(memories: list[_Memory]) -> None:

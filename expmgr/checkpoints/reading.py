@@ -52,7 +52,7 @@ class CheckpointFile:
         return rest | {"state_dict": joined["state_dict"], "optimizer_states": optimizers}
 
     def read_for(self, training: Training, group: Group) -> Tree:
-        """Return the state with this rank's shards, dealt out as the live tensors are. A collective.
+        """Return the state with this rank's shards, on the host and dealt out as the live tensors are. A collective.
 
         Shards in a framework's own layout are left for its front end to load.
         """
@@ -66,7 +66,7 @@ class CheckpointFile:
         objects = {**training.modules, **training.others()}
         live = leaves_by_path({name: item.state_dict() for name, item in objects.items()})
         tensors = {
-            key: torch.empty_like(self._laid_out_like(key, live, training), dtype=dtype, requires_grad=False)
+            key: torch.empty_like(self._laid_out_like(key, live, training), dtype=dtype, device="cpu").detach()
             for key, dtype in places.items()
             if key[0] in objects or key[0] in training.optimizers
         }

@@ -1,22 +1,33 @@
-"""One copy of the state, in buffers that are reused, from which a save goes on while training does."""
+"""Keeps one copy of the state, in buffers that are reused, from which a save goes on while training does."""
 
 import threading
-from collections.abc import Collection, Hashable
-from typing import Any
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import torch
 from rich.filesize import decimal
 
+from expmgr.checkpoints import devices
 from expmgr.checkpoints.memory import available_memory
-from expmgr.state.trees import address_of, copy_leaf, local_part, map_leaves, tensors_in
+from expmgr.state.digests import checksums
+from expmgr.state.trees import Tree, address_of, copy_leaf, local_part, map_leaves, tensors_in
 
 _MEMORY_HEADROOM = 1.25
 
 Pair = tuple[torch.Tensor, torch.Tensor]  # a buffer, and the live tensor that goes into it
 
 
+class AtRest(NamedTuple):
+    """Lists the tensors that should not change before the next update, and so can be copied beside the next batch."""
+
+    optimizer: Collection[torch.Tensor] = ()
+    weights: Collection[torch.Tensor] = ()
+
+
 class StateMovedError(Exception):
-    """Something other than the optimizer's step wrote to its state while that was being copied."""
+    """Something other than the optimizer's step wrote to a tensor while that was being copied."""
 
 
 class NoRoomError(Exception):
@@ -27,133 +38,169 @@ class Snapshot:
     """Keeps the CPU buffers that hold a copy of the state during a background save."""
 
     def __init__(self) -> None:
-        self._buffers: list[torch.Tensor] = []
+        self._buffers = defaultdict[Hashable, list[torch.Tensor]](list)  # by `_form`
+        self._held_bytes = 0
         self._late: list[Pair] = []
-        self._late_versions: list[int] = []
+        self._versions: list[int] = []  # of the late tensors that are on the host
+        self._checksums: list[str] = []  # of those on a device
+        self._weights: set[Hashable] = set()  # the addresses of the late ones
+        self._may_be_late = set(AtRest._fields)
+        self._streams = devices.SideStreams(())
         self._filled = threading.Event()
         self._filled.set()
-        self._streams: dict[torch.device, torch.cuda.Stream] = {}
-        self._held_bytes = 0
+        self._preparing: threading.Thread | None = None
+        self._stops_preparing = False
         self._refusal: str | None = None
 
     @property
     def is_filled(self) -> bool:
         return self._filled.is_set()
 
-    def take(self, checkpoint: dict[str, Any], late: Collection[str]) -> dict[str, Any]:
-        """Copy a checkpoint, or raise ``NoRoomError``. Tensors under the ``late`` keys hold nothing until ``fill``."""
+    def prepare(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Pin buffers for the device's tensors in a thread, since that takes seconds for a large state."""
+        distinct = {address_of(tensor): local_part(tensor.detach()) for tensor in tensors}.values()
+        wanted = [tensor for tensor in distinct if _fits_a_buffer(tensor) and devices.is_on_device(tensor)]
+        fits = bytes_for_a_copy(wanted) * _MEMORY_HEADROOM <= available_memory()
+        if wanted and fits and not (self._buffers or self._refusal):
+            # The thread gets no live tensor, whose memory it would keep.
+            plan = [(_form(t), torch.empty_like(t, device="meta"), _needs_pinning(t), _size(t)) for t in wanted]
+            self._stops_preparing = False
+            self._preparing = threading.Thread(target=self._allocate, args=[plan], name="expmgr-pin")
+            self._preparing.start()
+
+    def stop_preparing(self) -> None:
+        self._stops_preparing = True
+        if self._preparing:
+            self._preparing.join()
+
+    def take(self, checkpoint: Tree, at_rest: AtRest) -> Tree:
+        """Copy a checkpoint, or raise ``NoRoomError``. The copies of tensors at rest hold nothing until ``fill``."""
+        self.stop_preparing()
         if self._refusal:  # asking again would press on the machine's memory at every save
             raise NoRoomError(self._refusal)
         needed = bytes_for_a_copy(checkpoint)
         if (needed - self._held_bytes) * _MEMORY_HEADROOM > (available := available_memory()):
             raise NoRoomError(f"its buffers take {decimal(needed)}, and {decimal(max(0, available))} are free")
         try:
-            copy, pairs, at_once = self._lay_out(checkpoint, late)
+            copy, pairs = self._lay_out(checkpoint)
         except (RuntimeError, MemoryError) as error:  # a driver can refuse to pin memory that is free
             self._refusal = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
         if self._refusal:  # outside the handler, whose traceback holds the buffers
             self._release()
             raise NoRoomError(self._refusal)
-        self._held_bytes = needed
-        self._start_side_streams(pairs)
-        self._copy(pairs[:at_once])
-        self._late = pairs[at_once:]
-        self._late_versions = [live._version for _, live in self._late]
+        self._held_bytes, late = needed, self._late_addresses(at_rest)
+        self._late = [pair for address, pair in pairs.items() if address in late]
+        self._versions = [live._version for _, live in self._late if not devices.is_on_device(live)]
+        self._checksums = checksums([live for _, live in self._late if devices.is_on_device(live)])
+        self._streams = devices.SideStreams(live for _, live in pairs.values())
+        for address in pairs.keys() - late:
+            self._streams.start_copy(*pairs[address])
+        self._streams.wait()
         if self._late:
             self._filled.clear()
         return copy
 
     def fill(self) -> None:
-        """Copy the late tensors. Runs in the writer's thread, beside the next forward and backward pass."""
+        """Copy the tensors at rest. This runs in the writer's thread, beside the next forward and backward pass."""
+        on_host = [pair for pair in self._late if not devices.is_on_device(pair[1])]
+        on_device = [pair for pair in self._late if devices.is_on_device(pair[1])]
+        are_weights = [address_of(live) in self._weights for _, live in on_device]
         try:
-            rest = []
-            for buffer, live in self._late:
-                if live.is_cpu and live.is_contiguous() and buffer.is_contiguous():
-                    # A plain memcpy: torch's own copy would take the cores that training is using.
-                    _as_bytes(buffer)[:] = _as_bytes(live)
-                else:
-                    rest.append((buffer, live))
-            self._copy(rest)
-            if [live._version for _, live in self._late] != self._late_versions:
-                raise StateMovedError
+            for pair in on_device:
+                self._streams.start_copy(*pair)
+            for pair in on_host:
+                _copy_on_host(*pair)
+            self._streams.wait()
+            has_moved = [live._version for _, live in on_host] != self._versions
         finally:
-            self._late = []
-            self._filled.set()
+            self.let_training_go_on()
+        # A version misses writes through `.data`, which is how a forward pass usually changes weights.
+        found = zip(are_weights, checksums([buffer for buffer, _ in on_device]), self._checksums, strict=True)
+        moved = {"weights" if is_weight else "optimizer" for is_weight, now, before in found if now != before}
+        if moved := moved | ({"optimizer"} if has_moved else set()):
+            self._may_be_late -= moved
+            raise StateMovedError
+
+    def let_training_go_on(self) -> None:
+        """End the reading of live tensors, whether or not ``fill`` has run."""
+        self._late = []
+        self._filled.set()
 
     def wait_until_filled(self) -> None:
         self._filled.wait()
 
-    def _lay_out(self, checkpoint: dict[str, Any], late: Collection[str]) -> tuple[dict[str, Any], list[Pair], int]:
-        """The copy with its buffers still unfilled, the pairs that fill them, and how many of those are not late."""
-        spare, self._buffers = self._buffers[::-1], []
-        shared: dict[Hashable, torch.Tensor] = {}
-        pairs: list[Pair] = []
+    def _late_addresses(self, at_rest: AtRest) -> set[Hashable]:
+        # On the host, a checksum of the weights would cost about as much as their copy.
+        weights = filter(devices.is_on_device, at_rest.weights if "weights" in self._may_be_late else ())
+        self._weights = set(map(address_of, weights))
+        state = at_rest.optimizer if "optimizer" in self._may_be_late else ()
+        return self._weights | set(map(address_of, state))
+
+    def _allocate(self, plan: list[tuple[Hashable, torch.Tensor, bool, int]]) -> None:
+        with suppress(RuntimeError, MemoryError):  # `take` tries again, and reports it
+            for form, like, pinned, size in plan:
+                if self._stops_preparing or not threading.main_thread().is_alive():
+                    return
+                self._buffers[form].append(torch.empty_like(like, device="cpu", pin_memory=pinned))
+                self._held_bytes += size
+
+    def _lay_out(self, checkpoint: Tree) -> tuple[Tree, dict[Hashable, Pair]]:
+        """Return the copy with its buffers still unfilled, and the pairs that fill them by their live addresses."""
+        spare = {form: iter(buffers) for form, buffers in self._buffers.items()}
+        self._buffers, pairs = defaultdict(list), dict[Hashable, Pair]()
 
         def place(leaf: Any) -> Any:
             if hasattr(leaf, "to_local"):  # a distributed tensor: the copy keeps its place in the whole
                 return type(leaf)(place(local_part(leaf.detach())), leaf._spec, requires_grad=False)
-            if (
-                type(leaf) not in (torch.Tensor, torch.nn.Parameter)
-                or leaf.layout != torch.strided
-                or leaf.is_quantized
-            ):
+            if not _fits_a_buffer(leaf):
                 return copy_leaf(leaf)
             if not (leaf.is_cpu or leaf.is_cuda):  # another backend may not be able to copy into a buffer
                 return leaf.detach().cpu()
-            # Tied weights stay one tensor.
-            alias = address_of(leaf) or id(leaf)
-            if alias not in shared:
-                buffer = spare.pop() if spare else None
-                if buffer is None or (buffer.dtype, buffer.shape) != (leaf.dtype, leaf.shape):
+            address = address_of(leaf) or id(leaf)  # tied weights stay one tensor
+            if address not in pairs:
+                if (buffer := next(spare.get(_form(leaf), iter(())), None)) is None:
                     buffer = torch.empty_like(leaf, device="cpu", pin_memory=_needs_pinning(leaf), requires_grad=False)
-                shared[alias] = buffer
-                self._buffers.append(buffer)
-                pairs.append((buffer, leaf))
-            return shared[alias]
+                self._buffers[_form(leaf)].append(buffer)
+                pairs[address] = buffer, leaf
+            return pairs[address][0]
 
-        copy = {key: map_leaves(value, place) for key, value in checkpoint.items() if key not in late}
-        at_once = len(pairs)
-        copy |= {key: map_leaves(checkpoint[key], place) for key in late}
-        return {key: copy[key] for key in checkpoint}, pairs, at_once
+        return map_leaves(checkpoint, place), pairs
 
     def _release(self) -> None:
-        self._buffers, self._held_bytes = [], 0
+        self._buffers, self._held_bytes = defaultdict(list), 0
         # torch keeps freed pinned memory for itself. Not every version can be asked to give it back.
         if torch.cuda.is_initialized() and (empty_cache := getattr(torch._C, "_host_emptyCache", None)):
             empty_cache()
 
-    def _start_side_streams(self, pairs: list[Pair]) -> None:
-        """Give each GPU a stream that starts once the work queued so far, with the last optimizer step, is done."""
-        for device in {live.device for _, live in pairs if live.is_cuda}:
-            if device not in self._streams:
-                self._streams[device] = torch.cuda.Stream(device)
-            self._streams[device].wait_stream(torch.cuda.current_stream(device))
 
-    @torch.no_grad()
-    def _copy(self, pairs: list[Pair]) -> None:
-        for device, stream in self._streams.items():
-            # The device comes first, since a new thread's current one is GPU 0, whichever is this rank's.
-            with torch.cuda.device(device), torch.cuda.stream(stream):
-                for buffer, live in (pair for pair in pairs if pair[1].device == device):
-                    buffer.copy_(live, non_blocking=True)
-        for buffer, live in (pair for pair in pairs if pair[1].device not in self._streams):
-            buffer.copy_(live)
-        for stream in self._streams.values():
-            stream.synchronize()
+def bytes_for_a_copy(tree: Any) -> int:
+    """Return the memory that a snapshot needs. Tied weights count once."""
+    distinct = {address_of(tensor) or id(tensor): tensor for tensor in tensors_in(tree)}
+    return sum(_size(tensor) for tensor in distinct.values())
 
 
-def bytes_for_a_copy(checkpoint: dict[str, Any]) -> int:
-    """The memory that a snapshot needs. Tied weights count once, and torch rounds pinned buffers to a power of two."""
-    total = 0
-    for tensor in {address_of(tensor) or id(tensor): tensor for tensor in tensors_in(checkpoint)}.values():
-        size = local_part(tensor).numel() * tensor.element_size()
-        total += 1 << (size - 1).bit_length() if size and _needs_pinning(tensor) else size
-    return total
+def _size(tensor: torch.Tensor) -> int:
+    """Return the bytes of a tensor's buffer. torch rounds pinned memory up to a power of two."""
+    size = local_part(tensor).numel() * tensor.element_size()
+    return 1 << (size - 1).bit_length() if size and _needs_pinning(tensor) else size
 
 
 def _needs_pinning(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda
 
 
-def _as_bytes(tensor: torch.Tensor) -> Any:
-    return tensor.detach().reshape(-1).view(torch.uint8).numpy()
+def _fits_a_buffer(leaf: Any) -> bool:
+    return type(leaf) in (torch.Tensor, torch.nn.Parameter) and leaf.layout == torch.strided and not leaf.is_quantized
+
+
+def _form(tensor: torch.Tensor) -> Hashable:
+    return tensor.dtype, tensor.shape, tensor.stride(), _needs_pinning(tensor)
+
+
+def _copy_on_host(buffer: torch.Tensor, live: torch.Tensor) -> None:
+    if live.is_contiguous() and buffer.is_contiguous():
+        # A plain memcpy, since torch's own copy would take the cores that training is using.
+        target, source = (each.detach().reshape(-1).view(torch.uint8).numpy() for each in (buffer, live))
+        target[:] = source
+    else:
+        buffer.copy_(live.detach())

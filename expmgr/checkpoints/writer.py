@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -15,7 +15,7 @@ from rich.filesize import decimal
 from expmgr.checkpoints import retries
 from expmgr.checkpoints.files import write_state
 from expmgr.checkpoints.incremental import PackWriter
-from expmgr.checkpoints.snapshot import NoRoomError, Snapshot, StateMovedError
+from expmgr.checkpoints.snapshot import AtRest, NoRoomError, Snapshot, StateMovedError
 from expmgr.console import Advance, byte_progress
 from expmgr.errors import ExpmgrError
 from expmgr.runs.attempt import ActiveAttempt
@@ -59,16 +59,12 @@ class CheckpointWriter:
         self.failures = 0  # in a row
         self.fatal: ExpmgrError | None = None
         self.in_flight: Manifest | None = None
-        self._snapshot = Snapshot()
+        self.snapshot = Snapshot()
         self._pending: Future[Manifest | None] | None = None
         self._following: threading.Thread | None = None
         self._retrying: str | None = None  # the name of a last save that has been tried
         self._storage_failed = False  # in the last try: only such a fault passes with time
-        self._abandon = self._said_no_room = self._copy_all_at_once = False
-
-    @property
-    def is_copying(self) -> bool:
-        return not self._snapshot.is_filled
+        self._abandon = self._said_no_room = False
 
     def wait(self) -> None:
         if self._pending:
@@ -93,9 +89,6 @@ class CheckpointWriter:
             self._following = threading.Thread(target=write_in_turn, name="expmgr-save")
             self._following.start()
 
-    def wait_until_copied(self) -> None:
-        self._snapshot.wait_until_filled()
-
     def make_way(self, position: Position, seconds_left: float) -> None:
         """On a notice, drop an older save that is under way, unless it is wanted or a new one would be too late."""
         older = self.in_flight
@@ -106,15 +99,15 @@ class CheckpointWriter:
         self._abandon = False
 
     def write(
-        self, draft: Manifest, checkpoint: dict[str, Any], trained: float, late: Collection[str] | None
+        self, draft: Manifest, checkpoint: dict[str, Any], trained: float, at_rest: AtRest | None
     ) -> Future[Manifest | None]:
         """Write and commit a checkpoint. The future's result is its manifest, or None after a failure.
 
-        With ``late`` it writes in the background, and the caller
-        promises to leave those keys' tensors alone until ``wait_until_copied``.
+        With ``at_rest`` it writes in the background, and the caller leaves those tensors alone until the snapshot is
+        filled.
         """
         size, began = size_of(checkpoint), time.monotonic()
-        if late is None or (copy := self._take_snapshot(checkpoint, size, late)) is None:
+        if at_rest is None or (copy := self._take_snapshot(checkpoint, size, at_rest)) is None:
             done: Future[Manifest | None] = Future()
             done.set_result(self._write_in_foreground(draft, checkpoint, trained, size))
             return done
@@ -124,7 +117,7 @@ class CheckpointWriter:
                 raise _AbandonedError
 
         def write() -> Written:
-            self._snapshot.fill()
+            self.snapshot.fill()
             return self._write(draft, copy, check_wanted)
 
         return self.commit_in_background(draft, trained, write, began)
@@ -157,6 +150,7 @@ class CheckpointWriter:
             log.info("Saved %s (%s, %s).", draft.name, draft.reason, _amounts(manifest, self.seconds))
             return manifest
         finally:
+            self.snapshot.let_training_go_on()
             self.in_flight, self.last_try = None, time.monotonic()
 
     def _write_in_foreground(
@@ -171,9 +165,9 @@ class CheckpointWriter:
             if manifest or self.fatal or draft.reason not in _LAST_SAVES:
                 return manifest
 
-    def _take_snapshot(self, checkpoint: dict[str, Any], size: int, late: Collection[str]) -> dict[str, Any] | None:
+    def _take_snapshot(self, checkpoint: dict[str, Any], size: int, at_rest: AtRest) -> dict[str, Any] | None:
         try:
-            return self._snapshot.take(checkpoint, () if self._copy_all_at_once else late)
+            return self.snapshot.take(checkpoint, at_rest)
         except NoRoomError as error:
             if not self._said_no_room:
                 self._said_no_room = True
@@ -226,8 +220,7 @@ class CheckpointWriter:
             return
         cause = str(error) or type(error).__name__
         if moved := isinstance(error, StateMovedError):
-            self._copy_all_at_once = True
-            cause = "the optimizer's state changed outside its step, so from now on it is copied at once"
+            cause = "a tensor changed outside the optimizer's step, so from now on such tensors are copied at once"
         self.failures, self._storage_failed = self.failures + 1, isinstance(error, OSError)
         message = f"Saving {draft.name} failed: {cause}. The earlier checkpoints are kept."
         self._attempt.warn(message, None if moved else error)

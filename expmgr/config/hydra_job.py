@@ -32,6 +32,13 @@ def sweep_label() -> str | None:
     return f"{experiment_choice() or 'sweep'}-{os.environ[SWEEP_DIGEST]}"
 
 
+def runs_jobs_in_turn() -> bool:
+    """Tell whether this is a job of a sweep whose jobs all run in this process, one after the other."""
+    if not HydraConfig.initialized() or HydraConfig.get().mode is not RunMode.MULTIRUN:
+        return False
+    return str(HydraConfig.get().launcher._target_).endswith(".BasicLauncher")
+
+
 def swept_values(secrets: Secrets) -> dict[str, str]:
     """This job's values of the keys that its sweep varies, as they were typed."""
     if not sweep_label():

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from expmgr.checkpoints import shards
 from expmgr.checkpoints.files import collector_paused, write_state
-from expmgr.checkpoints.snapshot import NoRoomError, Snapshot
+from expmgr.checkpoints.snapshot import AtRest, NoRoomError, StateMovedError
 from expmgr.checkpoints.writer import Written
 from expmgr.config.schema import CheckpointConfig
 from expmgr.engine.activity import Phase
@@ -20,8 +20,9 @@ from expmgr.lifecycle.group import Group
 from expmgr.runs.format.catalog import CHECKPOINTS
 from expmgr.runs.format.manifest import STATE_FILE, FileDigest, Manifest, Position, Stage
 from expmgr.state.capture import CapturedState, TrainingState
+from expmgr.state.optimizers import own_table
 from expmgr.state.rollback import CannotRollBackError
-from expmgr.state.trees import Tree, portable, size_of
+from expmgr.state.trees import Tree, portable, size_of, tensors_in
 from expmgr.storage import Storage
 
 log = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ class SaveRequest(NamedTuple):
 
 
 class Checkpointer:
-    """Turns a request into a checkpoint. Every method but ``draft`` and ``mark`` is a collective."""
+    """Turns a request into a checkpoint. Only ``draft``, ``mark`` and ``prepare_buffers`` are not collectives."""
 
     def __init__(
         self,
@@ -52,7 +53,7 @@ class Checkpointer:
         writers: Group | None = None,
     ) -> None:
         """``writers`` is a second group of the same ranks, which writes shards while training uses ``group``."""
-        self._writers, self._snapshot, self._said_no_room = writers or group, Snapshot(), False
+        self._writers, self._said_no_room = writers or group, False
         self._state, self._training, self._group, self._role, self._timer = state, state.training, group, role, timer
         self.unproven: int | None = None  # the step of a checkpoint whose next step is still to be recorded
         self._plan, self._storage, self._config = plan, storage, config
@@ -91,6 +92,16 @@ class Checkpointer:
             while self._is_needed(request.position):
                 self._save(request, captured, background=False)
                 self.raise_if_failed()
+
+    def prepare_buffers(self) -> None:
+        """Begin to pin the memory for a background save, so that the first one need not wait for that."""
+        config, training = self._config, self._training
+        is_wanted = config.every_steps or config.every_seconds or config.keep.every_steps or config.keep.monitor
+        if config.enabled and config.background and is_wanted and (self._group.is_leader or training.is_sharded):
+            states = [list(own_table(each, "state", dict).values()) for each in training.inner_optimizers().values()]
+            left_out = set(map(id, training.left_out()))
+            weights = [weight for weight in training.index.parameters.values() if id(weight) not in left_out]
+            self._role.snapshot.prepare(tensors_in([weights, training.index.persistent_buffers(), states]))
 
     def mark(self, position: Position) -> None:
         self._state.mark(position)
@@ -163,41 +174,63 @@ class Checkpointer:
         return captured
 
     def _save(self, request: SaveRequest, captured: CapturedState | None, *, background: bool) -> None:
-        late = [] if captured else self._training.keys_at_rest()
+        self._role.snapshot.stop_preparing()
+        # A late copy fails if its tensor changes after all, so it is only for a save that a later one can replace.
+        is_replaceable = request.reason == "periodic" and not (request.scored or request.milestone or request.pinned)
+        keys = self._training.keys_at_rest() if is_replaceable and not captured else []
         captured = captured or self._state.capture(self._group.size)
         draft = replace(self.draft(request), finite=self.check_finite(request.position.step, captured.finite))
         checkpoint = self._state.assemble(captured, request.position, self._group)
         self.unproven = request.position.step if request.position.stage in (Stage.READY, Stage.SCORED) else None
+        weights = list(self._training.index.parameters.values()) if keys else []
+        at_rest = AtRest(tensors_in([checkpoint.get(key) for key in keys]), weights)
         with self._timer.activity.doing(Phase.WRITING):
-            self._write(draft, checkpoint, late if background else None)
+            self._write(draft, checkpoint, at_rest if background else None)
 
-    def _write(self, draft: Manifest, checkpoint: Tree, late: list[str] | None) -> None:
+    def _write(self, draft: Manifest, checkpoint: Tree, at_rest: AtRest | None) -> None:
         if (split := self._training.own_shards(checkpoint) or shards.split_shards(checkpoint)) is None:
-            return self._role.write(draft, checkpoint, self._timer.trained, late)
+            return self._role.write(draft, checkpoint, self._timer.trained, at_rest)
         self._role.wait_until_written()
         draft = replace(draft, layout="sharded")
-        copy = self._copy_of_shards(*split) if late is not None else None
+        copy = None if at_rest is None else self._copy_of_shards(*split, at_rest)
         sharded, rest = map(portable, copy or split)
         folder = self._storage.child(f"{CHECKPOINTS}/{draft.name}")
 
         def write() -> Written:
+            if copy:
+                self._fill_together()
             return Written(shards.write_shards(folder, sharded, rest, group=self._writers))
 
         return self._role.write_together(draft, rest, self._timer.trained, write, background=copy is not None)
 
-    def _copy_of_shards(self, sharded: Tree, rest: Tree) -> tuple[Tree, Tree] | None:
+    def _copy_of_shards(self, sharded: Tree, rest: Tree, at_rest: AtRest) -> tuple[Tree, Tree] | None:
         """Copy this rank's state for a background write. None unless every rank has the memory for its copy."""
         copy = None
         try:
-            copy = self._snapshot.take({"sharded": sharded, "rest": rest}, ())
+            copy = self._role.snapshot.take({"sharded": sharded, "rest": rest}, at_rest)
         except NoRoomError as error:
             if not self._said_no_room:
                 self._said_no_room = True
                 message = "Rank %d has no memory for a copy of its shards, so saves pause training: %s."
                 log.warning(message, self._group.rank, error)
         if self._group.all_reduce_max([copy is None])[0] or copy is None:
+            self._role.snapshot.let_training_go_on()
             return None
         return copy["sharded"], copy["rest"]
+
+    def _fill_together(self) -> None:
+        """Finish this rank's copy, and raise on every rank if any copy is not sound."""
+        failure: Exception | None = None
+        try:
+            self._role.snapshot.fill()
+        except (StateMovedError, RuntimeError) as error:
+            failure = error if isinstance(error, StateMovedError) else OSError(f"rank {self._group.rank}: {error}")
+        try:
+            failures = self._writers.all_gather(failure)
+        except RuntimeError as error:  # a rank has died
+            raise OSError(str(error)) from error
+        if failure := next(filter(None, failures), None):
+            raise failure
 
     def _write_on_leader(self, group: Group, draft: Manifest, checkpoint: Tree) -> Written:
         """Whichever rank has the state writes it. Rank 0 still commits it."""

@@ -27,6 +27,9 @@ from expmgr.state.capture import CapturedState, TrainingState
 
 log = logging.getLogger(__name__)
 
+# By then the optimizer has its state, and CUDA graphs have usually been captured, which pinning memory would break.
+_PIN_AT_BOUNDARY = 16
+
 
 class Verdict(IntEnum):
     """What a rank wants to do next. All ranks follow the highest."""
@@ -106,6 +109,8 @@ class StepCoordinator:
         elif verdict:
             self._checkpointer.save_and_go_on(self._request(position, "best" if verdict > Verdict.SAVE else "periodic"))
         self._previous_step = position.step
+        if self._boundaries == _PIN_AT_BOUNDARY:
+            self._checkpointer.prepare_buffers()
         if config.enabled and (config.on_crash or window > 1):
             self._mark(position)
         return None
@@ -341,9 +346,9 @@ class StepCoordinator:
         self._warn_if_slow()
 
     def _wait_for_snapshot(self) -> None:
-        if self._role.is_copying:
+        if not self._role.snapshot.is_filled:
             with self._timer.paused():
-                self._role.wait_until_copied()
+                self._role.snapshot.wait_until_filled()
 
     def _warn_if_slow(self) -> None:
         batch, save, grace = self._timer.usual_seconds, self._role.save_seconds, self._monitor.grace_seconds

@@ -4,12 +4,13 @@ import logging
 import math
 import shlex
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from expmgr.checkpoints.files import UnsafeStateError, check_loadable, unusual_parts
+from expmgr.checkpoints.snapshot import AtRest
 from expmgr.checkpoints.writer import CheckpointWriter, Write
 from expmgr.config.schema import Settings
 from expmgr.engine import save_policy
@@ -32,7 +33,7 @@ class Leader(Role):
         super().__init__(settings)
         self._attempt, self._plan = attempt, plan
         self._writer = CheckpointWriter(attempt, plan.checkpoint, plan.state, plan.last_save_seconds)
-        self._began = time.monotonic()
+        self.snapshot, self._began = self._writer.snapshot, time.monotonic()
         self._first_position = Position(0)
         self._checked_kinds: set[type] = set()
         self._unloadable: ExpmgrError | None = None
@@ -49,10 +50,6 @@ class Leader(Role):
     @property
     def is_exact(self) -> bool:
         return not self._attempt.inexact_reasons
-
-    @property
-    def is_copying(self) -> bool:
-        return self._writer.is_copying
 
     def failure(self) -> ExpmgrError | None:
         if self._attempt.taken_over:
@@ -161,21 +158,18 @@ class Leader(Role):
     def make_way(self, position: Position, seconds_left: float) -> None:
         self._writer.make_way(position, seconds_left)
 
-    def write(self, draft: Manifest, checkpoint: dict[str, Any], trained: float, late: Collection[str] | None) -> None:
+    def write(self, draft: Manifest, checkpoint: dict[str, Any], trained: float, at_rest: AtRest | None) -> None:
         if self._may_write(draft, checkpoint):
             first = not self._attempt.kept and draft.reason == "periodic"  # a storage that fails should show at once
             if self._settings.checkpoint.incremental and not self._is_for_users(draft):
                 draft = replace(draft, layout="incremental")
-            self._writer.write(draft, checkpoint, trained, None if first else late)
+            self._writer.write(draft, checkpoint, trained, None if first else at_rest)
 
     def write_together(
         self, draft: Manifest, rest: dict[str, Any], trained: float, write: Write, *, background: bool = False
     ) -> None:
         self._may_write(draft, rest)  # the other ranks are already writing
         (self._writer.commit_in_background if background else self._writer.commit)(draft, trained, write)
-
-    def wait_until_copied(self) -> None:
-        self._writer.wait_until_copied()
 
     def wait_until_written(self) -> None:
         self._writer.wait()

@@ -1,10 +1,11 @@
 """The calls that the engine makes on every rank. On any but rank 0, whose role is ``Leader``, most do nothing."""
 
 import threading
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from expmgr.checkpoints.snapshot import AtRest, Snapshot, StateMovedError
 from expmgr.checkpoints.writer import Write
 from expmgr.config.overrides import line_with
 from expmgr.config.schema import Settings
@@ -19,7 +20,7 @@ class Role:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.undelivered: list[str] = []  # this rank's reasons for inexactness, until rank 0 has been told
-        self.has_ended = False
+        self.has_ended, self.snapshot = False, Snapshot()
         self._told: set[str] = set()
         self._writing: threading.Thread | None = None
 
@@ -31,11 +32,6 @@ class Role:
     @property
     def is_exact(self) -> bool:
         return True
-
-    @property
-    def is_copying(self) -> bool:
-        """Whether a background save still reads live tensors."""
-        return False
 
     def failure(self) -> ExpmgrError | None:
         """The error that must end the attempt on all ranks."""
@@ -103,14 +99,14 @@ class Role:
 
     def make_way(self, position: Position, seconds_left: float) -> None: ...
 
-    def write(self, draft: Manifest, checkpoint: dict[str, Any], trained: float, late: Collection[str] | None) -> None:
-        """In the background unless ``late`` is None. That names the keys which may be copied after this returns."""
+    def write(self, draft: Manifest, checkpoint: dict[str, Any], trained: float, at_rest: AtRest | None) -> None:
+        """Write a checkpoint, in the background unless ``at_rest`` is None."""
 
     def write_together(
         self, draft: Manifest, rest: dict[str, Any], trained: float, write: Write, *, background: bool = False
     ) -> None:
         def write_own_part() -> None:
-            with suppress(OSError):  # rank 0 is told of it too
+            with suppress(OSError, StateMovedError):  # rank 0 is told of it too
                 write()
 
         if background:
@@ -118,8 +114,6 @@ class Role:
             self._writing.start()
         else:
             write_own_part()
-
-    def wait_until_copied(self) -> None: ...
 
     def wait_until_written(self) -> None:
         if self._writing:

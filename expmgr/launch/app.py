@@ -20,6 +20,7 @@ from expmgr.errors import EXIT_FAILED, ConfigError, ExpmgrError
 from expmgr.launch import config_files, pools, startup_signals
 from expmgr.launch.job import run_job
 from expmgr.launch.logs import report
+from expmgr.tracking import publisher
 
 _PACKAGE = Path(expmgr.__file__).parent
 # Inside the package in a wheel, and beside it in a checkout.
@@ -48,6 +49,8 @@ def run_app(held: set[int]) -> None:
             raise
         report(_explained(error))
         raise SystemExit(EXIT_FAILED) from None
+    finally:
+        publisher.catch_up()
 
 
 def _rearranged(arguments: list[str]) -> tuple[str | None, list[str]]:

@@ -23,6 +23,7 @@ from expmgr.launch.logs import report, scrubbed_logs
 from expmgr.platforms.monitor import has_peers
 from expmgr.runs.folder import open_folder
 from expmgr.runs.identity.resolution import final_metrics
+from expmgr.tracking import publisher
 
 
 def run_job(config: DictConfig) -> float | None:
@@ -47,6 +48,8 @@ def _run(config: DictConfig) -> float | None:
         with startup_signals.leaving_at_once(settings):
             if not resolved["model"]:
                 raise ConfigError("model._target_", "is not set. Choose an experiment, such as +exp=llm.")
+            if settings.mlflow.enabled and _is_first_rank():
+                publisher.start_ahead(settings.mlflow.tracking_uri)
             manager = ExperimentManager.from_config(config, ignore=variables)
             sweeps.refuse_shared_id(manager.path, secrets)
             _quieten_lightning()
@@ -134,5 +137,9 @@ def _reported() -> Iterator[None]:
 
 
 def _report_once(error: ExpmgrError) -> None:
-    if os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0" or isinstance(error, RankError):
+    if _is_first_rank() or isinstance(error, RankError):
         report(str(error))
+
+
+def _is_first_rank() -> bool:
+    return os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0"

@@ -66,7 +66,7 @@ class Outputs:
         """Deliver what was added since training ended."""
         if self._is_behind and self._mlflow.enabled:
             self._is_behind = False
-            self._started_publisher().close(WAIT_SECONDS)
+            self._started_publisher().finish(WAIT_SECONDS)
 
     def publish_until_exit(self) -> None:
         """For results of which more may follow at any time."""

@@ -155,7 +155,8 @@ class AttemptScope:
         """The run has finished. A notice that came too late to stop it still stops what would follow."""
         if attempt := self._take_attempt():
             finalize.finished(attempt, self.spec.label)
-        self._publisher.close(lambda: _MLFLOW_SECONDS_IN_A_HURRY if self.monitor.inbox.notice else WAIT_SECONDS)
+        end = self._publisher.close if self.monitor.inbox.notice else self._publisher.finish
+        end(lambda: _MLFLOW_SECONDS_IN_A_HURRY if self.monitor.inbox.notice else WAIT_SECONDS)
         # This also keeps the ranks from asking about the run before it is on record as finished.
         noticed = self._group.all_reduce_max([self.monitor.inbox.notice is not None])[0]
         self.ended = True
@@ -172,7 +173,8 @@ class AttemptScope:
         outcome = "interrupted" if notice.deliberate else "preempted"
         if self.is_leader and not self._recorded:
             outcome = finalize.noticed(self._take_attempt(), notice, self.experiment.platform, self.spec.settings)
-            self._publisher.close(_MLFLOW_SECONDS_IN_A_HURRY)
+            may_outlive = outcome == "preempted" and self.experiment.platform.spares_orphans
+            self._publisher.close(_MLFLOW_SECONDS_IN_A_HURRY, may_outlive=may_outlive)
         # A launcher may kill every rank when the first one leaves, so none does before rank 0 is done.
         self._leave((group or self._group).broadcast(outcome))
 
@@ -186,7 +188,8 @@ class AttemptScope:
             else:
                 restarts = finalize.failed(attempt, message, platform, settings, restartable=restartable)
         self.ended = True
-        self._publisher.close(_MLFLOW_SECONDS_IN_A_HURRY)
+        sweep_goes_on = self._alone and not (notice or restarts)
+        (self._publisher.finish if sweep_goes_on else self._publisher.close)(_MLFLOW_SECONDS_IN_A_HURRY)
         if group.broadcast(restarts):
             self._leave("preempted")
 
@@ -214,7 +217,7 @@ class AttemptScope:
     def _claimed(self, attempt: ActiveAttempt) -> None:
         self.attempt, self.number = attempt, attempt.number
         if self.spec.settings.mlflow.enabled:
-            self._publisher.start()
+            self._publisher.start(may_wait=attempt.number > 1)  # a new run should show at once
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """A machine with no scheduler, and the questions that each scheduler answers in its own way."""
 
+import os
 import signal
 
 from expmgr.platforms.notices import Notice
@@ -27,6 +28,11 @@ class Platform:
     def restarted(self) -> bool:
         """Whether the scheduler has run this very job before."""
         return False
+
+    @property
+    def spares_orphans(self) -> bool:
+        """Whether a child can go on after this process. A scheduler ends them all, and so does a container's end."""
+        return self.name == "local" and os.getpid() != 1 and "KUBERNETES_SERVICE_HOST" not in os.environ
 
     def end_time(self) -> float | None:
         """The ``time.time()`` at which the job will be killed, if it is known."""

@@ -1,5 +1,7 @@
-"""The history page: one HTML file with no script, and nothing to fetch."""
+"""Draws the history page, which is one HTML file with nothing to fetch."""
 
+import base64
+import hashlib
 from functools import cache
 
 import jinja2
@@ -9,6 +11,11 @@ from expmgr.reports.family import Family, tree
 from expmgr.runs.folder import RunFolder
 
 _MOST_PRUNED = 200
+# MLflow shows the page from a blob, against which no link resolves, and only the browser knows the UI's address.
+_LINK_SCRIPT = (
+    "if (location.protocol == 'blob:') for (const link of document.querySelectorAll('#family a')) "
+    "link.href = new URL(link.dataset.page, document.referrer || new URL(location.pathname).origin)"
+)
 
 
 def history_page(run: RunFolder, family: Family | None = None) -> str:
@@ -18,6 +25,8 @@ def history_page(run: RunFolder, family: Family | None = None) -> str:
         checkpoints=wording.lineage_rows(run, _MOST_PRUNED),
         family=tree(run, family or Family()),
         monitor=run.keep.monitor,
+        script=_LINK_SCRIPT,
+        script_digest=base64.b64encode(hashlib.sha256(_LINK_SCRIPT.encode()).digest()).decode(),
         frame=timeline,
         say=wording,
     )

@@ -1,6 +1,7 @@
 """A run's history in words, the same in MLflow, on the history page and in the terminal. All of it is plain text."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Mapping
 from datetime import UTC, datetime
@@ -13,6 +14,7 @@ from expmgr.runs.history.curves import discarded_values
 from expmgr.runs.history.history import Attempt, Checkpoint
 
 _MOST_LISTED = 5
+_DOMAIN, _LONGEST_HOST = re.compile(r"\.[a-z][\w.-]*$"), 24
 
 
 def duration(seconds: float) -> str:
@@ -46,15 +48,25 @@ def headline(run: RunFolder) -> str:
     if not run.attempts:
         return "Not launched yet."
     step = run.attempts[-1].last_step if run.state == "failed" else None  # where it raised, not where it would resume
-    return (
-        f"{run.state.capitalize()} at step {step or run.step:,}: {count(len(run.attempts), 'attempt')}, "
-        f"{count(run.preemptions, 'preemption')}, {count(run.steps_lost, 'step')} lost, goodput {run.goodput:.0%}."
-    )
+    attempts = count(len(run.attempts), "attempt")
+    return f"{run.state.capitalize()} at step {step or run.step:,}: {attempts}, {totals(run)}."
+
+
+def totals(run: RunFolder) -> str:
+    return f"{count(run.preemptions, 'preemption')}, {count(run.steps_lost, 'step')} lost, goodput {run.goodput:.0%}"
 
 
 def fork(origin: Origin) -> str:
     source = f"{origin.checkpoint} of run {origin.run_name}/{origin.run_id}" if origin.run_id else origin.path
-    return f"Forked from {f'the {origin.load} of ' * (origin.load != 'all')}{source}."
+    taken = "" if origin.load == "all" else f"the {origin.load} of "
+    return f"Forked from {taken}{source}."
+
+
+def fork_changes(run: RunFolder) -> str:
+    """Name the settings in which a fork differs from its source."""
+    identity, says_where_from = run.stored.identity, ("resume.checkpoint", "resume.load")
+    keys = [key for key in (run.origin.changed if run.origin else ()) if key in identity and key not in says_where_from]
+    return settings({key: identity[key] for key in keys if key not in run.replaced_settings})
 
 
 def replaced_settings(run: RunFolder) -> str:
@@ -93,9 +105,13 @@ def steps(attempt: Attempt) -> str:
     return "" if attempt.first_step is None else f"{attempt.first_step:,} → {attempt.last_step:,}"
 
 
-def place(attempt: Attempt) -> str:
+def place(attempt: Attempt, *, short: bool = False) -> str:
+    """Say where an attempt ran. A ``short`` host has no domain, and keeps the end that tells a job's pods apart."""
+    host = _DOMAIN.sub("", attempt.host) if short else attempt.host
+    if short and len(host) > _LONGEST_HOST:
+        host = f"{host[: _LONGEST_HOST // 3]}…{host[-_LONGEST_HOST // 2 :]}"
     ranks = f"{attempt.world_size} ranks" if attempt.world_size > 1 else None
-    return ", ".join(filter(None, (attempt.host, attempt.job_id and f"job {attempt.job_id}", ranks)))
+    return ", ".join(filter(None, (host, attempt.job_id and f"job {attempt.job_id}", ranks)))
 
 
 def reason(checkpoint: Checkpoint) -> str:

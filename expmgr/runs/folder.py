@@ -198,12 +198,6 @@ class RunFolder:
         run._manifests = {each.name: each for each in self.catalog.accepted} if "catalog" in vars(self) else {}
         return run
 
-    def before_attempt(self, index: int) -> "RunFolder":
-        """Return a view of the run that has only its first ``index`` attempts."""
-        run = RunFolder(self.storage, self.stored)
-        run.files = self.files[:index]
-        return run
-
     def summarize(self) -> None:
         """For the run's owner, and only where that saves later readers enough."""
         settled = _settled(self.files)

@@ -58,20 +58,46 @@ def loading(optimizers: Collection[Optimizer], states: Any) -> Iterator[None]:
     tables = [
         (vars(each), own_table(each, "param_groups", list), own_table(each, "state", dict)) for each in optimizers
     ]
-    if all(type(each).load_state_dict is Optimizer.load_state_dict for each in optimizers):
+    are_torchs = all(type(each).load_state_dict is Optimizer.load_state_dict for each in optimizers)
+    hooks = [each.register_load_state_dict_pre_hook(_into_live_tensors) for each in optimizers if _is_capturable(each)]
+    if are_torchs and not hooks:
         for *_, state in tables:  # torch builds the new state beside the old, and both may not fit on a GPU
             state.clear()
     try:
         yield
     finally:
+        for hook in hooks:
+            hook.remove()
         for attributes, groups, state in tables:
             if groups and len(attributes["param_groups"]) == len(groups):
                 for group, loaded in zip(groups, attributes["param_groups"], strict=True):
-                    _refill(group, loaded)
+                    _refill(group, _in_place(group, loaded) if group.get("capturable") else loaded)
                 attributes["param_groups"] = groups
             if isinstance(attributes.get("state"), dict):
                 attributes["state"] = _refill(state, attributes["state"])
         _release_mapped_file([state for *_, state in tables], states)
+
+
+def _is_capturable(optimizer: Optimizer) -> bool:
+    """Tell whether a CUDA graph may replay this optimizer's step, and so needs its tensors to stay where they are."""
+    groups = own_table(optimizer, "param_groups", list)
+    return type(optimizer).__module__.startswith("torch.optim.") and any(group.get("capturable") for group in groups)
+
+
+def _into_live_tensors(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    parameters = (p for group in optimizer.param_groups for p in group["params"])
+    numbers = (number for group in saved["param_groups"] for number in group["params"])
+    live = {number: optimizer.state.get(p, {}) for number, p in zip(numbers, parameters, strict=False)}
+    return saved | {"state": {key: _in_place(live.get(key, {}), entry) for key, entry in saved["state"].items()}}
+
+
+def _in_place(live: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
+    """Return ``saved``, with each tensor copied into its live counterpart where there is one."""
+
+    def fits(tensor: Any, value: Any) -> bool:
+        return torch.is_tensor(tensor) and torch.is_tensor(value) and tensor.shape == value.shape
+
+    return {key: live[key].copy_(value) if fits(live.get(key), value) else value for key, value in saved.items()}
 
 
 def _refill(kept: dict[Any, Any], loaded: dict[Any, Any]) -> dict[Any, Any]:

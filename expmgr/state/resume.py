@@ -45,7 +45,8 @@ class Resume:
         """Restore everything. ``check`` is called once the objects are back, and may refuse to go on."""
         state, training = self._state, self._state.training
         training.index.refresh()
-        loaded = self._read_anew()
+        del self.loaded  # some of it is on the device
+        loaded = self.loaded = self._read_anew()
         training.load(replace(loaded, checkpoint=map_leaves(loaded.checkpoint, lambda leaf: leaf)))  # hooks may edit it
         training.index.refresh()
         for part in state.objects:

@@ -215,7 +215,7 @@ class Training(ABC):
         return {}
 
     def keys_at_rest(self) -> list[str]:
-        """List the keys of a dump that do not change before the next update, and so can be copied late."""
+        """List the optimizers' keys in a dump, if they and the weights rest until ``before_update``."""
         return []
 
     def is_extended(self, header: Tree) -> bool:

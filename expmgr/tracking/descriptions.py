@@ -1,4 +1,8 @@
-"""The Markdown at the top of a run's page in MLflow, and of each attempt's."""
+"""Writes the Markdown at the top of a run's page in MLflow, and of each attempt's.
+
+An editor that was opened long ago writes its text back when it saves, and by then nobody may be publishing. So a
+description never says how the run stands. It says only what has happened to each attempt, which stays true.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -24,11 +28,9 @@ def describe_run(run: RunFolder, page: str, attempt_pages: Mapping[int, str], fa
     ``page`` is the run's address in the UI. Where there is no room for every attempt, the oldest are left out.
     """
     timeline = f"[Open the timeline]({page}/artifacts/{HISTORY_PAGE})"
-    lines = [" · ".join([timeline, *_links(run, family)]), f"**{wording.headline(run)}**"]
-    if run.attempts:
-        lines.append(_newest(run.attempts[-1]))
+    lines = [" · ".join([timeline, *_links(run, family)]), *_newest(run)]
     head = ["  \n".join(lines)]
-    texts = (wording.fork(run.origin) if run.origin else "", wording.replaced(run), wording.discarded(run))
+    texts = (_fork(run), wording.replaced(run), wording.discarded(run))
     notes = [escape(text) for text in texts if text]
     rows: list[str] = []
     remarks: list[str] = []
@@ -58,23 +60,32 @@ def _links(run: RunFolder, family: Family) -> Iterator[str]:
     def link(relative: Relative) -> str:
         return f"[{escape(relative.label.removeprefix(f'{run.stored.name}/'))}]({relative.page})"
 
-    if family.source:
-        yield f"Source: {link(family.source)}"
-    if forks := family.forks:
-        more = f" and {len(forks) - _MOST_FORKS:,} more" * (len(forks) > _MOST_FORKS)
+    if family.ancestors:
+        yield f"Source: {' ← '.join(map(link, reversed(family.ancestors)))}"
+    if forks := family.descendants:
+        more = f" and {len(forks) - _MOST_FORKS:,} more" if len(forks) > _MOST_FORKS else ""
         yield f"Forks: {', '.join(map(link, forks[-_MOST_FORKS:]))}{more}"
 
 
-def _newest(attempt: Attempt) -> str:
+def _fork(run: RunFolder) -> str:
+    changes = wording.fork_changes(run)
+    return (wording.fork(run.origin) if run.origin else "") + (f" It has {changes}." if changes else "")
+
+
+def _newest(run: RunFolder) -> list[str]:
+    if not run.attempts:
+        return []
+    attempt = run.attempts[-1]
+    if attempt.outcome == "running":
+        lead = f"Attempt {attempt.number} started at {wording.moment(attempt.started)} UTC."
+    else:
+        step = attempt.last_step if attempt.outcome == "failed" else None  # where it raised, not where it would resume
+        ended = attempt.outcome if attempt.outcome in ("finished", "failed") else f"was {attempt.outcome}"
+        lead = f"Attempt {attempt.number} {ended} at step {step or run.step:,}. Until then: {wording.totals(run)}."
     if attempt.error:
-        return f"**Error:** {escape(attempt.error)}"
-    facts = (
-        wording.steps(attempt) and f"steps {wording.steps(attempt)}",
-        wording.notice(attempt),
-        attempt.proof and f"proof {attempt.proof}",
-        wording.audit(attempt),
-    )
-    return f"Attempt {attempt.number} on {escape(', '.join(filter(None, [wording.place(attempt), *facts])))}."
+        return [f"**{lead}**", f"**Error:** {escape(attempt.error)}"]
+    facts = (wording.place(attempt), wording.notice(attempt), attempt.proof and f"proof {attempt.proof}")
+    return [f"**{lead}**", f"On {escape(', '.join(filter(None, [*facts, wording.audit(attempt)])))}."]
 
 
 def escape(text: str) -> str:
@@ -82,16 +93,18 @@ def escape(text: str) -> str:
 
 
 def _attempt_row(attempt: Attempt, page: str | None) -> str:
+    has_ended = attempt.outcome != "running"
+    began = "" if attempt.first_step is None else f"from {attempt.first_step:,}"
     cells = (
-        attempt.outcome,
-        wording.steps(attempt),
-        f"{attempt.steps_lost:,}",
+        attempt.outcome if has_ended else "",
+        wording.steps(attempt) if has_ended else began,
+        f"{attempt.steps_lost:,}" if has_ended else "",
         wording.notice(attempt),
         attempt.resumed_from or "",
-        wording.proof(attempt),
+        wording.proof(attempt) if has_ended else attempt.proof or "",
         wording.audit(attempt),
-        wording.duration(attempt.ended - attempt.started),
-        wording.place(attempt),
+        wording.duration(attempt.ended - attempt.started) if has_ended else "",
+        wording.place(attempt, short=True),
     )
     return _row([f"[{attempt.number}]({page})" if page else str(attempt.number), *map(escape, cells)])
 

@@ -23,7 +23,7 @@ Locate = Callable[[], tuple[str, str] | None]
 # Is told of each file that is logged at the top of the run's artifacts.
 OnFile = Callable[[Path], None]
 
-_FLUENT = "mlflow.tracking.fluent"
+_FLUENT, _MODELS = "mlflow.tracking.fluent", "mlflow.models.model"
 
 
 @dataclass
@@ -41,16 +41,39 @@ class _Redirection:
         run = partial(self._get_or_start_run, fluent, fluent._get_or_start_run)
         self.undo.enter_context(mock.patch.object(fluent, "_get_or_start_run", run))
         self.undo.enter_context(mock.patch.object(fluent, "MlflowClient", _client_class(fluent.MlflowClient, self)))
+        creating = wrapt.FunctionWrapper(fluent._create_logged_model, self._call_as_active)
+        self.undo.enter_context(mock.patch.object(fluent, "_create_logged_model", creating))
+
+    def patch_models(self, models: Any) -> None:
+        """Every flavor's ``log_model`` calls ``Model.log``, which goes by the active run alone."""
+        if self.undo is not None:
+            logging_a_model = wrapt.FunctionWrapper(vars(models.Model)["log"], self._call_as_active)
+            self.undo.enter_context(mock.patch.object(models.Model, "log", logging_a_model))
 
     def _get_or_start_run(self, fluent: Any, plain: Callable[[], Any]) -> Any:
+        return self._our_run(fluent) or plain()
+
+    def _call_as_active(self, plain: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+        """Make the run active for this call only, since MLflow marks an active run as finished when a process ends."""
+        fluent = sys.modules[_FLUENT]
+        if (run := self._our_run(fluent)) is None:
+            return plain(*args, **kwargs)
+        stack, active = fluent._active_run_stack.get(), fluent.ActiveRun(run)
+        stack.append(active)
+        try:
+            return plain(*args, **kwargs)
+        finally:
+            stack.remove(active)
+
+    def _our_run(self, fluent: Any) -> Any:
+        """Point MLflow at the run's store and return the run, unless the script has opened one of its own."""
         if self.undo is None or fluent.active_run() or not (found := self.locate()):
-            return plain()
+            return None
         mlflow, (uri, self.run_id) = sys.modules["mlflow"], found
         if mlflow.get_tracking_uri() != uri:
             previous = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None
             self.undo.callback(mlflow.set_tracking_uri, previous)
             mlflow.set_tracking_uri(uri)
-        # It is never made the active run, which MLflow would mark as finished when the process ends.
         return mlflow.get_run(self.run_id)
 
     def tell_of_files(self, run_id: str, files: Iterable[Path], artifact_path: str | None) -> None:
@@ -73,6 +96,7 @@ def redirected_to(locate: Locate, on_file: OnFile) -> Iterator[None]:
         redirection = _Redirection(locate, on_file, undo)
         undo.callback(setattr, redirection, "undo", None)
         wrapt.register_post_import_hook(redirection.patch, _FLUENT)
+        wrapt.register_post_import_hook(redirection.patch_models, _MODELS)
         yield
 
 

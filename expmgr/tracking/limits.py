@@ -15,7 +15,8 @@ METRICS_PER_BATCH = 1000
 PARAMS_OR_TAGS_PER_BATCH = 100
 REQUEST_BYTES = 1_000_000
 
-OWN_METRICS = "expmgr/"
+# The UI charts names that start with "system/" on a tab of their own, away from the user's metrics.
+OWN_METRICS = "system/expmgr/"
 
 _ENTRY_BYTES = 200  # what JSON adds around an entry's text
 _FORBIDDEN = re.compile(r"[^/\w.\- :]")

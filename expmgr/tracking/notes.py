@@ -5,7 +5,7 @@ line is, also when an editor that was opened long ago writes it back.
 """
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import xxhash
 
@@ -14,31 +14,30 @@ from expmgr.tracking.limits import TAG_LENGTH, fit_value
 # A link without a text shows as nothing.
 _OPEN = re.compile(r"\[\]\(#expmgr(?:-([0-9a-f]*))?\)")
 _CLOSE = "[](#your-notes-go-below)"
+_OUTDATED = "**An earlier description follows. It is out of date, and kept for any notes in it.**"
 _DIGITS = 6
 
 
-def with_block(note: str, describe: Callable[[int], str], earlier: Callable[[], Iterable[str]] = tuple) -> str:
-    """Return the description with expmgr's part renewed. Lines that were typed inside that part move below it.
+def with_block(note: str, describe: Callable[[int], str]) -> str:
+    """Return the description with expmgr's part renewed. Lines that were typed above or inside it move below it.
 
-    ``describe`` gives the part in at most so many characters. ``earlier`` gives what the part may have been before,
-    for a description that has no digests.
+    ``describe`` gives the part in at most so many characters.
     """
     opened = _OPEN.search(note)
     before, rest = (note[: opened.start()], note[opened.end() :]) if opened else ("", note)
     inside, _, after = rest.partition(_CLOSE)
-    if opened and opened[1]:
-        ours = set(re.findall("." * _DIGITS, opened[1]))
-    else:
-        texts = [describe(TAG_LENGTH), *earlier()] if inside.strip() else []
-        ours = {digest for text in texts for digest in _digests(text)}
-    if typed := _typed_lines(inside, ours):
+    typed = _typed_lines(inside, set(re.findall("." * _DIGITS, opened[1] or "")) if opened else set())
+    if typed and opened and not opened[1]:  # without digests, nothing tells whose its lines are
+        typed = f"{_OUTDATED}\n\n{typed}"
+    # Until it is expanded, the UI takes clicks only on the first line, which has the links.
+    if typed := "\n\n".join(filter(str.strip, [before.strip("\r\n"), typed])):
         after = f"\n\n{typed}\n\n{after.lstrip()}".rstrip()
     after = after or "\n\n"  # a place to type
 
     room = TAG_LENGTH
     while room > 0:
         text = fit_value(describe(room), room)
-        renewed = f"{before}[](#expmgr-{''.join(_digests(text))}){text}\n\n{_CLOSE}{after}"
+        renewed = f"[](#expmgr-{''.join(_digests(text))}){text}\n\n{_CLOSE}{after}"
         if len(renewed) <= TAG_LENGTH:
             return renewed
         room = min(room, len(text)) - (len(renewed) - TAG_LENGTH)

@@ -9,8 +9,9 @@ from expmgr.config.secrets import Secrets, mask_uri
 from expmgr.errors import ExpmgrError, causes
 from expmgr.runs.folder import RunFolder, open_folder
 from expmgr.tracking import limits, matching, store
-from expmgr.tracking.family import find_relatives
+from expmgr.tracking.family import Relatives
 from expmgr.tracking.session import Session, experiment_name, tell
+from expmgr.tracking.system_metrics import SystemMetrics
 from expmgr.tracking.uploads import UploadError
 
 _NOT_LOGGED_IN = ("UNAUTHENTICATED", "CUSTOMER_UNAUTHORIZED")
@@ -26,6 +27,7 @@ class Projection:
         self._tracking_uri = store.resolve_uri(tracking_uri)
         self.destination = mask_uri(self._tracking_uri).partition("?")[0]  # a query can hold a password too
         self._session: Session | None = None
+        self._system_metrics = SystemMetrics()
 
     def publish(self, *, wait: bool = True) -> str:
         """Deliver all that the folder holds now, and return the MLflow run's id. Artifacts go last, in a thread."""
@@ -37,6 +39,15 @@ class Projection:
             finally:
                 self._session.tell_relatives()
         return run_id
+
+    def follow(self, *, ends: bool) -> None:
+        """Publish a run that trains on this machine, and record the machine's load until the training ``ends``."""
+        if ends:
+            self._system_metrics.record_for(None)
+        try:
+            self.publish(wait=ends)
+        finally:  # the monitor gives up at a store's first failure, so it is started anew after one
+            self._system_metrics.record_for(self._session.running_id if self._session and not ends else None)
 
     def remove(self, copies: Iterable[RunFolder] = ()) -> str | None:
         """Delete the run and its attempts as the UI does, so they can be restored, and return its id.
@@ -58,10 +69,10 @@ class Projection:
             for other in others:
                 if parent and matching.find(client, experiment.experiment_id, other)[1].get(matching.PARENT) == parent:
                     return None
-            source, forks = find_relatives(client, experiment.experiment_id, run)
+            relatives = Relatives(client, experiment.experiment_id, run).all
             for _, each in sorted(branch.items(), reverse=True):
                 client.delete_run(each.id)
-            tell(client, filter(None, [source, *forks]))
+            tell(client, relatives)
             return parent.id if parent else None
 
     # Losing a race with another publisher is an error that the next try does not meet.

@@ -1,5 +1,6 @@
 """One MLflow run as last seen or written, and how it is brought in line with a view."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -7,12 +8,15 @@ from typing import TYPE_CHECKING
 
 from expmgr.tracking import limits, notes
 from expmgr.tracking.limits import batches
-from expmgr.tracking.views import ATTEMPT_TAG, BRANCH_TAG, GENERATION_TAG, UID_TAG, Sample, View
+from expmgr.tracking.views import ATTEMPT_TAG, BRANCH_TAG, GENERATION_TAG, NAME_TAG, UID_TAG, Sample, View
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient, entities
 
 _NOTE, _NAME = "mlflow.note.content", "mlflow.runName"
+# MLflow draws the same red cross for a run that was stopped as for one that has failed, so the name says which.
+_STOPPED = ("preempted", "interrupted", "lost")
+_STATE_IN_NAME = re.compile(r"^(?:{0}): | \((?:{0})\)".format("|".join(_STOPPED)))  # 0.2 put it at the end
 _SET_AT_CREATION = {UID_TAG, ATTEMPT_TAG, BRANCH_TAG, GENERATION_TAG}
 
 
@@ -109,10 +113,9 @@ def _changed(remote: Remote, tags: dict[str, str]) -> list[tuple[str, str]]:
 
 
 def _shared_with_the_user(remote: Remote, view: View) -> dict[str, str]:
-    """The description with the user's own text kept, and the name unless the user has changed it."""
-    tags = {_NOTE: notes.with_block(remote.tags.get(_NOTE, ""), view.describe, view.described_earlier)}
-    # MLflow draws the same red cross for a run that was stopped as for one that has failed.
-    names = {state: f"{view.name} ({state})" for state in ("preempted", "interrupted", "lost")}
-    if remote.tags.get(_NAME) in (view.name, *names.values()):
-        tags[_NAME] = names.get(view.state, view.name)
-    return tags
+    """Return the description with the user's own text kept, and the name with the state brought up to date."""
+    note = notes.with_block(remote.tags.get(_NOTE, ""), view.describe)
+    name, had_state = _STATE_IN_NAME.subn("", remote.tags.get(_NAME, ""))
+    is_ours = name in (view.name, remote.tags.get(NAME_TAG, remote.tags.get("expmgr.id")))
+    name = view.name if is_ours else name
+    return {_NOTE: note, _NAME: f"{view.state}: {name}" if view.state in _STOPPED and (is_ours or had_state) else name}

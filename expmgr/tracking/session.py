@@ -11,7 +11,7 @@ from expmgr.runs.folder import RunFolder, open_folder
 from expmgr.runs.format.mlflow_link import MlflowLink, write_link
 from expmgr.runs.format.records import RUN_FILE
 from expmgr.tracking import limits, matching, remote
-from expmgr.tracking.family import family_of, find_relatives
+from expmgr.tracking.family import Relatives
 from expmgr.tracking.limits import OWN_METRICS
 from expmgr.tracking.matching import PARENT
 from expmgr.tracking.remote import Remote
@@ -59,6 +59,11 @@ class Session:
         self._link: MlflowLink | None = None
         self._family: Family | None = None
         self._unaware: list[Remote] = []  # relatives that do not link here yet
+
+    @property
+    def running_id(self) -> str | None:
+        """The MLflow run's id, if the last ``publish`` found it training."""
+        return self._remotes[PARENT].id if self._run.state == "running" else None
 
     def publish(self) -> str:
         """All but the artifacts. Returns the MLflow run's id."""
@@ -120,10 +125,9 @@ class Session:
 
     def _look_for_relatives(self, parent: Remote) -> None:
         with suppress(Exception):  # a server may not allow the search, and the run matters more than its links
-            source, forks = find_relatives(self._client, self._experiment, self._run)
-            self._family = family_of(source, forks)
-            relatives = filter(None, [source, *forks])
-            self._unaware = [each for each in relatives if short_id(parent.id) not in each.tags.get(RELATIVES_TAG, "")]
+            found = Relatives(self._client, self._experiment, self._run)
+            self._family, mark = found.family, short_id(parent.id)
+            self._unaware = [each for each in found.all if mark not in each.tags.get(RELATIVES_TAG, "")]
 
     def _write_link(self, parent: Remote) -> None:
         run = self._run

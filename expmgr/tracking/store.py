@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -31,6 +32,13 @@ def resolve_uri(tracking_uri: str | None) -> str:
     return tracking_uri or mlflow.get_tracking_uri()
 
 
+def import_ahead(tracking_uri: str) -> None:
+    """Import what ``connect`` would, without touching the store."""
+    if "sql" in tracking_uri.partition(":")[0]:
+        _suit_sqlalchemy()
+        import_module("mlflow.store.tracking.sqlalchemy_store")
+
+
 def from_anywhere(tracking_uri: str) -> str:
     """The same store, for a process in another working folder."""
     return f"sqlite:///{path}" if (path := database_file(tracking_uri)) and "?" not in tracking_uri else tracking_uri
@@ -51,13 +59,17 @@ def connect(tracking_uri: str) -> "MlflowClient":
     from mlflow import MlflowClient
 
     if "sql" in tracking_uri.partition(":")[0]:
-        from sqlalchemy import pool
-
-        # MLflow's earlier releases import this and never use it, and SQLAlchemy 2.1 has dropped it.
-        vars(pool).setdefault("FallbackAsyncAdaptedQueuePool", pool.AsyncAdaptedQueuePool)
+        _suit_sqlalchemy()
     if path := database_file(tracking_uri):
         _ensure_database(path)
     return MlflowClient(tracking_uri)
+
+
+def _suit_sqlalchemy() -> None:
+    from sqlalchemy import pool
+
+    # MLflow's earlier releases import this and never use it, and SQLAlchemy 2.1 has dropped it.
+    vars(pool).setdefault("FallbackAsyncAdaptedQueuePool", pool.AsyncAdaptedQueuePool)
 
 
 def _ensure_database(path: Path) -> None:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 10.0, 600.0
+_SHARE_FOR_FRESHNESS = 0.02  # of the time, spent on drawing the page anew when only the step has changed
 
 
 class UploadError(ExpmgrError):
@@ -40,7 +41,7 @@ class Uploads:
         self._pages: object = None
         self._files: dict[str, Stamp] | None = {} if thorough else None
         self._error: Exception | None = None
-        self._pause, self._next_try = _FIRST_PAUSE, 0.0
+        self._pause, self._next_try, self._next_drawing = _FIRST_PAUSE, 0.0, 0.0
 
     def bring_up_to_date(self, run: RunFolder, family: Family, *, wait: bool) -> None:
         """Unless it is to ``wait``, a failure is raised by a later call."""
@@ -49,13 +50,23 @@ class Uploads:
         if not self._thread.is_alive() and (wait or time.monotonic() >= self._next_try):
             events, kept = [len(files.events) for files in run.files], [each.name for each in run.checkpoints]
             version = (run.state, events, kept, len(run.results), family)
-            pages = {} if version == self._pages else _own_files(run, family)
+            pages = self._pages_to_send(run, family, has_news=version != self._pages)
             self._thread = threading.Thread(target=self._upload, args=[run.storage, pages, version], daemon=True)
             self._thread.start()
         if wait:
             self._thread.join()
         if error := self._error:
             raise UploadError(self._explained()) from error
+
+    def _pages_to_send(self, run: RunFolder, family: Family, *, has_news: bool) -> dict[str, bytes]:
+        if has_news:
+            return _history_files(run, family) | _launch_files(run)
+        if run.state != "running" or (began := time.monotonic()) < self._next_drawing:
+            return {}
+        spent = time.thread_time()
+        pages = _history_files(run, family)
+        self._next_drawing = began + (time.thread_time() - spent) / _SHARE_FOR_FRESHNESS
+        return pages
 
     def _upload(self, run: Storage, pages: dict[str, bytes], version: object) -> None:
         try:
@@ -105,11 +116,15 @@ class Uploads:
         )
 
 
-def _own_files(run: RunFolder, family: Family) -> dict[str, bytes]:
-    files = {
+def _history_files(run: RunFolder, family: Family) -> dict[str, bytes]:
+    return {
         HISTORY_PAGE: history_page(run, family).encode(errors="backslashreplace"),
         LINEAGE_FILE: report.to_json(report.full_report(run)).encode(),
     }
+
+
+def _launch_files(run: RunFolder) -> dict[str, bytes]:
+    files = {}
     for attempt in reversed(run.attempts):
         for name in (CONFIG_FILE, CHANGES_FILE, DIFF_FILE):
             with suppress(FileNotFoundError):  # it had none, or was killed before it wrote one

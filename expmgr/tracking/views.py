@@ -1,8 +1,8 @@
 """What MLflow should show for a run and for each attempt. The same folder always gives the same view."""
 
 import shlex
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,10 +17,10 @@ from expmgr.tracking.limits import OWN_METRICS, PARAM_LENGTH, TAG_LENGTH, fit_ke
 
 UID_TAG, ATTEMPT_TAG, BRANCH_TAG, GENERATION_TAG = "expmgr.uid", "expmgr.attempt", "expmgr.branch", "expmgr.generation"
 SOURCE_TAG, SOURCE_STEP_TAG, RELATIVES_TAG = "expmgr.source_uid", "expmgr.source_step", "expmgr.relatives"
+NAME_TAG, CHANGES_TAG = "expmgr.name", "expmgr.fork_changes"
 
 # FAILED is kept for errors: a run that was only stopped can go on.
 _STATUS = {"new": "SCHEDULED", "running": "RUNNING", "finished": "FINISHED", "failed": "FAILED"}
-_MOST_ATTEMPTS_BACK = 4
 _LONGEST_SWEPT, _LONGEST_NAME = 100, 230  # which leaves room for the state
 
 
@@ -42,7 +42,6 @@ class View:
     params: dict[str, str]
     tags: dict[str, str]
     samples: list[Sample]
-    described_earlier: Callable[[], Iterable[str]] = tuple
 
     @property
     def status(self) -> str:
@@ -54,13 +53,19 @@ def short_id(run_id: str) -> str:
 
 
 def run_name(run: RunFolder, attempt: int | None = None) -> str:
-    """A sweep's job is named for what it varies too, unless the user has given it an id."""
+    """Name a run. The table shows about 20 characters, so what sets a sweep's job or a fork apart precedes its id."""
     first, name = run.files[0].owner if run.files else None, run.stored.id
     if attempt is not None:
         name = f"{name} attempt {attempt}"
-    elif first and first.swept and not first.settings.get("run.id"):
-        name = f"{fit_value(wording.settings(first.swept), _LONGEST_SWEPT)} · {name}"
+    elif first and not first.settings.get("run.id") and (apart := wording.settings(first.swept) or _as_a_fork(run)):
+        name = f"{fit_value(apart, _LONGEST_SWEPT)} · {name}"
     return fit_value(name, _LONGEST_NAME)
+
+
+def _as_a_fork(run: RunFolder) -> str:
+    if changes := wording.fork_changes(run):
+        return f"fork {changes}"
+    return f"fork of {run.origin.run_id}@{run.origin.step}" if run.origin and run.origin.run_id else ""
 
 
 def milliseconds(seconds: float) -> int:
@@ -82,7 +87,9 @@ def run_view(run: RunFolder, page: str, attempt_pages: Mapping[int, str], family
         "expmgr.forked_from": origin and origin.path,
         SOURCE_TAG: origin and origin.run_uid,
         SOURCE_STEP_TAG: origin and origin.step,
-        RELATIVES_TAG: " ".join(short_id(each.id) for each in filter(None, [family.source, *family.forks])),
+        CHANGES_TAG: wording.fork_changes(run),
+        RELATIVES_TAG: " ".join(short_id(each.id) for each in (*family.ancestors, *family.descendants)),
+        NAME_TAG: run_name(run),
         "expmgr.replaced_settings": wording.replaced_settings(run),
         "expmgr.inexact": "; ".join(dict.fromkeys(reason for attempt in run.attempts for reason in attempt.inexact)),
         "expmgr.discarded_values": wording.discarded_steps(run),
@@ -95,13 +102,7 @@ def run_view(run: RunFolder, page: str, attempt_pages: Mapping[int, str], family
     ]
     ended = run.attempts[-1].ended if run.attempts else None
     describe = partial(describe_run, run, page, attempt_pages, family)
-
-    def described_earlier() -> Iterator[str]:
-        for number in range(len(run.attempts))[-_MOST_ATTEMPTS_BACK:]:
-            yield describe_run(run.before_attempt(number), page, attempt_pages, family, TAG_LENGTH)
-
-    view = _view(run.state, run_name(run), describe, ended, _params(run), tags, samples)
-    return replace(view, described_earlier=described_earlier)
+    return _view(run.state, run_name(run), describe, ended, _params(run), tags, samples)
 
 
 def _params(run: RunFolder) -> dict[str, Any]:

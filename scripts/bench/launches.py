@@ -45,8 +45,10 @@ def start(tool: str, folder: Path, *arguments: object) -> subprocess.Popen:
     return subprocess.Popen(command, cwd=folder.parent, env=variables, start_new_session=True, **pipes)
 
 
-def launch(tool: str, folder: Path, *arguments: object, blow: tuple[int, int] | None = None) -> Launch:
-    """``blow`` is a signal, and the number of steps that this launch gets before it."""
+def launch(
+    tool: str, folder: Path, *arguments: object, blow: tuple[int, int] | None = None, at_once: bool = False
+) -> Launch:
+    """``blow`` is a signal, and the steps that this launch gets before it. ``at_once``, the next launch follows."""
     seen, helpers = Launch(time.time()), []
     with start(tool, folder, *arguments) as process:
         for words in map(str.split, process.stdout):
@@ -60,7 +62,8 @@ def launch(tool: str, folder: Path, *arguments: object, blow: tuple[int, int] | 
                     seen.signalled, helpers = time.time(), psutil.Process(process.pid).children()
                     process.send_signal(blow[0])
     seen.ended = time.time()
-    psutil.wait_procs(helpers, timeout=15)  # a killed launch's publisher would compete with the next one
+    if not at_once:  # a publisher that outlives its launch would compete with the next one
+        psutil.wait_procs(helpers, timeout=15)
     assert seen.steps, f"{tool} trained nothing, and ended with status {process.returncode}"
     return seen
 
@@ -115,7 +118,7 @@ def interruptions(results: Results, scratch: Path, rounds: int, steps: int = 600
         for tool in TOOLS + VARIANTS:
             launches = []
             for blow in [*schedule, None]:
-                launches.append(launch(tool, scratch / "night", *job, blow=blow))
+                launches.append(launch(tool, scratch / "night", *job, blow=blow, at_once=True))
                 if launches[-1].weights:
                     break
                 if blow[0] == signal.SIGTERM:

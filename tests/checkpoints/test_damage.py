@@ -321,14 +321,14 @@ def test_without_memory_for_a_snapshot_it_saves_in_the_foreground(tmp_path, monk
 def test_a_snapshot_reuses_its_buffers_and_keeps_ties():
     tied, copies = torch.ones(4), snapshot.Snapshot()
     state = {"weights": {"a": tied, "b": tied}, "optimizer": [torch.arange(6.0).reshape(2, 3).t()]}
-    first = copies.take(state, ["optimizer"])
+    first = copies.take(state, snapshot.AtRest(state["optimizer"]))
     copies.fill()
     tied += 1
-    second = copies.take(state, ["optimizer"])
+    second = copies.take(state, snapshot.AtRest(state["optimizer"]))
     copies.fill()
     assert second["weights"]["a"] is second["weights"]["b"] is first["weights"]["a"]
     torch.testing.assert_close(second, state)
-    copies.take(state, ["optimizer"])
+    copies.take(state, snapshot.AtRest(state["optimizer"]))
     state["optimizer"][0].add_(1)
     with pytest.raises(snapshot.StateMovedError):
         copies.fill()

@@ -117,17 +117,17 @@ def test_pinned_buffers_count_at_the_next_power_of_two(monkeypatch):
     tied = torch.empty(1025, dtype=torch.uint8)
     state = {"a": tied, "b": tied, "c": torch.empty(256), "d": torch.empty(0)}
     monkeypatch.setattr(snapshot, "available_memory", lambda: 3000)
-    assert snapshot.Snapshot().take(state, ()).keys() == state.keys()
+    assert snapshot.Snapshot().take(state, snapshot.AtRest()).keys() == state.keys()
     monkeypatch.setattr(snapshot, "_needs_pinning", lambda _: True)
     assert snapshot.bytes_for_a_copy(state) == 2048 + 1024
     with pytest.raises(snapshot.NoRoomError, match=r"take 3\.1 kB"):
-        snapshot.Snapshot().take(state, ())
+        snapshot.Snapshot().take(state, snapshot.AtRest())
 
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="only without a device does torch refuse to pin")
 def test_where_pinning_is_refused_it_saves_in_the_foreground(saving, monkeypatch, caplog):
     monkeypatch.setattr(snapshot, "_needs_pinning", lambda _: True)
-    assert all(saving.save("periodic", step, late=["weights"]) for step in (1, 2))
-    saving.writer.wait_until_copied()
+    assert all(saving.save("periodic", step, late=snapshot.AtRest()) for step in (1, 2))
+    saving.writer.wait()
     assert caplog.text.count("so saves pause training") == 1
     assert torch.load(saving.run.open().latest_checkpoint.path)["weights"].tolist() == [1] * 5

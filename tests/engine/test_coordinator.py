@@ -28,6 +28,7 @@ class FakeState:
     step = epoch = 0
     marked, last_marked, why_not = None, None, ""
     device, is_sharded, frontend = torch.device("cpu"), False, "fake"
+    configured_ranks = global_batch = None
 
     @property
     def training(self):
@@ -117,6 +118,7 @@ class Rig:
         self.monitor.learn_deadline()
         parts = self.group, self.role
         checkpointer = Checkpointer(self.state, *parts, timer, StartPlan("uid", 1), None, settings.checkpoint)
+        checkpointer.prepare_buffers = lambda: None
         self.coordinator = StepCoordinator(self.state, checkpointer, *parts, self.monitor, timer, settings)
         self.last_boundary = LastBoundary(self.state, checkpointer, self.role, timer, settings.checkpoint)
         self.coordinator.training_begins()

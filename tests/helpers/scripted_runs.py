@@ -156,12 +156,12 @@ def rough_night(root: Path | str, name: str = "demo", **config: object) -> Scrip
     return run
 
 
-def fork_of(source, root=None, name="demo"):
+def fork_of(source, root=None, name="demo", lr=1e-5):
     checkpoint = source.open().latest_checkpoint
     origin = Origin(
         checkpoint.path, "state", "digest", source.name, source.id, source.record.uid, checkpoint.name, checkpoint.step
     )
-    fork = ScriptedRun(root or source.root, name, origin, model={"lr": 1e-5})
+    fork = ScriptedRun(root or source.root, name, replace(origin, changed=["model.lr"]), model={"lr": lr})
     fork.launch().train(3).finish()
     return fork
 

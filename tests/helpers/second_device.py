@@ -123,6 +123,7 @@ if __name__ == "__main__":
     torch.lazy = types.SimpleNamespace(get_rng_state=lambda _: torch.zeros(1), set_rng_state=lambda *_: None)
     reduce = torch.Tensor.__reduce_ex__  # for CUDA, torch.save fetches a tensor by itself
     torch.Tensor.__reduce_ex__ = lambda t, protocol: reduce(t.detach().cpu() if t.device == DEVICE else t, protocol)
+    os.environ["EXPMGR_OVERRIDES"] = "run.deterministic=true"
     train = globals()[sys.argv[1]]
     for point in sys.argv[2:]:
         with pytest.raises((expmgr.Preempted, RuntimeError), match=r"75|ordered"):

@@ -245,3 +245,8 @@ class OwnToEachRank(lightning.Callback):
         batch["x"] *= 1 + 0.01 * self.table.sum()
         if self.draws and trainer.global_rank:
             next(self.draws)
+
+
+class Broken(Model):
+    def training_step(self, *_):
+        raise RuntimeError("it is broken")

@@ -29,6 +29,7 @@ from expmgr.runs.history import cadence, history
 from expmgr.runs.identity import resolution
 from expmgr.runs.identity.forks import open_origin
 from expmgr.runs.identity.launches import read_launch
+from expmgr.runs.identity.spec import RunSpec
 from expmgr.storage import open_storage
 from expmgr.tracking.unsent import UnsentMetrics
 from expmgr.tracking.views import attempt_view, run_view
@@ -231,7 +232,8 @@ def test_another_uid_in_the_run_record_is_refused_and_the_fix_that_it_names_lose
     with pytest.raises(ExpmgrError, match=r"run\.json .* Delete that one file"):
         resume(original, tmp_path)
     with ExitStack() as copies:
-        assert open_origin(f"{record.parent}/checkpoints/{NEWEST}", "all", open_storage(tmp_path), copies)[0].step == 8
+        spec = RunSpec.of({}, {}, default_root=str(tmp_path), default_name="fork")
+        assert open_origin(f"{record.parent}/checkpoints/{NEWEST}", "all", spec, copies)[0].step == 8
     record.unlink()
     assert resume(original, tmp_path) == NEWEST
 

@@ -1,5 +1,6 @@
 """People use MLflow too: they type notes, delete and restore runs, copy folders, and follow links."""
 
+import math
 import re
 import shutil
 
@@ -11,6 +12,7 @@ from expmgr.runs.format.artifacts import save_artifact
 from expmgr.runs.format.journal import JournalReader
 from expmgr.runs.format.records import Origin
 from expmgr.runs.format.results import record_result
+from expmgr.tracking import uploads
 from expmgr.tracking.projection import Projection
 from tests.helpers.mlflow_stores import all_shown, artifacts, client_of, new_database, shown
 from tests.helpers.scripted_runs import ScriptedRun, fork_of, rough_night
@@ -38,7 +40,7 @@ def test_a_user_s_text_and_name_stay(tmp_path, uri):
     run.launch().train(5).preempt()
     projection = Projection(run.url, uri)
     run_id = projection.publish()
-    assert shown(uri).name == f"{run.id} (preempted)"
+    assert shown(uri).name == f"preempted: {run.id}"
     client.set_tag(run_id, NOTE, f"Before.\n\n{client.get_run(run_id).data.tags[NOTE]}\n\n| a | table |\nAfter.")
     attempt = run.launch(live=True).train(7)
     projection.publish()
@@ -49,8 +51,9 @@ def test_a_user_s_text_and_name_stay(tmp_path, uri):
     attempt.preempt()
     projection.publish()
     parent = shown(uri)
-    assert parent.description.startswith("Before.\n\n") and parent.description.endswith("| a | table |\nAfter.")
-    assert parent.description.count("Open the timeline") == 1 and "Preempted at step 7" in parent.description
+    assert parent.description.startswith("[](#expmgr)[Open the timeline]")
+    assert parent.description.endswith("\n\nBefore.\n\n| a | table |\nAfter.")
+    assert parent.description.count("Open the timeline") == 1 and "was preempted at step 7" in parent.description
     assert parent.name == "the good one" and parent.attempts[1].description.endswith("\n\nOnly mine.")
 
 
@@ -66,10 +69,10 @@ def test_a_line_typed_anywhere_in_a_description_is_kept(tmp_path, uri):
         publish(run, uri)
         description = client.get_run(run_id).data.tags[NOTE]
         assert [line for line in description.split("\n") if "my note" in line] == notes
-        assert description.count("Preempted at step") == 1
+        assert description.count("was preempted at step") == 1
 
 
-def test_a_description_without_digests_loses_only_what_expmgr_wrote(tmp_path, uri):
+def test_a_description_without_digests_is_kept_below_and_called_out_of_date(tmp_path, uri):
     run, client = ScriptedRun(tmp_path / "runs"), client_of(uri)
     run.launch().train(10).preempt()
     run_id = publish(run, uri)
@@ -78,7 +81,63 @@ def test_a_description_without_digests_loses_only_what_expmgr_wrote(tmp_path, ur
     run.launch().train(20).finish()
     publish(run, uri)
     description = client.get_run(run_id).data.tags[NOTE]
-    assert description.endswith("\n\nTry a lower rate.") and "Preempted at step" not in description
+    ours, _, earlier = description.partition("It is out of date")
+    assert "Try a lower rate." in earlier and "finished at step 20" in ours and "was preempted at step" not in ours
+    publish(run, uri)
+    assert client.get_run(run_id).data.tags[NOTE] == description
+
+
+@pytest.mark.parametrize("renamed", ["preempted: the good one", "the good one (preempted)"])
+def test_a_name_given_while_preempted_does_not_keep_that_state(tmp_path, uri, renamed):
+    run = ScriptedRun(tmp_path / "runs")
+    run.launch().train(5).preempt()
+    client_of(uri).update_run(publish(run, uri), name=renamed)
+    run.launch().train(7).end("interrupted")
+    publish(run, uri)
+    assert shown(uri).name == "interrupted: the good one"
+    run.launch().train(9).finish()
+    publish(run, uri)
+    assert shown(uri).name == "the good one"
+
+
+def test_every_statement_of_a_live_description_stays_true(tmp_path, uri):
+    run = ScriptedRun(tmp_path / "runs")
+    run.launch().train(5).preempt()
+    attempt, texts = run.launch(live=True), set()
+    for step in (7, 9):
+        attempt.train(step)
+        publish(run, uri)
+        texts.add((shown(uri).description, shown(uri).attempts[1].description))
+    attempt.finish()
+    ((parent, child),) = texts
+    assert "Attempt 2 started at" in parent and "from 5" in child and "running" not in (parent + child).lower()
+
+
+def test_a_live_run_s_history_page_keeps_up_between_events(tmp_path, uri, monkeypatch):
+    monkeypatch.setattr(uploads, "_SHARE_FOR_FRESHNESS", math.inf)
+    run = ScriptedRun(tmp_path / "runs")
+    attempt, projection = run.launch(live=True), Projection(run.url, uri)
+    for step in (12, 33):
+        attempt.train(step)
+        page = artifacts(uri, projection.publish())["history.html"]
+        assert f"<dt>Step</dt><dd>{step}</dd>" in page and "As of 20" in page
+    attempt.finish()
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1)])
+def test_a_family_has_every_generation_and_what_each_fork_changed(tmp_path, uri, order):
+    source = rough_night(tmp_path / "runs")
+    fork = fork_of(source, name="forks")
+    runs = source, fork, fork_of(fork, name="further", lr=0.5)
+    for which in order:
+        publish(runs[which], uri)
+    remotes = [shown(uri, run.name) for run in runs]
+    assert [each.name for each in remotes[1:]] == [f"fork lr=1e-05 · {fork.id}", f"fork lr=0.5 · {runs[2].id}"]
+    for one in remotes:
+        page = artifacts(uri, one.id)["history.html"]
+        assert re.findall(r"--depth: (\d)\"", page) == ["0", "1", "2"] and "lr=1e-05" in page and "lr=0.5" in page
+        for other in (each for each in remotes if each is not one):
+            assert f"/runs/{other.id}" in page and f"/runs/{other.id}" in one.description.splitlines()[0]
 
 
 def test_a_restored_run_outlives_its_stand_ins(tmp_path, uri):
@@ -131,8 +190,8 @@ def test_a_fork_and_its_source_link_to_each_other_on_the_first_line(tmp_path, ur
     above, below = shown(uri), shown(uri, "forks")
     for one, other in ((above, below), (below, above)):
         assert f"(#/experiments/{other.experiment}/runs/{other.id})" in one.description.splitlines()[0]
-    assert f"<span>forks/{fork.id}</span> fork at step 50" in artifacts(uri, above.id)["history.html"]
-    assert f"<span>demo/{source.id}</span> source" in artifacts(uri, below.id)["history.html"]
+    assert f">forks/{fork.id}</a> fork at step 50" in artifacts(uri, above.id)["history.html"]
+    assert f">demo/{source.id}</a> source" in artifacts(uri, below.id)["history.html"]
 
 
 def test_a_source_that_is_training_learns_of_its_fork(tmp_path, uri):
@@ -160,7 +219,7 @@ def test_a_failure_leads_the_description_and_the_source_is_whole(tmp_path, uri):
     publish(run, uri)
     parent = shown(uri, "/Users/me/demo")
     _, first, error, _, _, newest = [line for line in parent.description.splitlines() if line][:6]
-    assert "Failed at step 12" in first and error == "**Error:** It broke" and newest.startswith("| [2]")
+    assert "failed at step 12" in first and error == "**Error:** It broke" and newest.startswith("| [2]")
     assert (parent.name, parent.tags["expmgr.command"]) == (run.id, "python src/train.py data=/a/b")
     assert "/" not in parent.tags["mlflow.source.name"]
 

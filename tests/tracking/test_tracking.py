@@ -47,10 +47,10 @@ def test_a_rough_night_is_one_run_with_a_child_for_each_attempt(any_root, uri):
     assert parent.tags["expmgr.latest_checkpoint"] == f"{run.url}/checkpoints/step-000000050-a0003-final/state.ckpt"
     assert parent.tags["expmgr.best_checkpoint"] == f"{run.url}/checkpoints/step-000000010-a0001/state.ckpt"
     assert parent.curve("loss") == [(s, loss(s, 1 if s <= 20 else 2 if s <= 37 else 3)) for s in range(1, 51)]
-    assert parent.curve("expmgr/preemptions") == [(1, 1), (2, 1), (3, 1)]
-    assert parent.curve("expmgr/attempts_lost") == [(1, 0), (2, 1), (3, 1)]
-    assert parent.curve("expmgr/steps_lost") == [(1, 0), (2, 7), (3, 7)]
-    assert parent.curve("expmgr/goodput")[-1] == (3, pytest.approx(50 / (26.5 + 22 + 25), rel=1e-3))
+    assert parent.curve("system/expmgr/preemptions") == [(1, 1), (2, 1), (3, 1)]
+    assert parent.curve("system/expmgr/attempts_lost") == [(1, 0), (2, 1), (3, 1)]
+    assert parent.curve("system/expmgr/steps_lost") == [(1, 0), (2, 7), (3, 7)]
+    assert parent.curve("system/expmgr/goodput")[-1] == (3, pytest.approx(50 / (26.5 + 22 + 25), rel=1e-3))
 
     facts = ("outcome", "host", "job_id", "notice", "first_step", "last_step", "steps_lost", "resumed_from")
     assert [(child.status, *(child.tags.get(f"expmgr.{fact}") for fact in facts)) for child in parent.attempts] == [
@@ -59,11 +59,11 @@ def test_a_rough_night_is_one_run_with_a_child_for_each_attempt(any_root, uri):
         ("FINISHED", "finished", "node-1", "43", None, "30", "50", "0", "step-000000030-a0002"),
     ]
     first, _, third = parent.attempts
-    assert first.curve("expmgr/notice_to_checkpoint_seconds") == [(0, 1.5)]
+    assert first.curve("system/expmgr/notice_to_checkpoint_seconds") == [(0, 1.5)]
     assert [child.params["preemption.grace_seconds"] for child in (first, third)] == ["null", "60.0"]
     assert third.tags["expmgr.changed_settings"] == "preemption.grace_seconds: (unset) -> 60.0"
     table = parent.description.replace("&emsp;", "")
-    assert f"| [2](<{run.id} attempt 2 (lost)>) | lost | 20 → 37 | 7 |  | step-000000020-a0001 |" in table
+    assert f"| [2](<lost: {run.id} attempt 2>) | lost | 20 → 37 | 7 |  | step-000000020-a0001 |" in table
 
     files = artifacts(uri, parent.id)
     assert files.keys() == {"config.yaml", "history.html", "lineage.json"}
@@ -157,7 +157,11 @@ def test_an_attempt_taken_for_lost_that_comes_back_is_put_right(tmp_path, uri):
     assert shown(uri).tags["expmgr.state"] == "lost"
     attempt.train(9).finish()
     latest = client_of(uri).get_run(publish(run, uri)).data.metrics
-    assert (latest["expmgr/steps_lost"], latest["expmgr/attempts_lost"], shown(uri).status) == (0, 0, "FINISHED")
+    assert (latest["system/expmgr/steps_lost"], latest["system/expmgr/attempts_lost"], shown(uri).status) == (
+        0,
+        0,
+        "FINISHED",
+    )
 
 
 def test_a_sweep_can_be_found_and_sorted_by_what_preemption_cost(tmp_path, uri):
@@ -168,7 +172,7 @@ def test_a_sweep_can_be_found_and_sorted_by_what_preemption_cost(tmp_path, uri):
         publish(run, uri)
     experiment = all_shown(uri, "demo")[0].experiment
     found = client_of(uri).search_runs(
-        [experiment], "tags.`expmgr.sweep` = 's'", order_by=["metrics.`expmgr/steps_lost` DESC"]
+        [experiment], "tags.`expmgr.sweep` = 's'", order_by=["metrics.`system/expmgr/steps_lost` DESC"]
     )
     assert [run.data.params["seed"] for run in found] == ["9", "3", "1"]
 
@@ -265,7 +269,7 @@ def test_secrets_reach_neither_the_store_nor_its_artifacts(tmp_path, uri):
 def test_the_description_keeps_the_newest_attempts_that_fit(tmp_path, uri):
     run = ScriptedRun(tmp_path / "runs")
     for step in range(1, 26):
-        run.launch(host="h" * 400).train(step).preempt()
+        run.launch(job_id="h" * 400).train(step).preempt()
     publish(run, uri)
     description = client_of(uri).get_run(shown(uri).id).data.tags["mlflow.note.content"]
     rows = [line for line in description.splitlines() if line.startswith("| [")]
@@ -303,7 +307,7 @@ names = st.text() | st.text("./a@ ", max_size=8) | st.text("a/", min_size=245, m
 @given(names, names)
 @example("a@b", "a_b")
 @example("x" * 300, "x" * 301)
-@example("expmgr/goodput", "\udce9")
+@example("system/expmgr/goodput", "\udce9")
 def test_any_two_names_become_two_keys_that_mlflow_accepts(one, other):
     store.resolve_uri(None)
     from mlflow.utils.validation import _validate_metric, _validate_param

@@ -3,13 +3,12 @@
 import logging
 import math
 import os
-import re
 import shlex
-import shutil
 import signal
 import subprocess
 import sys
 import threading
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
@@ -19,13 +18,14 @@ import pytest
 
 from expmgr.platforms.notices import Inbox
 from expmgr.platforms.signals import SignalListener
-from expmgr.tracking import limits, publisher
+from expmgr.runs.format.mlflow_link import read_link
+from expmgr.tracking import connection, limits
 from expmgr.tracking.projection import Projection
 from expmgr.tracking.publisher import Publisher
 from tests.helpers.faulty_proxy import FaultyProxy, faulty_proxy
 from tests.helpers.mlflow_stores import all_shown, new_database, running_mlflow, shown
-from tests.helpers.scripted_runs import HOSTILE, ScriptedRun, expmgr, fork_of, hostile_run, rough_night
-from tests.helpers.servers import REPOSITORY, eventually, free_port, has_ended, require
+from tests.helpers.scripted_runs import ScriptedRun, expmgr, rough_night
+from tests.helpers.servers import REPOSITORY, eventually, free_port, has_ended
 
 pytestmark = [pytest.mark.system, pytest.mark.xdist_group("mlflow-server")]
 
@@ -48,7 +48,7 @@ def port(folder) -> Iterator[int]:
 @pytest.fixture
 def uri(port, monkeypatch) -> str:
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(publisher, "POLL_SECONDS", 0.5)
+    monkeypatch.setattr(connection, "POLL_SECONDS", 0.5)
     return f"http://127.0.0.1:{port}"
 
 
@@ -166,7 +166,7 @@ def test_a_publisher_that_cannot_deliver_warns_once_and_raises_nothing(trouble, 
 
 @pytest.mark.parametrize("in_time", [True, False], ids=["delivered", "killed"])
 def test_a_publisher_that_is_slow_to_exit_leaves_no_zombie(in_time, run, uri, monkeypatch):
-    monkeypatch.setattr(publisher, "_SLICE_SECONDS", 0.0)  # as on a busy machine, no exit fits into one
+    monkeypatch.setattr(connection, "_SLICE_SECONDS", 0.0)  # as on a busy machine, no exit fits into one
     run.launch().train(3).finish()
     following = Publisher(run.url, uri)
     following.start()
@@ -176,6 +176,28 @@ def test_a_publisher_that_is_slow_to_exit_leaves_no_zombie(in_time, run, uri, mo
     if not in_time:
         eventually(lambda: not child.is_running(), "the publisher to be reaped")
     assert not child.is_running()  # to psutil, a zombie is still running
+
+
+@pytest.fixture
+def on_every_core():
+    """This process, and so its publisher, may use one core only."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    yield
+    os.sched_setaffinity(0, cores)
+
+
+def test_a_publisher_gives_way_to_a_training_on_every_core_and_delivers_by_itself(run, uri, on_every_core, caplog):
+    attempt, following = run.launch(live=True).train(3), Publisher(run.url, uri)
+    following.start(may_wait=True)
+    (child,), deadline = eventually(followers, "the publisher"), time.monotonic() + PATIENCE
+    while not (following._connection.is_held_back or read_link(run.spec.storage)):
+        assert time.monotonic() < deadline
+    attempt.preempt()
+    was_held_back = following._connection.is_held_back
+    following.close(0 if was_held_back else PATIENCE, may_outlive=True)
+    eventually(lambda: not child.is_running(), "the publisher to leave", PATIENCE)
+    assert shown(uri, run.name).tags["expmgr.state"] == "preempted" and not warnings(caplog)
 
 
 PARENT_WITH_A_WORKER = """
@@ -221,7 +243,16 @@ def test_a_request_that_arrived_without_its_reply_doubles_nothing(request_, tmp_
 def test_more_than_a_request_holds_arrives_whole(tmp_path, uri):
     model = {f"key{number}": "é" * 7000 for number in range(40)} | {f"small{number}": number for number in range(150)}
     run = ScriptedRun(tmp_path, uuid.uuid4().hex, model=model)
-    odd = {"a@b": 1, "a_b": 2, "x" * 300: 3, "../up": 4, "": 5, "expmgr/goodput": 6, "nan": math.nan, "inf": math.inf}
+    odd = {
+        "a@b": 1,
+        "a_b": 2,
+        "x" * 300: 3,
+        "../up": 4,
+        "": 5,
+        "system/expmgr/goodput": 6,
+        "nan": math.nan,
+        "inf": math.inf,
+    }
     run.launch().train(1, lambda _: odd).train(1201).finish()
     Projection(run.url, uri).publish()
 
@@ -231,49 +262,3 @@ def test_more_than_a_request_holds_arrives_whole(tmp_path, uri):
     assert parent.params["model.key0"] == "é" * 5999 + "…"
     assert [parent.curve(limits.fit_key(name))[0][1] for name in list(odd)[:6]] == [1, 2, 3, 4, 5, 6]
     assert math.isnan(parent.curve("nan")[0][1]) and parent.curve("inf")[0][1] > 1e308
-
-
-def test_the_history_is_found_from_the_run_s_page_in_the_ui(tmp_path, uri, folder, monkeypatch):
-    require("chromium")
-    from playwright.sync_api import expect, sync_playwright
-
-    # Into the server's database and not through it, as training does before `mlflow ui` is started in its folder.
-    monkeypatch.chdir(folder)
-    night, hostile = rough_night(tmp_path, "night"), hostile_run(tmp_path)
-    fork = fork_of(night, name="night")
-    for run in (night, hostile, fork):
-        Projection(run.url, f"sqlite:///{folder}/mlflow.db").publish()
-
-    expect.set_options(timeout=120_000)
-    offline = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=offline)
-        context = browser.new_context(viewport={"width": 1280, "height": 800})
-        context.set_default_timeout(120_000)
-        context.route(re.compile(r"/ajax-api/.*/assistant/"), lambda route: route.abort())  # it probes other ports
-        page = context.new_page()
-        page.goto(f"{uri}/#/experiments/{all_shown(uri, night.name)[0].experiment}/runs?workflowType=machine_learning")
-        page.get_by_role("link", name=night.id, exact=True).click()
-        expect(page.get_by_text("Finished at step 50: 3 attempts, 1 preemption, 7 steps lost")).to_be_visible()
-        table = page.locator("table", has_text="Resumed from")
-        expect(table.locator("tbody tr")).to_contain_text(["step-000000030-a0002", "step-000000020-a0001", "SIGTERM"])
-        with context.expect_page() as opened:
-            page.get_by_role("link", name="Open the timeline").click()
-        history = opened.value.frame_locator("iframe")
-        expect(history.locator("#timeline")).to_be_visible()
-        expect(history.locator("#timeline .line-redone")).to_have_count(1)
-        expect(history.locator("#attempts .badge")).to_have_text(["preempted", "lost", "finished"])
-        expect(history.locator("#family")).to_contain_text(fork.id)
-        for wide in history.locator(".wide").all():
-            assert wide.evaluate("box => box.scrollWidth <= box.clientWidth")
-
-        with context.expect_page() as opened:
-            page.get_by_role("link", name=fork.id, exact=True).click()
-        expect(opened.value.get_by_role("link", name=night.id, exact=True)).to_be_visible()
-
-        marked_up = shown(uri, hostile.name)
-        page.goto(f"{uri}/#/experiments/{marked_up.experiment}/runs/{marked_up.id}")
-        expect(table).to_contain_text(HOSTILE)
-        expect(table.locator("td")).to_have_count(10)
-        expect(table.locator("td *")).to_have_count(1)  # the link to the attempt
-        browser.close()

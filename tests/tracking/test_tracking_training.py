@@ -2,13 +2,14 @@
 
 import signal
 
+import psutil
 import pytest
 
 from tests.helpers.faulty_proxy import faulty_proxy
 from tests.helpers.harness import PATIENCE, assert_same_run, curves
-from tests.helpers.mlflow_stores import all_shown, default_store, new_database, shown
+from tests.helpers.mlflow_stores import all_shown, client_of, default_store, new_database, shown
 from tests.helpers.scripted_runs import expmgr, expmgr_json
-from tests.helpers.servers import eventually, free_port
+from tests.helpers.servers import eventually, free_port, has_ended
 
 ON = "mlflow.enabled=true"
 
@@ -38,7 +39,7 @@ def test_a_preempted_and_a_killed_attempt_are_one_run_in_the_default_store(lab, 
         ("lost", None, "2", saved[4]),
         ("finished", None, "0", saved[6]),
     ]
-    assert [parent.curve(f"expmgr/{name}")[-1] for name in ("preemptions", "steps_lost")] == [(3, 1), (3, 2)]
+    assert [parent.curve(f"system/expmgr/{name}")[-1] for name in ("preemptions", "steps_lost")] == [(3, 1), (3, 2)]
 
 
 @pytest.mark.slow
@@ -77,3 +78,53 @@ def test_a_run_is_pruned_and_stopped_from_outside_and_goes_on(lab):
     first, second = lab.run().attempts
     assert (first.notice, first.warnings, second.first_step, second.skipped) == ("expmgr stop", [], stopped["step"], {})
     assert expmgr_json("verify", run.id, cwd=lab.folder)["ok"]
+
+
+@pytest.mark.slow
+def test_a_sweep_has_one_publisher_and_every_job_reaches_mlflow(lab):
+    uri = default_store(lab.folder)
+    sweep = lab.start("-m", ON, "model.lr=0.1,0.2,0.3,0.4", trouble="fit_end=hold")
+    sweep.wait_for("holding")
+    (publisher,) = psutil.Process(sweep.pid).children()
+    (lab.folder / "go").touch()
+    sweep.wait_for("#3 :")
+    assert psutil.Process(sweep.pid).children() == [publisher]
+    assert "MLflow" not in sweep.wait(0).output and has_ended(publisher)
+    assert [run.status for run in all_shown(uri, "tiny")] == ["FINISHED"] * 4
+
+
+@pytest.mark.slow
+def test_jobs_that_fail_at_once_all_reach_mlflow(lab):
+    uri = default_store(lab.folder)
+    broken = "model._target_=tests.helpers.tiny.Broken"
+    assert "MLflow" not in lab.train("-m", ON, broken, "model.lr=0.1,0.2,0.3,0.4", expect=1).output
+    assert [run.status for run in all_shown(uri, "tiny")] == ["FAILED"] * 4
+
+
+LOGS_A_MODEL = """
+import sys, time, mlflow, torch, expmgr
+class Double(mlflow.pyfunc.PythonModel):
+    def predict(self, context, model_input):
+        return 2 * model_input
+mlflow.enable_system_metrics_logging()
+mlflow.set_system_metrics_sampling_interval(1)
+manager = expmgr.ExperimentManager("own", mlflow={"tracking_uri": sys.argv[1]})
+with manager.loop(model=torch.nn.Linear(1, 1)) as loop:
+    for step in loop.steps(range(2), 2):
+        loop.step(loss=1.0)
+    info = mlflow.pyfunc.log_model(name="model", python_model=Double(), pip_requirements=[])
+    assert mlflow.active_run() is None
+    while "system/cpu_utilization_percentage" not in mlflow.get_run(info.run_id).data.metrics:
+        time.sleep(0.1)
+"""
+
+
+@pytest.mark.slow
+def test_a_model_and_the_system_metrics_belong_to_the_run(lab):
+    uri = new_database(lab.folder / "store")
+    (lab.folder / "script.py").write_text(LOGS_A_MODEL)
+    lab.python("script.py", uri).wait(0)
+    run = shown(uri, "own")
+    (model,) = client_of(uri).search_logged_models([run.experiment])
+    assert (model.source_run_id, run.status) == (run.id, "FINISHED")
+    assert not (lab.folder / "mlflow.db").exists() and not all_shown(uri, "Default")

@@ -193,6 +193,11 @@ class LoopTraining(Training):
         parameters = (p for group in optimizer.param_groups for p in group["params"])
         return id(next(parameters, None)) in self.index.names() or optimizer in self.found.all().values()
 
+    def keys_at_rest(self) -> list[str]:
+        """A script may write to its optimizer's state in any way, which only the checksums on a GPU would show."""
+        known = all(type(optimizer).__module__.startswith("torch.optim.") for optimizer in self.optimizers.values())
+        return self.optimizer_keys if known and self.sees_updates and self.device.type == "cuda" else []
+
     def batch_begins(self) -> None:
         self._updated.clear()
 

@@ -64,6 +64,7 @@ class Origin:
     run_uid: str | None = None
     checkpoint: str | None = None
     step: Count | None = None
+    changed: list[str] = field(default_factory=list)  # the keys of the fork's identity that differ from its source's
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from expmgr.runs.format.digests import digest_file, verified_copy
 from expmgr.runs.format.manifest import MANIFEST_FILE, STATE_FILE, parse_name
 from expmgr.runs.format.records import Origin
 from expmgr.runs.format.run_record import read_run_record
+from expmgr.runs.identity.ids import differences
 from expmgr.runs.identity.spec import RunSpec
 from expmgr.storage import Storage, open_storage
 
@@ -47,7 +48,8 @@ def open_origin(wanted: str, load: str, spec: RunSpec, copies: ExitStack) -> tup
     files = (manifest.files | manifest.packs).values()
     digest = xxhash.xxh3_128_hexdigest(repr(sorted(file.digest for file in files)).encode())
     name, run_id = (run.name, run.id) if run else (None, None)
-    return Origin(folder, load, digest, name, run_id, manifest.run_uid, manifest.name, manifest.step), state
+    changed = [change.key for change in differences(run.identity, spec.identity)] if run else []
+    return Origin(folder, load, digest, name, run_id, manifest.run_uid, manifest.name, manifest.step, changed), state
 
 
 def _locate(wanted: str, root: Storage) -> str:

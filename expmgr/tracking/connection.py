@@ -1,0 +1,117 @@
+"""Starts the publisher's child process, gives it orders and hears its reports. ``follower.py`` is the other end."""
+
+import itertools
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from typing import IO, Any
+
+from expmgr.config.hydra_job import launch_folder
+from expmgr.platforms.signals import signals_blocked
+
+POLL_SECONDS = 10.0
+_SLICE_SECONDS = 0.1
+_MOST_LINES = 200
+_STORES_READ = ("MLFLOW_", "AWS_", "AZURE_", "GOOGLE_", "DATABRICKS_")
+
+Warn = Callable[[str, str], None]  # takes a problem and its traceback
+
+
+def destination(tracking_uri: str | None) -> Hashable:
+    """Return all that decides where a child that was started now would publish, and as whom."""
+    variables = frozenset(item for item in os.environ.items() if item[0].startswith(_STORES_READ))
+    return tracking_uri, launch_folder(), variables
+
+
+class Connection:
+    """Holds one child process, which may follow any number of runs."""
+
+    def __init__(self, tracking_uri: str | None) -> None:
+        # The URI may hold a password, and anyone can read a command line.
+        environment = os.environ | ({"MLFLOW_TRACKING_URI": tracking_uri} if tracking_uri else {})
+        environment |= {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
+        self.destination = destination(tracking_uri)
+        self.is_held_back = False  # by a training that uses every core, so that it has published nothing yet
+        self._numbers, self._undelivered = itertools.count(), dict[int, Warn]()
+        with signals_blocked():
+            self._child = subprocess.Popen(
+                [sys.executable, "-P", "-m", "expmgr.tracking.follower", str(os.getpid()), str(POLL_SECONDS)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                bufsize=0,
+                cwd=launch_folder(),  # MLflow's default store is a file there
+                env=environment,
+                start_new_session=True,
+            )
+            self._listener = threading.Thread(target=self._attend, name="expmgr-publisher", daemon=True)
+            self._listener.start()
+
+    @property
+    def is_alive(self) -> bool:
+        return self._listener.is_alive()
+
+    def follow(self, url: str, warn: Warn, *, may_wait: bool) -> int:
+        """Have a run followed, and return the number by which to ``end`` that."""
+        number = next(self._numbers)
+        self._undelivered[number] = warn
+        self._order(follow=number, url=url, may_wait=may_wait)
+        return number
+
+    def end(self, number: int) -> None:
+        """Ask for a run's last delivery, without waiting for it."""
+        self._order(end=number)
+
+    def release(self) -> None:
+        """Have the child deliver what is left and exit, without waiting for it."""
+        self._order(quit=True)
+
+    def close(self, limit: Callable[[], float]) -> None:
+        """Deliver what is left, and return within ``limit()`` seconds with the child gone or killed."""
+        began = time.monotonic()
+        self.release()
+        while self._undelivered and self.is_alive and time.monotonic() - began < limit() - 4 * _SLICE_SECONDS:
+            self._listener.join(_SLICE_SECONDS / 5)
+        self._give_up(f"it was not up to date after {limit():g} s", "")
+        self._child.kill()
+        self._listener.join(3 * _SLICE_SECONDS)
+
+    def _order(self, **order: Any) -> None:
+        assert self._child.stdin
+        with suppress(OSError, ValueError):  # the listener reports a child that has ended
+            self._child.stdin.write(f"{json.dumps(order)}\n".encode())
+
+    def _attend(self) -> None:
+        """Listen to the child and then reap it, which on a busy machine can take longer than ``close`` may wait."""
+        with self._child as child:
+            assert child.stdout
+            self._give_up("its publisher ended early", self._listen(child.stdout))
+
+    def _listen(self, reports: IO[bytes]) -> str:
+        """Act on the reports until the child ends, and return whatever else it has printed."""
+        last_words: deque[bytes] = deque(maxlen=_MOST_LINES)
+        for line in reports:
+            try:
+                report = json.loads(line)
+            except ValueError:  # a crash's traceback, or what a start-up hook prints
+                last_words.append(line)
+                continue
+            match report:
+                case {"number": int(number), "problem": str(problem), "traceback": str(trace)}:
+                    if warn := self._undelivered.get(number):
+                        warn(problem, trace)
+                case {"number": int(number), "ended": True}:
+                    self._undelivered.pop(number, None)
+                case {"started": bool(started)}:
+                    self.is_held_back = not started
+        return b"".join(last_words).decode(errors="replace")
+
+    def _give_up(self, problem: str, trace: str) -> None:
+        for warn in list(self._undelivered.values()):
+            warn(problem, trace)
