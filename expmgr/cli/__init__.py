@@ -1,5 +1,6 @@
 """The ``expmgr`` command."""
 
+import gc
 import sys
 
 from expmgr.console import print_in_any_locale
@@ -7,6 +8,7 @@ from expmgr.errors import EXIT_FAILED, ExpmgrError
 
 
 def main() -> None:
+    gc.set_threshold(1_000_000)  # what a command imports and reads is kept to its end, so there is little to collect
     from expmgr.cli.commands import app
     from expmgr.cli.output import complain
 

@@ -1,10 +1,14 @@
 """Text for a terminal or a pipe. Users' text is never read as markup, and never reaches the terminal as a control."""
 
 import sys
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import Literal
 
+from rich.cells import cell_len
 from rich.console import Console
+from rich.segment import Segment, Segments
+from rich.style import Style
 from rich.table import Table
 from rich.text import Text
 
@@ -18,7 +22,7 @@ _STYLES = {
     "running": "cyan",
     "pruned": "dim",
 }
-_UNLIMITED = 100_000
+_UNLIMITED, _GAP = 100_000, "  "
 
 
 def say(text: str = "", style: str = "") -> None:
@@ -42,23 +46,36 @@ def print_table(
     columns: Sequence[str], rows: Iterable[Sequence[str]], *, right: Collection[str] = (), spare: Sequence[str] = ()
 ) -> None:
     """Empty columns are left out, and so are the ``spare`` ones, in order, until the terminal holds the rest."""
-    console, headers = _console(), [_plain(_one_line(name)) for name in columns]
-    cells = [[_plain(_one_line(cell), _style(cell)) for cell in row] for row in rows]
+    console, lines = _console(), [[printable(_one_line(cell)) for cell in row] for row in (columns, *rows)]
     # By position, since a metric may have the name of another column.
     widths = {
-        number: max(header.cell_len, *(row[number].cell_len for row in cells)) + 2
-        for number, header in enumerate(headers)
-        if any(row[number] for row in cells)
+        number: max(map(cell_len, column)) for number, column in enumerate(zip(*lines, strict=True)) if any(column[1:])
     }
     for name in spare:
-        if sum(widths.values()) - 2 > console.width:
+        if _total(widths) > console.width:
             widths.pop(columns.index(name), None)
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    for number in widths:
-        table.add_column(headers[number], justify="right" if columns[number] in right else "left", overflow="fold")
-    for row in cells:
-        table.add_row(*(row[number] for number in widths))
-    console.print(table)
+    if _total(widths) > console.width:
+        table = Table(box=None, pad_edge=False, header_style="bold")
+        for number in widths:
+            justify: Literal["left", "right"] = "right" if columns[number] in right else "left"
+            table.add_column(Text(lines[0][number]), justify=justify, overflow="fold")
+        for row in lines[1:]:
+            table.add_row(*(Text(row[number], _style(row[number])) for number in widths))
+        return console.print(table)
+
+    # Where nothing has to be folded, padding the cells is many times quicker than rich's layout.
+    def laid_out(row: list[str]) -> Iterator[Segment]:
+        for place, (number, width) in enumerate(widths.items()):
+            cell, padding = row[number], " " * (width - cell_len(row[number]))
+            text = padding + cell if columns[number] in right else cell + padding
+            yield Segment(f"{_GAP if place else ''}{text}", Style.parse("bold" if row is lines[0] else _style(cell)))
+        yield Segment.line()
+
+    return console.print(Segments(segment for row in lines for segment in laid_out(row)), crop=False)
+
+
+def _total(widths: dict[int, int]) -> int:
+    return sum(widths.values()) + len(_GAP) * (len(widths) - 1)
 
 
 def _style(cell: str) -> str:

@@ -8,7 +8,7 @@ import typer
 
 from expmgr.cli.options import RUN_HELP, AsJson, Root, exit_unless, open_root, readable_runs
 from expmgr.cli.output import complain, print_json, say, working
-from expmgr.config.secrets import MASK
+from expmgr.config.secret_forms import MASK
 from expmgr.errors import ExpmgrError
 from expmgr.runs import finding
 from expmgr.runs.folder import RunFolder

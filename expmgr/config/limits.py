@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import yaml
 from omegaconf._utils import split_key
 
-from expmgr.config.tree import references
+from expmgr.config.references import references
 from expmgr.errors import ConfigError
 
 MOST_LEVELS = 32

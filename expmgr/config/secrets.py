@@ -13,8 +13,9 @@ from urllib.parse import quote, quote_plus, unquote
 from omegaconf import DictConfig, OmegaConf
 
 from expmgr.config import secret_forms as forms
+from expmgr.config.references import sources
 from expmgr.config.secret_forms import MASK, mask_uri
-from expmgr.config.tree import change_leaves, flatten, is_under, sources
+from expmgr.config.tree import change_leaves, flatten, is_under
 
 __all__ = ["MASK", "Secrets", "mask_uri"]
 

@@ -1,16 +1,7 @@
 """Nested configs seen as dotted keys."""
 
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
-from functools import lru_cache
 from typing import Any
-
-from omegaconf import AnyNode, grammar_parser
-from omegaconf.errors import OmegaConfBaseException
-from omegaconf.grammar_visitor import GrammarVisitor
-
-# The resolvers whose first argument is a key.
-_SELECTING = ("oc.select", "oc.deprecated", "oc.dict.keys", "oc.dict.values")
 
 
 def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
@@ -43,56 +34,6 @@ def change_leaves(tree: Mapping[Any, Any], change: Callable[[str, Any], Any], pr
 
 def is_under(key: str, parents: Iterable[str]) -> bool:
     return any(key == parent or key.startswith(f"{parent}.") for parent in parents)
-
-
-def sources(unresolved: Mapping[str, Any], key: str) -> set[str]:
-    """The keys, and the resolvers as ``name:``, that a key of a flat config draws on, however indirectly."""
-    found: set[str] = set()
-    pending = [key] if unresolved else []
-    while pending:
-        for source in _direct_sources(unresolved, pending.pop()) - found:
-            found.add(source)
-            pending.append(source)
-    return found
-
-
-def _direct_sources(unresolved: Mapping[str, Any], key: str) -> set[str]:
-    if key not in unresolved:
-        # Either a whole section, or a key inside a section that is itself an interpolation.
-        below = {other for other in unresolved if is_under(other, [key])}
-        above = [other for other in unresolved if is_under(key, [other])]
-        return below | {
-            source if source.endswith(":") else source + key.removeprefix(other)
-            for other in above
-            for source in _direct_sources(unresolved, other)
-        }
-    direct = set()
-    for target in references(str(unresolved[key])):
-        relative = target.lstrip(".")
-        levels = len(target) - len(relative)
-        direct.add(".".join([*key.split(".")[:-levels], relative]) if levels else target)
-    return direct
-
-
-@lru_cache(maxsize=4096)
-def references(text: str) -> tuple[str, ...]:
-    """Return the keys, and the resolvers as ``name:``, that a value interpolates, as OmegaConf's parser reads it."""
-    found = []
-
-    def key(name: str, memo: object) -> AnyNode:
-        found.append(name)
-        return AnyNode("")
-
-    def resolver(name: str, args: tuple[Any, ...], args_str: object) -> str:
-        found.append(f"{name}:")
-        if name in _SELECTING and args:
-            found.append(str(args[0]))
-        return ""
-
-    if "${" in text:
-        with suppress(OmegaConfBaseException):  # resolving the config reports it
-            GrammarVisitor(key, resolver, memo=None).visit(grammar_parser.parse(text))
-    return tuple(found)
 
 
 def _holds_mappings(value: Any) -> bool:

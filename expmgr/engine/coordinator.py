@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 
 # By then the optimizer has its state, and CUDA graphs have usually been captured, which pinning memory would break.
 _PIN_AT_BOUNDARY = 16
+# A lone process with short steps looks this often at what goes by the clock. Several ranks have their `Ballot`.
+_SECONDS_BETWEEN_DECISIONS = 0.05
 
 
 class Verdict(IntEnum):
@@ -61,7 +63,7 @@ class StepCoordinator:
         self.is_leaving = False  # the notice's checkpoint is committed, and one more step is taken for its proof
         self._monitor, self._timer, self._settings = monitor, timer, settings
         self._first_step = self._previous_step = 0  # where this attempt began, and at the last boundary
-        self._boundaries = 0
+        self._boundaries, self._decided_at = 0, -math.inf
         self._ballot, self._agreed, self._marks = Ballot(group), Vote(), MarkBudget()
         self._due = Verdict.GO_ON  # a save that this rank wants, until the others have heard
         self._may_have_scored = self._is_save_requested = False
@@ -90,16 +92,20 @@ class StepCoordinator:
         """
         self.leave_if_saved()
         position, config = Position(self._training.step), self._settings.checkpoint
-        if not self.has_stepped and self._scored_step == position.step:  # an earlier boundary had no score yet
+        if self._scored_step == position.step and not self.has_stepped:  # an earlier boundary had no score yet
             position = Position(position.step, Stage.SCORED)
-        self._note_progress(trains=True)
+        self._timer.batch_starts(trains=True)
+        self._role.record_progress(position.step, self._timer.batch_began)
         self._boundaries, self._window, self._window_left = self._boundaries + 1, window, window
         self._marks.at_boundary(window * self._timer.usual_seconds)
         # These saves belong to this very step, and every rank can see them coming.
         on_time = self._is_save_requested or save_policy.is_scheduled(config, self._previous_step, position.step)
         on_time |= bool(config.keep.monitor) and (may_have_scored or self._may_have_scored)
-        self._due, self._may_have_scored = max(self._due, self._save_due(position)), False
-        verdict = self._agree(self._due, at_once=on_time)
+        self._may_have_scored, verdict = False, Verdict.GO_ON
+        if on_time or self._must_decide():
+            self._warn_if_slow()
+            self._due, self._decided_at = max(self._due, self._save_due(position)), self._timer.batch_began
+            verdict = self._agree(self._due, at_once=on_time)
         if verdict >= Verdict.LEAVE:
             return self._leave_after_a_step(position)
         if verdict:
@@ -221,6 +227,12 @@ class StepCoordinator:
         self.before_update("the hooks that end an epoch had begun")
         self._may_have_scored = True
         self._timer.activity.beat(Phase.SLOW)
+
+    def _must_decide(self) -> bool:
+        inbox = self._monitor.inbox
+        is_routine = self._group.size == 1 and self._boundaries > FIRST_BOUNDARIES
+        is_recent = self._timer.batch_began - self._decided_at < _SECONDS_BETWEEN_DECISIONS
+        return bool(inbox.notice or inbox.save_requested) or not (is_routine and is_recent)
 
     def _between_boundaries(self, seconds_to_next: float) -> None:
         """On a notice, go on if the next boundary comes in time. Otherwise save the last one and leave."""

@@ -21,7 +21,7 @@ class StepTimer:
 
     def restart(self) -> None:
         self.batch_seconds = 0.0  # on the slow side of recent batches
-        self.paused_seconds = self._last_batch = 0.0
+        self.paused_seconds = self.batch_began = 0.0  # the second counts as `trained` does
         self._paused_before_save: float | None = None
         self._recent: deque[float] = deque(maxlen=_RECENT)
         self._began, self._training_batches, self._is_first = self._clock(), 0, True
@@ -48,9 +48,9 @@ class StepTimer:
         """Time the batch that has just ended. The first training batch is left out: it may compile or start workers."""
         now = self.trained
         if not self._is_first:
-            self._recent.append(now - self._last_batch)
+            self._recent.append(now - self.batch_began)
             self.batch_seconds = max(self._recent[-1], self.batch_seconds * _FORGETTING)
-        self._last_batch, self._training_batches = now, self._training_batches + trains
+        self.batch_began, self._training_batches = now, self._training_batches + trains
         self._is_first = self._training_batches <= trains
         self.activity.beat(Phase.STEP if trains and not self._is_first else Phase.SLOW)
 

@@ -14,9 +14,10 @@ from expmgr import ExperimentManager
 from expmgr.config import hydra_job, plain
 from expmgr.config.checks import parse_settings, unknown_key, unknown_trainer_keys
 from expmgr.config.overrides import with_overrides
+from expmgr.config.references import sources
 from expmgr.config.schema import Settings, default_config
 from expmgr.config.secrets import Secrets
-from expmgr.config.tree import flatten, is_under, sources
+from expmgr.config.tree import flatten, is_under
 from expmgr.errors import EXIT_FAILED, ConfigError, Diverged, ExpmgrError, RankError
 from expmgr.launch import startup_signals, sweeps
 from expmgr.launch.logs import report, scrubbed_logs

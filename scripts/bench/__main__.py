@@ -8,6 +8,7 @@ from pathlib import Path
 from scripts.bench import (
     background,
     bucket,
+    device,
     disk,
     fine_tuning,
     launches,
@@ -34,6 +35,7 @@ UNSIZED = {
     "cli": reading.run,
     "rounding": rounding.run,
     "trainer": trainer.run,
+    "device": device.run,
 }
 
 

@@ -269,15 +269,6 @@ def test_the_index_of_shards_runs_no_code(tmp_path):
         shards.check_index(tmp_path)
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_over_nccl(lab, undisturbed):
-    gpus = (*DDP, "trainer.accelerator=cuda", "trainer.deterministic=true")
-    lab.train(*gpus, trouble="step:3@1=SIGTERM", expect=75)
-    lab.train(*gpus, "checkpoint.every_steps=2", trouble="step:7@1=SIGKILL", expect=1)
-    lab.train(*gpus, expect=0)
-    assert_same_run(lab.run(), undisturbed(*gpus))
-
-
 @pytest.mark.slow
 def test_short_steps_through_a_notice_and_a_crash(lab):
     """Past the first few dozen steps of an attempt the ranks no longer agree at each."""

@@ -112,6 +112,7 @@ class _DrivenFitLoop(FitLoop):
 class _DrivenEpochLoop(EpochLoop):
     driver: Driver
     _restarting: bool
+    _is_validation_due: bool | None = None  # just worked out, and good for one more question
 
     def reset(self) -> None:
         if self.driver.resuming is None:
@@ -146,15 +147,19 @@ class _DrivenEpochLoop(EpochLoop):
         super().advance(data_fetcher)
 
     def on_advance_end(self, data_fetcher: DataFetcher) -> None:
-        if self.restarting or not self._should_check_val_fx(data_fetcher):
+        is_due = self._is_validation_due = self._should_check_val_fx(data_fetcher)  # which Lightning asks first
+        if self.restarting or not is_due:
             return super().on_advance_end(data_fetcher)
+        self._is_validation_due = None
         window_ended = not self._should_accumulate()
         self.driver.before_validation(window_ended)
         super().on_advance_end(data_fetcher)
         return self.driver.after_validation(window_ended)
 
     def _should_check_val_fx(self, data_fetcher: DataFetcher) -> bool:
-        resized = self.driver.resized
+        known, self._is_validation_due, resized = self._is_validation_due, None, self.driver.resized
+        if known is not None:
+            return known
         return super()._should_check_val_fx(data_fetcher) and not (resized and resized.only_seems_to_be_due())
 
     def _skip_batches(self, fetcher: DataFetcher) -> None:

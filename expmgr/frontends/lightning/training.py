@@ -53,7 +53,7 @@ class LightningTraining(Training):
 
     @property
     def step(self) -> int:
-        return self._trainer.global_step
+        return self._trainer.fit_loop.epoch_loop.global_step
 
     @property
     def epoch(self) -> int:

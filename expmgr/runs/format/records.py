@@ -7,9 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Annotated, Any, Literal, TypedDict
 
 import msgspec
-import yaml
 
-from expmgr.config.limits import check_yaml
 from expmgr.errors import ConfigError, ExpmgrError
 from expmgr.runs.format.typed import Count, Time, checked, parse_object
 from expmgr.storage import Storage
@@ -133,6 +131,10 @@ def owner_from(content: dict[str, Any]) -> Owner | None:
 
 def read_config(storage: Storage, number: int) -> dict[str, Any] | None:
     """Read an attempt's config, which is needed only to stand in for a damaged ``owner.json``."""
+    import yaml
+
+    from expmgr.config.limits import check_yaml
+
     try:
         text = storage.read(f"{attempt_folder(number)}/{CONFIG_FILE}").decode()
         check_yaml(text, CONFIG_FILE)

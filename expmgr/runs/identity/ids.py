@@ -12,10 +12,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from expmgr.config import plain
+from expmgr.config.references import sources
 from expmgr.config.schema import HASHED_TRAINER_DEFAULTS, SETTINGS_SECTIONS, UNHASHED_TRAINER_DEFAULTS
 from expmgr.config.secret_forms import MASK
-from expmgr.config.tree import flatten, is_under, sources
+from expmgr.config.tree import flatten, is_under
 from expmgr.errors import ConfigError
 
 ID_LENGTH = 8
@@ -61,6 +61,8 @@ def identity_of(config: Mapping[str, Any], ignore: Iterable[str] = ()) -> Identi
 
 def in_current_form(stored: Identity) -> Identity:
     """Return a stored identity as this release would write it. A trainer's setting may have been stored as text."""
+    from expmgr.config import plain  # which imports OmegaConf, and reading a run's history does not need that
+
     texts = {key: value for key, value in stored.items() if isinstance(value, str) and key.startswith("trainer.")}
     trainer = {key.removeprefix("trainer."): value for key, value in plain.decoded(texts).items()}
     return without(stored, texts) | identity_of({"trainer": trainer})

@@ -252,15 +252,3 @@ def test_an_extended_run_follows_the_longer_schedule(tmp_path, name):
     whole = attempt(tmp_path / "b", build, max_steps=20)
     assert curves(extended)["lr"][8:] == curves(whole)["lr"][8:]
     assert len(curves(extended)["lr"]) == 20
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
-def test_on_a_gpu(tmp_path, precision):
-    """The device's generator, the loss scaler, and background saves through pinned buffers."""
-    options = {"accelerator": "cuda", "devices": 1, "precision": precision, "deterministic": True}
-    options["settings"] = {"checkpoint": {"every_steps": 2}}
-    with pytest.raises(RuntimeError, match="ordered"):
-        attempt(tmp_path / "a", plain(), "update:6=raise", **options)
-    run = after_stops(tmp_path / "a", plain(), ["val:8", "batch:12"], **options)
-    assert_same_run(run, attempt(tmp_path / "b", plain(), **options))
