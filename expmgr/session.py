@@ -291,6 +291,8 @@ class Session:
         if self._training.step == self._last_step:
             return
         engine, self._last_step, self._has_final_base = self._engine, self._training.step, True
+        if self.checks_this_step:  # a wait for a rank that hangs must not pass for a save, which the watchdog spares
+            self.group.all_reduce_max([0])
         if engine.verifier.is_waiting:
             with engine.timer.paused():
                 engine.verifier.check_first_step()

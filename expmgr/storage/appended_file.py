@@ -35,7 +35,8 @@ class AppendedFile:
         self._lines, self._last_line, self._gathering = 0, 0.0, False
         self._last_request = threading.Lock()
         self._credit, self._credited = _MOST_CREDIT, time.monotonic()
-        threading.Thread(target=self._serve, name="expmgr-journal", daemon=True).start()
+        self._thread = threading.Thread(target=self._serve, name="expmgr-journal", daemon=True)
+        self._thread.start()
 
     def append(self, data: bytes) -> None:
         if os.getpid() != self._pid:  # a forked loader worker logs too, and has no thread
@@ -68,6 +69,7 @@ class AppendedFile:
             descriptor, self._descriptor, self._stale = self._descriptor, -1, False
             with suppress(OSError):  # NFS repeats here what sync has reported
                 os.close(descriptor)
+        self._thread.join()
 
     def _give_a_moment(self, request: threading.Lock) -> None:
         now = time.monotonic()

@@ -134,7 +134,7 @@ def test_run_is_a_path_an_id_or_a_unique_prefix(tmp_path):
     assert "matches 2 runs. Name one of them: a/77, b/77" in expmgr("show", "77", cwd=tmp_path, status=1).stderr
     for wanted in ("9", "", "runs", "x" * 5000):
         assert expmgr("show", wanted, cwd=tmp_path, status=1).stderr.startswith("expmgr: ")
-    assert "gs:// is not supported" in expmgr("ls", "--root", "gs://bucket", status=1).stderr
+    assert "ftp:// is not supported" in expmgr("ls", "--root", "ftp://host", status=1).stderr
 
 
 @pytest.mark.parametrize("command", ["--help", "ls", "show RUN", "verify RUN", "prune RUN"])

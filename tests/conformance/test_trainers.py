@@ -15,6 +15,7 @@ from tests.conformance import trainers
 from tests.conformance.trainers import CASES, ON_TWO_RANKS
 from tests.helpers.harness import REPOSITORY, curves, environment, environments_for
 from tests.helpers.oracle import assert_identical
+from tests.helpers.released import resume_format_3
 
 # Each comes round again until the run ends. Where there is no such point, the attempt ends at its third step.
 STOPS = [
@@ -250,3 +251,8 @@ def test_the_example_resumes_with_a_proof(lab):
     assert (first.returncode, second.returncode) == (75, 0), first.stdout + second.stdout
     assert [(each.proof, each.inexact) for each in lab.run().attempts] == [(None, []), ("exact", [])]
     assert (lab.folder / "adapter/adapter_model.safetensors").exists()
+
+
+@pytest.mark.skipif(trainers.IS_OLD, reason="the stored run was trained with transformers 5")
+def test_a_stored_run_of_format_3_goes_on(lab):
+    resume_format_3(lab, "transformers")

@@ -54,8 +54,7 @@ def test_under_lightnings_launcher(lab, undisturbed_pair):
     lab.train(*DDP, expect=0)
     assert_same_run(lab.run(), undisturbed_pair)
     assert "already finished" in lab.train(*DDP, expect=0).output
-    refused = lab.train("data.size=64", expect=1)
-    assert "trained at world size 2 and this launch has 1" in refused.output
+    assert "already finished" in lab.train("data.size=64", expect=0).output  # one rank keeps the same global batch
 
 
 @pytest.mark.xdist_group("ddp")
@@ -267,6 +266,13 @@ def test_the_index_of_shards_runs_no_code(tmp_path):
     (tmp_path / ".metadata").write_bytes(pickle.dumps(Payload()))
     with pytest.raises(ExpmgrError, match=r"resume\.trust_pickle=true"):
         shards.check_index(tmp_path)
+
+
+@pytest.mark.slow
+def test_a_rank_that_hangs_while_the_other_waits_to_record_the_proof(lab):
+    hurried = ("checkpoint.every_steps=2", "preemption.grace_seconds=3")
+    together(lab, 2, *DDP, *hurried, trouble="update:2@0=SIGTERM+hang", expect=75)
+    assert (lab.run().state, lab.run().step) == ("preempted", 2)
 
 
 @pytest.mark.slow

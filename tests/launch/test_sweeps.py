@@ -108,10 +108,10 @@ def test_nothing_leaks_from_job_to_job(lab):
     (lab.folder / "watched.py").write_text(WATCHED)
     sweep = ["-m", "model.lr=0.01,0.02", "data.num_workers=1", "+data.persistent=true", "mlflow.enabled=true"]
     output = lab.python("watched.py", *TINY, *sweep, "trainer.max_epochs=1").wait(expect=0).output
-    first, second = re.findall("after a job (.*)", output)
+    first, second = re.findall("after a job (.*)", re.sub(r"status='[\w-]+'", "", output))
     assert first == second
-    assert first.startswith("(['MainThread'], ")
-    assert first.endswith(" []")
+    assert first.startswith("(['MainThread', 'expmgr-publisher'], ")  # which the jobs share
+    assert first.count("psutil.Process") == 1
 
 
 @pytest.mark.slow

@@ -47,8 +47,8 @@ def test_a_failure_is_tried_again_unless_it_repeats_or_is_one_too_many(failures,
 
 @pytest.mark.slow
 def test_a_preempted_run_that_gets_nowhere_ends_with_1(lab):
-    lab.train(trouble="step:1=SIGTERM", expect=75)
+    lab.train(trouble="step:2=SIGTERM", expect=75)
     for _ in range(2):
-        lab.train(trouble="step:2=SIGKILL")
-    hurried = lab.train("preemption.grace_seconds=3", trouble="step:2=SIGTERM+hang", expect=1)
+        lab.train(trouble="step:3=SIGKILL")
+    hurried = lab.train("preemption.grace_seconds=3", trouble="step:3=SIGTERM+hang", expect=1)
     assert "It exits with 1" in hurried.output and lab.run().state == "preempted"

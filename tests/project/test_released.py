@@ -7,6 +7,7 @@ import pytest
 
 import expmgr
 from tests.helpers.harness import REPOSITORY, curves
+from tests.helpers.released import resume_format_3
 
 COMMAND = ["-m", "expmgr.train", "--config-dir", "conf", "+exp=pinned"]
 PINNED_ID = "3eeaadda"
@@ -44,3 +45,9 @@ def test_format_2(lab, name):
     ours, theirs = curves(expmgr.open_run(stored.path)), json.loads((lab.folder / "undisturbed.json").read_text())[name]
     assert ours["rows"] == [tuple(point) for point in theirs["rows"]] and len(ours["rows"]) == 15
     assert dict(ours["loss"]) == pytest.approx(dict(theirs["loss"]), rel=1e-4)
+
+
+@pytest.mark.parametrize("front_end", ["lightning", "loop"])
+def test_format_3(lab, front_end):
+    """The transformers Trainer's is in tests/conformance/test_trainers.py."""
+    resume_format_3(lab, front_end)

@@ -118,7 +118,7 @@ def test_a_live_run_s_history_page_keeps_up_between_events(tmp_path, uri, monkey
     run = ScriptedRun(tmp_path / "runs")
     attempt, projection = run.launch(live=True), Projection(run.url, uri)
     for step in (12, 33):
-        attempt.train(step)
+        attempt.train(step).writer.journal.sync()
         page = artifacts(uri, projection.publish())["history.html"]
         assert f"<dt>Step</dt><dd>{step}</dd>" in page and "As of 20" in page
     attempt.finish()

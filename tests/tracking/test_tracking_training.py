@@ -110,7 +110,7 @@ mlflow.enable_system_metrics_logging()
 mlflow.set_system_metrics_sampling_interval(1)
 manager = expmgr.ExperimentManager("own", mlflow={"tracking_uri": sys.argv[1]})
 with manager.loop(model=torch.nn.Linear(1, 1)) as loop:
-    for _ in range(2):
+    while loop.global_step < 2:
         loop.step(loss=1.0)
     info = mlflow.pyfunc.log_model(name="model", python_model=Double(), pip_requirements=[])
     assert mlflow.active_run() is None
