@@ -320,9 +320,9 @@ class Session:
         """Save now if the score is among the best. This is for a point between boundaries."""
         self._engine.coordinator.save_if_best()
 
-    def request_save(self, *, pinned: bool = False) -> None:
-        """Have this step saved at the next boundary. The newest ``pinned`` checkpoint is never deleted."""
-        self._engine.coordinator.request_save(pinned=pinned)
+    def request_save(self, *, pinned: bool = False, milestone: bool = False) -> None:
+        """Have this step saved at the next boundary. Retention keeps every milestone, and the newest pinned one."""
+        self._engine.coordinator.request_save(pinned=pinned, milestone=milestone)
 
     def read_pinned(self, wanted: str) -> tuple[str, Tree]:
         """Locate and read a pinned checkpoint, named as ``RUN@STEP``. The run may have moved, or be a fork's source."""

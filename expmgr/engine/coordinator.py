@@ -68,6 +68,7 @@ class StepCoordinator:
         self._due = Verdict.GO_ON  # a save that this rank wants, until the others have heard
         self._may_have_scored = self._is_save_requested = False
         self._pinned_step: int | None = None
+        self._milestone_step: int | None = None
         self._scored_step: int | None = None  # the step whose weights the monitored metric was last measured on
         self._window = self._window_left = 0  # batches in an optimizer step, and until the next one
         self._validation_polls = 0.0
@@ -197,11 +198,13 @@ class StepCoordinator:
         """The monitored metric has just been measured on the weights as they are."""
         self._scored_step = self._training.step
 
-    def request_save(self, *, pinned: bool) -> None:
+    def request_save(self, *, pinned: bool, milestone: bool) -> None:
         """Have the next boundary saved. Every rank must ask at the same step."""
         self._is_save_requested = True
         if pinned:
             self._pinned_step = self._training.step
+        if milestone:
+            self._milestone_step = self._training.step
 
     def leave_if_saved(self) -> None:
         """End an attempt that has saved on a notice, and has taken its last step or would now do more than that."""
@@ -334,6 +337,7 @@ class StepCoordinator:
 
     def _request(self, position: Position, reason: str) -> SaveRequest:
         milestone = cadence.crosses(self._settings.checkpoint.keep.every_steps, self._previous_step, position.step)
+        milestone |= self._milestone_step == position.step
         is_scored, is_pinned = self._scored_step == position.step, self._pinned_step == position.step
         return SaveRequest(position, reason, is_scored, milestone, is_pinned)
 

@@ -15,7 +15,8 @@ from expmgr.runs.format.artifacts import HISTORY_PAGE
 from expmgr.runs.history.history import Attempt
 from expmgr.tracking.limits import fit_value
 
-_COLUMNS = ("Attempt", "Outcome", "Steps", "Lost", "Notice", "Resumed from", "Proof", "Audit", "Time", "Host")
+# No more than these fit beside each other. The rest of an attempt's facts follow the table.
+_COLUMNS = ("Attempt", "Outcome", "Steps", "Lost", "Proof", "Time", "Host")
 # Character references, because the UI's renderer honours a backslash before only some of these.
 _MARKUP = re.compile(r"[\\`*_\[\]<>&|~#!:@$]|(?<=www)\.", re.IGNORECASE)
 _LONGEST_TEXT = 300
@@ -42,9 +43,9 @@ def describe_run(run: RunFolder, page: str, attempt_pages: Mapping[int, str], fa
         return "\n\n".join(filter(None, [*head, table, more, *notes, "\n".join(remarks)]))
 
     for attempt in reversed(run.attempts):
-        noted = "; ".join(wording.remarks(attempt))
+        noted = ". ".join(remark.rstrip(".") for remark in map(escape, _remarks(attempt)))
         more_rows = [*rows, _attempt_row(attempt, attempt_pages[attempt.number])]
-        more_remarks = [*remarks, f"- Attempt {attempt.number}. {escape(noted)}"] if noted else remarks
+        more_remarks = [*remarks, f"- Attempt {attempt.number}. {noted}."] if noted else remarks
         if len(compose(more_rows, more_remarks)) > room:
             break
         rows, remarks = more_rows, more_remarks
@@ -53,7 +54,7 @@ def describe_run(run: RunFolder, page: str, attempt_pages: Mapping[int, str], fa
 
 def describe_attempt(attempt: Attempt, room: int) -> str:
     table = _table([_attempt_row(attempt, None)])
-    return "\n".join(["", "", table, "", *(f"- {escape(remark)}" for remark in wording.remarks(attempt))]).rstrip()
+    return "\n".join(["", "", table, "", *(f"- {escape(remark)}" for remark in _remarks(attempt))]).rstrip()
 
 
 def _links(run: RunFolder, family: Family) -> Iterator[str]:
@@ -99,14 +100,22 @@ def _attempt_row(attempt: Attempt, page: str | None) -> str:
         attempt.outcome if has_ended else "",
         wording.steps(attempt) if has_ended else began,
         f"{attempt.steps_lost:,}" if has_ended else "",
-        wording.notice(attempt),
-        attempt.resumed_from or "",
         wording.proof(attempt) if has_ended else attempt.proof or "",
-        wording.audit(attempt),
         wording.duration(attempt.ended - attempt.started) if has_ended else "",
-        wording.place(attempt, short=True),
     )
-    return _row([f"[{attempt.number}]({page})" if page else str(attempt.number), *map(escape, cells)])
+    # A cell that wraps would lose the space after it, so only the last one may.
+    unbroken = (escape(cell).replace(" ", "&nbsp;") for cell in cells)
+    number = f"[{attempt.number}]({page})" if page else str(attempt.number)
+    return _row([number, *unbroken, escape(wording.place(attempt, short=True))])
+
+
+def _remarks(attempt: Attempt) -> list[str]:
+    facts = (
+        attempt.resumed_from and f"Resumed from {attempt.resumed_from}",
+        wording.audit(attempt) and f"Audit: {wording.audit(attempt)}",
+        wording.notice(attempt) and f"Notice: {wording.notice(attempt)}",
+    )
+    return [*filter(None, facts), *wording.remarks(attempt)]
 
 
 def _table(rows: Iterable[str]) -> str:

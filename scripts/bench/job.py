@@ -13,7 +13,6 @@ import lightning
 import torch
 import xxhash
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.loggers import MLFlowLogger
 
 from expmgr.examples.gpt import GPT
 from expmgr.examples.text import TextData
@@ -34,7 +33,7 @@ class Model(GPT):
 def main() -> None:
     print("imported", time.time(), flush=True)
     parser = argparse.ArgumentParser()
-    parser.add_argument("tool", choices=["expmgr", "expmgr-without-mlflow", "lightning", "lightning-with-mlflow"])
+    parser.add_argument("tool", choices=["expmgr", "lightning"])
     parser.add_argument("folder", type=Path)
     parser.add_argument("steps", type=int)
     parser.add_argument("--ranks", type=int, default=1)
@@ -50,11 +49,11 @@ def main() -> None:
             return {"model": Model(context=8, width=8, layers=1), "datamodule": TextData(context=8, batch_size=2)}
         return {"model": Model(), "datamodule": TextData()}
 
-    if given.tool.startswith("expmgr"):
+    if given.tool == "expmgr":
         import expmgr
 
         saves = {"every_steps": given.every, "every_seconds": None}
-        store = {"tracking_uri": os.environ["BENCH_MLFLOW"], "enabled": given.tool == "expmgr"}
+        store = {"tracking_uri": os.environ["BENCH_MLFLOW"]}
         manager = expmgr.ExperimentManager(root=given.folder, id="run", seed=0, checkpoint=saves, mlflow=store)
         manager.fit(manager.trainer(**options), **parts())
     else:
@@ -63,8 +62,7 @@ def main() -> None:
             saving = {"every_n_train_steps": given.every, "save_on_exception": True, "save_last": True}
             options["callbacks"].append(ModelCheckpoint(given.folder, enable_version_counter=False, **saving))
         last = given.folder / "last.ckpt"
-        logger = given.tool != "lightning" and MLFlowLogger(tracking_uri=os.environ["BENCH_MLFLOW"])
-        trainer = lightning.Trainer(logger=logger, enable_checkpointing=bool(given.every), **options)
+        trainer = lightning.Trainer(logger=False, enable_checkpointing=bool(given.every), **options)
         trainer.fit(**parts(), ckpt_path=last if last.exists() else None)
 
 

@@ -19,8 +19,6 @@ import expmgr
 from scripts.bench.table import Results
 
 TOOLS = ("lightning", "expmgr")
-# By default only expmgr logs to MLflow, which takes seconds to import. These two show that cost.
-VARIANTS = ("lightning-with-mlflow", "expmgr-without-mlflow")
 REPOSITORY = Path(__file__).parents[2]
 
 
@@ -115,7 +113,7 @@ def interruptions(results: Results, scratch: Path, rounds: int, steps: int = 600
     for seed in range(min(rounds, 3)):
         chance = random.Random(seed)
         schedule = [(kind, chance.randint(60, 120)) for kind in (signal.SIGTERM, signal.SIGKILL, signal.SIGTERM) * 2]
-        for tool in TOOLS + VARIANTS:
+        for tool in TOOLS:
             launches = []
             for blow in [*schedule, None]:
                 launches.append(launch(tool, scratch / "night", *job, blow=blow, at_once=True))
@@ -132,7 +130,7 @@ def interruptions(results: Results, scratch: Path, rounds: int, steps: int = 600
             rows["All launches|s"][tool].append(total)
             rows["Goodput|share"][tool].append(steps * step / total)
             rows["Ends equal to its own uninterrupted run|1 is yes"][tool].append(
-                launches[-1].weights == undisturbed[tool.split("-")[0]]
+                launches[-1].weights == undisturbed[tool]
             )
         shutil.rmtree(scratch / "night")
     for heading, samples in rows.items():

@@ -119,6 +119,9 @@ def test_the_trainers_settings_for_saves_apply_unless_ours_are_given(lab):
     ours = "run.root=ours checkpoint.every_steps=5 checkpoint.keep.last=9"
     ending(lab, "plain", "save_steps=2", "save_total_limit=1", overrides=ours)
     assert [each.step for each in lab.run("ours").checkpoints] == [1, 5, 10, 12]
+    for root, limit, kept in (("all", "", [3, 6, 9, 12]), ("two", "checkpoint.keep.last=2", [9, 12])):
+        ending(lab, "plain", overrides=f"run.root={root} {limit}")
+        assert [each.step for each in lab.run(root).checkpoints] == kept
 
 
 @pytest.mark.parametrize("step", [6, 8])
@@ -134,7 +137,7 @@ def test_a_fork_of_a_run_goes_on_as_that_did_or_with_its_own_rate(lab):
     expected = ending(lab, "the best model", overrides="checkpoint.keep.every_steps=2")
     source = f"resume.checkpoint={lab.run().id}@6"
     assert_identical(ending(lab, "the best model", overrides=source), expected)
-    slower = ending(lab, "the best model", "learning_rate=0.01", overrides=f"{source} resume.load=state")
+    slower = ending(lab, "the best model", "save_steps=1", overrides=f"{source} resume.load=state")
     rates = [[logs["learning_rate"] for logs in each["history"] if "loss" in logs] for each in (slower, expected)]
     assert rates[0] == pytest.approx(rates[1][:3] + [rate / 10 for rate in rates[1][3:]])
     assert ending(lab, "the best model", overrides=f"{source} resume.load=weights")["history"][0]["step"] == 1
@@ -154,12 +157,12 @@ def test_a_finished_run_is_extended_under_its_id(lab, lengths):
 
 
 def test_no_other_checkpoint_is_loaded_in_place_of_a_best_one_that_is_gone(lab):
-    ending(lab, "the best model", "learning_rate=0.01", overrides="checkpoint.keep.last=99")
+    ending(lab, "the best model", "save_steps=1", overrides="checkpoint.keep.last=99")
     manifests = sorted(lab.folder.glob("runs/*/*/checkpoints/*/manifest.json"))
     *earlier, best = (file for file in manifests if json.loads(file.read_text())["pinned"])
     assert earlier and best != manifests[-1]
     best.unlink()
-    assert "its best model cannot be loaded" in launch(lab, "the best model", "learning_rate=0.01").wait(1).output
+    assert "its best model cannot be loaded" in launch(lab, "the best model", "save_steps=1").wait(1).output
 
 
 def test_an_export_is_a_folder_that_from_pretrained_loads(lab):

@@ -110,7 +110,7 @@ def test_every_statement_of_a_live_description_stays_true(tmp_path, uri):
         texts.add((shown(uri).description, shown(uri).attempts[1].description))
     attempt.finish()
     ((parent, child),) = texts
-    assert "Attempt 2 started at" in parent and "from 5" in child and "running" not in (parent + child).lower()
+    assert "Attempt 2 started at" in parent and "from&nbsp;5" in child and "running" not in (parent + child).lower()
 
 
 def test_a_live_run_s_history_page_keeps_up_between_events(tmp_path, uri, monkeypatch):

@@ -23,6 +23,11 @@ BROKEN_WORDS = """element => {
     }
     return broken
 }"""
+LINES = """element => {
+    const range = new Range()
+    range.selectNodeContents(element)
+    return new Set([...range.getClientRects()].map(box => Math.round(box.bottom))).size
+}"""
 
 
 class Site:
@@ -86,8 +91,9 @@ def test_the_history_and_the_family_are_found_from_the_run_s_page(tmp_path, site
     expect(page.get_by_role("link", name=f"fork lr=0.5 · {further.id}")).to_be_visible()
     page.get_by_role("link", name=night.id, exact=True).click()
     expect(page.get_by_text("Attempt 3 finished at step 50. Until then: 1 preemption, 7 steps lost")).to_be_visible()
-    table = page.locator("table", has_text="Resumed from")
-    expect(table.locator("tbody tr")).to_contain_text(["step-000000030-a0002", "step-000000020-a0001", "SIGTERM"])
+    table = page.locator("table", has_text="Outcome")
+    expect(table.locator("tbody tr")).to_contain_text(["finished", "lost", "preempted"])
+    expect(page.get_by_text("Attempt 2. Resumed from step-000000020-a0001")).to_have_count(1)
 
     history = site.follow(page.get_by_role("link", name="Open the timeline")).frame_locator("iframe")
     expect(history.locator("#timeline .line-redone")).to_have_count(1)
@@ -140,9 +146,11 @@ def test_the_table_of_attempts_holds_long_hosts_and_markup(tmp_path, site, expec
     run = ScriptedRun(tmp_path, "pods")
     for step in (10, 20):
         run.launch(host=LONG_HOST, job_id="4711").event("audit", checked=1200, differs=[]).train(step).preempt()
-    table = site.open("pods", f"runs/{site.publish(run)}").locator("table", has_text="Resumed from")
+    table = site.open("pods", f"runs/{site.publish(run)}").locator("table", has_text="Outcome")
     expect(table).to_contain_text("x2kq, job 4711")
     assert not table.evaluate(BROKEN_WORDS)
+    for cell in table.locator("td:not(:last-child)").all():  # each is one line, which ends with a wide space
+        assert cell.evaluate(LINES) <= 1
     assert table.evaluate("table => table.offsetWidth <= table.parentElement.offsetWidth")
 
     hostile = hostile_run(tmp_path)

@@ -62,8 +62,9 @@ def test_a_rough_night_is_one_run_with_a_child_for_each_attempt(any_root, uri):
     assert first.curve("system/expmgr/notice_to_checkpoint_seconds") == [(0, 1.5)]
     assert [child.params["preemption.grace_seconds"] for child in (first, third)] == ["null", "60.0"]
     assert third.tags["expmgr.changed_settings"] == "preemption.grace_seconds: (unset) -> 60.0"
-    table = parent.description.replace("&emsp;", "")
-    assert f"| [2](<lost: {run.id} attempt 2>) | lost | 20 → 37 | 7 |  | step-000000020-a0001 |" in table
+    table = parent.description.replace("&emsp;", "").replace("&nbsp;", " ")
+    assert f"| [2](<lost: {run.id} attempt 2>) | lost | 20 → 37 | 7 | none |" in table
+    assert "- Attempt 2. Resumed from step-000000020-a0001. Audit: unchecked." in table
 
     files = artifacts(uri, parent.id)
     assert files.keys() == {"config.yaml", "history.html", "lineage.json"}

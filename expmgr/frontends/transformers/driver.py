@@ -23,6 +23,7 @@ from expmgr.frontends.transformers import naming, support
 from expmgr.frontends.transformers.drilled import Drilled
 from expmgr.frontends.transformers.evaluation import EvaluationLoaders, inside
 from expmgr.frontends.transformers.models import model_of, pretrained_sample
+from expmgr.frontends.transformers.naming import keeps_every_save
 from expmgr.frontends.transformers.progress import Place, Progress
 from expmgr.frontends.transformers.resizing import Regrouped, deals_by_itself
 from expmgr.frontends.transformers.results import numbers_among
@@ -224,8 +225,9 @@ class Driver:
         self.trainer.store_flos()
         if is_best := state.best_global_step == state.global_step:
             state.best_model_checkpoint = f"{session.spec.storage.url}@{state.global_step}"
-        if is_best or not session.spec.settings.checkpoint.every_steps:
-            session.request_save(pinned=is_best)
+        if (is_wanted := not session.spec.settings.checkpoint.every_steps) or is_best:
+            is_kept = is_wanted and keeps_every_save(session.experiment, self.trainer.args)
+            session.request_save(pinned=is_best, milestone=is_kept)
 
     def before_epoch_end(self) -> object:
         flags, self._stop_flags, had_ended = self._stop_flags, None, self._place.has_ended

@@ -65,6 +65,11 @@ def refuse_other_raised_counts(session: Session) -> None:
         raise changed_config(session.spec, others)
 
 
+def keeps_every_save(experiment: Experiment, args: Any) -> bool:
+    """Tell whether nothing limits the saves that the Trainer asks for, in which case it would keep them all."""
+    return "last" not in _keep(args, dict((experiment.config.get("checkpoint") or {}).get("keep") or {}))
+
+
 def _keep(args: Any, given: dict[str, Any]) -> dict[str, Any]:
     defaults, taken = vars(KeepConfig()), {}
     if given.keys() >= defaults.keys():  # Hydra has filled in the rest

@@ -8,7 +8,6 @@ import subprocess
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import cache
 from importlib import metadata
 from itertools import islice
 from pathlib import Path
@@ -23,6 +22,8 @@ from expmgr.runs.identity.spec import RunSpec
 from expmgr.runs.ownership import process_mark
 
 _MOST_INPUTS = 1000
+
+_NAMED_IF_IMPORTED = ("transformers", "accelerate", "peft", "trl")
 
 
 def describe_launch(spec: RunSpec, *, code: dict[str, str], **known: Any) -> Owner:
@@ -89,10 +90,9 @@ def _git_commit() -> str | None:
     return None
 
 
-@cache
 def _versions() -> dict[str, str]:
     found = {"python": platform.python_version()}
-    for package in ("expmgr", *FRAMEWORKS):
+    for package in ("expmgr", *FRAMEWORKS, *filter(sys.modules.__contains__, _NAMED_IF_IMPORTED)):
         with suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)
     return found
