@@ -104,3 +104,11 @@ def test_an_edit_to_a_child_module_is_named_on_a_resume(load, tmp_path, monkeypa
         launch("batch:1=SIGTERM")
     (tmp_path / "shop/child.py").write_text(FILES["shop/child.py"] + "\nEDITED = True")
     assert launch("").attempts[1].changed_code == ["shop.child"]
+
+
+def test_a_package_that_pip_has_put_beside_the_script_is_not_the_user_s_code(tmp_path, monkeypatch):
+    for name in ("vendored/__init__.py", "own_module.py", "vendored-1.0.dist-info/RECORD"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("vendored/__init__.py,,\n" if name.endswith("RECORD") else "")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert code.is_users_module("own_module") and not code.is_users_module("vendored")

@@ -7,7 +7,7 @@ import sysconfig
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from importlib.util import find_spec, resolve_name
 from itertools import islice
 from pathlib import Path
@@ -73,9 +73,20 @@ def _may_matter(name: object) -> bool:
     return name.partition(".")[0] != "expmgr" or name.startswith("expmgr.examples.")
 
 
+@cache
 def _is_users_own(file: Path) -> bool:
     installed = {"site-packages", "dist-packages"} & set(file.parts) or file.is_relative_to(_STANDARD_LIBRARY)
-    return file.suffix == ".py" and not installed
+    is_elsewhere = file.suffix == ".py" and not installed
+    return is_elsewhere and not any(top.name in _installed_in(top.parent) for top in (file, *file.parents))
+
+
+@cache
+def _installed_in(folder: Path) -> frozenset[str]:
+    """Name the packages that an installer has put into a folder, as ``pip install --target`` does."""
+    records = (record.read_text(errors="replace").splitlines() for record in folder.glob("*.dist-info/RECORD"))
+    with suppress(OSError):
+        return frozenset(re.split("[/,]", line)[0] for lines in records for line in lines)
+    return frozenset()
 
 
 def definitions_behind(parts: Iterable[object]) -> Iterator[Any]:
