@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -61,7 +62,10 @@ def test_ends_as_the_plain_trainer_does(lab, name):
     assert_identical(through_stops(lab, name, STOPS), expected)
     run = lab.run()
     assert len(run.attempts) > 2 and not list(lab.folder.glob("out/checkpoint-*"))
-    assert not [said for each in run.attempts for said in each.inexact + each.warnings if "was ordered" not in said]
+    assert not [reason for each in run.attempts for reason in each.inexact]
+    for each in run.attempts:  # an ordered exception may strike in an epoch's last hooks, or before any new step
+        of_a_crash = "was ordered|the hooks that end an epoch had begun|made no progress"
+        assert all(each.outcome == "failed" and re.search(of_a_crash, said) for said in each.warnings), each
     assert {each.proof for each in run.attempts} <= {None, "exact"}
     assert curves(run)["loss"] == [(logs["step"], logs["loss"]) for logs in expected["history"] if "loss" in logs]
 
@@ -137,7 +141,7 @@ def test_a_fork_of_a_run_goes_on_as_that_did_or_with_its_own_rate(lab):
     expected = ending(lab, "the best model", overrides="checkpoint.keep.every_steps=2")
     source = f"resume.checkpoint={lab.run().id}@6"
     assert_identical(ending(lab, "the best model", overrides=source), expected)
-    slower = ending(lab, "the best model", "save_steps=1", overrides=f"{source} resume.load=state")
+    slower = ending(lab, "the best model", "learning_rate=0.01", overrides=f"{source} resume.load=state")
     rates = [[logs["learning_rate"] for logs in each["history"] if "loss" in logs] for each in (slower, expected)]
     assert rates[0] == pytest.approx(rates[1][:3] + [rate / 10 for rate in rates[1][3:]])
     assert ending(lab, "the best model", overrides=f"{source} resume.load=weights")["history"][0]["step"] == 1
