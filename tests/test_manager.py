@@ -21,6 +21,7 @@ from omegaconf import OmegaConf
 from torch.utils.data import DataLoader
 
 import expmgr
+from expmgr.checkpoints.files import collector_paused
 from expmgr.runs.identity.ids import run_id
 from tests.helpers import tiny
 from tests.helpers.harness import assert_same_run, final_state
@@ -239,7 +240,8 @@ def test_a_resumed_run_does_not_hold_its_checkpoint_file(tmp_path):
         def on_train_batch_end(self, *_):
             mapped.append(str(tmp_path) in Path("/proc/self/maps").read_text())
 
-    after_stops(tmp_path, plain(), ["batch:10"], callbacks=lambda: [Look()])
+    with collector_paused():  # which would sooner or later hide a reference cycle
+        after_stops(tmp_path, plain(), ["batch:10"], callbacks=lambda: [Look()])
     assert mapped == [False] * 25  # one step is taken twice, for the proof
 
 

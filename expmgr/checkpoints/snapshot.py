@@ -151,7 +151,10 @@ class Snapshot:
 
         def place(leaf: Any) -> Any:
             if hasattr(leaf, "to_local"):  # a distributed tensor: the copy keeps its place in the whole
-                return type(leaf)(place(local_part(leaf.detach())), leaf._spec, requires_grad=False)
+                return type(leaf)(place_local(local_part(leaf.detach())), leaf._spec, requires_grad=False)
+            return place_local(leaf)
+
+        def place_local(leaf: Any) -> Any:
             if not _fits_a_buffer(leaf):
                 return copy_leaf(leaf)
             if not (leaf.is_cpu or leaf.is_cuda):  # another backend may not be able to copy into a buffer

@@ -215,19 +215,21 @@ def _with_references(tree: Tree, shared: Tree) -> Tree:
 
 def _resolved(tree: Any, checkpoint: Tree) -> Any:
     """Replace each reference by its tensor. One that leads nowhere, as in a file that was edited, is left out."""
-    leaves = leaves_by_path({key: checkpoint[key] for key in checkpoint if key != KEY})
+    return _with_leaves(tree, leaves_by_path({key: checkpoint[key] for key in checkpoint if key != KEY}))
 
-    def resolve(node: Any) -> Any:
-        if isinstance(node, dict):
-            return {key: resolve(item) for key, item in node.items() if not is_reference(item) or item[1:] in leaves}
-        if is_reference(node):
-            return leaves.get(node[1:])
-        return type(node)(map(resolve, node)) if isinstance(node, list | tuple) else node
 
-    def is_reference(node: Any) -> bool:
-        return isinstance(node, tuple) and bool(node) and isinstance(node[0], str) and node[0] == _REFERENCE
+def _with_leaves(node: Any, leaves: Mapping[tuple[Any, ...], Any]) -> Any:
+    # As a recursive closure this would be a reference cycle, and keep the checkpoint until the next collection.
+    if isinstance(node, dict):
+        kept = {key: item for key, item in node.items() if not _is_reference(item) or item[1:] in leaves}
+        return {key: _with_leaves(item, leaves) for key, item in kept.items()}
+    if _is_reference(node):
+        return leaves.get(node[1:])
+    return type(node)(_with_leaves(item, leaves) for item in node) if isinstance(node, list | tuple) else node
 
-    return resolve(tree)
+
+def _is_reference(node: Any) -> bool:
+    return isinstance(node, tuple) and bool(node) and isinstance(node[0], str) and node[0] == _REFERENCE
 
 
 def _plain(entries: Mapping[Any, Any]) -> dict[Any, Any]:

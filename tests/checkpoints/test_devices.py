@@ -70,10 +70,11 @@ def test_copies_run_ahead_of_the_write_through_a_small_pool(tmp_path, monkeypatc
 
     def note(size):
         done.append(size)
-        seen.append((sum(copied) - sum(done), process.memory_info().rss - before))
+        if size > devices.BLOCK_BYTES // 2:  # and not one of the zip format's headers
+            seen.append((sum(copied) - sum(done), process.memory_info().rss - before))
 
     assert_identical(written(tmp_path, state, note), state)
-    assert {round(ahead / devices.BLOCK_BYTES) for ahead, _ in seen[20:150]} <= {3, 4}
+    assert [round(ahead / devices.BLOCK_BYTES) for ahead, _ in seen] == [3] * 161 + [2, 1, 0]
     assert max(memory for _, memory in seen) < 80 << 20  # of 164 MB, and the file has buffers of its own
 
 

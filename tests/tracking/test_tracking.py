@@ -1,5 +1,6 @@
 """What a run folder becomes in a real MLflow store."""
 
+import html
 import json
 import math
 import multiprocessing
@@ -64,7 +65,7 @@ def test_a_rough_night_is_one_run_with_a_child_for_each_attempt(any_root, uri):
     assert third.tags["expmgr.changed_settings"] == "preemption.grace_seconds: (unset) -> 60.0"
     table = parent.description.replace("&emsp;", "").replace("&nbsp;", " ")
     assert f"| [2](<lost: {run.id} attempt 2>) | lost | 20 → 37 | 7 | none |" in table
-    assert "- Attempt 2. Resumed from step-000000020-a0001. Audit: unchecked." in table
+    assert "- Attempt 2. Resumed from step-000000020-a0001. Audit: unchecked." in html.unescape(table)
 
     files = artifacts(uri, parent.id)
     assert files.keys() == {"config.yaml", "history.html", "lineage.json"}
@@ -254,7 +255,7 @@ def test_hostile_text_is_published_as_text(tmp_path, uri):
     assert parent.attempts[0].tags["expmgr.command"].endswith(r"'caf\udce9\x00'")
     for description in (parent.description, parent.attempts[0].description):
         assert not [markup for markup in ("<img", "<script", "**bold", "[link]", "`", "\n#") if markup in description]
-        assert {line.count("|") for line in description.splitlines() if line.startswith("|")} == {11}
+        assert {line.count("|") for line in description.splitlines() if line.startswith("|")} == {8}
 
 
 def test_secrets_reach_neither_the_store_nor_its_artifacts(tmp_path, uri):
