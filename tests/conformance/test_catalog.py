@@ -12,10 +12,19 @@ LIBRARIES = ("torch", "lightning", "torchmetrics", "transformers", "peft", "data
 MODELS = ("chemprop", "pytorch-forecasting", "darts", "gluonts", "pytorch_optimizer")
 
 
-def table_under(heading):
-    """The first two columns."""
-    section = (REPOSITORY / "docs/conformance.md").read_text().partition(f"## {heading}\n")[2].partition("\n## ")[0]
-    return dict(re.findall(r"^\| (.+?) \| (.+?) \|", section, re.M)[1:])
+def section(heading):
+    return (REPOSITORY / "docs/conformance.md").read_text().partition(f"## {heading}\n")[2].partition("\n## ")[0]
+
+
+def results_under(heading):
+    """A row has several cases, after their library where the table has that column."""
+    rows = [line.strip("| ").split(" | ") for line in section(heading).splitlines() if line.startswith("| ")]
+    at = rows[0].index("result")
+    return {
+        ", ".join([*row[: at - 1], case]).removesuffix(", plain"): row[at]
+        for row in rows[1:]
+        for case in row[at - 1].split("; ")
+    }
 
 
 def test_every_callback_that_lightning_ships_has_a_case():
@@ -24,10 +33,10 @@ def test_every_callback_that_lightning_ships_has_a_case():
 
 
 def test_the_manual_has_every_case_with_its_result():
-    documented = table_under("Streams") | table_under("Models and metrics") | table_under("Lightning's callbacks")
+    documented = results_under("Streams") | results_under("Models and metrics") | results_under("Lightning's callbacks")
     assert documented == {name: case.result for name, case in CASES.items()}
 
 
 def test_the_manual_has_the_versions_that_ran():
     installed = {name: version(name).partition("+")[0] for name in (*LIBRARIES, *MODELS)}
-    assert table_under("Versions") == installed
+    assert dict(re.findall(r"(\S+) ([\d.]+\d)", section("Versions"))) == installed
