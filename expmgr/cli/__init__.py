@@ -18,3 +18,5 @@ def main() -> None:
     except (ExpmgrError, OSError) as error:
         complain(str(error))
         sys.exit(EXIT_FAILED)
+    finally:
+        gc.freeze()  # or Python's exit would go through all of it

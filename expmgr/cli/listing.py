@@ -8,8 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from expmgr.config.checks import did_you_mean
-from expmgr.errors import ExpmgrError
+from expmgr.errors import ExpmgrError, did_you_mean
 from expmgr.reports import comparison, report, wording
 from expmgr.runs.folder import RunFolder
 

@@ -23,7 +23,7 @@ from omegaconf.errors import (
 from expmgr.config.durations import seconds_in
 from expmgr.config.schema import SETTINGS_SECTIONS, TRAINER_DEFAULTS, Settings
 from expmgr.config.tree import flatten
-from expmgr.errors import ConfigError, ConfigErrors
+from expmgr.errors import ConfigError, ConfigErrors, did_you_mean
 
 MAX_NAME_BYTES = 200
 
@@ -99,11 +99,6 @@ def check_name(key: str, name: str) -> ConfigError | None:
     if len(name.encode()) > MAX_NAME_BYTES:
         return ConfigError(key, f"is longer than {MAX_NAME_BYTES} bytes. Use a shorter one.")
     return None
-
-
-def did_you_mean(word: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.75)
-    return f"Did you mean {close[0]}?" if close else ""
 
 
 def unknown_key(key: str, others: Iterable[str] = ()) -> ConfigError:

@@ -5,8 +5,7 @@ from collections.abc import Collection, Mapping
 from importlib import import_module
 from typing import Any
 
-from expmgr.config.checks import did_you_mean
-from expmgr.errors import ConfigError
+from expmgr.errors import ConfigError, did_you_mean
 
 _HYDRAS_KEYS = {"_target_", "_partial_", "_recursive_", "_convert_", "_args_"}
 

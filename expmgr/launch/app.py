@@ -14,9 +14,9 @@ from omegaconf import DictConfig
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 import expmgr
-from expmgr.config.checks import did_you_mean, explain, unknown_key
+from expmgr.config.checks import explain, unknown_key
 from expmgr.console import outliving_output, print_in_any_locale
-from expmgr.errors import EXIT_FAILED, ConfigError, ExpmgrError
+from expmgr.errors import EXIT_FAILED, ConfigError, ExpmgrError, did_you_mean
 from expmgr.launch import config_files, pools, startup_signals
 from expmgr.launch.job import run_job
 from expmgr.launch.logs import report

@@ -6,7 +6,6 @@ import signal
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib import metadata
 from typing import Self
 
 import psutil
@@ -72,6 +71,8 @@ class Torchrun:
 
 
 def _advice(flag: str, since: tuple[int, int]) -> str:
+    from importlib import metadata  # slow to import, and the command line never needs it
+
     has_it = tuple(map(int, re.findall(r"\d+", metadata.version("torch"))[:2])) >= since
     return f"give torchrun {flag}" if has_it else f"upgrade to torch {since[0]}.{since[1]}, whose torchrun takes {flag}"
 

@@ -103,5 +103,5 @@ def all_runs(root: Storage) -> Iterator[RunFolder | ExpmgrError]:
             return ExpmgrError(f"{root.url}/{folder} cannot be read: {error}")
         return run
 
-    with ThreadPoolExecutor(1 if root.local_path else _BUCKET_READERS) as pool:
-        yield from filter(None, pool.map(read, run_folders(root)))
+    with ThreadPoolExecutor(_BUCKET_READERS) as pool:
+        yield from filter(None, (map if root.local_path else pool.map)(read, run_folders(root)))

@@ -6,6 +6,7 @@ import re
 import stat
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
@@ -24,13 +25,16 @@ _PARTIAL = re.compile(r"\..+\.[0-9a-f]{8}\.expmgr-partial")
 
 
 class Folder:
-    def __init__(self, path: Path, deadline: Deadline | None = None) -> None:
-        self.local_path = Path(os.path.abspath(path))
-        self.url = str(self.local_path)
+    def __init__(self, path: str | Path, deadline: Deadline | None = None) -> None:
+        self.url = os.path.abspath(path)
         self._deadline = deadline or Deadline()
 
+    @cached_property
+    def local_path(self) -> Path:
+        return Path(self.url)
+
     def child(self, key: str) -> "Folder":
-        return Folder(self.local_path / key, self._deadline)
+        return Folder(os.path.join(self.url, key), self._deadline)
 
     def parent(self) -> "Folder":
         return Folder(self.local_path.parent, self._deadline)
@@ -41,7 +45,7 @@ class Folder:
 
     def read(self, key: str, start: int = 0) -> bytes:
         def read_from_start(path: str) -> bytes:
-            with open(path, "rb") as file:
+            with open(path, "rb", buffering=0) as file:
                 file.seek(start)
                 return file.read()
 

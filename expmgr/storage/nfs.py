@@ -47,7 +47,7 @@ def look_up(path: str, operation: Callable[[str], Result], deadline: Deadline) -
         try:
             return operation(path)
         except FileNotFoundError:
-            if _is_there_after_all(Path(path)):
+            if _is_there_after_all(os.path.normpath(path)):
                 raise _HiddenError(errno.ESTALE, "The file is listed, but cannot be opened", path) from None
             raise
 
@@ -68,11 +68,11 @@ def is_listed(top: Path, key: str) -> bool:
     return True
 
 
-def _is_there_after_all(path: Path) -> bool:
-    first_missing = path
-    while not os.path.lexists(first_missing.parent):
-        first_missing = first_missing.parent
+def _is_there_after_all(path: str) -> bool:
+    folder, first_missing = os.path.split(path)
+    while not os.path.lexists(folder):
+        folder, first_missing = os.path.split(folder)
     try:
-        return first_missing.name in os.listdir(first_missing.parent) and (path.exists() or not path.is_symlink())
+        return first_missing in os.listdir(folder) and (os.path.exists(path) or not os.path.islink(path))
     except (FileNotFoundError, NotADirectoryError, PermissionError):
         return False

@@ -14,9 +14,12 @@ Seconds = Time
 
 
 def parse_object(data: bytes) -> dict[str, Any] | None:
-    """Return the JSON object in ``data``, or None. Python's own parser is used, since a metric may be NaN."""
+    """Return the JSON object in ``data``, or None."""
     try:
-        content = json.loads(data)
+        try:
+            content = msgspec.json.decode(data)
+        except (msgspec.DecodeError, ValueError):  # only Python's slower parser takes NaN, which a metric may be
+            content = json.loads(data)
     except (ValueError, RecursionError):
         return None
     return content if isinstance(content, dict) else None

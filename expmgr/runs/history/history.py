@@ -220,7 +220,7 @@ def _attempt(files: AttemptFiles, previous: AttemptFiles | None) -> Attempt:
 
 def _changes(old: dict[str, Any], new: dict[str, Any], defaults: dict[str, Any]) -> list[str]:
     """An empty side was damaged, and tells nothing."""
-    if not (old and new) or repr(old) == repr(new):  # by repr, since 1 == 1.0 == True
+    if not (old and new) or old is new or repr(old) == repr(new):  # by repr, since 1 == 1.0 == True
         return []
     return [str(change) for change in differences(defaults | old, defaults | new)]
 

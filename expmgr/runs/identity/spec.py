@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from expmgr.config.checks import check_name, did_you_mean, parse_settings
+from expmgr.config.checks import check_name, parse_settings
 from expmgr.config.schema import SETTINGS_SECTIONS, Settings
 from expmgr.config.secrets import Secrets
 from expmgr.config.tree import flatten, is_under
-from expmgr.errors import ConfigError, ExpmgrError
+from expmgr.errors import ConfigError, ExpmgrError, did_you_mean
 from expmgr.runs.identity.ids import Identity, identity_of, refuse_volatile, run_id, without
 from expmgr.storage import Storage, open_storage
 
