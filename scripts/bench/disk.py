@@ -162,16 +162,17 @@ def resume_rows(size: str, root, stock_file: str, before: Callable[[str], None] 
     return {"Lightning, unverified": partial(resume, False), "expmgr, verified": partial(resume, True)}
 
 
+def evict(path: str | Path) -> None:
+    with open(path, "rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def loads(results: Results, scratch: Path, size: str, rounds: int) -> None:
     stock_file = str(scratch / "stock.ckpt")
     at_a_boundary(
         Subject(size), scratch / "runs", lambda trainer, _: trainer.save_checkpoint(stock_file, weights_only=False)
     )
     os.sync()
-
-    def evict(path: str) -> None:
-        with open(path, "rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def warm(path: str) -> None:
         with open(path, "rb") as file:

@@ -141,6 +141,8 @@ def _train(front_end, referee: Connection, depth: int, shape: dict, root: Path |
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    # Once it has freed a large block, as a save does, glibc stops giving memory back at each step. Both jobs get that.
+    bytearray(30 << 20)
     rows = torch.ones(64 * STEPS, 256)
     data = DataLoader(Rows(rows) if shape.pop("data", None) else rows, 64, shuffle=True)
     front_end(Model(Clock(referee), depth, **shape), data, root)

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
 from scripts.bench import steps
+from scripts.bench.disk import evict
 from scripts.bench.subject import manager_in
 from scripts.bench.table import Results
 
@@ -120,8 +121,11 @@ def _pauses_and_resume(data, folder: Path, ours: bool) -> dict[str, float]:
         ", a save's pause": at["begin", 6] - at["end", 6],
         ", all that a save adds to the next step": cycles[6] - cycles[3],
     }
-    began = _until(8, data, folder, ours=ours, resumes=True)
-    figures[", a resume at batch 4,000"] = Timing.times[0][2] - began
+    os.sync()  # the Trainer's saves are not durable, and a resume on another machine finds no cache
+    for file in filter(Path.is_file, folder.rglob("*")):
+        evict(file)
+    began = _until(9, data, folder, ours=ours, resumes=True)
+    figures[", a resume at batch 4,000, until its first step is done"] = Timing.times[1][2] - began
     shutil.rmtree(folder)
     return figures
 
