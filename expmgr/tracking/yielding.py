@@ -3,16 +3,17 @@
 A low priority does not do that: torch's threads wait for each other, so whatever delays one delays them all.
 """
 
+import glob
 import os
 import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-
-import psutil
+from pathlib import Path
 
 _LONGEST_WAIT = 30.0
+_START_SECONDS = 1.5  # from the claim to the first steps, before which the parent's load tells nothing
 _SAMPLE_SECONDS = 0.2
 _CORES_NEEDED = 0.75
 
@@ -23,7 +24,8 @@ class ImportGate:
     def __init__(self, parent: int) -> None:
         self._parent, self._deadline = parent, time.monotonic() + _LONGEST_WAIT
         self._sample = time.monotonic(), self._parents_seconds()
-        self._is_busy, self._open = False, threading.Event()
+        self._is_busy, self._open = True, threading.Event()
+        self._judges_from = time.monotonic() + _START_SECONDS
         self._open.set()
 
     @contextmanager
@@ -44,7 +46,8 @@ class ImportGate:
         now, (then, before) = time.monotonic(), self._sample
         if now < self._deadline and now - then >= _SAMPLE_SECONDS:
             self._sample = now, self._parents_seconds()
-            self._is_busy = (self._sample[1] - before) / (now - then) > len(os.sched_getaffinity(0)) - _CORES_NEEDED
+            cores = (self._sample[1] - before) / (now - then)
+            self._is_busy = now < self._judges_from or cores > len(os.sched_getaffinity(0)) - _CORES_NEEDED
         was_open = self._open.is_set()
         if may_wait and self._is_busy and now < self._deadline:
             self._open.clear()
@@ -53,6 +56,9 @@ class ImportGate:
         return False
 
     def _parents_seconds(self) -> float:
-        with suppress(psutil.Error):
-            return sum(psutil.Process(self._parent).cpu_times()[:2])
-        return 0.0
+        """Return the time that its threads have run or waited for a core. It may be this process that they wait for."""
+        nanoseconds = 0
+        for thread in glob.glob(f"/proc/{self._parent}/task/*/schedstat"):
+            with suppress(OSError):  # it has ended
+                nanoseconds += sum(map(int, Path(thread).read_text().split()[:2]))
+        return nanoseconds / 1e9

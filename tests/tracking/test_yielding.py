@@ -1,6 +1,7 @@
 """The gate that pauses the publisher's imports, on a scripted clock."""
 
 import os
+import time
 
 import pytest
 
@@ -14,6 +15,22 @@ def test_imports_pause_only_while_no_core_is_free_and_not_for_ever(monkeypatch, 
     busy = len(os.sched_getaffinity(0)) - free_cores
     monkeypatch.setattr(yielding.ImportGate, "_parents_seconds", lambda _: now[0] * busy)
     gate, states = yielding.ImportGate(os.getpid()), []
-    for now[0] in (1.0, 2.0, 31.0):
+    for now[0] in (2.0, 3.0, 31.0):
         states.append((gate.update(may_wait=may_wait), gate._open.is_set()))
     assert states == [(closes, not closes), (False, not closes), (False, True)]
+
+
+def test_imports_pause_until_training_has_had_time_to_begin(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(yielding, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    monkeypatch.setattr(yielding.ImportGate, "_parents_seconds", lambda _: 0.0)
+    gate, states = yielding.ImportGate(os.getpid()), []
+    for now[0] in (0.0, 1.0, 2.0):
+        gate.update(may_wait=True)
+        states.append(gate._open.is_set())
+    assert states == [False, False, True]
+
+
+def test_the_parents_load_covers_the_time_that_it_has_run():
+    before = time.thread_time()
+    assert yielding.ImportGate(os.getpid())._parents_seconds() >= before - 0.1
