@@ -52,10 +52,11 @@ def now() -> float:
 
 def step_and_pause(training: Training, after_step: Callable[[int, torch.Tensor], None]) -> tuple[float, float]:
     """The usual step's seconds, and those that the save at ``SAVE_AT`` adds to the steps after it."""
-    times = [now()]
-    for step in range(1, SAVE_AT + AFTER + 1):
-        after_step(step, training.step())
+    times = []
+    while len(times) < SAVE_AT + AFTER:
         times.append(now())
+        after_step(len(times), training.step())
+    times.append(now())
     usual = statistics.median(times[step] - times[step - 1] for step in range(SAVE_AT - 20, SAVE_AT))
     return usual, times[-1] - times[SAVE_AT - 1] - (AFTER + 1) * usual
 
