@@ -75,11 +75,16 @@ class Connection:
     def close(self, limit: Callable[[], float]) -> None:
         """Deliver what is left, and return within ``limit()`` seconds with the child gone or killed."""
         began = time.monotonic()
+
+        def wait_while(condition: Callable[[], object]) -> None:
+            while condition() and self.is_alive and time.monotonic() - began < limit() - 4 * _SLICE_SECONDS:
+                self._listener.join(_SLICE_SECONDS / 5)
+
         self.release()
-        while self._undelivered and self.is_alive and time.monotonic() - began < limit() - 4 * _SLICE_SECONDS:
-            self._listener.join(_SLICE_SECONDS / 5)
+        wait_while(lambda: self._undelivered)
         self._give_up(f"it was not up to date after {limit():g} s", "")
         self._child.kill()
+        wait_while(lambda: True)  # until it is reaped
         self._listener.join(3 * _SLICE_SECONDS)
 
     def _order(self, **order: Any) -> None:
