@@ -42,7 +42,8 @@ class Clock(lightning.Callback):
         self.marks[trainer.global_step] = time.perf_counter(), self.own_pause + self.paused(trainer)
 
     def pauses(self) -> list[float]:
-        return [self.marks[step + 1][1] - self.marks[step][1] for step in range(2 * EVERY, STEPS, EVERY)]
+        """The pause for each save, with that for the proof of the step after it."""
+        return [self.marks[step + 2][1] - self.marks[step][1] for step in range(2 * EVERY, STEPS, EVERY)]
 
     def total(self) -> float:
         return self.marks[STEPS][0] - self.marks[FIRST][0]

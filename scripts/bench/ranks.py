@@ -48,7 +48,7 @@ def _agreeing(root: Path, rounds: int) -> dict:
     for turn in range(2 * rounds):
         blocking = turn % 2 == 1
         with manager_in(root / str(turn)).loop(model=torch.nn.Linear(1, 1)) as loop:
-            for step in range(STEPS):
+            for step in range(loop.global_step, STEPS):
                 if step == WARM_UP:
                     spent[0] = 0.0
                 dist.all_reduce(torch.zeros(1))
@@ -78,13 +78,13 @@ def _saving(root: Path, size: str, rounds: int) -> dict:
 
     manager = manager_in(root / "runs", checkpoint={"every_steps": 1, "keep": {"last": 1}})
     with manager.loop(model=model, optimizer=optimizer) as loop:
-        for _ in range(rounds + 1):
+        for _ in range(loop.global_step, rounds + 1):
             step()
             pauses["DCP async_save"].append(timed(async_save))
             pending.pop().result()
             step()
             pauses["expmgr"].append(timed(loop.step))
-            loop._engine.role.wait_until_written()
+            loop._session._engine.role.wait_until_written()
     return {name: samples[1:] for name, samples in pauses.items()}
 
 

@@ -6,9 +6,10 @@ import pytest
 
 
 @pytest.mark.slow
-def test_the_in_process_rows_run(lab):
-    parts = ["--parts", "save", "load", "background", "incremental", "--sizes", "smoke", "--rounds", "1"]
-    lab.python("-m", "scripts.bench", *parts, env={"BENCH_JSON": "bench.json"}).wait(expect=0)
+@pytest.mark.parametrize(("parts", "tables"), [("save load background incremental", 11), ("shards agreement", 3)])
+def test_the_rows_run(lab, parts, tables):
+    options = ["--parts", *parts.split(), "--sizes", "smoke", "--rounds", "1"]
+    lab.python("-m", "scripts.bench", *options, env={"BENCH_JSON": "bench.json"}).wait(expect=0)
     sections = json.loads((lab.folder / "bench.json").read_text())
-    assert len(sections) == 11
+    assert len(sections) == tables
     assert all(any("expmgr" in name for name in section["rows"]) for section in sections.values())
