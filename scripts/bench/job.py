@@ -57,6 +57,8 @@ def main() -> None:
         manager = expmgr.ExperimentManager(root=given.folder, id="run", seed=0, checkpoint=saves, mlflow=store)
         manager.fit(manager.trainer(**options), **parts())
     else:
+        # Lightning imports each of these that is installed, and its users need have none.
+        sys.modules.update(dict.fromkeys(["adlfs", "gcsfs", "s3fs"]))
         lightning.seed_everything(0)
         if given.every:
             saving = {"every_n_train_steps": given.every, "save_on_exception": True, "save_last": True}
