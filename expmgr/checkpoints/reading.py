@@ -13,13 +13,14 @@ from expmgr.checkpoints.formats.zero_shards import PARTITIONS, ZeroShards
 from expmgr.checkpoints.upgrade import upgraded
 from expmgr.errors import ExpmgrError
 from expmgr.lifecycle.group import Group
+from expmgr.runs.finding import pinned_in
 from expmgr.runs.format.manifest import STATE_FILE
 from expmgr.runs.identity.forks import open_origin
 from expmgr.runs.identity.spec import RunSpec
 from expmgr.state.training import KEY, Training
 from expmgr.state.trees import Tree
 
-__all__ = ["CheckpointFile", "LightningShards", "ZeroShards", "loading", "read_from_a_run"]
+__all__ = ["CheckpointFile", "LightningShards", "ZeroShards", "loading", "read_from_a_run", "read_pinned"]
 
 
 class CheckpointFile(Stored):
@@ -59,3 +60,10 @@ def read_from_a_run(
         path = open_origin(location, "weights", spec, copies)[1]
         resume = spec.settings.resume
         return read(CheckpointFile(path, location, resume.trust_pickle, may_resize=resume.may_resize))
+
+
+def read_pinned(wanted: str, spec: RunSpec, training: Training, group: Group) -> tuple[str, Tree]:
+    """Locate and read a pinned checkpoint, named as ``RUN@STEP``. The run may have moved, or be a fork's source."""
+    step = int(wanted.rpartition("@")[2])
+    location = group.broadcast(group.is_leader and pinned_in(spec.storage, step)) or wanted
+    return location, read_from_a_run(location, spec, lambda file: file.read_for(training, group))

@@ -44,7 +44,6 @@ class Opening:
         self._launch: Launch | None = None
         self._earlier: Launch | None = None  # the one that saved the checkpoint
         self._first_steps: Mapping[str, Proof] = {}
-        self._has_departed = False
         self.refusal: ExpmgrError | None = None  # of a finished run, unless the script turns out to extend it
         self.raised_counts: list[Change] = []
         self.other_config: list[Change] = []  # which only resume.on_mismatch=warn lets through
@@ -140,14 +139,10 @@ class Opening:
             found = same_launch.data_changes(self._earlier, self._launch, spec, rounds=rounds, without=without)
         return self._group.broadcast([what for name, what in found.items() if not is_exempt(name)])
 
-    def note_departure(self) -> None:
-        """Note that this launch differs from the run's start, so that it would not repeat the recorded first step."""
-        self._has_departed = True
-
-    def record(self, role: Role) -> None:
+    def record(self, role: Role, *, has_departed: bool) -> None:
         if launch := self._launch:
             earlier = self._earlier or launch
-            has_departed = self._has_departed or earlier.has_departed
+            has_departed = has_departed or earlier.has_departed
             launch = replace(launch, data=launch.data or earlier.data, has_departed=has_departed)
             role.store(LAUNCH_FILE, asdict(launch))
 

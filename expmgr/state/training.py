@@ -204,6 +204,10 @@ class Training(ABC):
         """Return the objects whose attributes are state, by the names that messages give them."""
 
     @abstractmethod
+    def wrappers(self) -> Sequence[object]:
+        """Return the models as training calls them, which may be inside a wrapper such as DDP's."""
+
+    @abstractmethod
     def others(self) -> dict[str, Any]:
         """Return the objects with a state dict that are neither models nor optimizers."""
 
@@ -309,9 +313,9 @@ class Training(ABC):
         """Whether the weights or the optimizer's state are spread over the ranks, as under FSDP2 or ZeRO."""
         return bool(self.flattening.layout) or self.index.is_sharded(self.optimizers.values())
 
-    def hook_states(self, wrappers: Iterable[object]) -> dict[str, object]:
-        """Name the states of these DDP wrappers' communication hooks, for ``audited``."""
-        states = (state for wrapper in wrappers for state in ddp.hook_states(wrapper))
+    def hook_states(self) -> dict[str, object]:
+        """Name the states of the DDP wrappers' communication hooks, for ``audited``."""
+        states = (state for wrapper in self.wrappers() for state in ddp.hook_states(wrapper))
         return {f"communication_hooks.{number}": state for number, state in enumerate(states)}
 
     def inner_optimizers(self) -> dict[str, torch.optim.Optimizer]:

@@ -86,7 +86,7 @@ def run(results: Results, scratch: Path, size: str, rounds: int) -> None:
         return stock(save, lambda: pending.pop().result())
 
     def ours() -> Clock:
-        clock = Clock(paused=lambda trainer: trainer.fit_loop.driver.session._engine.timer.paused_seconds)
+        clock = Clock(paused=lambda trainer: trainer.fit_loop.driver.session.now.engine.timer.paused_seconds)
         manager = manager_in(scratch / "runs", checkpoint={"every_steps": EVERY, "keep": {"last": 1}})
         manager.fit(manager.trainer(max_steps=STEPS, callbacks=[clock], **QUIET), Subject(size), batches(2, 65))
         return clock

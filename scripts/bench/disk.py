@@ -118,7 +118,7 @@ def saves(results: Results, scratch: Path, size: str, rounds: int) -> None:
         auditor, saving = checkpointer._state.auditor, Saving(state, ranks=1)
         audit = {"expmgr, the audit alone": lambda: timed(lambda: auditor.capture(None, saving))}
         results.interleave(f"Within that save, {title}", "s", rounds, audit)
-        verifier = trainer.fit_loop.driver.session._engine.verifier
+        verifier = trainer.fit_loop.driver.session.now.engine.verifier
         proof = {"expmgr, recording the proof": lambda: timed(lambda: verifier.record_proof(1))}
         results.interleave(f"After the next step, {title}", "s", rounds, proof)
         memory = {n: lambda n=n: alone(extra_memory, n) for n in ("Lightning save_checkpoint", "expmgr, on notice")}

@@ -84,7 +84,7 @@ def _saving(root: Path, size: str, rounds: int) -> dict:
             pending.pop().result()
             step()
             pauses["expmgr"].append(timed(loop.step))
-            loop._session._engine.role.wait_until_written()
+            loop._session.now.engine.role.wait_until_written()
     return {name: samples[1:] for name, samples in pauses.items()}
 
 

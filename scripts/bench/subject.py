@@ -47,7 +47,7 @@ def at_a_boundary(model: Subject, root, work: Callable, **checkpoint) -> None:
     class Pause(lightning.Callback):
         def on_train_batch_start(self, trainer, *_):
             if trainer.global_step == 1:
-                work(trainer, trainer.fit_loop.driver.session._engine.checkpointer)
+                work(trainer, trainer.fit_loop.driver.session.now.engine.checkpointer)
                 raise Done
 
     manager = manager_in(root, checkpoint={"keep": {"last": 1}} | checkpoint)

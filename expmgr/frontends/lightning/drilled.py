@@ -30,8 +30,8 @@ class Drilled(Callback):
 
     @property
     def probe(self) -> Probe:
-        assert self._session.probe
-        return self._session.probe
+        assert self._session.start.probe
+        return self._session.start.probe
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Redirect checkpoint callbacks and profilers. The model has added its own by now, and none has written yet."""

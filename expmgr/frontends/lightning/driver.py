@@ -17,7 +17,7 @@ from expmgr.frontends.lightning.compat import (
 )
 from expmgr.frontends.lightning.resizing import Resized
 from expmgr.frontends.lightning.training import LightningTraining
-from expmgr.session import Session
+from expmgr.session import Session, events
 from expmgr.state.training import Stage
 from expmgr.state.trees import Tree
 
@@ -40,10 +40,10 @@ class Driver(Callback):
         self._sanity_steps, self._named = trainer.num_sanity_val_steps, session.spec.id
         self._unlogged = self._held.enter_context(ExitStack())  # while the loggers may point at another run
         self._held_logs: list[Callable[[], None]] | None = None  # while a finished run's first step is repeated
-        self.resized = Resized(trainer, session) if session.configured_ranks != session.replicas else None
+        self.resized = Resized(trainer, session) if session.ranks.are_resized else None
         if self.resized:
             vars(self)["on_before_backward"] = self.resized.before_backward
-            self._held.enter_context(mock.patch.object(trainer, "accumulate_grad_batches", session.accumulation))
+            self._held.enter_context(mock.patch.object(trainer, "accumulate_grad_batches", session.ranks.accumulation))
 
     def __enter__(self) -> Self:
         return self
@@ -51,7 +51,6 @@ class Driver(Callback):
     def __exit__(self, *_: object) -> None:
         self._trainer.num_sanity_val_steps = self._sanity_steps
         with self._held:
-            self.session.wait_until_written()
             self.training.place.close()
 
     @property
@@ -60,8 +59,8 @@ class Driver(Callback):
 
     def start(self) -> Tree:
         """Claim the run and return the checkpoint for Lightning to restore, or {} if the run cannot be chosen yet."""
-        self.session.start(self.training)
-        if self.session.is_claimed:
+        self.session.open(self.training)
+        if self.session.start.is_claimed:
             return self._open_run()
         self.training.place.open()
         self._trainer.num_sanity_val_steps = 0
@@ -70,45 +69,43 @@ class Driver(Callback):
 
     def run(self, loop: Callable[[], None]) -> None:
         session, trainer = self.session, self._trainer
-        if not session.is_claimed:
+        if not session.start.is_claimed:
             self._settle()
-        if not session.is_finished:
+        if not session.start.is_finished:
             for key in support.settings_by_the_clock(trainer):
-                session.inexact(f"{key} goes by the clock")
-            session.settle_ddp(trainer.strategy.model)
-        session.prepare()
-        if not session.is_finished:
+                session.checks.inexact(f"{key} goes by the clock")
+        session.at(events.StateLoaded())
+        if not session.start.is_finished:
             progress.ask_for_loaders(trainer)
-            session.describe_launch()
+            session.at(events.DataBuilt())
             try:
                 loop()
             except _FinishedBefore:
                 self._load_the_finished_run()
-        if session.is_finished:  # the code after fit finds the metrics, attributes and generators that it would
+        if session.start.is_finished:  # the code after fit finds the metrics, attributes and generators that it would
             session.restore()
-        session.end()
+        session.close()
 
     def epoch_starts(self) -> None:
         if self.resuming is None:
-            self.session.begin()
+            self.session.at(events.TrainingBegins())
         else:
             self.training.restorer.epoch_starts_again()
-            self.session.rewind()
-        self.session.epoch_starts()
+        self.session.at(events.EpochStarts())
 
     def resume(self) -> bool:
         """Restore the saved state over what the start hooks did. Tell whether the loaders' position was restored."""
         self.session.restore()
         self.resuming = None
-        self.session.begin()
+        self.session.at(events.TrainingBegins())
         return self.training.place.is_restored
 
     def before_batch(self, window_starts: bool) -> None:
         if not self._is_boundary(window_starts):
-            return self.session.inside_window()
-        was_leaving = self.session.is_leaving
-        self.session.boundary(self._trainer.accumulate_grad_batches)
-        if self.session.is_leaving and not was_leaving:  # this step must not replace files, or be logged twice
+            return self.session.at(events.InsideWindow())
+        was_leaving = self.session.now.is_leaving
+        self.session.at(events.Boundary(self._trainer.accumulate_grad_batches))
+        if self.session.now.is_leaving and not was_leaving:  # this step must not replace files, or be logged twice
             self._held.enter_context(own_loggers.held_back(self._trainer))
             callbacks = callbacks_of(self._trainer)
             self._held.callback(callbacks.__setitem__, slice(None), [each for each in callbacks if each is not self])
@@ -117,59 +114,59 @@ class Driver(Callback):
 
     def before_validation(self, window_ended: bool) -> None:
         batches = sum(progress.validation_batch_counts(self._trainer))
-        self.session.before_validation(batches, at_boundary=self._is_boundary(window_ended))
+        self.session.at(events.ValidationBegins(batches, at_boundary=self._is_boundary(window_ended)))
 
     def after_validation(self, window_ended: bool) -> None:
         self.training.logged.validation_metrics |= progress.validation_metric_names(self._trainer)
-        self.session.after_validation(at_boundary=self._is_boundary(window_ended))
+        self.session.at(events.ValidationEnds(at_boundary=self._is_boundary(window_ended)))
 
     def epoch_ended(self) -> None:
         monitor = self.session.spec.settings.checkpoint.keep.monitor
         if monitor not in self.training.logged.validation_metrics and monitor in self.training.metrics():
-            self.session.scored()
+            self.session.at(events.Scored())
 
     def on_fit_start(self, *_: Any) -> None:
-        self.session.note_built()
+        self.session.at(events.OptimizersBuilt())
 
     def on_train_epoch_start(self, *_: Any) -> None:
-        self.session.objects_changed()  # the loaders may be new
+        self.session.at(events.NewObjects())  # the loaders may be new
 
     def on_validation_start(self, *_: Any) -> None:
-        self.session.objects_changed()
+        self.session.at(events.NewObjects())
 
     def on_train_batch_start(self, *_: Any) -> None:
         self.training.batch_begins()
 
     def on_before_optimizer_step(self, *_: Any) -> None:
-        self.session.before_update()
+        self.session.at(events.UpdateBegins())
 
     def on_train_batch_end(self, *_: Any) -> None:
-        self.session.count_step()
-        if self._held_logs is not None and self.session.is_claimed:
+        self.session.at(events.Updated())
+        if self._held_logs is not None and self.session.start.is_claimed:
             held, self._held_logs = self._held_logs, None
             self._point_loggers_at_the_run()
-            if self.session.is_finished:
+            if self.session.start.is_finished:
                 raise _FinishedBefore
             self._note_objects()
             for log in held:
                 log()
 
     def on_validation_batch_start(self, *_: Any, **__: Any) -> None:
-        self.session.validation_batch()
+        self.session.at(events.ValidationBatch())
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
         """Record the error before Lightning's teardown copies the model to the host, which may outlast the grace."""
-        self.session.conclude(exception)
+        self.session.close(exception)
 
     def _open_run(self) -> Tree:
         session, trainer = self.session, self._trainer
         self.training.place.open()
-        if session.has_earlier_attempts:
+        if session.start.has_earlier_attempts:
             self._held.enter_context(own_loggers.without_repeats(trainer))
-        if session.is_claimed and not session.is_finished:
+        if session.start.is_claimed and not session.start.is_finished:
             self._note_objects()
         checkpoint = self.training.restorer.first_checkpoint()
-        self.resuming = session.loaded.stage if session.loaded else None
+        self.resuming = session.now.loaded.stage if session.now.loaded else None
         trainer.num_sanity_val_steps = 0 if checkpoint else self._sanity_steps
         return checkpoint
 
@@ -177,9 +174,9 @@ class Driver(Callback):
         """Build the loaders to choose the run, then do the restore and the sanity check that had to wait for that."""
         session, trainer, package = self.session, self._trainer, package_of(self._trainer)
         progress.ask_for_loaders(trainer)
-        session.settle()
+        session.at(events.DataBuilt())
         progress.drop_loaders(trainer)
-        if session.is_claimed:
+        if session.start.is_claimed:
             self._point_loggers_at_the_run()
         else:
             self._held_logs = self._unlogged.enter_context(own_loggers.held_back(trainer))
@@ -202,14 +199,16 @@ class Driver(Callback):
         trainer.lightning_module.zero_grad()
         progress.drop_loaders(trainer)
         connectors.of(trainer).restore_late(self._open_run())
-        self.session.prepare()
+        self.session.at(events.StateLoaded())
 
     def _note_objects(self) -> None:
         config = self.session.spec.settings.checkpoint
-        if self.session.group.is_leader and config.enabled and not config.keep_objects:
+        if self.session.ranks.group.is_leader and config.enabled and not config.keep_objects:
             for owner in (self._trainer.lightning_module, datamodule_of(self._trainer)):
                 hyperparameters.warn_of_objects(owner)
 
     def _is_boundary(self, between_windows: bool) -> bool:
         """Tell whether this is a boundary. Under manual optimization only the step count tells."""
-        return between_windows if self._trainer.lightning_module.automatic_optimization else self.session.has_stepped
+        return (
+            between_windows if self._trainer.lightning_module.automatic_optimization else self.session.now.has_stepped
+        )

@@ -58,7 +58,7 @@ def managed_fit(experiment: Experiment, trainer: Trainer, arguments: FitArgument
             drilled = extended(pl.Callback, Drilled)(trainer, experiment.drill, session)
             stack.enter_context(_first_callback(trainer, drilled))
         own_loggers.keep_in_one_place(trainer, experiment)
-        stack.enter_context(loggers.journaled(trainer, session.outputs)).record = session.record_metrics
+        stack.enter_context(loggers.journaled(trainer, session.outputs)).record = session.log
         for owner in (arguments.model, data if is_a(data, "LightningDataModule") else None):
             stack.enter_context(loggers.logged_hyperparameters(owner, mask))
         try:

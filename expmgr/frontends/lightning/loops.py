@@ -31,6 +31,7 @@ from expmgr.frontends.lightning.driver import Driver
 from expmgr.frontends.lightning.versions import move_on
 from expmgr.frontends.patching import extended, recast
 from expmgr.platforms.signals import signals_blocked
+from expmgr.session import events
 from expmgr.state.randomness import derive_seed, seeded
 from expmgr.state.training import Stage
 
@@ -61,8 +62,8 @@ class _DrivenFitLoop(FitLoop):
     def done(self) -> bool:
         # The last step's validation is still owed, and so are the hooks that follow it.
         is_done = self.driver.resuming is not Stage.PREVAL and super().done
-        if is_done and self.driver.session.is_leaving:  # before the hooks that end a training
-            self.driver.session.end()
+        if is_done and self.driver.session.now.is_leaving:  # before the hooks that end a training
+            self.driver.session.close()
         return is_done
 
     @property
@@ -77,7 +78,7 @@ class _DrivenFitLoop(FitLoop):
             fetcher = extended(package_of(self).loops.fetchers._DataFetcher, _FeedFetcher)(self.driver)
         elif self.driver.loaders and fetcher is not None:
             reason = "training_step takes dataloader_iter, so it is not known which batches were used"
-            self.driver.session.inexact(reason, is_expected=True)
+            self.driver.session.checks.inexact(reason, is_expected=True)
         vars(self)["_data_fetcher"] = fetcher
 
     def setup_data(self) -> None:
@@ -108,7 +109,7 @@ class _DrivenFitLoop(FitLoop):
         super().on_advance_start()
 
     def on_advance_end(self) -> None:
-        self.driver.session.epoch_ends()
+        self.driver.session.at(events.EpochEnds())
         super().on_advance_end()
         self.driver.epoch_ended()
 
@@ -142,7 +143,7 @@ class _DrivenEpochLoop(EpochLoop):
             self.on_advance_end(data_fetcher)
 
     def advance(self, data_fetcher: DataFetcher) -> None:
-        if self.driver.session.batches_to_skip:
+        if self.driver.session.now.batches_to_skip:
             self._skip_batches(data_fetcher)
         if isinstance(data_fetcher, _FeedFetcher):
             data_fetcher.feed.next_is_due = True
@@ -170,7 +171,7 @@ class _DrivenEpochLoop(EpochLoop):
         if not isinstance(fetcher, _FeedFetcher):
             raise ConfigError("resume.skip_batches", "training_step takes dataloader_iter. Skip them there instead.")
         limit = self.trainer.num_training_batches
-        skipped = self.driver.session.skip_batches(fetcher.feed, limit - self.batch_progress.current.ready)
+        skipped = self.driver.session.skip(fetcher.feed, limit - self.batch_progress.current.ready)
         fetcher.fetched += skipped
         move_on(self.batch_progress.current, skipped)
         if fetcher.feed.exhausted or self.batch_progress.current.ready >= limit:
@@ -206,7 +207,7 @@ class _DrivenLogging(LoggerConnector):
 
     def update_train_step_metrics(self) -> None:
         """Report the step after its hooks and before any logger hears of it, since it may yet not count."""
-        self.driver.session.stepped()
+        self.driver.session.at(events.StepEnds())
         super().update_train_step_metrics()
 
 

@@ -58,7 +58,7 @@ class DataPlace(Part):
 
     def open(self) -> None:
         self.close()
-        self.loaders = self._session.new_loaders(self._seed) if self._session.spec.settings.resume.exact else None
+        self.loaders = self._session.loaders(self._seed) if self._session.spec.settings.resume.exact else None
 
     def close(self) -> None:
         if self.loaders:
@@ -83,7 +83,7 @@ class DataPlace(Part):
                 copied(saved.get("validation", [])), may_wait=not reloads_loaders(self._trainer)
             )
             self.is_restored = True
-            if loaded.replicas != self._session.replicas:
-                progress.move_to_batch(self._trainer, self.loaders.feed, loaded.replicas, self._session.replicas)
+            if loaded.replicas != self._session.ranks.replicas:
+                progress.move_to_batch(self._trainer, self.loaders.feed, loaded.replicas, self._session.ranks.replicas)
         elif self.loaders:
-            self._session.inexact("the checkpoint does not record the loaders' place", is_expected=True)
+            self._session.checks.inexact("the checkpoint does not record the loaders' place", is_expected=True)

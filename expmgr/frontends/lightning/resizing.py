@@ -44,7 +44,7 @@ class Resized:
     def convert_limits(self, feed: BatchFeed | None) -> None:
         trainer, interval = self._trainer, self._trainer.val_check_interval
         regrouping, length = feed and feed.regrouping, trainer.fit_loop.max_batches
-        configured, present = self._session.configured_ranks, trainer.world_size
+        configured, present = self._session.ranks.configured, trainer.world_size
         if regrouping:
             parse = package_of(trainer).loops.fit_loop._parse_num_batches
             length = parse("train", regrouping.batches_of_a_rank, trainer.limit_train_batches)
@@ -74,5 +74,5 @@ class Resized:
             loss.register_hook(lambda gradient: gradient * 0)
 
     def _refuse(self, why: str) -> None:
-        if self._session.is_claimed and not self._session.is_finished:
-            self._session.refuse_resize(f"has other ranks now, and {why}")
+        if self._session.start.is_claimed and not self._session.start.is_finished:
+            self._session.checks.refuse_resize(f"has other ranks now, and {why}")

@@ -21,11 +21,11 @@ class Restorer:
 
     @property
     def is_loading_a_source(self) -> bool:
-        return bool(self._session.loaded and self._session.loaded.forks)
+        return bool(self._session.now.loaded and self._session.now.loaded.forks)
 
     def first_checkpoint(self) -> Tree:
         """Return the checkpoint for Lightning to restore from, or nothing."""
-        if (loaded := self._session.loaded) is None:
+        if (loaded := self._session.now.loaded) is None:
             return {}
         if loaded.header["frontend"] != self._training.frontend:
             raise ConfigError("resume.checkpoint", f"{loaded.name} is not a Lightning checkpoint. Name one that is.")
@@ -62,7 +62,8 @@ class Restorer:
         self._training.prune_again(loaded)
 
     def _for_lightning(self, loaded: Loaded) -> Tree:
-        trainer, file = self._trainer, self._session.file
+        trainer, file = self._trainer, self._session.start.file
+        assert file
         checkpoint = map_leaves(loaded.checkpoint | {KEY: {}}, lambda leaf: leaf)  # hooks may edit it
         checkpoint[KEY] = {"left_out": loaded.header.get("left_out", ()), "has_a_place": loaded.stage is not None}
         if is_a(trainer.strategy, "ModelParallelStrategy"):
@@ -70,7 +71,9 @@ class Restorer:
             if file.is_sharded:
                 model, optimizers = trainer.strategy.model, trainer.optimizers if with_optimizers else []
                 strict = trainer.lightning_module.strict_loading
-                LightningShards.load_into(file, loaded.header, model, optimizers, self._session.group, strict=strict)
+                LightningShards.load_into(
+                    file, loaded.header, model, optimizers, self._session.ranks.group, strict=strict
+                )
             else:
                 trust = file.trust_pickle
                 connectors.load_into_shards(trainer, file.path, optimizers=with_optimizers, trust_pickle=trust)

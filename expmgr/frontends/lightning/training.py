@@ -94,7 +94,10 @@ class LightningTraining(Training):
             objects["datamodule"] = datamodule
             _ = datamodule.hparams  # made on first use, which a save is and a resume is not
         callbacks = audited.callbacks(trainer, with_savers=not self.restorer.is_loading_a_source)
-        return objects | self.optimizers | self.schedulers | callbacks | self.hook_states([trainer.strategy.model])
+        return objects | self.optimizers | self.schedulers | callbacks | self.hook_states()
+
+    def wrappers(self) -> list[object]:
+        return [self._trainer.strategy.model]
 
     def others(self) -> dict[str, Any]:
         # Only rank 0's ModelCheckpoint saves, and the others are given its state.
@@ -113,7 +116,7 @@ class LightningTraining(Training):
 
     def data(self) -> dict[str, object] | None:
         trainer, owners = self._trainer, (self._trainer.lightning_module, datamodule_of(self._trainer))
-        if self._asks_for_loaders_anew() or (self._session.loaded and any(map(self.saves_itself, owners))):
+        if self._asks_for_loaders_anew() or (self._session.now.loaded and any(map(self.saves_itself, owners))):
             return None
         given = {"train_dataloader": trainer.train_dataloader, "val_dataloader": trainer.val_dataloaders}
         return audited.numbered((name, loader) for name, each in given.items() for loader in audited.loaders_in(each))
@@ -160,7 +163,7 @@ class LightningTraining(Training):
         if not is_a(self._trainer.strategy, "ModelParallelStrategy"):
             return None
         is_sharded = any(hasattr(value, "to_local") for value in checkpoint["state_dict"].values())
-        return LightningShards() if self._session.group.broadcast(is_sharded) else None
+        return LightningShards() if self._session.ranks.group.broadcast(is_sharded) else None
 
     def why_no_mark(self, *, validating: bool) -> str | None:
         if validating or self._steps_predictably():
@@ -221,7 +224,9 @@ class LightningTraining(Training):
         for saver in map(vars, self._trainer.checkpoint_callbacks):
             if saver.get("monitor") and (best := saver.get("best_model_path")) and not saver["_fs"].exists(best):
                 files, folder = saver["_fs"], os.path.dirname(best)
-                others = files.glob(f"{folder}/*{os.path.splitext(best)[1]}") if self._session.has_lost_steps else []
+                others = (
+                    files.glob(f"{folder}/*{os.path.splitext(best)[1]}") if self._session.start.has_lost_steps else []
+                )
                 if not others:
                     yield (
                         f"{best}, which ModelCheckpoint has as its best file, is gone. Keep its folder between "

@@ -15,14 +15,14 @@ def check_raised_counts(
     case a number also counts as the length if one of the ``limits``, which end the script's loops, has risen just as it
     has.
     """
-    changes = session.raised_counts
-    saved = session.loaded.header.get("limits", {}) if session.loaded else {}
+    changes = session.start.raised_counts
+    saved = session.now.loaded.header.get("limits", {}) if session.now.loaded else {}
     risen = [(saved.get(text), value) for text, value in (limits or {}).items()]
     lengthening = (each for each in changes if each.old in lengths or (each.old, each.new) in risen)
     limit = next((change for change in lengthening if now in (None, change.new)), None)
     others = [each for each in changes if not limit or each.new * limit.old != each.old * limit.new]
     if others:
-        session.refuse_config(others)
+        session.checks.refuse_config(others)
 
 
 def check_longer(session: Session, was: int, now: int, *, is_last_phase: bool) -> bool:
@@ -34,5 +34,5 @@ def check_longer(session: Session, was: int, now: int, *, is_last_phase: bool) -
         if now > was and is_last_phase:
             fix = f"{fix} Or give the manager id={session.spec.id!r}, to train this one for longer."
         problem = f"Run {session.spec.label} finished with {was} epochs, and the script now asks for {now}."
-        session.refuse_length(problem, fix)
+        session.checks.refuse_length(problem, fix)
     return extends

@@ -15,9 +15,11 @@ class GlobalBatch:
         self._expected: int | None = None  # until a whole step has been compared with it
 
     def load(self, loaded: Loaded) -> None:
-        if tuple(loaded.replica_of) != self._session.group.replica_of and self._replicas_disagreed(loaded):
-            self._session.refuse_resize("has other ranks now, and those that shared its weights read different batches")
-        if loaded.replicas != self._session.replicas and not loaded.forks:
+        if tuple(loaded.replica_of) != self._session.ranks.group.replica_of and self._replicas_disagreed(loaded):
+            self._session.checks.refuse_resize(
+                "has other ranks now, and those that shared its weights read different batches"
+            )
+        if loaded.replicas != self._session.ranks.replicas and not loaded.forks:
             self._expected = loaded.header.get("global_batch")
         elif not loaded.forks:
             self._training.global_batch = loaded.header.get("global_batch")
@@ -28,11 +30,11 @@ class GlobalBatch:
 
     def step_ends(self, *, may_be_short: bool) -> None:
         """Check and record the size of the step just taken. Set ``may_be_short`` for the last step of an epoch."""
-        size, self._samples = (self._samples or 0) * self._session.replicas, 0
+        size, self._samples = (self._samples or 0) * self._session.ranks.replicas, 0
         if (expected := self._expected) and not (may_be_short and size < expected):
             self._expected = None
             if size != expected:
-                self._session.refuse_resize(f"had {expected} samples in a step, and on these ranks has {size}")
+                self._session.checks.refuse_resize(f"had {expected} samples in a step, and on these ranks has {size}")
         self._training.global_batch = self._expected or max(size, self._training.global_batch or 0) or None
 
     def _replicas_disagreed(self, loaded: Loaded) -> bool:

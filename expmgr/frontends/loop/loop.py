@@ -37,7 +37,7 @@ from expmgr.frontends.loop.passes import Slot
 from expmgr.frontends.loop.read_ahead import ReadAhead, is_behind_a_generator
 from expmgr.frontends.loop.training import LoopTraining
 from expmgr.frontends.loop.updates import HooklessUpdates, optimizer_hooks
-from expmgr.session import Experiment, Session, open_session
+from expmgr.session import Experiment, Session, events, open_session
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -63,7 +63,10 @@ class Loop:
     def __init__(self, objects: StatefulObjects, session: Session, block: FrameType) -> None:
         self._session, self._training = session, LoopTraining(objects, session, block)
         self._place, self._variables = self._training.place, self._training.frame
-        self._omissions, self._updates = Omissions(self._training, session.inexact), HooklessUpdates(self._training)
+        self._omissions, self._updates = (
+            Omissions(self._training, session.checks.inexact),
+            HooklessUpdates(self._training),
+        )
         self.state, self.batch_index = self._training.script_values.values, 0
         self._forms, self._block = Forms(block), block
         self._global_batch, self._is_last_batch = GlobalBatch(self._training, session), False
@@ -72,13 +75,11 @@ class Loop:
         self._slot: Slot | None = None  # of the last pass that trained
         self._waiting = ExitStack()  # for the script to reach a line
         self._has_checked_counts, self._handled = False, sys.exception()
-        session.start(self._training)
-        session.settle()
-        self._is_on_trial = not session.is_claimed
+        session.open(self._training)
+        session.at(events.DataBuilt())
+        self._is_on_trial = not session.start.is_claimed
         self._iterators = weakref.WeakSet[Generator[Any, None, None]]()
         self._phase_lines: list[int] = []  # the block's line as each phase began
-        for wrapper in objects.ddp:
-            session.settle_ddp(wrapper)
         self._calls = itertools.count()
         self._in_epoch = self._has_ended = self._has_checked_a_step = False
         self._open_passes = self._steps_outside_passes = 0
@@ -98,6 +99,7 @@ class Loop:
         return self._tracked(self._epochs(count))
 
     def _epochs(self, count: int) -> Generator[int, None, None]:
+        self._refuse_after_the_block("loop.epochs")
         self._release_helpers()
         self._load_weights()
         if self._in_epoch or self._open_passes:
@@ -111,7 +113,7 @@ class Loop:
             and extension.check_longer(session, was, count, is_last_phase=is_last)
         ):
             self._training.is_longer = True
-            session.extend()
+            session.at(events.Extended())
             self._load()
         if self._finished:
             self._restore_again()
@@ -155,6 +157,8 @@ class Loop:
         At that boundary the run may save, or raise ``Preempted``. Inside ``batches`` or ``epochs`` that happens as the
         script asks for the next one, so that the code which follows this call is never skipped.
         """
+        if self._has_ended:
+            self._refuse_after_the_block("loop.step")
         if self._finished:
             raise ExpmgrError(
                 "This run has finished. Train inside loop.epochs or loop.batches, which then yield nothing."
@@ -179,7 +183,7 @@ class Loop:
         if not self._in_epoch:
             self._place.cursor = self._place.cursor._replace(epoch=None, call=None)
             self._boundary_of_a_free_loop()
-        elif self._steps_outside_passes == 2 and self._session.group.is_leader:
+        elif self._steps_outside_passes == 2 and self._session.ranks.group.is_leader:
             log.warning("Steps outside loop.batches are saved only at the end of their epoch, even after a notice.")
 
     def _count_owed_step(self) -> None:
@@ -192,18 +196,18 @@ class Loop:
         self._omissions.check_step(inside_iterators=inside_iterators)
         if self._slot:
             self._slot.stepped()
-        if self._session.checks_this_step:
+        if self._session.now.checks_this_step:
             self._variables.read()
         self._global_batch.step_ends(may_be_short=self._is_last_batch)
         self._place.step += 1
         if self._training.zero:
             self._training.zero.count_step()
-        self._session.before_update("the step had been taken, and the next boundary not reached")
-        self._session.count_step()
+        self._session.at(events.UpdateBegins("the step had been taken, and the next boundary not reached"))
+        self._session.at(events.Updated())
         if self._is_on_trial:
             self._end_trial()
         self._training.totals.settle()
-        self._session.stepped()
+        self._session.at(events.StepEnds())
         self.log(**metrics)
         if self._drilled:
             self._drilled.stepped()
@@ -214,7 +218,7 @@ class Loop:
         After the ``with`` block they are the run's results, and are stored once however often the script is launched.
         """
         if self._has_ended:
-            if metrics and self._session.group.is_leader:
+            if metrics and self._session.ranks.group.is_leader:
                 outputs = self._session.outputs
                 outputs.record("script", self.global_step, as_numbers(metrics))
                 outputs.publish_until_exit()
@@ -222,7 +226,7 @@ class Loop:
             self._count_owed_step()
             self._training.logbook.add(self.global_step, metrics)
             if self._session.spec.settings.checkpoint.keep.monitor in metrics:
-                self._session.scored()
+                self._session.at(events.Scored())
 
     def _steps(self, batches: Iterator[Any]) -> Iterator[Any]:
         is_first = True
@@ -244,7 +248,7 @@ class Loop:
         self._count_owed_step()
         self._open_passes += 1
         try:
-            if self._open_passes > 1:
+            if self._open_passes > 1 or self._has_ended:
                 source = self._validation(given)
             else:
                 self._problem = self._forms.problem_of_pass(made_at, in_epochs=self._in_epoch)
@@ -254,7 +258,7 @@ class Loop:
             made_at, is_empty = {}, True  # the frames must not be kept alive
             for batch in source:
                 is_empty = False
-                self._session.beat()
+                self._session.at(events.Alive())
                 yield batch
             self._may_lack_variables |= is_empty and self._is_resumed
         finally:
@@ -275,7 +279,7 @@ class Loop:
     def _end_trial(self) -> None:
         """Go on if the first step has started a new run. If it was a finished run's, leave the script's loops."""
         self._is_on_trial = False
-        if not self._session.is_finished:
+        if not self._session.start.is_finished:
             return
         self._waiting.close()
         if (lines := self._forms.way_back()) is not None:
@@ -308,6 +312,10 @@ class Loop:
         if self._open_passes:
             self._variables.keep_helpers_among(self._forms.lines_of_callers())
 
+    def _refuse_after_the_block(self, call: str) -> None:
+        if self._has_ended:
+            raise ExpmgrError(f"{call} was called after the with block, where the run has ended. Move it inside.")
+
     def _refuse_problem(self) -> None:
         if self._problem:
             raise ExpmgrError(self._problem)
@@ -315,7 +323,9 @@ class Loop:
     def _continue_counts(self, skipped: int) -> None:
         if not advance_enumerates(skipped):
             fix = "Use loop.batch_index, or put enumerate directly around the loop's iterator"
-            self._session.mismatch(f"an enumerate around a generator of the script would count from 0 again. {fix}")
+            self._session.checks.mismatch(
+                f"an enumerate around a generator of the script would count from 0 again. {fix}"
+            )
 
     def _adopt_plain_epochs(self, phase: int) -> None:
         """Convert a position that was saved while the script counted its own epochs, when each pass was a phase."""
@@ -329,12 +339,12 @@ class Loop:
         place.cursor = Cursor(phase, epoch, None, (saved or place.cursor).epochs_done)
         if saved and saved.call is not None:
             with self._variables.restored():
-                self._session.rewind()
+                self._session.at(events.EpochStarts())
         else:
             self._resume()
             if self._steps_outside_passes:
                 self._boundary()
-        self._session.epoch_starts()
+            self._session.at(events.EpochStarts())
         self._training.groups.epoch_starts()
         self._in_epoch, self._calls, self._steps_outside_passes = True, itertools.count(), 0
         if not self._training.slots.are_settled:
@@ -382,7 +392,7 @@ class Loop:
             self._training.rollouts.pass_begins(call, given, is_resumed=target is not None)
             self._training.trains_on(call, given)
             self._variables.read()
-            self._session.objects_changed()
+            self._session.at(events.NewObjects())
         yield from self._read(slot, given, resumed=target is not None, trains=trains)
 
     def _validation(self, given: Sequence[Any]) -> Iterator[Any]:
@@ -397,26 +407,26 @@ class Loop:
         slot.ahead = (slot.ahead or ReadAhead()) if trains and self._is_behind_a_generator else None
         if slot.ahead:
             slot.ahead.pass_begins()
-        skipped = trains and session.skip_batches(feed) > 0
-        if trains and not session.has_stepped and not (training.zero and training.zero.is_inside_a_window):
-            session.save_if_best()
+        skipped = trains and session.skip(feed) > 0
+        if trains and not session.now.has_stepped and not (training.zero and training.zero.is_inside_a_window):
+            session.at(events.WindowGoesOn())
         with slot.wrappers.being_read():
             yield from self._read_batches(slot, feed)
         slot.trains = resumed or skipped or self.global_step > first_step
         if slot.trains and not (slot.ahead and not slot.ahead.is_known):
             self._variables.read()
-            session.before_unwatched_code(self._between_passes)
-        if slot.trains and session.has_stepped:
+            session.at(events.UnwatchedCode(self._between_passes))
+        if slot.trains and session.now.has_stepped:
             self._pass_ended = time.monotonic()
 
     def _read_batches(self, slot: Slot, feed: BatchFeed) -> Iterator[Any]:
         training, session, drilled = self._training, self._session, self._drilled
         first_step, first_batch = self.global_step, feed.done
         while not feed.exhausted:
-            if drilled and drilled.ends_pass(feed.done, trains=bool(slot.trains), stepped=session.has_stepped):
+            if drilled and drilled.ends_pass(feed.done, trains=bool(slot.trains), stepped=session.now.has_stepped):
                 break
             feed.next_is_due = True
-            if slot.trains and session.has_stepped and not (slot.ahead and not slot.ahead.is_known):
+            if slot.trains and session.now.has_stepped and not (slot.ahead and not slot.ahead.is_known):
                 self._boundary(loop_goes_on=True)
             slot.batch_is_due()
             if (batches := feed.next()) is END:
@@ -441,7 +451,7 @@ class Loop:
         if self._pass_ended is not None:
             self._between_passes = max(time.monotonic() - self._pass_ended, self._between_passes or 0.0)
         self._pass_ended, self._steps_outside_passes = None, 0
-        self._session.boundary(may_have_scored=True)
+        self._session.at(events.Boundary(may_have_scored=True))
 
     def _boundary_of_a_free_loop(self) -> None:
         """Mark the boundary now or, if code follows ``loop.step`` in the body, when the body starts again."""
@@ -466,7 +476,7 @@ class Loop:
 
         ``astray`` means that the script has got past that position without reaching it, which fails the resume's check.
         """
-        if not self._session.has_begun:
+        if not self._session.now.is_training:
             self._training.limits = self._forms.limits()
         if self._saved:
             if not self._has_checked_counts:
@@ -474,38 +484,38 @@ class Loop:
                 extension.check_raised_counts(self._session, lengths, None, self._training.limits)
             self._saved = None
             if astray:
-                self._session.mismatch("the script did not come back to the place at which it was saved")
+                self._session.checks.mismatch("the script did not come back to the place at which it was saved")
             self._restore()
-        if not self._session.has_begun:
+        if not self._session.now.is_training:
             self._variables.read()
-            self._session.begin()
+            self._session.at(events.TrainingBegins())
 
     def _restore(self) -> None:
-        loaded, self._has_first_weights = self._session.loaded, False
+        loaded, self._has_first_weights = self._session.now.loaded, False
         with self._variables.restored() as homeless:
             self._session.restore()
         if loaded and not (loaded.is_finished or loaded.forks or loaded.extends):
             fix = "Give it its old name, or list it in resume.unchecked"
-            self._session.mismatch(
+            self._session.checks.mismatch(
                 *(f"variables.{name} was saved, and the script has no such variable. {fix}" for name in homeless)
             )
 
     def _load_weights(self) -> None:
-        if self._has_first_weights and (loaded := self._session.loaded):
+        if self._has_first_weights and (loaded := self._session.now.loaded):
             self._has_first_weights = False
             self._training.load_weights(loaded)
 
     def _restore_again(self) -> None:
         """Give a finished run's variables to the code after training, if the block's set-up has replaced them."""
-        if self._session.loaded and self._variables.were_assigned_again():
+        if self._session.now.loaded and self._variables.were_assigned_again():
             self._restore()
 
     def _load(self) -> None:
         """Load what the script needs in order to reach the saved position, and note that position, if there is one."""
         session, training = self._session, self._training
-        self._finished = session.is_finished
-        self._drilled = Drilled(session.probe, training) if session.probe else None
-        if loaded := session.loaded:
+        self._finished = session.start.is_finished
+        self._drilled = Drilled(session.start.probe, training) if session.start.probe else None
+        if loaded := session.now.loaded:
             # The block's set-up is to see the weights that it saw in the first launch.
             is_its_own = not (loaded.is_finished or session.spec.settings.resume.checkpoint or self._phase_lines)
             self._has_first_weights = is_its_own and training.index.is_materialised()
@@ -515,13 +525,14 @@ class Loop:
                 training.load(loaded, with_weights=not self._has_first_weights)
             self._global_batch.load(loaded)
             if training.zero and training.zero.has_lost_gradients:
-                session.inexact("the run ended inside a window of DeepSpeed's accumulation, whose gradients are lost")
+                session.checks.inexact(
+                    "the run ended inside a window of DeepSpeed's accumulation, whose gradients are lost"
+                )
             if loaded.load is None:
                 for name in training.found.schedulers.keys() - loaded.checkpoint.keys():
-                    session.inexact(f"the checkpoint has no state of {name}", is_expected=True)
-        session.prepare()
-        session.describe_launch()
-        self._saved = self._place.cursor if session.loaded else None
+                    session.checks.inexact(f"the checkpoint has no state of {name}", is_expected=True)
+        session.at(events.StateLoaded())
+        self._saved = self._place.cursor if session.now.loaded else None
         self._done_phases = self._saved.phase if self._saved else -1
         self._is_resumed = self._saved is not None
         self._may_lack_variables = self._finished  # the last pass over training batches had none left to yield
@@ -561,14 +572,13 @@ class Loop:
         with ExitStack() as stack:
             stack.callback(self._variables.release)
             stack.callback(training.slots.close)
-            stack.callback(session.wait_until_written)
             stack.enter_context(optimizer_hooks(training, session, self._omissions, self._drilled))
             self._enter()
             try:
                 with self._waiting, suppress(_LeaveTheBlock):
                     yield
                     self._count_owed_step()
-                if session.is_finished and not self._finished:  # there was no way back into the block
+                if session.start.is_finished and not self._finished:  # there was no way back into the block
                     asked = dict(self._place.lengths)
                     self._load_finished()
                     for phase, was in self._place.lengths.items():
@@ -577,16 +587,16 @@ class Loop:
             except BaseException as error:
                 if self._may_lack_variables and isinstance(error, Exception) and not isinstance(error, ExpmgrError):
                     error.add_note(_VARIABLE_IS_UNSET)
-                session.conclude(error)  # while the loaders are still open
+                session.close(error)  # while the loaders are still open
                 raise
-            if self._finished and session.loaded:
+            if self._finished and session.now.loaded:
                 with self._variables.left_alone():
                     session.restore()  # the code inside the block has run again
             elif not self._finished:
                 self._resume(astray=True)
                 self._training.totals.settle()
             with self._variables.as_after_training():
-                session.end()
+                session.close()
         self._has_ended = True
 
 

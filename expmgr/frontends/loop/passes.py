@@ -135,7 +135,7 @@ class Slots(Part):
         self._slots = {}
 
     def _loaders(self, key: int | str) -> Loaders:
-        return self._session.new_loaders(derive_seed(self._seed, key))
+        return self._session.loaders(derive_seed(self._seed, key))
 
     def _shared_seed(self, key: int | str) -> int:
         """Derive a seed from the run's, since the script may have seeded each rank in its own way."""

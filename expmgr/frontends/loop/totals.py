@@ -39,16 +39,16 @@ class Totals(Part):
         return {} if saving.from_mark else self.numbers()
 
     def restore(self, saved: Numbers | None, loaded: Loaded) -> None:
-        if not (loaded.forks or loaded.is_finished) and loaded.world_size != self._session.group.size:
+        if not (loaded.forks or loaded.is_finished) and loaded.world_size != self._session.ranks.group.size:
             self._saved, self._handed = [parts.get(self.name, {}) for parts in loaded.header["ranks"]], saved or {}
 
     def settle(self) -> None:
         """After the first step, correct each sum and report each number that may be one. This is a collective."""
         if not self._saved:
             return
-        group, saved, self._saved = self._session.group, self._saved, []
+        group, saved, self._saved = self._session.ranks.group, self._saved, []
         self._variables.read()
-        now, recorded, unknown = group.all_gather(self.numbers()), self._session.texts_after_the_saved_step, []
+        now, recorded, unknown = group.all_gather(self.numbers()), self._session.start.fingerprints, []
         restored, given = self._variables.restored_numbers(), group.all_gather(self._handed)
         with self._variables.restored():
             for name in sorted({*restored, *saved[0]} & self._variables.values.keys()):
@@ -62,12 +62,12 @@ class Totals(Part):
                     unknown.append(f"{ROOT}.{name}")
         if unknown:
             listed = ", ".join(unknown[:5])
-            self._session.inexact(
+            self._session.checks.inexact(
                 f"each new rank takes {listed} from one old rank, so a sum over the ranks will be off"
             )
 
     def _deal_out(self, name: str, amount: float) -> None:
-        values, group = self._variables.values, self._session.group
+        values, group = self._variables.values, self._session.ranks.group
         is_whole = isinstance(_as_number(values[name]), int)
         values[name] = values[name] + ((int(amount) + group.rank) // group.size if is_whole else amount / group.size)
 

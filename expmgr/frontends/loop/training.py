@@ -37,7 +37,7 @@ class LoopTraining(Training):
         super().__init__(given.modules, given.device, given.zero)
         self.zero = given.zero
         self._objects, self._session, self.block, self.peers = given, session, block, given.peers
-        self.logbook, secrets = Logbook(session.record_metrics), session.spec.secrets
+        self.logbook, secrets = Logbook(session.log), session.spec.secrets
         self.count, self.rollouts = OwnCount(), Rollouts()
         self.place, self.script_values, self.groups = (
             Place(self.logbook),
@@ -90,7 +90,10 @@ class LoopTraining(Training):
         return {name: value for name, (step, value) in self.logbook.state().items() if scored or step == self.step}
 
     def audited(self) -> dict[str, object]:
-        return self._objects.all | self._datasets | self.hook_states(self._objects.ddp) | {ROOT: self.frame.root}
+        return self._objects.all | self._datasets | self.hook_states() | {ROOT: self.frame.root}
+
+    def wrappers(self) -> Sequence[object]:
+        return self._objects.ddp
 
     def sources(self) -> list[object]:
         return [item for name, item in self.audited().items() if name != ROOT]
@@ -107,7 +110,7 @@ class LoopTraining(Training):
         self._kinds_of_data = (*{*self._kinds_of_data, *kinds},)
 
     def is_extended(self, header: Tree) -> bool:
-        is_longer = self.is_longer or bool(self._session.raised_counts)
+        is_longer = self.is_longer or bool(self._session.start.raised_counts)
         return is_longer or any(self._counts.get(key, was) > was for key, was in header.get("counts", {}).items())
 
     @cached_property
@@ -162,7 +165,7 @@ class LoopTraining(Training):
         for name, item in self._objects.all.items():
             if gather := getattr(item, "consolidate_state_dict", None):  # ZeRO, whose whole state only rank 0 gets
                 gather(0)
-            if self._session.group.is_leader or not gather:
+            if self._session.ranks.group.is_leader or not gather:
                 states[name] = self.flattening.state_of(item)
         return states | self.found.changed_states()
 
@@ -191,7 +194,7 @@ class LoopTraining(Training):
         return {name: local_part(p.grad) for name, p in parameters if id(p) not in spent and p.grad is not None}
 
     def why_no_mark(self, *, validating: bool) -> str | None:
-        if self.flattening.layout or (self._is_sharded and self._session.group.size > 1):
+        if self.flattening.layout or (self._is_sharded and self._session.ranks.group.size > 1):
             return "the state is sharded"
         if self.pending_gradients(from_mark=False):
             return "gradients were pending at the last boundary, and have been added to since"

@@ -9,7 +9,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, 
 from expmgr.frontends.loop.drilled import Drilled
 from expmgr.frontends.loop.omissions import Omissions
 from expmgr.frontends.loop.training import LoopTraining
-from expmgr.session import Session
+from expmgr.session import Session, events
 from expmgr.state.rollback import copy_sample
 from expmgr.state.trees import first_unequal_path
 
@@ -26,7 +26,7 @@ def optimizer_hooks(
 
     def before_step(optimizer: Optimizer, *_: object) -> None:
         if id(optimizer) in handed_over or training.is_changed_by(optimizer):
-            session.before_update()
+            session.at(events.UpdateBegins())
         if id(optimizer) in handed_over and drilled:
             drilled.before_update()
 

@@ -17,6 +17,7 @@ from unittest import mock
 from torch.utils.data import IterableDataset
 from transformers import Trainer
 
+from expmgr.checkpoints.reading import read_pinned
 from expmgr.data.feed import VerbatimReader
 from expmgr.errors import ExpmgrError
 from expmgr.frontends.patching import assign_locals
@@ -31,7 +32,7 @@ from expmgr.frontends.transformers.reporters import Reporters
 from expmgr.frontends.transformers.resizing import Regrouped, deals_by_itself
 from expmgr.frontends.transformers.results import numbers_among
 from expmgr.frontends.transformers.training import TrainerTraining, named_callbacks
-from expmgr.session import Session
+from expmgr.session import Session, events
 from expmgr.state.training import Loaded, Stage
 
 log = logging.getLogger(__name__)
@@ -59,14 +60,13 @@ class Driver:
         self._writes_folders, self._has_the_best_folder = session.spec.settings.checkpoint.model_folders, False
         changed_for_the_fit = "ignore_data_skip", "gradient_accumulation_steps"
         self._given_arguments = {name: getattr(trainer.args, name) for name in changed_for_the_fit}
-        self._evaluation_loaders = self._held.enter_context(closing(EvaluationLoaders(trainer, session.inexact)))
+        self._evaluation_loaders = self._held.enter_context(closing(EvaluationLoaders(trainer, session.checks.inexact)))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self._held:
-            self._session.wait_until_written()
+        self._held.close()
 
     @property
     def _place(self) -> Place:
@@ -75,13 +75,13 @@ class Driver:
     def training_loader(self, make: Callable[[], Any]) -> Any:
         """Make the loader as configured. On other ranks, regroup its batches and change the accumulation to match."""
         trainer, session, self.loader = self.trainer, self._session, make()
-        if session.configured_ranks != session.replicas:
-            inner, window = inside(self.loader), session.accumulation * trainer.args.world_size
+        if session.ranks.are_resized:
+            inner, window = inside(self.loader), session.ranks.accumulation * trainer.args.world_size
             self._held.enter_context(
-                mock.patch.object(trainer.args, "gradient_accumulation_steps", session.accumulation)
+                mock.patch.object(trainer.args, "gradient_accumulation_steps", session.ranks.accumulation)
             )
             if type(self.loader).__name__ == "DataLoaderShard" and not isinstance(inner.dataset, IterableDataset):
-                regrouped = Regrouped(inner.batch_sampler, session.configured_ranks, trainer.accelerator, window)
+                regrouped = Regrouped(inner.batch_sampler, session.ranks.configured, trainer.accelerator, window)
                 self._is_regrouped = not deals_by_itself(inner.batch_sampler, trainer.args.world_size)
                 vars(inner)["batch_sampler"] = regrouped if self._is_regrouped else inner.batch_sampler
             else:  # a dispatcher deals out one stream in turns by itself
@@ -102,26 +102,24 @@ class Driver:
         self._reader = training.loaders = reader
         self._held.callback(reader.close)
         reader.is_indexed &= type(self.loader).__name__ != "DataLoaderDispatcher"  # which reads for all ranks
-        session.start(training)
+        session.open(training)
         naming.refuse_other_raised_counts(session)
-        session.settle()
-        if not (self._is_regrouped or session.is_finished):
-            session.refuse_resize("has other ranks now, and its training loader cannot be split among them")
-        reader.report_to(session.data_checks(), session.group)
-        session.settle_ddp(trainer.model_wrapped)
+        session.at(events.DataBuilt())
+        if not (self._is_regrouped or session.start.is_finished):
+            session.checks.refuse_resize("has other ranks now, and its training loader cannot be split among them")
+        reader.report_to(session.checks.for_data(), session.ranks.group)
         self._reporters = self._held.enter_context(closing(Reporters(trainer, session)))
-        if session.probe:
-            self._drilled = Drilled(session.probe, trainer, training)
+        if session.start.probe:
+            self._drilled = Drilled(session.start.probe, trainer, training)
         self._arrange_folders()
-        if loaded := session.loaded:
+        if loaded := session.now.loaded:
             training.load(loaded)
-        session.prepare()
-        session.describe_launch()
+        session.at(events.StateLoaded())
         if loaded and loaded.load != "weights":
             assign_locals(frame, self._way_back(loaded) | {"resume_from_checkpoint": loaded.name})
 
     def after_train_begin(self) -> None:
-        if self._session.is_finished:
+        if self._session.start.is_finished:
             self._restore()
             self._end()
         elif not self.is_on_its_way_back:
@@ -129,11 +127,9 @@ class Driver:
 
     def before_epoch_begin(self) -> None:
         state = self.trainer.state
-        if self._session.loaded:
-            self._session.rewind()
-        elif not self.is_on_its_way_back:
+        if not self.is_on_its_way_back:
             self._progress.place = Place(self._place.epoch + 1, at_start=(state.epoch, state.global_step))
-        self._session.epoch_starts()
+        self._session.at(events.EpochStarts())
 
     def after_epoch_begin(self) -> None:
         self._is_pass_due = True
@@ -156,11 +152,11 @@ class Driver:
         if self._stop_flags is not None or reader.has_ended:
             yield iter(())
             return
-        if session.batches_to_skip:
+        if session.now.batches_to_skip:
             with reader.window():
-                session.skip_batches(reader)
-        if not (self._is_inside_a_step or session.batches_to_skip):
-            session.boundary(self._accumulation)
+                session.skip(reader)
+        if not (self._is_inside_a_step or session.now.batches_to_skip):
+            session.at(events.Boundary(self._accumulation))
         done = reader.done
         with reader.window():
             yield reader
@@ -176,33 +172,33 @@ class Driver:
     def after_substep_end(self) -> None:
         if self._drilled:
             self._drilled.batch_ends()
-        self._session.inside_window()
+        self._session.at(events.InsideWindow())
 
     def before_pre_optimizer_step(self) -> None:
-        self._session.before_update()
+        self._session.at(events.UpdateBegins())
         if self._drilled:
             self._drilled.before_update()
 
     def after_step_end(self) -> None:
         self._is_inside_a_step = False
-        session, was_claimed = self._session, self._session.is_claimed
-        session.count_step()
-        if session.is_finished:
+        session, was_claimed = self._session, self._session.start.is_claimed
+        session.at(events.Updated())
+        if session.start.is_finished:
             self._has_repeated_a_step = True
             return
         if not was_claimed:
             self._reporters.join_late()
-        session.stepped()
+        session.at(events.StepEnds())
         if self._drilled:
             self._drilled.step_ends()
 
     def loads_the_finished_run(self, loss: Any) -> bool:
         """Tell whether the first step has matched a finished run's. If so, load that run and end the loop."""
         if self._has_repeated_a_step and not self.has_ended:
-            assert self._session.loaded
+            assert self._session.now.loaded
             self._progress.loss, self.is_on_its_way_back = loss, True
-            self._training.load(self._session.loaded)
-            self._session.prepare()
+            self._training.load(self._session.now.loaded)
+            self._session.at(events.StateLoaded())
             self._restore()
             self._end()
             self.trainer.control.should_training_stop = True
@@ -222,30 +218,30 @@ class Driver:
 
     def after_log(self, logs: dict[str, Any]) -> None:
         values, step = numbers_among(logs), self._training.step
-        if not self._session.is_finished and not self.is_on_its_way_back:
+        if not self._session.start.is_finished and not self.is_on_its_way_back:
             self._progress.latest = self._progress.latest | {name: (step, value) for name, value in values.items()}
-            self._session.record_metrics(values, step)
+            self._session.log(values, step)
 
     @contextmanager
     def evaluation(self) -> Iterator[None]:
-        if not self._is_logging:  # `eval_on_start`, which comes before any boundary
+        if not (self._is_logging and self._session.now.is_training):  # as under `eval_on_start`
             yield
             return
         # The ranks gather after each batch, so all of them have as many.
-        self._session.before_validation(sys.maxsize, at_boundary=not self._is_inside_a_step)
+        self._session.at(events.ValidationBegins(sys.maxsize, at_boundary=not self._is_inside_a_step))
         self._training.is_evaluating = True
         yield
         self._training.is_evaluating = False
-        self._session.after_validation(at_boundary=not self._is_inside_a_step)
+        self._session.at(events.ValidationEnds(at_boundary=not self._is_inside_a_step))
 
     def evaluation_loader(self, loader: Any) -> Any:
         self._evaluation_loaders.watch(loader)
         return self._drilled.shortened(loader) if self._drilled else loader
 
     def after_prediction_step(self) -> None:
-        self._session.beat()
+        self._session.at(events.Alive())
         if self._training.is_evaluating:
-            self._session.validation_batch()
+            self._session.at(events.ValidationBatch())
         if self._drilled:
             self._drilled.in_validation()
 
@@ -270,11 +266,11 @@ class Driver:
         self._training.describe_export()
         if (is_wanted := not session.spec.settings.checkpoint.every_steps) or is_best:
             is_kept = is_wanted and keeps_every_save(session.experiment, self.trainer.args)
-            session.request_save(pinned=is_best, milestone=is_kept)
+            session.save(pinned=is_best, milestone=is_kept)
 
     def before_save(self) -> object:
         has_no_folder = self._writes_folders and self._progress.last_folder.get("step") != self._training.step
-        return self.SKIP if has_no_folder and self._session.is_leaving else None
+        return self.SKIP if has_no_folder and self._session.now.is_leaving else None
 
     def after_save(self) -> None:
         self._note_best_folder()  # which a callback may have edited
@@ -284,7 +280,7 @@ class Driver:
             return self.SKIP
         flags, self._stop_flags, had_ended = self._stop_flags, None, self._place.has_ended
         vars(self.trainer.control).update(flags or {})  # the Trainer takes an epoch without batches for the end
-        self._session.epoch_ends()
+        self._session.at(events.EpochEnds())
         self._place.has_ended = True
         return self.SKIP if had_ended else None
 
@@ -297,7 +293,8 @@ class Driver:
         try:
             if "@" not in os.path.basename(wanted) or not self._session.spec.settings.checkpoint.enabled:
                 raise ExpmgrError(f"{best.get('path', wanted)} is gone. Put it back, and launch again.")
-            state.best_model_checkpoint, checkpoint = self._session.read_pinned(wanted)
+            spec, group = self._session.spec, self._session.ranks.group
+            state.best_model_checkpoint, checkpoint = read_pinned(wanted, spec, self._training, group)
         except ExpmgrError as error:
             raise ExpmgrError(f"Training has finished, and its best model cannot be loaded. {error}") from None
         self._training.load_weights(checkpoint, state.best_model_checkpoint)
@@ -319,12 +316,12 @@ class Driver:
     def _way_back(self, loaded: Loaded) -> dict[str, int]:
         """Return the values of the loop's local variables that make it start at the saved position."""
         state, self.is_on_its_way_back, self._folder = self.trainer.state, True, loaded.header.get("folder")
-        if self._session.is_finished:
+        if self._session.start.is_finished:
             return {"epochs_trained": state.num_train_epochs}
         if self._folder:
             self._progress.place = Place(*divmod(state.global_step, self._steps_per_epoch))
         self._windows = self._place.windows
-        if not self._folder and loaded.replicas != self._session.replicas:
+        if not self._folder and loaded.replicas != self._session.ranks.replicas:
             batches = self._reader.batches_done_in(loaded.parts[self._reader.name], loaded)
             self._windows = math.ceil(batches / self._accumulation)
         return {
@@ -333,13 +330,13 @@ class Driver:
         }
 
     def _resume(self) -> None:
-        trainer, session, loaded = self.trainer, self._session, self._session.loaded
+        trainer, session, loaded = self.trainer, self._session, self._session.now.loaded
         if loaded is None:
             self._reader.move_to(self._place.epoch, self._windows * self._accumulation)
             Trainer._load_rng_state(trainer, self._folder)
         else:
             for reason in self._training.other_base_weights(loaded):
-                session.data_checks().departs(reason)
+                session.checks.for_data().departs(reason)
             self._restore()
         place, control = self._place, trainer.control
         place.windows = self._windows
@@ -361,7 +358,7 @@ class Driver:
             control.should_epoch_stop = True
 
     def _restore(self) -> None:
-        loaded = self._session.loaded
+        loaded = self._session.now.loaded
         assert loaded
         saved = loaded.parts[self._progress.name]
         self._progress.restore(saved, loaded)
@@ -370,12 +367,12 @@ class Driver:
 
     def _begin(self) -> None:
         self._training.describe_export()  # now, so that the save on a notice need not
-        self._session.begin()
+        self._session.at(events.TrainingBegins())
 
     def _end(self) -> None:
         if self._progress.last_folder.get("step") != self.trainer.state.global_step:
             self._training.describe_export()
-        self._session.end()
+        self._session.close()
         self.has_ended = True
         self._check_best_folder()
 
@@ -386,9 +383,9 @@ class Driver:
         save.
         """
         trainer, session = self.trainer, self._session
-        if self._is_logging:
-            session.before_validation(0, at_boundary=not self._is_inside_a_step)
-        if not session.is_leaving:
+        if self._is_logging and session.now.is_training:
+            session.at(events.ValidationBegins(0, at_boundary=not self._is_inside_a_step))
+        if not session.now.is_leaving:
             return False
         # The attempt goes on only for the proof's step, which must follow all that it will follow on the resume.
         hooks = overrides(trainer, *_SAVING_METHODS, but_for=("transformers", "trl"))
@@ -396,7 +393,7 @@ class Driver:
         if not (hooks or self._training.saving_may_draw):
             trainer.store_flos()
             return True
-        session.before_unwatched_code(math.inf)  # which leaves without a proof
+        session.at(events.UnwatchedCode(math.inf))  # which leaves without a proof
         return False
 
     def _write_folder(self, write: Callable[[], None]) -> None:
@@ -410,7 +407,7 @@ class Driver:
     def _note_best_folder(self) -> None:
         best = self._progress.best_folder
         if best.get("path") == self.folders.current:
-            fingerprint = self._session.group.broadcast(folders.fingerprint(best["path"]))
+            fingerprint = self._session.ranks.group.broadcast(folders.fingerprint(best["path"]))
             self._progress.best_folder = best | {"fingerprint": fingerprint}
 
     def _check_best_folder(self) -> None:
@@ -420,7 +417,7 @@ class Driver:
             return
         found, is_ours = folders.fingerprint(path), best.get("path") == path
         is_lost = found is None or (is_ours and found != best.get("fingerprint", found))
-        self._has_the_best_folder = not self._session.group.all_reduce_max([is_lost])[0]
+        self._has_the_best_folder = not self._session.ranks.group.all_reduce_max([is_lost])[0]
         self.folders.may_delete &= self._has_the_best_folder
         if is_ours and not self._has_the_best_folder:
             log.info("%s is not as this run wrote it, so the best model is that of %s.", path, best["stored"])
@@ -434,5 +431,9 @@ class Driver:
         self.folders = folders.ModelFolders(trainer, session, self._trial)
         self.folders.may_delete = self._writes_folders
         self._held.enter_context(self.folders.rotating())
-        if not self._writes_folders and session.group.is_leader and (names := overrides(trainer, *_SAVING_METHODS)):
+        if (
+            not self._writes_folders
+            and session.ranks.group.is_leader
+            and (names := overrides(trainer, *_SAVING_METHODS))
+        ):
             log.info("checkpoint.model_folders is false, so training does not call %s.", ", ".join(names))

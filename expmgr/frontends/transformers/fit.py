@@ -36,7 +36,7 @@ def fit(experiment: Experiment, trainer: Any, /, *arguments: Any, **options: Any
             try:
                 result = trainer.train(*arguments, **options)
             except BaseException as error:
-                session.conclude(error)
+                session.close(error)
                 raise
         if not driver.has_ended:
             raise support.has_its_own_loop(trainer)

@@ -63,7 +63,9 @@ class ModelFolders:
         session, write = self._session, Trainer._save_checkpoint
         self._remove_drafts()  # which a kill has left
         # If this step was lost, the hooks that add to its folder must not meet their own earlier files.
-        may_be_lost = session.has_earlier_attempts and is_first_at_this_step and not self._is_the_source(self.current)
+        may_be_lost = (
+            session.start.has_earlier_attempts and is_first_at_this_step and not self._is_the_source(self.current)
+        )
         if may_be_lost and self._is_first_on_its_machine:
             self._discard(self.current)
         self._wait_for_all_ranks()
@@ -104,7 +106,7 @@ class ModelFolders:
                 state.save_to_json(str(self._draft / TRAINER_STATE_NAME))
         self._wait_for_all_ranks()
         # Machines may share the folder or have one each, so the others look only after rank 0 has renamed its own.
-        for is_our_turn in (self._session.group.is_leader, self._is_first_on_its_machine):
+        for is_our_turn in (self._session.ranks.group.is_leader, self._is_first_on_its_machine):
             if is_our_turn:
                 _move_into_place(self._draft, Path(self.current))
             self._wait_for_all_ranks()
@@ -125,10 +127,10 @@ class ModelFolders:
 
     @property
     def _is_first_on_its_machine(self) -> bool:
-        return bool(self._session.group.is_leader or self._trainer.args.local_process_index == 0)
+        return bool(self._session.ranks.group.is_leader or self._trainer.args.local_process_index == 0)
 
     def _wait_for_all_ranks(self) -> None:
-        self._session.group.all_reduce_max([0])
+        self._session.ranks.group.all_reduce_max([0])
 
     def _remove_drafts(self) -> None:
         if self._is_first_on_its_machine:
@@ -156,7 +158,7 @@ class ModelFolders:
 
         An uninterrupted run would not have the latter yet.
         """
-        is_ahead = self._session.has_earlier_attempts and _step_of(folder) > self._trainer.state.global_step
+        is_ahead = self._session.start.has_earlier_attempts and _step_of(folder) > self._trainer.state.global_step
         return self.may_delete and not (is_ahead or self._is_the_source(folder))
 
     def _is_the_source(self, folder: str) -> bool:

@@ -68,10 +68,10 @@ def name_run(experiment: Experiment, trainer: Trainer, resume_from_checkpoint: A
 
 def refuse_other_raised_counts(session: Session) -> None:
     """Refuse the numbers that were raised under an explicit id, unless each is a limit or the config's key for one."""
-    changes = session.raised_counts
+    changes = session.start.raised_counts
     limits = {(each.old, each.new) for each in changes if each.key in (f"{SECTION}.{name}" for name in LIMITS)}
     if others := [change for change in changes if (change.old, change.new) not in limits]:
-        session.refuse_config(others)
+        session.checks.refuse_config(others)
 
 
 def keeps_every_save(experiment: Experiment, args: Any) -> bool:

@@ -17,7 +17,7 @@ class Reporters:
         self._trainer, self._session, self._variables = trainer, session, list[str]()
         self._held_out: dict[int, Any] = {}  # by their places among the callbacks
         callbacks = trainer.callback_handler.callbacks
-        if session.probe or session.is_finished or not session.is_claimed:
+        if session.start.probe or session.start.is_finished or not session.start.is_claimed:
             self._held_out = {place: callback for place, callback in enumerate(callbacks) if reports(callback)}
             callbacks[:] = [callback for callback in callbacks if not reports(callback)]
         else:

@@ -96,7 +96,7 @@ class TrainerTraining(Training):
         trainer = self._trainer
         data = {"datasets.train": trainer.train_dataset, "collator": trainer.data_collator}
         objects = {**self.modules, "trainer": self._attributes, **data, "compute_loss_func": trainer.compute_loss_func}
-        objects |= {**self.optimizers, **self.schedulers, **self.callbacks, **self.hook_states([trainer.model_wrapped])}
+        objects |= {**self.optimizers, **self.schedulers, **self.callbacks, **self.hook_states()}
         return {name: item for name, item in objects.items() if item is not None}
 
     def sources(self) -> list[object]:
@@ -106,6 +106,9 @@ class TrainerTraining(Training):
         """Leave out the Trainer's own attributes, so that only those of a subclass are audited."""
         seeded_collators = "collator.generator", "collator._generator_pid"  # the reader restores that generator
         return [*(f"trainer.{name}" for name in (*_own_attributes(), *self.modules)), *seeded_collators]
+
+    def wrappers(self) -> list[object]:
+        return [self._trainer.model_wrapped]
 
     def others(self) -> dict[str, Any]:
         objects = {**self.schedulers, "scaler": self._trainer.accelerator.scaler, **self.callbacks}
@@ -148,8 +151,8 @@ class TrainerTraining(Training):
 
     def describe_export(self) -> None:
         """Note what an export of the coming checkpoints is to write. All ranks call this together."""
-        group, secrets = self._session.group, self._session.spec.secrets
-        if self._session.spec.settings.checkpoint.enabled and not self._session.is_finished:
+        group, secrets = self._session.ranks.group, self._session.spec.secrets
+        if self._session.spec.settings.checkpoint.enabled and not self._session.start.is_finished:
             # The saving code of a sharded model may wait for the other ranks.
             own = export_layout(self._trainer, self.flattening, secrets) if group.is_leader or self._is_sharded else {}
             if group.is_leader and "problem" in own and "problem" not in self._layout:
@@ -168,7 +171,7 @@ class TrainerTraining(Training):
         return {name: local_part(p.grad) for name, p in self._uncleared.items() if p.grad is not None and not from_mark}
 
     def why_no_mark(self, *, validating: bool) -> str | None:
-        if self.flattening.layout or (self._is_sharded and self._session.group.size > 1):
+        if self.flattening.layout or (self._is_sharded and self._session.ranks.group.size > 1):
             return "the state is sharded"
         return "the Trainer leaves gradients outside the model" if self.pending_gradients(from_mark=False) else None
 
@@ -176,7 +179,7 @@ class TrainerTraining(Training):
         return {name: map_leaves(item.state_dict(), keep) for name, item in self.others().items()}
 
     def is_extended(self, header: Tree) -> bool:
-        return bool(self._session.raised_counts) or header["max_steps"] < self._trainer.state.max_steps
+        return bool(self._session.start.raised_counts) or header["max_steps"] < self._trainer.state.max_steps
 
     def rebuilds_data(self, loaded: Loaded) -> bool:
         """Restore attributes early only if ``Mirrors`` has blocks to run again, since those may read them."""
@@ -214,7 +217,7 @@ class TrainerTraining(Training):
 
     def other_base_weights(self, loaded: Loaded) -> Iterator[str]:
         """Yield a reason if the weights that the checkpoint left out are not those that this launch has built."""
-        group, names = self._session.group, self._base.differing(loaded.header.get("base", {}))
+        group, names = self._session.ranks.group, self._base.differing(loaded.header.get("base", {}))
         if self._is_sharded:  # the digests are those of rank 0's shards
             names = group.broadcast(names) if tuple(loaded.replica_of) == group.replica_of else []
         if names:

@@ -1,0 +1,158 @@
+"""Defines the events that a front end reports to its session, and the statuses in which each is in order.
+
+Every rank reports the same events in the same order, except those that are marked as local.
+"""
+
+from dataclasses import dataclass
+from enum import Flag, auto
+from typing import ClassVar
+
+
+class Status(Flag):
+    """How far an attempt has come. Each comment names the call that leads on."""
+
+    NEW = auto()  # Session.open
+    OPEN = auto()  # DataBuilt, from which the run is chosen
+    CHOSEN = auto()  # StateLoaded
+    RESUMING = auto()  # Session.restore
+    FINISHED = auto()  # the run had finished before, and its final state is restored. Session.close, or Extended
+    READY = auto()  # TrainingBegins
+    TRAINING = auto()  # Session.close
+    LEAVING = auto()  # the checkpoint for a notice is saved, and one more step is taken for its proof
+    CLOSED = auto()
+
+
+def _any_of(statuses: Status) -> tuple[Status, ...]:
+    return tuple(statuses)  # `in` on a tuple runs no Python code, unlike `in` on a Flag
+
+
+IN_TRAINING = _any_of(Status.TRAINING | Status.LEAVING)
+ONCE_CHOSEN = _any_of(~(Status.NEW | Status.OPEN))
+
+
+class Event:
+    """Says where a framework's loop stands. ``during`` lists the statuses in which that can happen."""
+
+    during: ClassVar[tuple[Status, ...]] = IN_TRAINING
+
+
+class OptimizersBuilt(Event):
+    """The optimizers and schedulers exist. Report it only if they did not when the session was opened."""
+
+    during = _any_of(Status.OPEN | Status.CHOSEN)
+
+
+class DataBuilt(Event):
+    """``Training.data`` exists, and no start hook has run. A run that was not yet chosen is chosen now.
+
+    It may still not be claimed. In that case train as for a new run: the first ``Updated`` claims one, which may have
+    finished.
+    """
+
+    during = _any_of(Status.OPEN | Status.CHOSEN | Status.RESUMING | Status.READY)
+
+
+class StateLoaded(Event):
+    """The front end has loaded the state dicts of ``Now.loaded``, if any. The script then runs to their position."""
+
+    during = (Status.CHOSEN,)
+
+
+class Extended(Event):
+    """The script has turned out to ask for more training than the finished run had, so that run is claimed."""
+
+    during = (Status.FINISHED,)
+
+
+class TrainingBegins(Event):
+    """The first batch comes next. It may be reported more than once."""
+
+    during = (Status.READY, Status.FINISHED, *IN_TRAINING)
+
+
+class EpochStarts(Event):
+    """The code that starts an epoch runs next. On a resume, that is the saved epoch's, which runs again."""
+
+    during = (Status.RESUMING, Status.READY, *IN_TRAINING)
+
+
+class EpochEnds(Event):
+    """The code that ends an epoch runs next."""
+
+
+@dataclass
+class Boundary(Event):
+    """The first of an optimizer step's ``window`` batches comes next. The run may save or leave here."""
+
+    window: int = 1
+    may_have_scored: bool = False  # for a front end in which rank 0 alone can report `Scored`, at any step
+
+
+class InsideWindow(Event):
+    """Another batch of the same optimizer step comes next."""
+
+
+class WindowGoesOn(Event):
+    """An optimizer step goes on after other code, which may have scored the weights. A best score is saved now."""
+
+
+@dataclass
+class UpdateBegins(Event):
+    """The state is about to change for good. This is local."""
+
+    during = ONCE_CHOSEN
+    why: str = "the optimizer had begun to change the weights"  # completes "Nothing is saved, because..."
+
+
+class Updated(Event):
+    """A batch is done, and ``Training.step`` counts its update, if it had one."""
+
+
+class StepEnds(Event):
+    """A batch's hooks have run, and its values are not yet logged. A proof is recorded or checked here."""
+
+
+@dataclass
+class ValidationBegins(Event):
+    """A validation of ``batches`` batches on this rank begins. Infinity means that their number is not known."""
+
+    batches: float
+    at_boundary: bool
+
+
+class ValidationBatch(Event):
+    """A batch of a validation comes next. Outside a validation of the training, this is local."""
+
+    during = ONCE_CHOSEN
+
+
+@dataclass
+class ValidationEnds(Event):
+    """A validation has ended, and its values are in ``Training.metrics``."""
+
+    at_boundary: bool
+
+
+class Scored(Event):
+    """The monitored metric has been measured on the weights as they are. This is local."""
+
+    during = ONCE_CHOSEN
+
+
+@dataclass
+class UnwatchedCode(Event):
+    """The script's own code runs next, and cannot be interrupted. It last took ``seconds``, if that is known."""
+
+    seconds: float | None
+
+
+class NewObjects(Event):
+    """``Training.audited`` may give new objects, such as another dataset. This is local."""
+
+    during = _any_of(~Status.NEW)
+
+
+class Alive(Event):
+    """The script is making progress that no other event shows. This is local."""
+
+    during = _any_of(~Status(0))
