@@ -125,7 +125,10 @@ class CheckpointWriter:
         return self._pending
 
     def commit(self, draft: Manifest, trained: float, write: Write, began: float | None = None) -> Manifest | None:
-        """Try once to ``write`` and commit. A retry of a notice or final save first waits for the fault to pass."""
+        """Try once to write a checkpoint's files and commit it. Return its manifest, or None if that fails.
+
+        If this retries a save on a notice or at the end, it first backs off, to give the storage time to recover.
+        """
         if draft.reason in _LAST_SAVES:
             self._before_last_save(draft.name)
         began = began or time.monotonic()

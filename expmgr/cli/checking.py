@@ -25,7 +25,7 @@ def check_all(run: RunFolder) -> dict[str, str | None]:
 
 
 def without_pruned(run: RunFolder, problems: dict[str, str | None]) -> dict[str, str | None]:
-    """Drop the problems of checkpoints that were pruned while they were being checked, since that is no damage."""
+    """Drop the problems of checkpoints that were pruned while they were being checked, since they are not damaged."""
     if not any(problems.values()):
         return problems
     now = run.reopened()

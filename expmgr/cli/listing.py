@@ -62,7 +62,7 @@ def select(runs: Sequence[RunFolder], conditions: Sequence[str], order: str, met
 def _parsed(condition: str) -> tuple[str, str, str]:
     match = _CONDITION.fullmatch(condition)
     if not match or (match[2] in _ORDERINGS and _number(match[3]) is None):
-        raise ExpmgrError(f"--where {condition!r} is no condition. Write one as in model.lr=1e-3 or 'val_loss<0.5'.")
+        raise ExpmgrError(f"--where {condition!r} is not a condition. Write it like model.lr=1e-3 or 'val_loss<0.5'.")
     if match[1] == "state" and "*" not in match[3] and match[3] not in STATES:
         raise ExpmgrError(f"No run can be in the state {match[3]!r}. The states are {', '.join(STATES)}.")
     return match[1], match[2], match[3]

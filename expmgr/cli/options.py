@@ -44,6 +44,6 @@ def confirm(question: str, otherwise: str) -> None:
     try:
         agreed = typer.confirm(printable(question), err=True)
     except typer.Abort:
-        raise ExpmgrError(f"Nothing was deleted. Where nobody can answer, {otherwise}.") from None
+        raise ExpmgrError(f"Nothing was deleted, since the prompt got no answer. To skip it, {otherwise}.") from None
     if not agreed:
         raise ExpmgrError("Nothing was deleted.")

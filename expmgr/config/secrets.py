@@ -135,7 +135,7 @@ class Secrets:
         return not is_under(key, ["run.secrets"]) and any(map(forms.is_secret_section, key.split(".")))
 
     def _taints(self, source: str, leaves: Mapping[str, Any]) -> bool:
-        """Whether interpolating ``source`` brings in a secret. A key that is no leaf may lie inside a list."""
+        """Whether interpolating ``source`` brings in a secret. A key that is not a leaf may lie inside a list."""
         return self._hides(source, leaves.get(source, "text"))
 
     def _is_from_a_secret_variable(self, template: Any, value: Any) -> bool:

@@ -65,9 +65,9 @@ class Attributes:
         deque(breadth_first([root], partial(self._copy, package=_package(root)), _MOST_PARTS), maxlen=0)
 
     def loaded(self) -> set[tuple[type, str]]:
-        """Return the attributes, by class and name, that a lazy load or a cache has since filled with data.
+        """Return the (class, name) of each attribute that a lazy load or a cache has filled since the copy was made.
 
-        Any other attribute that the same object has assigned meanwhile goes with those, such as a flag or an index.
+        The other attributes that were assigned on the same object are included, such as an ``is_loaded`` flag.
         """
         filled = {id(live) for live, then in self._containers if _has_gained_data(live, then)}
         changes, found = self.changes(), set[tuple[type, str]]()

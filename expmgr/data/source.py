@@ -179,7 +179,10 @@ class Source(ABC):
 
     @abstractmethod
     def finish_restored_pass(self) -> None:
-        """Leave the loader as the restored pass would have, if that pass ends without a batch being read from it."""
+        """Bring the loader to the state that an uninterrupted run would have after the pass that was resumed.
+
+        This is needed when training moves on from that pass without reading a batch, as after a save at an epoch's end.
+        """
 
     def close(self) -> None:
         self._shield.lower()

@@ -286,7 +286,11 @@ class VerbatimReader(Part):
 
     @property
     def _skips_freely(self) -> bool:
-        """Whether the order is known to be drawn at the start of a pass, so that later draws are the samples' own."""
+        """Whether a resume can skip batches without loading them.
+
+        It can if the sampler is known to fix its order when a pass starts. Any later random draw then affects only a
+        sample's content, as an augmentation does.
+        """
         return self.is_indexed and self._has_usual_sampler
 
     def _fetch(self) -> Any:

@@ -66,7 +66,10 @@ class Checks:
             raise resolution.resize_refusal(self._scope.spec, what)
 
     def refuse_config(self, changes: Sequence[Change]) -> None:
-        """Refuse changes to the identity that are no extension. Under ``resume.on_mismatch=warn``, record them."""
+        """Refuse changes to the settings that identify the run, other than a longer training.
+
+        Under ``resume.on_mismatch=warn``, record them instead.
+        """
         if not self.only_warn:
             raise resolution.changed_config(self._scope.spec, list(changes))
         self.has_departed = True

@@ -287,7 +287,7 @@ class StepCoordinator:
                 1000 * self._marks.seconds,
                 stride,
             )
-        return self._state.unmark(f"steps are so short that only one boundary in {stride} can be rolled back to")
+        return self._state.unmark(f"steps are so short that only one in {stride} can be rolled back")
 
     def _vote(self, due: Verdict, urgent: bool) -> Vote:
         own, undelivered, long_window = due, bool(self._role.undelivered), self._window_may_be_too_long()

@@ -30,7 +30,7 @@ class DeviceFence:
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while self._event is not None and not self._event.query():
             if time.monotonic() > deadline:
-                raise CannotRollBackError("the GPU has not finished the step before the last boundary")
+                raise CannotRollBackError("the GPU has not finished the previous step")
             time.sleep(0.01)
 
     @contextmanager

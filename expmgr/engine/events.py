@@ -1,6 +1,6 @@
 """Defines the events that a front end reports to its session, and the statuses in which each is in order.
 
-Every rank reports the same events in the same order, except those that are marked as local.
+Every rank reports the same events in the same order, unless an event's docstring says otherwise.
 """
 
 from dataclasses import dataclass
@@ -98,7 +98,7 @@ class WindowGoesOn(Event):
 
 @dataclass
 class UpdateBegins(Event):
-    """The state is about to change for good. This is local."""
+    """The state is about to change in a way that cannot be rolled back. Ranks need not report this together."""
 
     during = ONCE_CHOSEN
     why: str = "the optimizer had begun to change the weights"  # completes "Nothing is saved, because..."
@@ -121,7 +121,7 @@ class ValidationBegins(Event):
 
 
 class ValidationBatch(Event):
-    """A batch of a validation comes next. Outside a validation of the training, this is local."""
+    """A validation batch comes next. Ranks must report this together only in a validation that is part of training."""
 
     during = ONCE_CHOSEN
 
@@ -134,7 +134,7 @@ class ValidationEnds(Event):
 
 
 class Scored(Event):
-    """The monitored metric has been measured on the weights as they are. This is local."""
+    """The monitored metric has been measured on the current weights. Ranks need not report this together."""
 
     during = ONCE_CHOSEN
 
@@ -147,12 +147,12 @@ class UnwatchedCode(Event):
 
 
 class NewObjects(Event):
-    """``Training.audited`` may give new objects, such as another dataset. This is local."""
+    """``Training.audited`` may give new objects, such as another dataset. Ranks need not report this together."""
 
     during = _any_of(~Status.NEW)
 
 
 class Alive(Event):
-    """The script is making progress that no other event shows. This is local."""
+    """The script is making progress that no other event shows. Ranks need not report this together."""
 
     during = _any_of(~Status(0))

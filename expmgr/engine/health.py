@@ -1,4 +1,4 @@
-"""Describes a rank's progress for the watchdog, and the kinds of trouble that end an attempt."""
+"""Describes a rank's progress for the watchdog, and the reasons for which it ends an attempt."""
 
 import math
 import time

@@ -88,7 +88,7 @@ def rescue(
     elif apart:
         log.warning("Rank %d leaves, since %s.", scope.rank, apart)
     elif scope.is_leader:
-        log.warning("No boundary has come since the notice, and time is running out.")
+        log.warning("The grace period is running out during a step or a validation, so the attempt stops now.")
     if training and scope.training and all(error.is_crash for error in errors):
         training.save_last_boundary(apart or group, "crash" if first else "notice")
     if first:

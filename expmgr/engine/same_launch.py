@@ -138,7 +138,7 @@ class _Candidate:
 def edited_settings(then: Launch, now: Launch, loaded: Mapping[str, Any] | None = None) -> dict[str, str]:
     """Describe each setting that differs, by its name.
 
-    A script may build a resumed optimizer with the ``loaded`` value, which is no edit.
+    A script may build a resumed optimizer with the ``loaded`` value, which is not an edit.
     """
     numbers = {key: value for key, value in (loaded or {}).items() if not isinstance(value, str)}
     common = ((key, was, now.settings[key]) for key, was in then.settings.items() if key in now.settings)

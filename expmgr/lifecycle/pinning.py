@@ -48,7 +48,7 @@ class Pinning:
         is_known = any(Store().find(ref) is not None for ref in _seed_refs(given))
         if startup.RESUMING not in os.environ and (is_known or _has_ended(pin)):
             return given
-        log.info("The script's seed is %s this time, so run %s gets its own again, %d.", given, pin.label, pin.seed)
+        log.info("The script chose seed %s this time. Run %s keeps its original seed, %d.", given, pin.label, pin.seed)
         return pin.seed
 
     def check_run(self, spec: RunSpec) -> None:

@@ -1,6 +1,6 @@
 """Records how Optuna has pruned a trial, and ends a relaunch of that trial in the same way.
 
-Optuna is never imported here: a launch that has not imported it is no search.
+Optuna is never imported here: a launch that has not imported it cannot be part of a search.
 """
 
 import logging

@@ -1,4 +1,7 @@
-"""Notices that this process writes to a stored file. That file is then the script's output, and no config."""
+"""Detects when this process writes to a file that was pinned with the run's code and config.
+
+Such a file is an output of the script, so the caller stops treating it as config.
+"""
 
 import builtins
 import io

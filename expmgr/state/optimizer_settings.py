@@ -69,7 +69,7 @@ class ConfiguredSettings:
             if missing := getattr(optimizer, "defaults", {}).keys() - optimizer.param_groups[0].keys():
                 raise ConfigError(
                     "resume.load",
-                    f"the checkpoint's optimizer is no {type(optimizer).__name__}: it has no {min(missing)}. "
+                    f"the checkpoint's optimizer is not {type(optimizer).__name__}: it has no {min(missing)}. "
                     "Keep the kind of optimizer, or use resume.load=weights.",
                 )
 

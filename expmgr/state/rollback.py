@@ -56,7 +56,7 @@ class Rollback:
     def __init__(self, index: ModuleIndex) -> None:
         self._index = index
         self._mark: _Mark | None = None
-        self._why_not: str | None = "no boundary had been reached"
+        self._why_not: str | None = "training had not yet reached a point at which it can save"
         self._buffer_versions: dict[tuple[int, str], int] = {}
         self._moving_buffers: set[tuple[int, str]] = set()
         self._materialised = False
@@ -75,7 +75,7 @@ class Rollback:
 
     def clear(self) -> None:
         """Drop the old snapshot. Call it before any part of a new one is taken."""
-        self._mark, self._why_not = None, self._why_not or "the snapshot of the last boundary was not complete"
+        self._mark, self._why_not = None, self._why_not or "the snapshot between two steps was not complete"
 
     def is_possible(self) -> bool:
         """Tell whether a snapshot can be taken, which needs every lazy layer to have its shape."""
@@ -147,7 +147,7 @@ class Rollback:
         if [tensor._version for tensor in mark.watched[first:]] != mark.versions[first:] or (
             mark.samples and first_unequal_path(mark.samples[first:], list(map(copy_sample, mark.watched[first:])))
         ):
-            raise CannotRollBackError("weights or other large tensors have been changed in place since the boundary")
+            raise CannotRollBackError("weights or other large tensors have been changed in place since the last step")
 
     def _has_moved(self, key: tuple[int, str], buffer: torch.Tensor) -> bool:
         if self._buffer_versions.setdefault(key, buffer._version) != buffer._version:

@@ -94,7 +94,7 @@ class Storage(Protocol):
     def open_log(self, folder: str, suffix: str) -> Log: ...
 
     def link_target(self, key: str = "") -> str | None:
-        """Return where a symbolic link leads, or None if this is no link."""
+        """Return where a symbolic link leads, or None if ``key`` is not a link."""
 
     def delete(self, key: str) -> None:
         """Remove a file or a link, if it is there, and the folders that this leaves empty.

@@ -59,7 +59,7 @@ def _keep(connection: Connection) -> None:
 
 
 class Publisher:
-    """Keeps MLflow up to date with one run folder. No method raises, and trouble costs one warning."""
+    """Keeps MLflow up to date with one run folder. No method raises: a failure is logged as one warning."""
 
     def __init__(self, run_url: str, tracking_uri: str | None) -> None:
         self._run_url, self._tracking_uri = run_url, tracking_uri

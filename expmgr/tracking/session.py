@@ -46,9 +46,9 @@ class Session:
     """Holds what is known of the run's counterparts in MLflow. After a failure nothing is known, so make a new one."""
 
     def __init__(self, client: "MlflowClient", run: RunFolder, *, thorough: bool, destination: str | None) -> None:
-        """``destination`` is the store's address, to record in the run folder.
+        """Prepare to publish ``run``. ``destination`` is MLflow's address, which is recorded in the run folder.
 
-        It is None when publishing a relative.
+        It is None when the run is published on behalf of a related one, such as its fork, and nothing is recorded.
         """
         self._client, self._run, self._thorough, self._destination = client, run, thorough, destination
         self._experiment = self._find_experiment()

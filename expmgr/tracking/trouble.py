@@ -1,4 +1,4 @@
-"""Tells the kinds of trouble with a store apart, and keeps a publisher's traceback."""
+"""Classifies MLflow's errors as temporary or permanent, and saves the publisher's traceback in the run folder."""
 
 import shlex
 from contextlib import suppress

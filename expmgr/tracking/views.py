@@ -133,7 +133,10 @@ def attempt_view(run: RunFolder, attempt: Attempt, owner: Owner, parent_id: str)
 
 
 def _source(owner: Owner) -> dict[str, Any]:
-    """Return the tags for the command. The UI shows only what follows a last slash, so look-alikes replace those."""
+    """Return the MLflow tags that record the launch's command and git commit.
+
+    MLflow's UI cuts the source name at its last slash, so slashes there are replaced by similar Unicode characters.
+    """
     command = shlex.join(owner.command)
     shown = command.replace("/", "\N{DIVISION SLASH}").replace("\\", "\N{SET MINUS}")
     return {"mlflow.source.name": shown, "expmgr.command": command, "mlflow.source.git.commit": owner.git_commit}

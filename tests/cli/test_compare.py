@@ -49,7 +49,7 @@ def test_ls_shows_the_metric_and_what_differs_and_filters_and_sorts(tmp_path):
         ]
     for options, problem in {
         "--sort val_los": "Did you mean val_loss?",
-        "--where lr": "no condition",
+        "--where lr": "not a condition",
         "--state done": "The states are",
     }.items():
         assert problem in expmgr("ls", "--root", tmp_path, *options.split(), status=1).stderr

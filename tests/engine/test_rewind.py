@@ -77,7 +77,7 @@ def test_another_kind_of_optimizer_is_refused(tmp_path, source):
         def configure_optimizers(self):
             return torch.optim.SGD(self.layers.parameters(), 0.1)
 
-    with pytest.raises(expmgr.ExpmgrError, match=r"optimizer is no SGD.*resume\.load=weights"):
+    with pytest.raises(expmgr.ExpmgrError, match=r"optimizer is not SGD.*resume\.load=weights"):
         attempt(tmp_path, lambda: (Plain(), {"datamodule": tiny.Data()}), settings=fork_of(source, "@4", load="state"))
 
 

@@ -89,7 +89,7 @@ def test_a_crash_between_marks_saves_nothing_and_the_run_is_the_same(tmp_path, m
         assert caplog.text.count("It is done at one step in 4") == 1
     run = attempt(tmp_path / "a", build)
     assert [each.first_step for each in run.attempts] == [0, 3, 3]
-    assert "only one boundary in 4 can be rolled back to" in run.attempts[1].warnings[0]
+    assert "only one in 4 can be rolled back" in run.attempts[1].warnings[0]
     assert_same_run(run, attempt(tmp_path / "b", build))
 
 

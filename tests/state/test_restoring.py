@@ -246,7 +246,7 @@ def test_a_crash_saves_nothing_where_an_attribute_has_moved_unwatched(tmp_path):
         attempt(tmp_path, setup_of(Sudden)[0], "batch:5=raise")
     run = expmgr.open_run(*(tmp_path / "test").iterdir())
     assert run.attempts[0].warnings == [
-        "Nothing is saved on this crash, because model.scale may have changed since the boundary."
+        "Nothing is saved on this crash, because model.scale may have changed since the last step."
     ]
 
 

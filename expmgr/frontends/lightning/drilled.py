@@ -72,7 +72,10 @@ def confine_loggers(trainer: Trainer, orders: DrillOrders) -> None:
 
 
 def confining(plain_init: Any, orders: DrillOrders) -> Any:
-    """Wrap ``Trainer.__init__``, since scripts often log their hyperparameters before they fit."""
+    """Wrap ``Trainer.__init__`` so that a new trainer's loggers write only to the drill's folder, or are muted.
+
+    Doing so in ``fit`` would be too late, since scripts often log their hyperparameters before that.
+    """
 
     @functools.wraps(plain_init)
     def init(trainer: Trainer, *args: Any, **kwargs: Any) -> None:

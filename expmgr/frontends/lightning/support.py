@@ -27,7 +27,7 @@ def fix_callbacks(trainer: Trainer) -> None:
 
 
 def is_tuning(trainer: Trainer) -> bool:
-    """Whether this fit is the Tuner's, which ends with its search and is no part of any run."""
+    """Whether this fit is the Tuner's, which ends with its search and is not part of any run."""
     return any(finder._early_exit for finder in _finders(trainer))
 
 

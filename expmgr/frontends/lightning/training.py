@@ -187,7 +187,7 @@ class LightningTraining(Training):
         checkpoint = self._dump()
         may_have_moved = self._hook_state_may_have_moved and not weights_have_moved
         if may_have_moved and (key := first_unequal_path(self._hook_state, self._sample_hook_state(checkpoint))):
-            raise CannotRollBackError(f"{key!r}, which on_save_checkpoint adds, may have changed since the boundary")
+            raise CannotRollBackError(f"{key!r}, which on_save_checkpoint adds, may have changed since the last step")
         return checkpoint | marked | {"loops": checkpoint["loops"] | marked["loops"]}
 
     def is_extended(self, header: Tree) -> bool:

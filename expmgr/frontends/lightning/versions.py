@@ -88,7 +88,7 @@ def refuse_unknown_lightning(trainer: Trainer) -> None:
         project = package.__name__.partition(".")[0].replace("_", "-")
         problem = f"lacks {', '.join(missing)}" if missing else "has loops that expmgr is not tested with"
         raise ExpmgrError(
-            f"{project} {package.__version__} {problem}, so a resumed run could differ without a word. Install a "
+            f"{project} {package.__version__} {problem}, so a resumed run could silently differ. Install a "
             f"release from {OLDEST[0]}.{OLDEST[1]} to {NEWEST[0]}.{NEWEST[1]}, or upgrade expmgr."
         )
 

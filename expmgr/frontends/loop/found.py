@@ -13,9 +13,9 @@ from expmgr.state.trees import Tree, is_plain
 
 
 class FoundObjects:
-    """Finds those objects, and returns the states of the ones that training has changed.
+    """Finds the objects with a ``state_dict`` that the script holds in variables and has not passed to ``loop``.
 
-    A frozen teacher is not saved.
+    Those that training has changed are saved. A frozen teacher model, for example, is not.
     """
 
     def __init__(self, given: StatefulObjects, variables: Mapping[str, Any], is_data: Callable[[object], bool]) -> None:

@@ -202,7 +202,7 @@ class Loop:
         self._place.step += 1
         if self._training.zero:
             self._training.zero.count_step()
-        self._session.at(events.UpdateBegins("the step had been taken, and the next boundary not reached"))
+        self._session.at(events.UpdateBegins("the optimizer had stepped, and the rest of the step had not finished"))
         self._session.at(events.Updated())
         if self._is_on_trial:
             self._end_trial()

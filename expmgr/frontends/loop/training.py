@@ -197,7 +197,7 @@ class LoopTraining(Training):
         if self.flattening.layout or (self._is_sharded and self._session.ranks.group.size > 1):
             return "the state is sharded"
         if self.pending_gradients(from_mark=False):
-            return "gradients were pending at the last boundary, and have been added to since"
+            return "gradients were pending when this step began, and have been added to since"
         return None
 
     def mark(self, keep: Copy, *, validating: bool) -> Tree:

@@ -154,9 +154,10 @@ class ModelFolders:
         return listing
 
     def _may_be_deleted(self, folder: str) -> bool:
-        """Tell whether rotation may delete a folder. It spares a fork's source, and the folders of lost steps.
+        """Tell whether ``save_total_limit`` may delete a ``checkpoint-N`` folder.
 
-        An uninterrupted run would not have the latter yet.
+        The folder that this run was forked from is kept. So is one that an earlier attempt wrote at a later step than
+        the current one, since an uninterrupted run would not have it yet.
         """
         is_ahead = self._session.start.has_earlier_attempts and _step_of(folder) > self._trainer.state.global_step
         return self.may_delete and not (is_ahead or self._is_the_source(folder))

@@ -88,6 +88,6 @@ def _refuse_unknown_release() -> None:
     if missing or numbers < OLDEST or numbers[0] > NEWEST_MAJOR:
         problem = f"lacks {', '.join(missing)}" if missing else "has a loop that expmgr is not tested with"
         raise ExpmgrError(
-            f"transformers {version} {problem}, so a resumed run could differ without a word. Install "
+            f"transformers {version} {problem}, so a resumed run could silently differ. Install "
             f"{OLDEST[0]}.{OLDEST[1]} or a release of {NEWEST_MAJOR}, or upgrade expmgr."
         )

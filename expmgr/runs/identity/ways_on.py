@@ -10,7 +10,10 @@ from expmgr.runs.identity.spec import RunSpec
 
 
 def ways_on(spec: RunSpec, *needed: str, run_id: str | None = None, may_start_anew: bool = True) -> str:
-    """Format the ways to go on. ``needed`` are further settings that the run, by default ``spec``'s, requires."""
+    """Format the advice that ends a refusal: the overrides that continue the run anyway, or start a new one.
+
+    ``needed`` are further overrides that continuing takes. ``run_id`` names the run to continue, if not ``spec``'s.
+    """
     script = Script.current()
     # There, an id would be given to the launch's other runs too.
     has_other_runs = script.has_finished_a_fit or hydra_job.arguments_of_a_sweeps_job() is not None

@@ -132,7 +132,7 @@ class Auditor(Part):
         return entries
 
     def mark_boundary(self, *, thorough: bool) -> None:
-        """Copy enough of the attributes to build this boundary's record later.
+        """Snapshot the audited attributes between two steps, so that a later save can record them as they are now.
 
         A ``thorough`` snapshot builds the whole record now. Any other copies only the attributes that have been seen to
         change, and walks the objects only after a thorough snapshot or ``note_new_roots``.
@@ -261,7 +261,7 @@ class Auditor(Part):
             walk = self._walk(self._held)
             for path, entry in self._moved(walk):
                 if not (self._marks.knows(entry.slot, entry.value, live) or is_no_state(entry.text)):
-                    raise CannotRollBackError(f"{path} may have changed since the boundary")
+                    raise CannotRollBackError(f"{path} may have changed since the last step")
             self._note_changes(walk)
             return self._record(walk)
 

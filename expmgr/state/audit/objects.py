@@ -62,7 +62,7 @@ class ObjectPickler:
                 return made.setdefault(place, tensor if detail is None else torch.nn.Parameter(tensor, detail))
             found = self._entries[place].value if place in self._entries else None
             if type(found).__qualname__ != detail:
-                raise pickle.UnpicklingError(f"{place} is no {detail} in this launch")
+                raise pickle.UnpicklingError(f"{place} is not of type {detail} in this launch")
             return type(found) if form == "type" else found
 
         file = io.BytesIO(data)

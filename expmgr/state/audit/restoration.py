@@ -185,7 +185,10 @@ class Restoration:
         return any(map(self._rules.is_unchecked, above)) or not any(each in entries for each in above)
 
     def _is_unset(self, path: str, entries: Mapping[str, Entry]) -> bool:
-        """Tell whether a path is in an unset variable, which the script no longer reads or cannot read unnoticed."""
+        """Tell whether a path lies in a variable of the script that has no value in this launch.
+
+        That is not a mismatch: either the script never reads the variable, or reading it raises an error.
+        """
         variable = self._rules.variable_of(path)
         return variable is not None and variable not in entries
 

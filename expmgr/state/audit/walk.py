@@ -312,7 +312,7 @@ def is_a_service(item: object, rules: Rules) -> bool:
 
 
 def _inside_wrappers(module: torch.nn.Module) -> torch.nn.Module:
-    """Return the module inside the wrappers of torch.compile and FSDP1, whose own attributes are no state."""
+    """Return the module inside the wrappers of torch.compile and FSDP1, whose own attributes are not training state."""
     children = dict(module._modules.items())
     inner = children.get("_orig_mod", children.get("_fsdp_wrapped_module"))
     return module if inner is None else _inside_wrappers(inner)
