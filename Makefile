@@ -92,7 +92,7 @@ SITE := -c 'import site; print(site.getsitepackages()[0])'
 
 # torch comes from conda-forge, whose CPU builds are small. The newest stack installs expmgr from a git URL.
 CONDA_oldest := python=3.11 pytorch-cpu=2.6
-CONDA_newest := python=3.13 pytorch-cpu
+CONDA_newest := python=3.14 pytorch-cpu
 EXPMGR_oldest := --editable .
 EXPMGR_newest := git+file://$(CURDIR)/.tools/source
 .tools/%/has-expmgr: pyproject.toml tests/stacks/%.txt tests/stacks/testing.txt | .tools/source

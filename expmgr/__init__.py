@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from expmgr.errors import Diverged, ExpmgrError, Interrupted, Preempted
+from expmgr.interpreter import hydra_help as _hydra_help
 from expmgr.pins import startup as _startup
 
 if TYPE_CHECKING:
@@ -42,4 +43,5 @@ def __getattr__(name: str) -> object:
     return getattr(import_module(_LAZY[name]), name)
 
 
+_hydra_help.accept()  # here, since an app's own @hydra.main runs before it calls anything of ours
 _startup.start()

@@ -25,6 +25,8 @@ from expmgr.engine.probe import Probe
 from expmgr.engine.reconciling import Reconciler
 from expmgr.engine.standing import Now, Ranks, Start
 from expmgr.engine.watchdog import Launcher, Watchdog, watched_attempt
+from expmgr.errors import ExpmgrError
+from expmgr.interpreter import selftest, workers
 from expmgr.lifecycle import trials
 from expmgr.lifecycle.acquire import StartPlan
 from expmgr.lifecycle.downloading import fetch_shard
@@ -351,9 +353,19 @@ class Session:
 
 @contextmanager
 def open_session(
-    experiment: Experiment, *, world_size: int, local_rank: int, launcher: Launcher | None = None
+    experiment: Experiment,
+    *,
+    world_size: int,
+    local_rank: int,
+    launcher: Launcher | None = None,
+    needs: tuple[selftest.Check, ...] = selftest.FOR_ANY_LAUNCH,
 ) -> Iterator[Session]:
-    """Make the block an attempt of the run that ``experiment`` has last named. Open it before the ranks have met."""
+    """Make the block an attempt of the run that ``experiment`` has last named. Open it before the ranks have met.
+
+    ``needs`` has the checks that the interpreter must pass for this front end.
+    """
+    if problem := selftest.problem(needs) or workers.problem():
+        raise ExpmgrError(problem)
     with (
         determinism.held() if experiment.spec.settings.run.deterministic else nullcontext(),
         watched_attempt(experiment, world_size=world_size, local_rank=local_rank, launcher=launcher) as watchdog,

@@ -10,6 +10,7 @@ from typing import Any
 from torch.utils.data import IterableDataset, get_worker_info
 
 from expmgr.data.checks import DataChecks
+from expmgr.interpreter.workers import exit_with_parent
 from expmgr.objects import attributes_of
 from expmgr.platforms.signals import listened_for, obey_only_when
 from expmgr.state.audit import EarlierValues
@@ -109,6 +110,7 @@ class _WorkerStart:
 
     def __call__(self, worker_id: int) -> None:
         obey_only_when(lambda: not self.is_shielded.value, self.signals)
+        exit_with_parent()
         # The user's code expects its own dataset there, and the record refuses plain assignment.
         object.__setattr__(get_worker_info(), "dataset", self.dataset)
         if self.users_own:

@@ -1,6 +1,5 @@
 """Tracks what the training thread is doing, and since when. The watchdog judges progress by this alone."""
 
-import ctypes
 import math
 import sys
 import threading
@@ -9,6 +8,8 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
+
+from expmgr.interpreter.frames import raise_in
 
 _COMPILERS = ("torch._dynamo.convert_frame", "torch._inductor.compile_fx", "torch.utils.cpp_extension", "triton.")
 _PATIENCE = 10  # times as long as a step is given
@@ -70,7 +71,7 @@ class Activity:
 
     def halt(self) -> None:
         """Keep the training thread from ever running Python again, so that another may read its state."""
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self._thread), ctypes.py_object(_Halt))
+        raise_in(self._thread, _Halt)
 
 
 class _Halt(BaseException):

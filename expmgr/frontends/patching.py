@@ -1,15 +1,13 @@
-"""Changes a framework's objects and running code from outside, where it has no hook for what a front end needs."""
+"""Changes a framework's objects from outside, where it has no hook for what a front end needs."""
 
-import ctypes
-import dis
 import inspect
 import pkgutil
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
-from types import CodeType, FrameType
 from typing import Any
+
+from expmgr.interpreter.bytecode import assigns_attribute
 
 
 @cache
@@ -55,7 +53,7 @@ def missing_names(owners: Mapping[str, str]) -> list[str]:
 
 def _has(owner: Any, name: str) -> bool:
     if inspect.isfunction(owner):
-        return name in _assigned_in(inspect.unwrap(owner).__code__)
+        return assigns_attribute(inspect.unwrap(owner).__code__, name)
     if not isinstance(owner, type):
         return hasattr(owner, name)
     tables = [vars(base) for base in owner.__mro__]
@@ -63,17 +61,4 @@ def _has(owner: Any, name: str) -> bool:
         return True
     members = (getattr(member, "fset", member) for table in tables for member in table.values())
     functions = (inspect.unwrap(member) for member in members if inspect.isfunction(member))
-    codes = (function.__code__ for function in functions if inspect.isfunction(function))
-    return any(name in code.co_names and name in _assigned_in(code) for code in codes)
-
-
-@cache
-def _assigned_in(code: CodeType) -> frozenset[str]:
-    return frozenset(each.argval for each in dis.get_instructions(code) if each.opname == "STORE_ATTR")
-
-
-def assign_locals(frame: FrameType, values: Mapping[str, Any]) -> None:
-    """Set local variables of a frame that is running."""
-    frame.f_locals.update(values)
-    if sys.version_info < (3, 13):  # in a function, that was only a copy
-        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+    return any(assigns_attribute(function.__code__, name) for function in functions if inspect.isfunction(function))

@@ -6,11 +6,12 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from types import FrameType
 from typing import Any, Self
 
 from expmgr.errors import EXIT_INTERRUPTED, ExpmgrError
+from expmgr.interpreter.workers import started_with_blocked
 from expmgr.platforms.notices import Inbox, Notice
 
 # A launcher passes Ctrl-C on to ranks that the terminal has already sent it to.
@@ -120,14 +121,9 @@ def ignore(signals: Iterable[signal.Signals]) -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
-@contextmanager
-def signals_blocked() -> Iterator[None]:
+def signals_blocked() -> AbstractContextManager[None]:
     """Block the notice signals here, so that a process started in this block survives one sent to the whole group."""
-    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, listened_for())
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
+    return started_with_blocked(listened_for())
 
 
 def obey_only_when(dismissed: Callable[[], bool], signals: frozenset[signal.Signals]) -> None:

@@ -9,7 +9,6 @@ import logging
 import os
 import sys
 import time
-import warnings
 import weakref
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -24,10 +23,8 @@ import torch.distributed as dist
 from expmgr.data.feed import END, BatchFeed
 from expmgr.errors import ExpmgrError
 from expmgr.frontends.loop import extension
-from expmgr.frontends.loop.counts import advance_enumerates
 from expmgr.frontends.loop.drilled import Drilled
 from expmgr.frontends.loop.forms import Forms, FreeLoop
-from expmgr.frontends.loop.frames import Frame, jump_out_of_handler, on_reaching, shorten_next_range
 from expmgr.frontends.loop.global_batch import GlobalBatch
 from expmgr.frontends.loop.logbook import as_numbers
 from expmgr.frontends.loop.objects import StatefulObjects
@@ -37,6 +34,9 @@ from expmgr.frontends.loop.passes import Slot
 from expmgr.frontends.loop.read_ahead import ReadAhead, is_behind_a_generator
 from expmgr.frontends.loop.training import LoopTraining
 from expmgr.frontends.loop.updates import HooklessUpdates, optimizer_hooks
+from expmgr.interpreter.frames import Frame, jump, jump_out_of_handler, on_reaching, shorten_next_range
+from expmgr.interpreter.iterators import advance_enumerates
+from expmgr.interpreter.selftest import FOR_A_LOOP
 from expmgr.session import Experiment, Session, events, open_session
 
 log = logging.getLogger(__name__)
@@ -557,8 +557,7 @@ class Loop:
         if not (self._finished and free_loop.breaks):
             self._continue_range(free_loop)
         elif free_loop.next_line:
-            with warnings.catch_warnings(action="ignore"):  # that the loop's own variables are given None
-                self._block.f_lineno = free_loop.next_line  # type: ignore[misc]
+            jump(self._block, free_loop.next_line)
         else:
             raise _LeaveTheBlock
 
@@ -608,7 +607,7 @@ def open_loop(experiment: Experiment, given: Mapping[str, Any], block: FrameType
         raise ExpmgrError("The ranks have not met. Call init_process_group, or fabric.launch, before manager.loop.")
     local_rank = int(os.environ.get("LOCAL_RANK") or 0)
     experiment.spec = replace(experiment.spec, ranks_per_replica=len(objects.peers) or 1)
-    with open_session(experiment, world_size=world_size, local_rank=local_rank) as session:
+    with open_session(experiment, world_size=world_size, local_rank=local_rank, needs=FOR_A_LOOP) as session:
         loop = Loop(objects, session, block)
         with loop._running():
             yield loop

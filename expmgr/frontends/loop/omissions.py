@@ -1,6 +1,5 @@
 """Detects state that a script trains with but has not given to its loop, and that a resume would therefore lose."""
 
-import gc
 import weakref
 from collections.abc import Callable, Iterator
 
@@ -9,6 +8,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from expmgr.frontends.loop.training import LoopTraining
+from expmgr.interpreter.iterators import all_of
 from expmgr.state.trees import tensors_in
 
 Places = dict[weakref.ref[_BaseDataLoaderIter], int]
@@ -67,6 +67,5 @@ class Omissions:
 
 
 def _places_of_loaders() -> Places:
-    """Return the position of every open DataLoader iterator. Only the garbage collector can find that of a ``for``."""
-    iterators = (item for item in gc.get_objects() if issubclass(type(item), _BaseDataLoaderIter))
-    return {weakref.ref(iterator): getattr(iterator, "_num_yielded", 0) for iterator in iterators}
+    """Return the position of every open DataLoader iterator."""
+    return {weakref.ref(iterator): getattr(iterator, "_num_yielded", 0) for iterator in all_of(_BaseDataLoaderIter)}

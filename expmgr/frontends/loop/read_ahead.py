@@ -10,8 +10,8 @@ from collections.abc import Iterable
 from itertools import takewhile
 from types import FrameType
 
-from expmgr.frontends.loop.counts import PROGRESS_BARS
-from expmgr.frontends.loop.frames import Frame
+from expmgr.interpreter.frames import Frame
+from expmgr.interpreter.iterators import PROGRESS_BARS
 from expmgr.state.trees import Tree
 
 _MOST_AHEAD = 64

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from expmgr.frontends.loop.counts import PROGRESS_BARS, generators_in
-from expmgr.frontends.loop.frames import Frame
+from expmgr.interpreter.frames import Frame
+from expmgr.interpreter.iterators import PROGRESS_BARS, generators_in
 
 # The name that paths and messages give them, as in variables.best.
 ROOT = "variables"

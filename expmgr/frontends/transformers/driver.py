@@ -20,7 +20,6 @@ from transformers import Trainer
 from expmgr.checkpoints.reading import read_pinned
 from expmgr.data.feed import VerbatimReader
 from expmgr.errors import ExpmgrError
-from expmgr.frontends.patching import assign_locals
 from expmgr.frontends.transformers import folders, naming, support
 from expmgr.frontends.transformers.drilled import Drilled
 from expmgr.frontends.transformers.evaluation import EvaluationLoaders, inside
@@ -32,6 +31,7 @@ from expmgr.frontends.transformers.reporters import Reporters
 from expmgr.frontends.transformers.resizing import Regrouped, deals_by_itself
 from expmgr.frontends.transformers.results import numbers_among
 from expmgr.frontends.transformers.training import TrainerTraining, named_callbacks
+from expmgr.interpreter.frames import assign_locals
 from expmgr.session import Session, events
 from expmgr.state.training import Loaded, Stage
 

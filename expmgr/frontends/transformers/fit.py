@@ -13,6 +13,7 @@ from expmgr.frontends.patching import recast
 from expmgr.frontends.transformers import folders, naming, support
 from expmgr.frontends.transformers.driver import Driver
 from expmgr.frontends.transformers.results import Results
+from expmgr.interpreter.selftest import FOR_THE_TRAINER
 from expmgr.session import Experiment, open_session
 
 if TYPE_CHECKING:
@@ -31,7 +32,8 @@ def fit(experiment: Experiment, trainer: Any, /, *arguments: Any, **options: Any
     # The first would take over SIGTERM, and the second start an MLflow run of its own in each attempt.
     replaced = ["JITCheckpointCallback", *["MLflowCallback"] * experiment.spec.settings.mlflow.enabled]
     handler.callbacks[:] = [c for c in handler.callbacks if type(c).__name__ not in replaced and type(c) is not Results]
-    with open_session(experiment, world_size=args.world_size, local_rank=args.local_process_index) as session:
+    ranks = {"world_size": args.world_size, "local_rank": args.local_process_index}
+    with open_session(experiment, **ranks, needs=FOR_THE_TRAINER) as session:
         with Driver(trainer, session) as driver, _driven(trainer, driver):
             try:
                 result = trainer.train(*arguments, **options)

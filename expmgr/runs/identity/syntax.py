@@ -13,7 +13,8 @@ Definition = Function | ast.ClassDef
 Import = ast.Import | ast.ImportFrom
 
 # Annotations do not run, and the others differ between versions of Python or between spellings of one literal.
-_UNWRITTEN_FIELDS = ("annotation", "returns", "type_comment", "type_params", "kind", "simple", "ctx")
+# A t-string keeps each expression twice, and `str` is how it was spelled.
+_UNWRITTEN_FIELDS = ("annotation", "returns", "type_comment", "type_params", "kind", "simple", "ctx", "str")
 _BODIES = ("body", "orelse", "finalbody", "handlers", "cases")
 # A statement that only reads these from the loop does not train.
 _PASSIVE_MEMBERS = ("log", "state", "global_step")

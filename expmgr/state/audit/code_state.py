@@ -1,6 +1,5 @@
 """Finds what the user's code keeps outside any object: globals, closures and class attributes."""
 
-import dis
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, MutableMapping
 from functools import cache, lru_cache
@@ -9,6 +8,7 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
+from expmgr.interpreter.bytecode import names_in
 from expmgr.objects import attributes_of
 from expmgr.runs.identity.code import is_users_file, is_users_module
 
@@ -79,7 +79,7 @@ class CodeState:
             if isinstance(found, FunctionType):
                 each = self._of_function(found)
             elif isinstance(found, ModuleType):
-                each = self._of_module(found, _names_in(self._block)[0] if self._block else ())
+                each = self._of_module(found, names_in(self._block)[0] if self._block else ())
             else:
                 each = self._of_class(found)
             for label, variable in each:
@@ -94,7 +94,7 @@ class CodeState:
         is_users = _is_users(code.co_filename, module := namespace.get("__name__", ""))
         if not (is_users or id(function) in self._stepping_hooks):
             return
-        members, read, assigned = _names_in(code) if is_users else ((), (), frozenset())
+        members, read, assigned = names_in(code) if is_users else ((), (), frozenset())
         for name in (name for name in read if name in namespace or name in assigned):
             if isinstance(namespace.get(name), ModuleType):
                 yield from self._of_module(namespace[name], members)
@@ -127,7 +127,8 @@ class CodeState:
             self.note(base)
         for name, member in list(vars(kind).items()):
             function = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
-            if isinstance(function, FunctionType):
+            # The function that evaluates a class's annotations, from Python 3.14, closes over the whole class.
+            if isinstance(function, FunctionType) and not name.startswith("__annotate"):
                 self.note(function)
             elif not (name.startswith(("__", "_abc_")) or hasattr(type(member), "__get__")):
                 yield label, Variable(kind, name)
@@ -140,14 +141,3 @@ class CodeState:
 
 _is_users = lru_cache(maxsize=4096)(is_users_file)
 _is_users_module = cache(is_users_module)
-
-
-@lru_cache(maxsize=4096)
-def _names_in(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...], frozenset[str]]:
-    """Return all names that this code or any inside it uses, the globals among them, and those that it assigns."""
-    inner = [_names_in(each) for each in code.co_consts if isinstance(each, CodeType)]
-    accesses = [each for each in dis.get_instructions(code) if each.opname in ("LOAD_GLOBAL", "STORE_GLOBAL")]
-    assigned = frozenset(each.argval for each in accesses if each.opname == "STORE_GLOBAL")
-    members = {*code.co_names, *(name for each in inner for name in each[0])}
-    used = {*(each.argval for each in accesses), *(name for each in inner for name in each[1])}
-    return tuple(sorted(members)), tuple(sorted(used)), assigned.union(*(each[2] for each in inner))

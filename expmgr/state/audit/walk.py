@@ -4,13 +4,11 @@ import fnmatch
 import io
 import re
 import sys
-import warnings
 from collections import Counter, UserDict, UserList
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, MutableMapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
-from types import BuiltinFunctionType, CodeType, FunctionType, GeneratorType, MethodType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +17,7 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.utils.data import DataLoader, IterableDataset
 
 from expmgr.config.secrets import Secrets
+from expmgr.interpreter.iterators import place_of
 from expmgr.objects import Slots, attributes_of, slot_names
 from expmgr.state.audit import code_state
 from expmgr.state.audit.code_state import CodeState
@@ -245,7 +244,7 @@ class Walk:
         if isinstance(value, DataLoader):  # loaders and streams restore their own position, checked by their batches
             return f"{INCIDENTAL}loader", [_copied({"dataset": value.dataset})]
         if isinstance(value, Iterator) and not isinstance(value, io.IOBase | IterableDataset):
-            return kind.__name__, [_copied(_place_of(value))]
+            return kind.__name__, [_copied(place_of(value))]
         if isinstance(value, _Objects):
             return f"{INCIDENTAL}state", [(vars(value), [k for k, v in vars(value).items() if not is_plain(v)], True)]
         if isinstance(value, IterableDataset) or not _holds_state(kind, self._rules.services):
@@ -347,16 +346,6 @@ def _module_of(hook: object) -> str:
 
 def _copied(table: dict[str, Any]) -> Table:
     return table, list(table), None
-
-
-def _place_of(iterator: Any) -> dict[str, Any]:
-    if isinstance(iterator, GeneratorType):
-        return dict(iterator.gi_frame.f_locals) if iterator.gi_frame else {}
-    if hasattr(iterator, "__dict__"):
-        return dict(vars(iterator))
-    with suppress(TypeError), warnings.catch_warnings(action="ignore"):  # built-ins show their position to pickle
-        return {"place": list(iterator.__reduce__()[1:])}
-    return {}
 
 
 @cache

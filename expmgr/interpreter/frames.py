@@ -1,4 +1,4 @@
-"""Reads and writes the variables of a frame that is running."""
+"""Reads and writes the variables of a frame that is running, and changes where it goes on."""
 
 import ctypes
 import inspect
@@ -9,8 +9,7 @@ from contextlib import contextmanager
 from types import FrameType, FunctionType
 from typing import Any
 
-from expmgr.frontends.loop.liveness import liveness_of, outer_names
-from expmgr.frontends.patching import assign_locals
+from expmgr.interpreter.bytecode import liveness_of, outer_names
 
 
 class Frame:
@@ -71,6 +70,18 @@ class Frame:
         return frozenset(found)
 
 
+def assign_locals(frame: FrameType, values: Mapping[str, Any]) -> None:
+    """Set local variables of a frame that is running."""
+    frame.f_locals.update(values)
+    if sys.version_info < (3, 13):  # in a function, that was only a copy
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+
+
+def raise_in(thread: int, error: type[BaseException]) -> None:
+    """Have a thread raise an exception as soon as it runs Python again."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(error))
+
+
 def shorten_next_range(frame: FrameType, shorten: Callable[[range], range]) -> None:
     """Have the frame's next call of ``range`` return only a part, since the iterator of a ``for`` cannot be reached."""
 
@@ -81,13 +92,18 @@ def shorten_next_range(frame: FrameType, shorten: Callable[[range], range]) -> N
     frame.f_globals.setdefault("range", once)
 
 
+def jump(frame: FrameType, line: int) -> None:
+    """Inside an ``on_reaching`` action, make the frame continue at ``line``."""
+    with warnings.catch_warnings(action="ignore"):  # that variables which are not set yet are given None
+        frame.f_lineno = line  # type: ignore[misc]
+
+
 def jump_out_of_handler(frame: FrameType, line: int, handled: BaseException | None) -> None:
     """Inside an ``on_reaching`` action, drop the exception that the frame is handling, and continue at ``line``.
 
     ``handled`` is the exception that was being handled before that one, if any.
     """
-    with warnings.catch_warnings(action="ignore"):  # that variables which are not set yet are given None
-        frame.f_lineno = line  # type: ignore[misc]
+    jump(frame, line)
     ctypes.pythonapi.PyErr_SetHandledException(ctypes.py_object(handled))
 
 

@@ -1,4 +1,4 @@
-"""Tells which variables a piece of code may still read, from any point in it. The others need not be saved."""
+"""Reads from bytecode which names a piece of code uses, and which variables it may still read from any point in it."""
 
 import dis
 import re
@@ -10,6 +10,8 @@ from types import CodeType
 _ACCESS = re.compile(r"(LOAD|STORE|DELETE)_(?:FAST|NAME|GLOBAL|DEREF|CLOSURE)")
 _NO_NEXT = re.compile(r"RETURN_(VALUE|CONST)|RAISE_VARARGS|RERAISE|JUMP_(FORWARD|BACKWARD)")
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
+# From Python 3.14 the compiler adds these, to evaluate annotations when someone asks for them.
+_ANNOTATE, _ANNOTATED = "__annotate__", "__conditional_annotations__"
 
 
 class Liveness:
@@ -27,7 +29,7 @@ class Liveness:
                     self._successors[number].append(handler)
         accesses = [list(_accesses(each)) for each in instructions]
         self.assigned = frozenset(name for each in accesses for action, name in each if action == "STORE")
-        functions = (each for each in code.co_consts if isinstance(each, CodeType) and not _runs_at_once(each))
+        functions = (each for each in _inside(code) if not _runs_at_once(each) and each.co_name != _ANNOTATE)
         self._read_by_functions = frozenset(name for function in functions for name in outer_names(function))
         self._live = [frozenset[str]()] * len(instructions)
         while any([self._update(number, accesses[number]) for number in reversed(range(len(instructions)))]):  # noqa: C419
@@ -69,9 +71,31 @@ liveness_of = lru_cache(maxsize=16)(Liveness)
 @lru_cache(maxsize=1024)
 def outer_names(code: CodeType) -> frozenset[str]:
     """Return the globals and closure variables that this code, or any that it defines, reads."""
-    read = (each.argval for each in dis.get_instructions(code) if each.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
-    inner = (outer_names(each) for each in code.co_consts if isinstance(each, CodeType))
-    return frozenset((*read, *code.co_freevars)).union(*inner).difference(code.co_cellvars)
+    read = _operands(code, "LOAD_GLOBAL", "LOAD_NAME").union(code.co_freevars, *map(outer_names, _inside(code)))
+    return read.difference(code.co_cellvars)
+
+
+@lru_cache(maxsize=4096)
+def names_in(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...], frozenset[str]]:
+    """Return all names that this code or any inside it uses, the globals among them, and those that it assigns."""
+    inner = [names_in(each) for each in _inside(code)]
+    members = set(code.co_names).union(*(each[0] for each in inner))
+    used = _operands(code, "LOAD_GLOBAL", "STORE_GLOBAL").union(*(each[1] for each in inner))
+    assigned = _operands(code, "STORE_GLOBAL").union(*(each[2] for each in inner))
+    return tuple(sorted(members)), tuple(sorted(used)), assigned
+
+
+def assigns_attribute(code: CodeType, name: str) -> bool:
+    return name in code.co_names and name in _operands(code, "STORE_ATTR")
+
+
+@lru_cache(maxsize=1024)
+def _operands(code: CodeType, *operations: str) -> frozenset[str]:
+    return frozenset(each.argval for each in dis.get_instructions(code) if each.opname in operations)
+
+
+def _inside(code: CodeType) -> Iterator[CodeType]:
+    return (each for each in code.co_consts if isinstance(each, CodeType))
 
 
 def _runs_at_once(code: CodeType) -> bool:
@@ -83,5 +107,5 @@ def _accesses(instruction: dis.Instruction) -> Iterator[tuple[str, str]]:
     argument = instruction.argval
     if isinstance(argument, CodeType) and _runs_at_once(argument):
         yield from (("LOAD", name) for name in outer_names(argument))
-    elif actions := _ACCESS.findall(instruction.opname):
+    elif (actions := _ACCESS.findall(instruction.opname)) and argument != _ANNOTATED:
         yield from zip(actions, argument if isinstance(argument, tuple) else [argument], strict=True)
