@@ -44,7 +44,7 @@ gpu: .venv-conformance/has-libraries
 # Exactness, ranks and tracking, on the oldest and the newest versions that expmgr supports.
 ON_EACH_STACK := tests/frontends/lightning/test_exact_resume.py tests/frontends/lightning/test_versions.py \
 	tests/frontends/loop/test_loop.py tests/frontends/loop/test_variables.py tests/distributed \
-	tests/runs/test_training_code.py tests/engine/test_edits.py \
+	tests/runs/test_training_code.py tests/engine/test_edits.py tests/interpreter \
 	tests/tracking/test_tracking.py tests/tracking/test_living_with_mlflow.py
 stacks: stack-oldest stack-newest stack-upgrade
 stack-oldest stack-newest: stack-%: .tools/%/has-expmgr

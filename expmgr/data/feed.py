@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from expmgr.data.checks import DataChecks
@@ -14,6 +15,7 @@ from expmgr.data.rows import is_table
 from expmgr.data.source import END, LoaderContext, Source
 from expmgr.data.streamed import StreamedSource
 from expmgr.data.verbatim import VerbatimReader
+from expmgr.data.workers import unchanged
 
 __all__ = [
     "END",
@@ -163,6 +165,10 @@ class ValidationLoader:
         self.source.begin(self._point())
         while (batch := self.source.next()) is not END:
             yield batch
+
+
+# A worker that is given a copy of the trainer finds the user's own loader in it.
+ForkingPickler.register(ValidationLoader, lambda wrapper: (unchanged, (wrapper.source.loader,)))
 
 
 class Loaders:

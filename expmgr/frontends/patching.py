@@ -5,6 +5,7 @@ import pkgutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from expmgr.interpreter.bytecode import assigns_attribute
@@ -13,17 +14,26 @@ from expmgr.interpreter.bytecode import assigns_attribute
 @cache
 def extended(base: type, mixin: type, name: str | None = None) -> Any:
     """Return a subclass of ``base`` whose methods are overridden by those of ``mixin``."""
-    return type(base)(name or mixin.__name__, (mixin, base), {"__module__": mixin.__module__})
+    kind = type(base)(name or mixin.__name__, (mixin, base), {"__module__": mixin.__module__})
+    # A loader's worker that is not forked gets a copy of the whole trainer, if a datamodule's method is its collate_fn.
+    ForkingPickler.register(kind, lambda _: (_blank, (base,)))
+    return kind
 
 
 @contextmanager
 def recast(instance: object, mixin: type, **attributes: Any) -> Iterator[None]:
     """Give an object a mixin and some attributes for this block. Afterwards it is an ordinary one again.
 
-    Its class keeps its name, which the user's own methods may write into a file.
+    Its class keeps its name, which the user's own methods may write into a file. A loader's worker gets the ordinary
+    object.
     """
-    original: type = instance.__class__
+
+    def as_it_was(each: Any) -> Any:
+        return _blank, (original,), {name: value for name, value in each.__getstate__().items() if name not in added}
+
+    original, added = instance.__class__, set(attributes)
     instance.__class__ = extended(original, mixin, original.__name__)
+    ForkingPickler.register(type(instance), as_it_was)
     vars(instance).update(attributes)
     try:
         yield
@@ -31,6 +41,10 @@ def recast(instance: object, mixin: type, **attributes: Any) -> Iterator[None]:
         instance.__class__ = original
         for name in attributes:
             del vars(instance)[name]
+
+
+def _blank(kind: type) -> object:
+    return object.__new__(kind)
 
 
 def missing_names(owners: Mapping[str, str]) -> list[str]:

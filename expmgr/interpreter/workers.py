@@ -13,11 +13,12 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, partial
 from multiprocessing import context, current_process, forkserver, parent_process, reduction, resource_tracker
-from types import FunctionType
+from types import FunctionType, GeneratorType
 from typing import Any
 
 Signals = frozenset[signal.Signals]
 
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _blocked = ContextVar("blocked", default=Signals())  # noqa: B039 - it is frozen
 
 
@@ -69,7 +70,9 @@ def _start(start: Callable[[Any], Any], process: Any) -> Any:
         return start(process)
     server, modules = _server(os.getpid(), signals), set[str]()
 
-    def note_module(_: object, item: Any) -> Any:
+    def reduce(_: object, item: Any) -> Any:
+        if type(item) is GeneratorType and item.gi_code.co_filename.startswith(_PACKAGE):
+            return tuple, ()  # Lightning leaves a DataLoader's iterators out of a copy of the trainer, but not ours
         if issubclass(type(item), type | FunctionType) and item.__module__ in sys.modules:
             modules.add(item.__module__)
         return NotImplemented
@@ -83,7 +86,7 @@ def _start(start: Callable[[Any], Any], process: Any) -> Any:
     signal.pthread_sigmask(signal.SIG_BLOCK, signals)  # older releases unblock SIGTERM as they start that tracker
     with (
         _replaced(forkserver, "connect_to_new_process", connect),
-        _replaced(reduction.ForkingPickler, "reducer_override", note_module),
+        _replaced(reduction.ForkingPickler, "reducer_override", reduce),
     ):
         return start(process)
 

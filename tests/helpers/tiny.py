@@ -10,7 +10,7 @@ import torch
 import torchmetrics
 import xxhash
 from torch import nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, default_collate
 
 from tests.helpers.trouble import reached
 
@@ -49,6 +49,18 @@ class Data(lightning.LightningDataModule):
         if self.trainer.training:
             reached("transfer", self.trainer.fit_loop.total_batch_idx + 1)
         return batch | {"x": batch["x"] + 0.01 * torch.randn_like(batch["x"])}
+
+
+class CollatingData(Data):
+    """Its workers need the trainer, of which those that are not forked get a copy."""
+
+    def __init__(self, size=30, num_workers=0):
+        super().__init__(size, num_workers=num_workers)
+        self.options["collate_fn"] = self.collate
+
+    def collate(self, samples):
+        batch = default_collate(samples)
+        return batch | {"x": batch["x"] + self.trainer.current_epoch}
 
 
 class Model(lightning.LightningModule):

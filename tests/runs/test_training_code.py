@@ -134,6 +134,16 @@ class A(B, metaclass=C):
     assert hashlib.sha256(" ".join(words).encode()).hexdigest()[:16] == "1f2e2ae35d27a2aa"
 
 
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="t-strings are new in Python 3.14")
+def test_a_t_string_counts_by_its_expressions_and_not_by_their_spacing():
+    def words(source):
+        return [
+            word for word in syntax.essentials(syntax.parsed(source).tree.body, lambda _: None) if type(word) is str
+        ]
+
+    assert words('a = t"{b+1}"') == words("a = t'{b + 1}'") != words('a = t"{b+2}"')
+
+
 @pytest.mark.parametrize(
     ("then", "now", "changes"),
     [
