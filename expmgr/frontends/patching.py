@@ -31,7 +31,8 @@ def recast(instance: object, mixin: type, **attributes: Any) -> Iterator[None]:
     def as_it_was(each: Any) -> Any:
         return _blank, (original,), {name: value for name, value in each.__getstate__().items() if name not in added}
 
-    original, added = instance.__class__, set(attributes)
+    original: type = instance.__class__
+    added = set(attributes)  # and not their values, which the pickler's table would keep alive
     instance.__class__ = extended(original, mixin, original.__name__)
     ForkingPickler.register(type(instance), as_it_was)
     vars(instance).update(attributes)

@@ -52,7 +52,8 @@ def _reads_names() -> bool:
 
     code = example.__code__
     attributes = [name for name in ("written", "read") if bytecode.assigns_attribute(code, name)]
-    return attributes == ["written"] and bytecode.names_in(code)[1:] == (("_failures", "sys"), {"_failures"})
+    _, used, assigned = bytecode.names_in(code)
+    return attributes == ["written"] and used == ("_failures", "sys") and assigned == {"_failures"}
 
 
 def _sees_iterators_move() -> bool:

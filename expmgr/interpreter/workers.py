@@ -58,7 +58,7 @@ def exit_with_parent() -> None:
 @cache
 def _take_over_starts() -> None:
     for kind in (context.ForkServerProcess, context.SpawnProcess):
-        kind._Popen = staticmethod(partial(_start, kind._Popen))  # type: ignore[attr-defined]
+        kind._Popen = staticmethod(partial(_start, kind._Popen))  # type: ignore[method-assign]
 
 
 def _start(start: Callable[[Any], Any], process: Any) -> Any:

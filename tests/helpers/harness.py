@@ -174,7 +174,7 @@ def _become(arguments, folder, variables, output):
     output.close()
     sys.stdout.reconfigure(line_buffering=True)
     sys.path[:0] = [folder, str(REPOSITORY)]
-    multiprocessing.set_start_method("fork", force=True)  # as in a process of its own
+    multiprocessing.set_start_method("fork", force=True)  # which is the quickest; tests/interpreter has the others
     try:
         if arguments[0] == "-m":
             sys.argv = arguments[1:]

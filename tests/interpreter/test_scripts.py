@@ -1,11 +1,35 @@
 """What Python 3.14 has changed for a script: workers from a fork server, annotations, and Hydra's arguments."""
 
 import signal
+import subprocess
+import sys
 
+import pytest
 import torch
 
-from tests.helpers.harness import TINY, assert_same_run, curves
+from tests.helpers.harness import TINY, assert_same_run, curves, environment
 
+# Each such server takes seconds to import torch.
+where_it_is_the_default = pytest.mark.skipif(sys.version_info < (3, 14), reason="workers are forked before Python 3.14")
+
+MASKS = """
+import multiprocessing, signal, sys
+
+def show():
+    print(*map(int, signal.pthread_sigmask(signal.SIG_BLOCK, ())), end=";", flush=True)
+
+def in_a_child():
+    (child := multiprocessing.get_context(sys.argv[1]).Process(target=show)).start()
+    child.join()
+
+if __name__ == "__main__":
+    from expmgr.interpreter.workers import started_with_blocked
+
+    for _ in range(2):
+        with started_with_blocked(frozenset({signal.SIGTERM})):
+            in_a_child()
+        in_a_child()
+"""
 LOOP = """
 import multiprocessing, sys, time
 
@@ -15,7 +39,6 @@ if __name__ == "__main__":
     multiprocessing.set_start_method(sys.argv[2], force=True)
     (early := multiprocessing.Process(target=int)).start()  # and with it the script's own server
     early.join()
-    multiprocessing.set_forkserver_preload(["tests.helpers.loops", "expmgr.data.feed"])
     try:
         loops.train(sys.argv[1], workers=2, epochs=2)
     finally:
@@ -31,7 +54,6 @@ if __name__ == "__main__":
     from expmgr.train import main
 
     multiprocessing.set_start_method("forkserver", force=True)
-    multiprocessing.set_forkserver_preload(["tests.helpers.tiny"])
     main()
 """
 ANNOTATED = """
@@ -82,6 +104,13 @@ def script(lab, source):
     return lab.folder / "script.py"
 
 
+@pytest.mark.parametrize("method", ["forkserver", "spawn"])
+def test_only_the_workers_that_expmgr_starts_have_the_notices_blocked(lab, method):
+    command = [sys.executable, script(lab, MASKS), method]
+    assert subprocess.check_output(command, env=environment(), text=True) == "15;;15;;"
+
+
+@where_it_is_the_default
 def test_workers_from_a_fork_server_outlive_a_notice_to_the_group_and_the_scripts_own_stay_killable(lab):
     path = script(lab, LOOP)
     lab.python(path, "undisturbed", "fork").wait(0)
@@ -94,6 +123,7 @@ def test_workers_from_a_fork_server_outlive_a_notice_to_the_group_and_the_script
     assert [attempt.inexact for attempt in lab.run().attempts] == [[], []]
 
 
+@where_it_is_the_default
 def test_a_resume_with_workers_from_a_fork_server_is_exact_and_a_kill_leaves_none_behind(lab, undisturbed):
     overrides = "model._target_=tests.helpers.tiny.SmoothModel", "data._target_=tests.helpers.tiny.CollatingData"
     overrides += "data.num_workers=1", "trainer.max_epochs=2", "checkpoint.every_steps=1"
@@ -104,6 +134,7 @@ def test_a_resume_with_workers_from_a_fork_server_is_exact_and_a_kill_leaves_non
     assert_same_run(lab.run(), undisturbed(*overrides))
 
 
+@where_it_is_the_default
 def test_a_worker_that_imports_an_unguarded_script_does_not_take_its_run(lab):
     assert 'under `if __name__ == "__main__":`' in lab.python(script(lab, UNGUARDED)).wait(1).output
     assert len(lab.run().attempts) == 1

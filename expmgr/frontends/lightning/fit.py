@@ -39,7 +39,7 @@ def managed_fit(experiment: Experiment, trainer: Trainer, arguments: FitArgument
     resizing.offer_accumulation(experiment, trainer, arguments.model)
     spec, pl, data = experiment.spec, package_of(trainer), arguments.data
     mask = partial(without_secrets, secrets=spec.secrets)
-    ranks = {"world_size": trainer.world_size, "local_rank": trainer.local_rank}
+    ranks: dict[str, Any] = {"world_size": trainer.world_size, "local_rank": trainer.local_rank}
     with open_session(experiment, **ranks, launcher=children) as session, ExitStack() as stack:
 
         def start() -> dict[str, Any]:
