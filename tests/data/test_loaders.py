@@ -185,13 +185,14 @@ def test_a_sampler_whose_length_varies_ends_each_epoch_as_in_plain_lightning(tmp
     assert_same_run(run, attempt(tmp_path / "b", build, accumulate_grad_batches=2))
 
 
+class Split(IterableDataset):
+    def __iter__(self):
+        random.seed(0)
+        return (tiny.Samples(40)[n] for n in range(40) if random.random() < 0.7)
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_stream_that_seeds_itself_gets_the_numbers_that_it_asked_for(tmp_path, workers):
-    class Split(IterableDataset):
-        def __iter__(self):
-            random.seed(0)
-            return (tiny.Samples(40)[n] for n in range(40) if random.random() < 0.7)
-
     expected = [sample["id"] for sample in Split()]
     run = after_stops(
         tmp_path,
@@ -202,14 +203,18 @@ def test_a_stream_that_seeds_itself_gets_the_numbers_that_it_asked_for(tmp_path,
     assert final_state(run)["callbacks"]["Witness"]["ids"] == expected[: len(expected) // 8 * 8]
 
 
+class Drawing(IterableDataset):
+    def __iter__(self):
+        return (tiny.Samples(99)[n] for n in np.random.randint(99, size=8).tolist())
+
+
+def seed_numpy(_):
+    np.random.seed(5)
+
+
 def test_a_streams_workers_keep_the_seeds_that_the_user_gives_them(tmp_path):
     """That is how ranks are told apart."""
-
-    class Drawing(IterableDataset):
-        def __iter__(self):
-            return (tiny.Samples(99)[n] for n in np.random.randint(99, size=8).tolist())
-
-    loader = batched(Drawing(), num_workers=1, worker_init_fn=lambda _: np.random.seed(5))
+    loader = batched(Drawing(), num_workers=1, worker_init_fn=seed_numpy)
     ids = final_state(attempt(tmp_path, fitting(lambda: loader), max_epochs=1))["callbacks"]["Witness"]["ids"]
     assert ids == np.random.RandomState(5).randint(99, size=8).tolist()
 
@@ -240,10 +245,11 @@ def test_the_users_own_seed_still_decides_the_order(tmp_path):
     assert ids(1) != ids(2)
 
 
-def test_a_worker_init_fn_finds_the_users_dataset(tmp_path):
-    def mark(_):
-        get_worker_info().dataset.rows.zero_()
+def mark(_):
+    get_worker_info().dataset.rows.zero_()
 
+
+def test_a_worker_init_fn_finds_the_users_dataset(tmp_path):
     zeroed = tiny.Samples(8)
     zeroed.rows.zero_()
     run = attempt(tmp_path, fitting(lambda: batched(tiny.Samples(8), num_workers=1, worker_init_fn=mark)), max_epochs=1)

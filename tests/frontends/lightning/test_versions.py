@@ -21,6 +21,7 @@ MIXINS = {
     "_signal_connector": connectors._NoSignals,
 }
 OUR_OWN = {"_skip_batches", "_perhaps_too_early", "load_deferred_weights", "restore_late", "restore_again"}
+PYTHONS = {"__annotate_func__"}  # which 3.14 adds to a class with annotations
 
 
 @pytest.mark.parametrize("owner", MIXINS)
@@ -29,12 +30,12 @@ def test_every_override_is_checked(owner):
         name for name, item in vars(MIXINS[owner]).items() if inspect.isfunction(item) or isinstance(item, property)
     }
     later = {name for place, name in versions._LATER_NAMES.values() if place == owner}
-    assert defined - OUR_OWN <= {*versions.PRIVATE_NAMES[owner].split(), *later}
+    assert defined - OUR_OWN - PYTHONS <= {*versions.PRIVATE_NAMES[owner].split(), *later}
 
 
 @pytest.mark.parametrize("mixin", [connectors._Launcher, evaluation._NotingTheStep, own_loggers._ContinuedCsv])
 def test_every_other_override_is_checked(mixin):
-    assert {name for name, item in vars(mixin).items() if inspect.isfunction(item)} <= checked_names()
+    assert {name for name, item in vars(mixin).items() if inspect.isfunction(item)} - PYTHONS <= checked_names()
 
 
 def test_every_private_name_that_is_used_is_checked():
