@@ -69,9 +69,10 @@ def place_of(iterator: Any) -> dict[str, Any]:
         return {"place": list(iterator.__reduce__()[1:])}
     if sys.version_info < (3, 14) or type(iterator).__module__ != "itertools":
         return {}
-    # A tuple of theirs may have empty slots, which only the garbage collector can pass over.
-    held = [gc.get_referents(each) if type(each) is tuple else each for each in gc.get_referents(iterator)]
-    return {"place": [_count_of(iterator).value if type(iterator) in _COUNTS else None, *held]}
+    # Those no longer pickle. A tuple of theirs may have empty slots, which only the garbage collector can pass over.
+    held = (each for each in gc.get_referents(iterator) if each is not type(iterator))
+    contents = [gc.get_referents(each) if type(each) is tuple else [each] for each in held]
+    return {"place": [_count_of(iterator).value if type(iterator) in _COUNTS else None, *contents]}
 
 
 def _count_of(iterator: object) -> Any:
