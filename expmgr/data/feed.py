@@ -134,6 +134,8 @@ class BatchFeed:
             source.close()
 
     def _pull(self) -> Any:
+        if len(self._sources) == 1:
+            return END if (batch := self._sources[0].next()) is END else [batch]
         batches = [source.next() for source in self._sources]
         ended = [source for source, batch in zip(self._sources, batches, strict=True) if batch is END]
         if not ended:

@@ -95,10 +95,15 @@ class _Fetch(Dataset[Any]):
         if self.searched_by != os.getpid():  # a worker_init_fn may have made new ones
             self.searched_by, self._generators = os.getpid(), owned_generators(self._dataset, self.collate)
         # Torch's own code draws nothing as it stacks rows, and swapping the generators costs a fast step 3%.
-        only_stacks = type(self._dataset) in (torch.Tensor, TensorDataset) and self.collate is default_collate
-        with nullcontext() if only_stacks else seeded(seed, self._generators):
-            if not self._batched:
-                return self.collate(self._dataset[indices])
-            if getattr(self._dataset, "__getitems__", None):
-                return self.collate(self._dataset.__getitems__(indices))
-            return self.collate([self._dataset[index] for index in indices])
+        if type(self._dataset) in (torch.Tensor, TensorDataset) and self.collate is default_collate:
+            return self._load(indices)
+        with seeded(seed, self._generators):
+            return self._load(indices)
+
+    def _load(self, indices: Any) -> Any:
+        dataset = self._dataset
+        if not self._batched:
+            return self.collate(dataset[indices])
+        if getattr(dataset, "__getitems__", None):
+            return self.collate(dataset.__getitems__(indices))
+        return self.collate([dataset[index] for index in indices])

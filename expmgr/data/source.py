@@ -110,7 +110,7 @@ class Source(ABC):
         if fetched.batch is END:
             self.place = self.place._replace(ended=True)
         else:
-            self.place = self.place._replace(done=self.place.done + 1)
+            self.place = Pass(self.place.epoch, self.place.cycle, self.place.done + 1)
             self._handed_out(fetched)
         return fetched.batch
 

@@ -107,7 +107,9 @@ class StepCoordinator:
         self._boundaries, self._window, self._window_left = self._boundaries + 1, window, window
         self._marks.at_boundary(window * self._timer.usual_seconds)
         # These saves belong to this very step, and every rank can see them coming.
-        on_time = self._is_save_requested or save_policy.is_scheduled(config, self._previous_step, position.step)
+        on_time = self._is_save_requested
+        if config.every_steps or config.keep.every_steps:
+            on_time |= save_policy.is_scheduled(config, self._previous_step, position.step)
         on_time |= bool(config.keep.monitor) and (may_have_scored or self._may_have_scored)
         self._may_have_scored, verdict = False, Verdict.GO_ON
         if on_time or self._must_decide():

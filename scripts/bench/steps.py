@@ -2,10 +2,12 @@
 
 import logging
 import multiprocessing
+import sys
 import time
 import warnings
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import NamedTuple
 
 import lightning
 import torch
@@ -17,7 +19,14 @@ from scripts.bench.table import Results
 SHAPES = {"plain": {}, "53 BatchNorms and 5 metrics": {"norms": 53, "metrics": 5}, "a 32 MB queue": {"queue": 65536}}
 SHAPES["a Dataset class without workers"] = {"data": "rows"}
 STEP_SECONDS, WARM_UP, TURN, TURNS = 0.004, 80, 10, 50
-STEPS = WARM_UP + TURN * TURNS + 1
+TIMED = WARM_UP + TURN * TURNS
+COUNTED = 24  # further steps, which end before the snapshots' stride is next chosen from their cost
+STEPS = TIMED + COUNTED + 1
+
+
+class Step(NamedTuple):
+    seconds: float
+    calls: float  # of Python functions, on the training thread
 
 
 class Model(lightning.LightningModule):
@@ -50,13 +59,21 @@ class Clock:
     """Tells how long each turn of a few steps took by the wall, and waits for the next turn."""
 
     def __init__(self, referee: Connection) -> None:
-        self._referee, self._began = referee, 0.0
+        self._referee, self._began, self._calls = referee, 0.0, 0
 
     def tick(self, index: int) -> None:
-        if index >= WARM_UP and (index - WARM_UP) % TURN == 0:
+        if WARM_UP <= index <= TIMED and (index - WARM_UP) % TURN == 0:
             self._referee.send(time.perf_counter() - self._began)
             self._referee.recv()
             self._began = time.perf_counter()
+        if index == TIMED:
+            sys.setprofile(self._count)
+        elif index == TIMED + COUNTED:
+            sys.setprofile(None)
+            self._referee.send(self._calls)
+
+    def _count(self, frame: object, event: str, argument: object) -> None:
+        self._calls += event == "call"
 
 
 class Rows(Dataset):
@@ -99,23 +116,28 @@ def _loop(model: Model, data: DataLoader, root: Path | None) -> None:
 def run(results: Results, scratch: Path, rounds: int) -> None:
     roots = (scratch / str(number) for number in range(10**6))
     for name, front_end in {"Lightning": _lightning, "a bare loop": _loop}.items():
-        depth, ratios = depth_for(front_end, STEP_SECONDS), {}
+        depth, ratios, added, calls = depth_for(front_end, STEP_SECONDS), {}, {}, {}
         for label, shape in SHAPES.items():
             pairs = [in_turns(front_end, [(depth, shape, None), (depth, shape, next(roots))]) for _ in range(rounds)]
-            usual = sorted(plain for plain, _ in pairs)[rounds // 2]
-            ratios[f"expmgr, {label}, on {1000 * usual:.1f} ms"] = [ours / plain for plain, ours in pairs]
+            usual = sorted(plain.seconds for plain, _ in pairs)[rounds // 2]
+            row = f"expmgr, {label}, on {1000 * usual:.1f} ms"
+            ratios[row] = [ours.seconds / plain.seconds for plain, ours in pairs]
+            added[row] = [1e6 * (ours.seconds - plain.seconds) for plain, ours in pairs]
+            calls[row] = [ours.calls - plain.calls for plain, ours in pairs]
         results.add(f"A short step against {name}", "times", ratios)
+        results.add(f"Time added to a step of {name}", "µs", added)
+        results.add(f"Python calls added to a step of {name}", "calls", calls)
 
 
 def depth_for(front_end, step_seconds: float) -> int:
     depth = 8
     for _ in range(2):  # a step's time is not quite in proportion to the depth
-        seconds, _ = in_turns(front_end, [(depth, {}, None)] * 2)
+        seconds = in_turns(front_end, [(depth, {}, None)] * 2)[0].seconds
         depth = max(1, round(depth * step_seconds / seconds))
     return depth
 
 
-def in_turns(front_end, jobs: list[tuple[int, dict, Path | None]]) -> list[float]:
+def in_turns(front_end, jobs: list[tuple[int, dict, Path | None]]) -> list[Step]:
     """Each job's mean step: a median would hide what is done only now and then. Taking turns, all meet one noise."""
     context, ends, processes = multiprocessing.get_context("forkserver"), [], []
     context.set_forkserver_preload([__name__, front_end.__module__])
@@ -131,10 +153,12 @@ def in_turns(front_end, jobs: list[tuple[int, dict, Path | None]]) -> list[float
         for number, end in enumerate(ends):
             end.send(None)
             totals[number] += end.recv()
-    for end, process in zip(ends, processes, strict=True):
+    steps = []
+    for end, process, total in zip(ends, processes, totals, strict=True):
         end.send(None)
+        steps.append(Step(total / (TURN * TURNS), end.recv() / COUNTED))
         process.join()
-    return [total / (TURN * TURNS) for total in totals]
+    return steps
 
 
 def _train(front_end, referee: Connection, depth: int, shape: dict, root: Path | None) -> None:

@@ -133,8 +133,8 @@ def _pauses_and_resume(data, folder: Path, ours: bool) -> dict[str, float]:
 def run(results: Results, scratch: Path, rounds: int) -> None:
     depth, roots = steps.depth_for(_short_steps, STEP_SECONDS), (scratch / str(n) for n in itertools.count())
     pairs = [steps.in_turns(_short_steps, [(depth, {}, None), (depth, {}, next(roots))]) for _ in range(rounds)]
-    usual = sorted(plain for plain, _ in pairs)[rounds // 2]
-    ratios = [ours / plain for plain, ours in pairs]
+    usual = sorted(plain.seconds for plain, _ in pairs)[rounds // 2]
+    ratios = [ours.seconds / plain.seconds for plain, ours in pairs]
     results.add("A step against the plain Trainer", "times", {f"expmgr, on {1000 * usual:.1f} ms": ratios})
     for title, data in {"a dataset": Rows(), "a stream": Stream()}.items():
         rows = {

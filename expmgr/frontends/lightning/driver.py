@@ -40,6 +40,7 @@ class Driver(Callback):
         self._sanity_steps, self._named = trainer.num_sanity_val_steps, session.spec.id
         self._unlogged = self._held.enter_context(ExitStack())  # while the loggers may point at another run
         self._held_logs: list[Callable[[], None]] | None = None  # while a finished run's first step is repeated
+        self._is_muted = False
         self.resized = Resized(trainer, session) if session.ranks.are_resized else None
         if self.resized:
             vars(self)["on_before_backward"] = self.resized.before_backward
@@ -103,9 +104,9 @@ class Driver(Callback):
     def before_batch(self, window_starts: bool) -> None:
         if not self._is_boundary(window_starts):
             return self.session.at(events.InsideWindow())
-        was_leaving = self.session.now.is_leaving
         self.session.at(events.Boundary(self._trainer.accumulate_grad_batches))
-        if self.session.now.is_leaving and not was_leaving:  # this step must not replace files, or be logged twice
+        if self.session.now.is_leaving and not self._is_muted:  # this step must not replace files, or be logged twice
+            self._is_muted = True
             self._held.enter_context(own_loggers.held_back(self._trainer))
             callbacks = callbacks_of(self._trainer)
             self._held.callback(callbacks.__setitem__, slice(None), [each for each in callbacks if each is not self])

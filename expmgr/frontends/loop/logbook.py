@@ -21,17 +21,18 @@ class Logbook:
         self._read_at = time.monotonic()
 
     def add(self, step: int, metrics: Mapping[str, Any]) -> None:
-        values = {name: _scalar(name, value) for name, value in metrics.items()}
+        values = dict(zip(metrics, map(_scalar, metrics, metrics.values()), strict=True))
         self._unread.append((step, values))
-        if all(type(value) is float for value in values.values()) or time.monotonic() - self._read_at > _READ_SECONDS:
+        if set(map(type, values.values())) == {float} or time.monotonic() - self._read_at > _READ_SECONDS:
             self.flush()
 
     def flush(self) -> None:
         unread, self._unread, self._read_at = self._unread, [], time.monotonic()
         for step, values in unread:
-            read = {name: float(value) for name, value in values.items()}
-            self._latest |= {name: (step, value) for name, value in read.items()}
-            self._record(read, step)
+            for name, value in values.items():
+                values[name] = float(value)
+                self._latest[name] = step, values[name]
+            self._record(values, step)
 
     def state(self) -> dict[str, tuple[int, float]]:
         """Return each metric's last step, and its value there."""

@@ -40,7 +40,7 @@ class Omissions:
             held, own = set(map(id, tensors_in(states))), tensors_in(list(self._stepped[0].state.values()))
             self._is_held = bool(own) and held.issuperset(map(id, own))
         # One that steps beside a known one may be a part of that, or be made anew for each step.
-        if self._stepped and not (self._is_held or any(known in self._stepped for known in self._saved_objects())):
+        if self._stepped and not (self._is_held or self._a_saved_one_has_stepped()):
             found.append(f"the {type(self._stepped[0]).__name__} that steps is not saved. Pass it to manager.loop")
         if inside_iterators:
             self._loaders = self._loaders and {}
@@ -54,9 +54,9 @@ class Omissions:
                 self._reported.add(omission)
                 self._report(omission)
 
-    def _saved_objects(self) -> Iterator[object]:
-        yield from self._training.optimizers.values()
-        yield from self._training.others().values()
+    def _a_saved_one_has_stepped(self) -> bool:
+        stepped, training = self._stepped.__contains__, self._training
+        return any(map(stepped, training.optimizers.values())) or any(map(stepped, training.others().values()))
 
     def _in_optimizers(self) -> Iterator[str]:
         others = [*self._training.others().values(), *self._training.frame.values.values()]

@@ -157,8 +157,9 @@ class LoopTraining(Training):
         self._updated.clear()
 
     def updated(self, optimizer: torch.optim.Optimizer) -> None:
-        gradients = _gradients(optimizer) if len(self.optimizers) > 1 else ()
-        self._updated[id(optimizer)] = {key: (weakref.ref(grad), grad._version) for key, grad in gradients}
+        used = self._updated[id(optimizer)] = {}
+        for key, grad in _gradients(optimizer) if len(self.optimizers) > 1 else ():
+            used[key] = weakref.ref(grad), grad._version
 
     def dump(self) -> Tree:
         states = {}

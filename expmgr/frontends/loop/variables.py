@@ -160,8 +160,9 @@ class Variables:
             items = value.values() if kind is dict else value
             return not (items and all(id(item) in self._weights for item in items))  # a list of the model's weights
         # A generator that is running reads from the loop. A copy of the loop's own would keep its pass open.
-        if any(each.gi_running or each.gi_code.co_qualname.startswith("Loop.") for each in generators_in(value)):
-            return False
+        for each in generators_in(value) if hasattr(kind, "__next__") else ():
+            if each.gi_running or each.gi_code.co_qualname.startswith("Loop."):
+                return False
         return not (kind.__module__.startswith(PROGRESS_BARS) or id(value) in self._elsewhere)
 
 

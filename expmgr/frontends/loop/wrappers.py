@@ -129,5 +129,6 @@ class Wrappers:
 
     def as_the_script_expects(self, batches: Sequence[Any], *, is_last: bool) -> Any:
         """Return one loader's batch, or a tuple of several, each on the device that its wrapper would choose."""
-        placed = tuple(each.placed(batch, is_last=is_last) for each, batch in zip(self._each, batches, strict=True))
-        return placed if len(placed) > 1 else placed[0]
+        if len(batches) == 1:
+            return self._each[0].placed(batches[0], is_last=is_last)
+        return tuple(each.placed(batch, is_last=is_last) for each, batch in zip(self._each, batches, strict=True))

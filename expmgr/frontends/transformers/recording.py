@@ -35,6 +35,20 @@ class _Name(NamedTuple):
     text: str
 
 
+# The names under which a module has a function, by the id and the size of its globals and the function's id.
+_bound_names: dict[tuple[int, int, int], list[str]] = {}
+
+
+def globals_bound_to(function: object) -> list[tuple[dict[str, Any], str]]:
+    """Find the modules' globals that are this function. A module is searched again only once it has gained names."""
+    places = []
+    for table in [vars(module) for module in list(sys.modules.values()) if issubclass(type(module), type(sys))]:
+        if (key := (id(table), len(table), id(function))) not in _bound_names:
+            _bound_names[key] = [name for name, value in list(table.items()) if value is function]
+        places += [(table, name) for name in _bound_names[key] if table.get(name) is function]
+    return places
+
+
 class Recording(TorchDispatchMode):
     """Records how tensors are derived from ``weights``.
 
@@ -71,10 +85,8 @@ class Recording(TorchDispatchMode):
             save_file, lambda tensors, filename, metadata=None: (tensors, filename, metadata or {})
         )
         note_pickle = self._noting(torch.save, lambda obj, f, *_, **__: (obj, f, None))
-        tables = [vars(module) for module in list(sys.modules.values()) if issubclass(type(module), type(sys))]
-        places = [(table, name) for table in tables for name, value in list(table.items()) if value is save_file]
         with ExitStack() as stack:
-            for table, name in places:  # libraries import it by name
+            for table, name in globals_bound_to(save_file):  # libraries import it by name
                 table[name] = note_file
                 stack.callback(table.__setitem__, name, save_file)
             stack.enter_context(mock.patch.object(torch, "save", note_pickle))

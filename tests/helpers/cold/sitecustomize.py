@@ -11,7 +11,7 @@ gc.set_threshold(50_000)  # a fifth of the imports' time would go into looking f
 def without_optional_libraries(imports):
     """Lightning imports torchmetrics, which imports these wherever they are installed. No test uses them through it."""
     for name in vars(imports).copy():
-        if name.startswith(("_SCIPY_", "_TRANSFORMERS_", "_MATPLOTLIB_")):
+        if name.startswith(("_SCIPY_", "_SCIPI_", "_TRANSFORMERS_", "_MATPLOTLIB_")):
             setattr(imports, name, False)
 
 
