@@ -9,7 +9,7 @@ export MLFLOW_DISABLE_TELEMETRY := true
 # Many images set it, and each launch would then compile anew whatever pip has not.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: trainers-pinned trainers-oldest stack-oldest stack-newest stack-upgrade
+.PHONY: trainers-pinned trainers-oldest stack-oldest stack-newest stack-python-3.14 stack-upgrade
 .PHONY: demo test test-all conformance trainers deepspeed gpu stacks lint soak bench install
 
 demo: .venv/has-expmgr
@@ -46,9 +46,13 @@ ON_EACH_STACK := tests/frontends/lightning/test_exact_resume.py tests/frontends/
 	tests/frontends/loop/test_loop.py tests/frontends/loop/test_variables.py tests/distributed \
 	tests/runs/test_training_code.py tests/engine/test_edits.py tests/interpreter \
 	tests/tracking/test_tracking.py tests/tracking/test_living_with_mlflow.py
-stacks: stack-oldest stack-newest stack-upgrade
+stacks: stack-oldest stack-newest stack-python-3.14 stack-upgrade
 stack-oldest stack-newest: stack-%: .tools/%/has-expmgr
 	.tools/$*/bin/pytest -n $(WORKERS) -m 'not slow and not system' $(ON_EACH_STACK) $(ARGS)
+# conda-forge builds the newest torch only for an earlier Python, so what depends on the interpreter runs apart.
+stack-python-3.14: .tools/python-3.14/has-expmgr
+	.tools/python-3.14/bin/pytest -n $(WORKERS) -m 'not slow and not system' tests/interpreter \
+		tests/frontends/loop/test_loop.py tests/frontends/loop/test_variables.py tests/runs/test_training_code.py $(ARGS)
 stack-upgrade: .tools/oldest/has-expmgr .tools/newest/has-expmgr .venv/has-dev
 	$(BIN)/pytest tests/stacks/test_upgrade.py
 
@@ -92,8 +96,10 @@ SITE := -c 'import site; print(site.getsitepackages()[0])'
 
 # torch comes from conda-forge, whose CPU builds are small. The newest stack installs expmgr from a git URL.
 CONDA_oldest := python=3.11 pytorch-cpu=2.6
-CONDA_newest := python=3.14 pytorch-cpu
+CONDA_newest := python=3.13 pytorch-cpu
+CONDA_python-3.14 := python=3.14 pytorch-cpu
 EXPMGR_oldest := --editable .
+EXPMGR_python-3.14 := --editable .
 EXPMGR_newest := git+file://$(CURDIR)/.tools/source
 .tools/%/has-expmgr: pyproject.toml tests/stacks/%.txt tests/stacks/testing.txt | .tools/source
 	micromamba create --quiet --yes --prefix $(CURDIR)/.tools/$* --channel conda-forge $(CONDA_$*) pip
