@@ -1,4 +1,4 @@
-"""Registers the commands, in the order of the help. MLflow and torch are imported only by those that need them."""
+"""Registers the commands, in the order of the help. Each imports MLflow, OmegaConf or torch only when it runs."""
 
 import typer
 

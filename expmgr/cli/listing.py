@@ -2,50 +2,76 @@
 
 import math
 import operator
+import os
 import re
+import signal
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 from expmgr.errors import ExpmgrError, did_you_mean
 from expmgr.reports import comparison, report, wording
 from expmgr.reports.standing import standing
-from expmgr.runs.folder import RunFolder
+from expmgr.runs.finding import all_runs
+from expmgr.runs.folder import RunFolder, run_folders
+from expmgr.storage import Storage
 
 STATES = ("new", "running", "finished", "preempted", "interrupted", "failed", "lost", "refused", "pruned")
 
+_RUNS_AT_ONCE, _MOST_PROCESSES = 50, 8
 _CONDITION = re.compile(r"\s*([^<>=!]+?)\s*(<=|>=|!=|==|=|<|>)\s*(.*?)\s*", re.DOTALL)
 _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
 
 class Entry:
-    """A run with all the values that it can be filtered and sorted by."""
+    """Holds the values that a run is shown, filtered and sorted by, as data that another process can send."""
 
     def __init__(self, run: RunFolder) -> None:
-        self.run, self.metrics, self.best = run, comparison.latest_metrics(run), comparison.best_score(run)
+        self.metrics, self.settings = comparison.latest_metrics(run), run.settings_in_effect
+        self.state = standing(run).state  # which, unlike that among the facts, may be `refused`
+        self.running = run.attempts[-1] if run.state == "running" else None
         self.facts = report.overview(run) | {
             "attempts": len(run.attempts),
             "monitor": run.keep.monitor,
-            "best": self.best,
+            "best": comparison.best_score(run),
         }
-        settings = run.settings_in_effect
-        short = {key.rpartition(".")[2]: value for key, value in reversed(settings.items())}
-        self.values = short | settings | self.metrics | self.facts | {"sweep": run.owner and run.owner.sweep}
+        short = {key.rpartition(".")[2]: value for key, value in reversed(self.settings.items())}
+        self.values = short | self.settings | self.metrics | self.facts | {"sweep": run.owner and run.owner.sweep}
 
     def matches(self, key: str, sign: str, wanted: str) -> bool:
         value = self.values.get(key)
         number, wanted_number = _number(value), _number(wanted)
         if sign in _ORDERINGS:
             return number is not None and _ORDERINGS[sign](number, float(wanted))
-        texts = [wording.setting(value), *([standing(self.run).state] if key == "state" else [])]
+        texts = [wording.setting(value), *([self.state] if key == "state" else [])]
         is_same = (number is not None and number == wanted_number) or any(fnmatchcase(text, wanted) for text in texts)
         return is_same != (sign == "!=")
 
 
-def select(runs: Sequence[RunFolder], conditions: Sequence[str], order: str, metrics: Sequence[str]) -> list[Entry]:
+def read_entries(root: Storage) -> list[Entry | ExpmgrError]:
+    """Read every run under a root. Many in a folder are shared among processes, since parsing them takes the time."""
+    folders = list(run_folders(root))
+    processes = min(len(os.sched_getaffinity(0)), _MOST_PROCESSES, len(folders) // (2 * _RUNS_AT_ONCE))
+    if root.is_local and processes > 1:
+        from multiprocessing import get_context
+
+        shares = [folders[start : start + _RUNS_AT_ONCE] for start in range(0, len(folders), _RUNS_AT_ONCE)]
+        # Ctrl-C is left to this process. Where no other can be started, this one reads everything.
+        ignoring = signal.SIGINT, signal.SIG_IGN
+        with suppress(OSError), get_context("fork").Pool(processes, signal.signal, ignoring) as pool:
+            return [entry for share in pool.imap(partial(_entries_of, root), shares) for entry in share]
+    return _entries_of(root, folders)
+
+
+def _entries_of(root: Storage, folders: Sequence[str]) -> list[Entry | ExpmgrError]:
+    return [Entry(run) if isinstance(run, RunFolder) else run for run in all_runs(root, folders)]
+
+
+def select(runs: Sequence[Entry], conditions: Sequence[str], order: str, metrics: Sequence[str]) -> list[Entry]:
     """Filter and sort runs. ``order`` is a key, with a minus for the highest first. Runs without it come last."""
-    entries = [Entry(run) for run in sorted(runs, key=lambda run: run.updated)]
+    entries = sorted(runs, key=lambda entry: entry.facts["updated"])
     parsed, key = [_parsed(condition) for condition in conditions], order.removeprefix("-")
     known = {name for entry in entries for name in entry.values}
     for name in (key, *metrics, *(name for name, _, _ in parsed)):

@@ -24,13 +24,11 @@ def ls(
     as_json: AsJson = False,
 ) -> None:
     """List and compare the runs, the last active at the bottom."""
-    runs, all_read = readable_runs(open_root(root))
+    runs, all_read = readable_runs(open_root(root), listing.read_entries)
     conditions = [*(where or []), *(f"{key}={value}" for key, value in (("name", name), ("state", state)) if value)]
     entries = listing.select(runs, conditions, sort, metric or [])
-    keys = comparison.differing_keys([entry.run for entry in entries])
-    settings = [
-        {key: values[key] for key in keys if key in values} for values in (e.run.settings_in_effect for e in entries)
-    ]
+    keys = comparison.differing_keys([(entry.facts["name"], entry.settings) for entry in entries])
+    settings = [{key: entry.settings[key] for key in keys if key in entry.settings} for entry in entries]
     if as_json:
         print_json(
             [e.facts | {"metrics": e.metrics, "settings": own} for e, own in zip(entries, settings, strict=True)]

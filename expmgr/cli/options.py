@@ -1,6 +1,7 @@
 """Defines what the commands share: their common options, and the runs that those name."""
 
-from typing import Annotated
+from collections.abc import Callable, Iterable
+from typing import Annotated, TypeVar
 
 import typer
 
@@ -8,9 +9,9 @@ from expmgr.cli.output import complain
 from expmgr.console import printable
 from expmgr.errors import EXIT_FAILED, ExpmgrError
 from expmgr.platforms import detect_platform
-from expmgr.runs import finding
-from expmgr.runs.folder import RunFolder
 from expmgr.storage import Storage, open_storage
+
+T = TypeVar("T")
 
 RUN_HELP = "A run's folder, its id, NAME/ID, or the start of an id."
 
@@ -23,15 +24,15 @@ def open_root(root: str | None) -> Storage:
     return open_storage(root or detect_platform().default_root)
 
 
-def readable_runs(root: Storage) -> tuple[list[RunFolder], bool]:
+def readable_runs(root: Storage, read: Callable[[Storage], Iterable[T | ExpmgrError]]) -> tuple[list[T], bool]:
     """Return the runs that can be read, and whether those are all. The others' errors are printed."""
-    found = list(finding.all_runs(root))
+    found = list(read(root))
     errors = [error for error in found if isinstance(error, ExpmgrError)]
     for error in errors:
         complain(str(error))
     if not found:
         complain(f"No runs in {root.url}. --root names another root.")
-    return [run for run in found if isinstance(run, RunFolder)], not errors
+    return [run for run in found if not isinstance(run, ExpmgrError)], not errors
 
 
 def exit_unless(ok: bool) -> None:

@@ -29,7 +29,7 @@ def sync(
     from expmgr.tracking.projection import Projection
 
     storage = open_root(root)
-    runs, ok = readable_runs(storage) if name is None else ([finding.find(name, storage)], True)
+    runs, ok = readable_runs(storage, finding.all_runs) if name is None else ([finding.find(name, storage)], True)
     results = []
     for run in runs:
         label = run.label

@@ -8,8 +8,6 @@ import shlex
 
 from expmgr.cli.options import Root, RunName, open_root
 from expmgr.cli.output import complain
-from expmgr.config import overrides
-from expmgr.config.secrets import Secrets
 from expmgr.errors import ExpmgrError
 from expmgr.pins import startup
 from expmgr.pins.command import Command
@@ -25,6 +23,9 @@ def resume(name: RunName, root: Root = None) -> None:
 
     It exits with the launch's status. Only a run that you have launched can be resumed in this way.
     """
+    from expmgr.config import overrides
+    from expmgr.config.secrets import Secrets
+
     run, store = finding.find(name, open_root(root)), Store()
     try:
         digest = _digest_of(run, store)

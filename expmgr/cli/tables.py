@@ -20,18 +20,19 @@ _MOST_LINES = 80
 
 def print_runs(entries: Sequence[Entry], settings: Sequence[Mapping[str, Any]], metrics: Sequence[str]) -> None:
     """Print a table of runs with ``metrics``, by default the monitored ones, and the ``settings`` that differ."""
-    monitored = list(dict.fromkeys(filter(None, (entry.run.keep.monitor for entry in entries))))
+    monitored = list(dict.fromkeys(filter(None, (entry.facts["monitor"] for entry in entries))))
     names = metrics or monitored
     scores = [column for name in names for column in (name, f"best {name}")]
     spare = ("STEPS LOST", "ATTEMPTS", "GOODPUT", "UPDATED")
     columns = ["NAME", "ID", "STATE", "STEP", *scores, "ATTEMPTS", "STEPS LOST", "GOODPUT", "UPDATED", "SETTINGS"]
     rows = []
     for entry, own in zip(entries, settings, strict=True):
-        run = entry.run
-        row = [run.name, run.id, _state(run), f"{run.step:,}"]
+        run = entry.facts
+        row = [run["name"], run["id"], _outcome(entry.running) if entry.running else entry.state, f"{run['step']:,}"]
         for name in names:
-            row += [_score(entry.metrics.get(name)), _score(entry.best if name == run.keep.monitor else None)]
-        row += [str(len(run.attempts)), f"{run.steps_lost:,}", f"{run.goodput:.0%}", _ago(time.time() - run.updated)]
+            row += [_score(entry.metrics.get(name)), _score(run["best"] if name == run["monitor"] else None)]
+        row += [str(run["attempts"]), f"{run['steps_lost']:,}", f"{run['goodput']:.0%}"]
+        row.append(_ago(time.time() - run["updated"]))
         shown = {key: _shortened(wording.setting(value)) for key, value in [*own.items()][:_MOST_SETTINGS]}
         more = f" and {len(own) - len(shown)} more" if len(own) > len(shown) else ""
         rows.append([*row, wording.settings(shown) + more])
@@ -136,10 +137,6 @@ def _print_lineage(run: RunFolder) -> None:
     print_table(columns, rows, right=["SIZE"], spare=("METRICS", "SIZE"))
     if hidden := len(run.lineage) - len(rows):
         say(f"and {hidden:,} more, all pruned, which --json lists", "dim")
-
-
-def _state(run: RunFolder) -> str:
-    return _outcome(run.attempts[-1]) if run.state == "running" else standing(run).state
 
 
 def _outcome(attempt: Attempt) -> str:

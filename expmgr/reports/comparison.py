@@ -36,8 +36,8 @@ def best_score(run: RunFolder) -> float | None:
     return (min if run.keep.mode == "min" else max)(scores, default=None)
 
 
-def differing_keys(runs: Sequence[RunFolder]) -> list[str]:
-    """List the keys whose values differ among the runs.
+def differing_keys(runs: Sequence[tuple[str, Mapping[str, Any]]]) -> list[str]:
+    """List the keys whose values differ among the runs, each of which is given by its name and its settings.
 
     A key that only some runs have counts only among runs of one name, since other experiments have other keys anyway.
     """
@@ -46,11 +46,11 @@ def differing_keys(runs: Sequence[RunFolder]) -> list[str]:
         defaultdict[tuple[str, str], int](int),
         defaultdict[str, int](int),
     )
-    for run in runs:
-        sizes[run.name] += 1
-        for key, value in run.settings_in_effect.items():
+    for name, settings in runs:
+        sizes[name] += 1
+        for key, value in settings.items():
             values[key].add(repr(value))
-            holders[run.name, key] += 1
+            holders[name, key] += 1
     partial = {key for (name, key), number in holders.items() if number < sizes[name]}
     return sorted(key for key, seen in values.items() if len(seen) > 1 or key in partial)
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from expmgr.errors import ExpmgrError
 from expmgr.runs.folder import RunFolder, find_folder, open_folder, run_folders
@@ -88,8 +88,8 @@ def pinned_in(folder: Storage, step: int) -> str | None:
     return f"{folder.url}/{CHECKPOINTS}/{names[-1]}" if names else None
 
 
-def all_runs(root: Storage) -> Iterator[RunFolder | ExpmgrError]:
-    """Yield every run under a root, with its attempts already read. One that cannot be read gives its error."""
+def all_runs(root: Storage, folders: Sequence[str] | None = None) -> Iterator[RunFolder | ExpmgrError]:
+    """Yield every run under a root, or those in ``folders``, with its attempts read. A damaged one gives its error."""
 
     def read(folder: str) -> RunFolder | ExpmgrError | None:
         try:
@@ -101,4 +101,4 @@ def all_runs(root: Storage) -> Iterator[RunFolder | ExpmgrError]:
             return ExpmgrError(f"{root.url}/{folder} cannot be read: {error}")
         return run
 
-    yield from filter(None, read_each(root, read, list(run_folders(root))))
+    yield from filter(None, read_each(root, read, list(run_folders(root)) if folders is None else folders))

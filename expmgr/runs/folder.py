@@ -162,7 +162,7 @@ class RunFolder:
     @cached_property
     def files(self) -> list[AttemptFiles]:
         numbers = attempt_numbers(self.storage)
-        if not (self._settled or self.storage.local_path) and len(numbers) > summary.WORTHWHILE:
+        if not (self._settled or self.storage.is_local) and len(numbers) > summary.WORTHWHILE:
             self._settled = summary.read_summary(self.storage)
             self._summarized = len(self._settled)
         last = None
@@ -200,7 +200,7 @@ class RunFolder:
     def summarize(self) -> None:
         """Write the summary of old attempts if that saves readers enough requests. Only the owner calls it."""
         settled = _settled(self.files)
-        if not self.storage.local_path and len(settled) - self._summarized >= summary.WORTHWHILE:
+        if not self.storage.is_local and len(settled) - self._summarized >= summary.WORTHWHILE:
             summary.write_summary(self.storage, settled)
 
     @property

@@ -44,6 +44,10 @@ class Storage(Protocol):
         """The absolute location, which ``open_storage`` accepts."""
 
     @property
+    def is_local(self) -> bool:
+        """Whether there is a ``local_path``. Making that path takes longer than reading a small file."""
+
+    @property
     def local_path(self) -> Path | None: ...
 
     def child(self, key: str) -> "Storage": ...

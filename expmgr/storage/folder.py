@@ -21,10 +21,13 @@ from expmgr.storage.mounts import check_mount, partial_path, rename_if_absent, s
 Result = TypeVar("Result")
 Publish = Callable[[Path, Path], None]
 
+_FIRST_READ_BYTES = 1 << 16
 _PARTIAL = re.compile(r"\..+\.[0-9a-f]{8}\.expmgr-partial")
 
 
 class Folder:
+    is_local = True
+
     def __init__(self, path: str | Path, deadline: Deadline | None = None) -> None:
         self.url = os.path.abspath(path)
         self._deadline = deadline or Deadline()
@@ -48,9 +51,16 @@ class Folder:
 
     def read(self, key: str, start: int = 0) -> bytes:
         def read_from_start(path: str) -> bytes:
-            with open(path, "rb", buffering=0) as file:
-                file.seek(start)
-                return file.read()
+            # A file object would make twice as many system calls, which is most of what a small file costs.
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                chunks, offset = list[bytes](), start
+                while chunk := os.pread(descriptor, max(_FIRST_READ_BYTES, offset - start), offset):
+                    chunks.append(chunk)
+                    offset += len(chunk)
+                return b"".join(chunks)
+            finally:
+                os.close(descriptor)
 
         try:
             return self._look_up(key, read_from_start)

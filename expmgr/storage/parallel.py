@@ -17,7 +17,7 @@ _pools = threading.Semaphore(16)
 
 def read_each(storage: Storage, read: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
     """Yield the results in order. On a disk they are read one by one."""
-    if storage.local_path or len(items) < 2 or not _pools.acquire(blocking=False):
+    if storage.is_local or len(items) < 2 or not _pools.acquire(blocking=False):
         yield from map(read, items)
         return
     try:

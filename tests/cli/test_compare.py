@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from expmgr.cli import listing
 from expmgr.config.checks import parse_settings
 from expmgr.errors import ConfigError
 from expmgr.runs.format.results import record_result
@@ -21,6 +22,28 @@ def scored(root, lr, *scores, name="demo", **owner):
         attempt.train(step).save(score=score)
     attempt.train(9).finish() if scores else attempt.train(1).preempt()
     return run
+
+
+@pytest.mark.parametrize("can_fork", [True, False])
+def test_runs_that_are_read_in_several_processes_are_listed_alike(tmp_path, monkeypatch, can_fork):
+    def listed():
+        found = listing.read_entries(open_storage(tmp_path))
+        return [vars(each) if isinstance(each, listing.Entry) else str(each) for each in found]
+
+    def fork():
+        forks.append(can_fork)
+        if not can_fork:
+            raise BlockingIOError
+        return plain_fork()
+
+    runs = [scored(tmp_path, lr, 0.2, 0.4) for lr in range(4)]
+    runs[0].spec.storage.write("run.json", b'{"format": 1000}')
+    alone, forks, plain_fork = listed(), [], os.fork
+    monkeypatch.setattr(listing, "_RUNS_AT_ONCE", 1)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
+    monkeypatch.setattr(os, "fork", fork)
+    assert listed() == alone and forks
+    assert sorted(isinstance(each, str) for each in alone) == [False, False, False, True]
 
 
 @pytest.mark.slow

@@ -46,7 +46,7 @@ class AbsenceCache:
 
     def __init__(self, monkeypatch, listing_clears):
         self.absent, self._lstat = set(), os.lstat
-        for holder, name in ((builtins, "open"), (os, "stat"), (os, "lstat"), (os, "listdir"), (os, "scandir")):
+        for holder, name in ((builtins, "open"), *((os, n) for n in ("open", "stat", "lstat", "listdir", "scandir"))):
             clears = listing_clears and name in ("listdir", "scandir")
             monkeypatch.setattr(holder, name, self._cached(getattr(holder, name), clears))
 
@@ -74,7 +74,7 @@ def on_another_host(action):
 @pytest.mark.parametrize("call", ["open", "stat", "scandir", "listdir", "fsync", "replace", "link", "unlink"])
 def test_a_stale_handle_is_retried(storage, monkeypatch, call):
     storage.write("a/old", b"old")
-    failed = fail(monkeypatch, builtins if call == "open" else os, call, errno.ESTALE, times=2)
+    failed = fail(monkeypatch, os, call, errno.ESTALE, times=2)
     assert (storage.size("a/old"), storage.read("a/old"), storage.exists("a/old")) == (3, b"old", True)
     storage.delete("a/old")
     storage.write("a/written", b"1")

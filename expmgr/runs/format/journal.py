@@ -124,7 +124,7 @@ class _Listing:
 
     def segments(self) -> list[tuple[str, int]]:
         """List the segments. In a bucket only the new ones are fetched: they never change, and a week makes 40,000."""
-        if self._storage.local_path:
+        if self._storage.is_local:
             self._listed = []
         last = self._listed[-1][0] if self._listed else self._before
         is_in_order = len(last) == len(f"{0:06d}{_SUFFIX}") and not last.startswith("999")

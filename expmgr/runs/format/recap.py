@@ -28,7 +28,7 @@ class Recap:
 
 
 def read_recap(attempt: Storage) -> Recap:
-    if attempt.local_path is None:
+    if not attempt.is_local:
         with suppress(FileNotFoundError, gzip.BadGzipFile, zlib.error, EOFError):
             return checked(parse_object(gzip.decompress(attempt.read(RECAP_FILE))) or {}, Recap) or Recap()
     return Recap()

@@ -79,11 +79,8 @@ def without(identity: Identity, ignore: Iterable[str]) -> Identity:
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Change]:
     """List the keys that differ. A secret that an earlier release stored in the clear matches its mask."""
-    return [
-        Change(key, old.get(key), new.get(key))
-        for key in sorted(old.keys() | new.keys())
-        if key not in old or key not in new or not _is_same(old[key], new[key])
-    ]
+    changed = [key for key, value in old.items() if key in new and not (value is new[key] or _is_same(value, new[key]))]
+    return [Change(key, old.get(key), new.get(key)) for key in sorted([*changed, *old.keys() ^ new.keys()])]
 
 
 def refuse_volatile(identity: Identity, unresolved: Mapping[str, Any]) -> None:

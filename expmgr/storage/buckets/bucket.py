@@ -23,6 +23,7 @@ _PAGE = 1000
 
 
 class Bucket:
+    is_local = False
     local_path: Path | None = None
 
     def __init__(self, url: str) -> None:
