@@ -4,8 +4,10 @@ import bisect
 import ctypes
 import math
 import random
-from collections.abc import Iterator
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,9 @@ import torch
 import xxhash
 
 Array = torch.Tensor | np.ndarray[Any, Any]
+Map = Callable[..., Iterator[Any]]
 
+_BYTES_PER_THREAD, _VALUES_PER_BLOCK = 2 << 20, 1 << 20
 _CHUNK_BYTES = 16 << 20
 _VALUES_PER_PLACE = 64
 
@@ -78,6 +82,27 @@ def as_integers(tensor: torch.Tensor) -> torch.Tensor:
     """View a tensor's bits as integers of the same width."""
     widths = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
     return tensor.resolve_conj().resolve_neg().view(widths.get(tensor.element_size(), tensor.dtype))
+
+
+@contextmanager
+def host_threads(tensors: Iterable[torch.Tensor]) -> Iterator[Map]:
+    """Yield a ``map`` that has as many threads as torch, if these tensors are worth it.
+
+    It is for reading them with NumPy. Torch's own threads wait for each other after every tensor, and so all lose time
+    whenever a checkpoint's writer takes one core.
+    """
+    threads = min(torch.get_num_threads(), sum(each.nbytes for each in tensors if each.is_cpu) // _BYTES_PER_THREAD)
+    is_exiting = not threading.main_thread().is_alive()  # and then Python starts no pool
+    with ThreadPoolExecutor(threads) if threads > 1 and not is_exiting else nullcontext() as pool:
+        yield pool.map if pool else map
+
+
+def host_blocks(tensor: torch.Tensor, dtype: str, width: int = 1) -> list[np.ndarray[Any, Any]]:
+    """View a tensor as NumPy blocks of rows of this width. Return none unless its values lie in order on the host."""
+    if not (tensor.is_cpu and tensor.is_contiguous() and tensor.untyped_storage().nbytes() and tensor.data_ptr()):
+        return []
+    rows, step = np.frombuffer(_bytes(tensor), dtype).reshape(-1, width), _VALUES_PER_BLOCK // width
+    return [rows[start : start + step] for start in range(0, len(rows), step)]
 
 
 class MappedFiles:

@@ -3,15 +3,16 @@
 import pickle
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
 
-from expmgr.state.arrays import as_integers, dense_parts, hash_sample, hash_whole
+from expmgr.state.arrays import Map, as_integers, dense_parts, hash_sample, hash_whole, host_blocks, host_threads
 from expmgr.state.trees import map_leaves, tensors_in
 
 _WHOLE_BYTES, _PLACES = 64 << 20, 256  # a larger array is sampled at this many places
@@ -29,8 +30,10 @@ def checksums(tensors: Sequence[torch.Tensor]) -> list[str]:
     """
     digests = [xxhash.xxh3_64(f"{tensor.dtype}{tuple(tensor.shape)}".encode()) for tensor in tensors]
     by_device = defaultdict[torch.device, list[tuple[Any, torch.Tensor]]](list)
-    for digest, tensor in zip(digests, tensors, strict=True):
-        for piece in (piece for part in local_values(tensor) for piece in _folded(part)):
+    parts = [(digest, part) for digest, tensor in zip(digests, tensors, strict=True) for part in local_values(tensor)]
+    with host_threads(part for _, part in parts) as mapping:
+        begun = [(digest, _folded(part, mapping)) for digest, part in parts]
+        for digest, piece in ((digest, piece) for digest, pieces in begun for piece in pieces):
             by_device[piece.device].append((digest, piece))
     for pieces in by_device.values():
         data, start = torch.cat([piece for _, piece in pieces]).cpu().numpy(), 0
@@ -65,14 +68,21 @@ def local_values(tensor: torch.Tensor) -> list[torch.Tensor]:
     return [part if part.is_cpu or part.is_cuda else part.cpu() for part in parts]
 
 
-def _folded(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+def _folded(tensor: torch.Tensor, mapping: Map) -> Iterator[torch.Tensor]:
     words = as_integers(torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).reshape(-1)
     size = words.numel()
     words = words if size > 1 and words.stride() == (1,) else words.clone(memory_format=torch.contiguous_format)
-    if summed := size - size % _COLUMNS:
-        yield words[:summed].view(-1, _COLUMNS).sum(0, dtype=words.dtype).view(torch.uint8)
-    if size > summed:
-        yield words[summed:].view(torch.uint8)
+    summed = size - size % _COLUMNS
+    sums = _column_sums(words[:summed].view(-1, _COLUMNS), mapping) if summed else ()
+    return (piece.view(torch.uint8) for piece in chain(sums, [words[summed:]] if size > summed else ()))
+
+
+def _column_sums(rows: torch.Tensor, mapping: Map) -> Iterable[torch.Tensor]:
+    """Begin to sum the columns. Iterating over the result waits for that, and gives one tensor."""
+    if not (blocks := host_blocks(rows, f"u{rows.element_size()}", _COLUMNS)):
+        return [rows.sum(0, dtype=rows.dtype)]
+    add_up = partial(np.add.reduce, dtype=blocks[0].dtype)  # which is twice as fast as torch's sum
+    return (torch.from_numpy(add_up(list(sums)).view(np.uint8)) for sums in [mapping(add_up, blocks)])
 
 
 def digest_value(value: Any) -> str:

@@ -3,9 +3,11 @@
 import cmath
 from collections.abc import Iterator, Mapping
 
+import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 
+from expmgr.state.arrays import host_blocks, host_threads
 from expmgr.state.modules import ModuleIndex
 from expmgr.state.trees import local_part
 
@@ -43,10 +45,15 @@ class DivergenceCheck:
 
 
 def _suspects(tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
-    """Yield the tensors whose sum is not finite. A sum reads a tensor once, and needs no extra memory."""
+    """Yield the tensors that may not be finite. A sum tells that in one read, and needs no extra memory on a GPU."""
     local = {name: local_part(tensor).detach() for name, tensor in tensors.items() if not is_lazy(tensor)}
-    sums = {name: tensor.sum() for name, tensor in local.items() if _can_diverge(tensor)}
-    return ((name, local[name]) for name, total in sums.items() if not cmath.isfinite(total.item()))
+    local = {name: tensor for name, tensor in local.items() if _can_diverge(tensor)}
+    with host_threads(local.values()) as mapping:
+        blocks = {name: host_blocks(tensor, "f4") for name, tensor in local.items() if tensor.dtype is torch.float32}
+        found = {name: mapping(lambda block: np.isfinite(block).all(), each) for name, each in blocks.items() if each}
+        sums = {name: tensor.sum() for name, tensor in local.items() if name not in found}
+        is_finite = {name: all(found[name]) if name in found else cmath.isfinite(sums[name].item()) for name in local}
+    return ((name, tensor) for name, tensor in local.items() if not is_finite[name])
 
 
 def _can_diverge(tensor: torch.Tensor) -> bool:

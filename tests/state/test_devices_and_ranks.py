@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import xxhash
 
 from expmgr.state.digests import checksums
 from tests.distributed.test_ranks import DDP, together
@@ -38,3 +39,14 @@ def test_a_checksum_tells_tensors_apart_by_any_value_and_not_by_their_layout():
     unlike += [torch.zeros(2, 3), torch.zeros(3, 2), torch.ones(5000).bool(), torch.eye(3).to_sparse(), large * 1j]
     assert len(set(checksums(unlike))) == len(unlike)
     assert checksums([large.t().contiguous().t()]) == checksums([large])
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.int32, torch.int64])
+@pytest.mark.parametrize("rows", [1, 71, 1024, 2061])
+def test_a_checksum_is_that_of_the_plain_sums_of_the_columns(monkeypatch, dtype, rows):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    limits = torch.iinfo(dtype)
+    values = torch.randint(limits.min, limits.max, [rows * 2039 + 5], dtype=dtype)
+    sums, rest = values[:-5].view(rows, 2039).sum(0, dtype=dtype), values[-5:]
+    content = f"{dtype}{tuple(values.shape)}".encode() + sums.numpy().tobytes() + rest.numpy().tobytes()
+    assert checksums([values]) == [xxhash.xxh3_64_hexdigest(content)]
