@@ -53,18 +53,18 @@ def labelled_state(optimizer: Optimizer, names: Mapping[int, str]) -> dict[str, 
 
 
 @contextmanager
-def loading(optimizers: Collection[Optimizer], states: Any) -> Iterator[None]:
+def loading(optimizers: Collection[Optimizer], states: Any, *, is_repeated: bool = False) -> Iterator[None]:
     """Keep the identity of the optimizers' lists and dicts while ``states`` are loaded into them in this block.
 
     torch's ``load_state_dict`` makes new ones. That would disconnect a wrapper from its inner optimizer, and both from
-    a scheduler or a script that holds a parameter group.
+    a scheduler or a script that holds a parameter group. ``is_repeated`` says that another load comes before a step.
     """
     tables = [
         (vars(each), own_table(each, "param_groups", list), own_table(each, "state", dict)) for each in optimizers
     ]
     are_torchs = all(type(each).load_state_dict is Optimizer.load_state_dict for each in optimizers)
     hooks = [each.register_load_state_dict_pre_hook(_into_live_tensors) for each in optimizers if _is_capturable(each)]
-    if are_torchs and not hooks:
+    if is_replaced := are_torchs and not hooks:
         for *_, state in tables:  # torch builds the new state beside the old, and both may not fit on a GPU
             state.clear()
     try:
@@ -79,7 +79,8 @@ def loading(optimizers: Collection[Optimizer], states: Any) -> Iterator[None]:
                 attributes["param_groups"] = groups
             if isinstance(attributes.get("state"), dict):
                 attributes["state"] = _refill(state, attributes["state"])
-        _release_mapped_file([state for *_, state in tables], states)
+        if not (is_repeated and is_replaced):
+            _release_mapped_file([state for *_, state in tables], states)
 
 
 def _is_capturable(optimizer: Optimizer) -> bool:

@@ -322,9 +322,9 @@ class Training(ABC):
         """Return the optimizers, and all that they wrap."""
         return optimizers.with_inner(self.optimizers)
 
-    def loading_optimizers(self, states: Any) -> AbstractContextManager[None]:
+    def loading_optimizers(self, states: Any, *, is_repeated: bool = False) -> AbstractContextManager[None]:
         """Return the context in which to load these ``states`` into the optimizers."""
-        return optimizers.loading(self.inner_optimizers().values(), states)
+        return optimizers.loading(self.inner_optimizers().values(), states, is_repeated=is_repeated)
 
     @contextmanager
     def fitting(self, name: str, loaded: Loaded) -> Iterator[None]:

@@ -113,7 +113,7 @@ class Driver:
             self._drilled = Drilled(session.start.probe, trainer, training)
         self._arrange_folders()
         if loaded := session.now.loaded:
-            training.load(loaded)
+            training.load(loaded, is_repeated=loaded.stage is not None)  # by `restore`
         session.at(events.StateLoaded())
         if loaded and loaded.load != "weights":
             assign_locals(frame, self._way_back(loaded) | {"resume_from_checkpoint": loaded.name})

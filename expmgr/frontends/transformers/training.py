@@ -185,14 +185,15 @@ class TrainerTraining(Training):
         """Restore attributes early only if ``Mirrors`` has blocks to run again, since those may read them."""
         return bool(loaded.parts[self.progress.name].get("mirrors"))
 
-    def load(self, loaded: Loaded) -> None:
+    def load(self, loaded: Loaded, *, is_repeated: bool = False) -> None:
         if folder := loaded.header.get("folder"):
             return self._load_folder(folder, weights_only=loaded.load == "weights")
         self.load_weights(loaded.checkpoint, loaded.name)
         if loaded.load == "weights":
             return None
         self.regroup(loaded)
-        with self.loading_optimizers([loaded.checkpoint["optimizer"]]), self.fitting("optimizer", loaded):
+        loading = self.loading_optimizers([loaded.checkpoint["optimizer"]], is_repeated=is_repeated)
+        with loading, self.fitting("optimizer", loaded):
             self.flattening.load(self._optimizer, loaded.checkpoint["optimizer"])
         for name, state in copied(self.states_of_others(loaded.checkpoint)).items():
             if not (loaded.load == "state" and name in self.schedulers):  # the new one may be of another kind
