@@ -35,6 +35,7 @@ UNSIZED = {
     "transfers": transfers.run,
     "step": launches.cost_per_step,
     "start": launches.start_up,
+    "mlflow": launches.cost_of_mlflow,
     "night": launches.interruptions,
     "cli": reading.run,
     "rounding": rounding.run,

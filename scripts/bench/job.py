@@ -1,6 +1,6 @@
 """One launch of the +exp=llm model, under expmgr or under stock Lightning at its best, that reports its steps.
 
-python -m scripts.bench.job TOOL FOLDER STEPS [--ranks N] [--every STEPS] [--small]
+python -m scripts.bench.job TOOL FOLDER STEPS [--ranks N] [--every STEPS] [--small] [--no-mlflow]
 """
 
 import argparse
@@ -39,6 +39,7 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--every", type=int)
     parser.add_argument("--small", action="store_true", help="a model that takes many steps in little time")
+    parser.add_argument("--no-mlflow", action="store_true")
     given = parser.parse_args(sys.argv[1:])
     options = {"max_steps": given.steps, "accumulate_grad_batches": 2, "gradient_clip_val": 1.0, "limit_val_batches": 0}
     options |= {"accelerator": "cpu", "devices": given.ranks, "log_every_n_steps": 10, "callbacks": [Report()]}
@@ -53,7 +54,7 @@ def main() -> None:
         import expmgr
 
         saves = {"every_steps": given.every, "every_seconds": None}
-        store = {"tracking_uri": os.environ["BENCH_MLFLOW"]}
+        store = {"tracking_uri": os.environ["BENCH_MLFLOW"], "enabled": not given.no_mlflow}
         manager = expmgr.ExperimentManager(root=given.folder, id="run", seed=0, checkpoint=saves, mlflow=store)
         manager.fit(manager.trainer(**options), **parts())
     else:

@@ -9,9 +9,12 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice, pairwise
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
@@ -56,12 +59,14 @@ def launch(
                 seen.imported = float(words[1])
             elif words[0] == "step":
                 seen.steps[int(words[1])] = float(words[2])
+                if len(seen.steps) == 1 and not at_once:
+                    helpers = psutil.Process(process.pid).children()
                 if blow and len(seen.steps) == blow[1]:
-                    seen.signalled, helpers = time.time(), psutil.Process(process.pid).children()
+                    seen.signalled = time.time()
                     process.send_signal(blow[0])
     seen.ended = time.time()
     if not at_once:  # a publisher that outlives its launch would compete with the next one
-        psutil.wait_procs(helpers, timeout=15)
+        psutil.wait_procs(helpers, timeout=60)
     assert seen.steps, f"{tool} trained nothing, and ended with status {process.returncode}"
     return seen
 
@@ -104,6 +109,31 @@ def start_up(results: Results, scratch: Path, rounds: int, done: tuple[int, ...]
             launch(tool, scratch / f"done{steps}", 10**6, "--small", "--every", 100, blow=(signal.SIGTERM, steps))
     rows = {f"{tool}, {n} steps done": lambda tool=tool, n=n: resume(tool, n) for n in done for tool in TOOLS}
     results.interleave("Launch to first resumed step, less the import of torch and Lightning", "s", rounds, rows)
+
+
+def cost_of_mlflow(results: Results, scratch: Path, rounds: int) -> None:
+    """Every core is kept busy, first by the training itself and then by other processes. Each launch is a new run."""
+
+    def seconds(*arguments: object, **variables: str) -> float:
+        with mock.patch.dict(os.environ, variables):
+            seen = launch("expmgr", scratch / "short", *arguments)
+        run = expmgr.open_run(scratch / "short/expmgr/default/run")
+        assert run.mlflow_run_id or "--no-mlflow" in arguments, "the run has not reached MLflow"
+        shutil.rmtree(scratch / "short")
+        return seen.ended - seen.imported
+
+    seconds(20, "--small")  # which creates the store
+    cores = len(os.sched_getaffinity(0))
+    for title, job, others in (("its training", (40,), 0), ("other processes", (100, "--small"), cores)):
+        rows = {
+            "MLflow off": partial(seconds, *job, "--no-mlflow"),
+            "on, with SQLite": partial(seconds, *job),
+            "on, in a pod, where the exit must wait": partial(seconds, *job, KUBERNETES_SERVICE_HOST="127.0.0.1"),
+        }
+        with ExitStack() as stack:
+            for _ in range(others):
+                stack.callback(stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"])).kill)
+            results.interleave(f"A short launch after its imports, with every core used by {title}", "s", rounds, rows)
 
 
 def interruptions(results: Results, scratch: Path, rounds: int, steps: int = 600) -> None:
