@@ -196,6 +196,18 @@ def test_without_keep_objects_a_checkpoint_opens_safely_and_without_expmgr(tmp_p
     subprocess.run([sys.executable, "-c", load, run.checkpoints[0].path], check=True)
 
 
+@pytest.mark.slow
+def test_a_script_on_one_rank_imports_neither_hydra_nor_what_writes_shards(tmp_path):
+    script = """
+import sys, torch, expmgr
+with expmgr.ExperimentManager(mlflow={"enabled": False}).loop(model=torch.nn.Linear(1, 1)) as loop:
+    loop.step(loss=1.0)
+assert not {"hydra", "expmgr.checkpoints.dcp"} & set(sys.modules)
+"""
+    (tmp_path / "script.py").write_text(script)
+    subprocess.run([sys.executable, "script.py"], cwd=tmp_path, check=True)
+
+
 class WholeConfig(tiny.Model):
     def __init__(self, config):
         super().__init__()

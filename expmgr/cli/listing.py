@@ -32,7 +32,7 @@ class Entry:
         self.metrics, self.settings = comparison.latest_metrics(run), run.settings_in_effect
         self.state = standing(run).state  # which, unlike that among the facts, may be `refused`
         self.running = run.attempts[-1] if run.state == "running" else None
-        self.facts = report.overview(run) | {
+        self.facts: dict[str, Any] = report.overview(run) | {
             "attempts": len(run.attempts),
             "monitor": run.keep.monitor,
             "best": comparison.best_score(run),

@@ -6,10 +6,7 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException
-
+from expmgr.config import hydra_job
 from expmgr.config.schema import SETTINGS_SECTIONS
 from expmgr.errors import ConfigError
 
@@ -22,6 +19,9 @@ def with_overrides(config: Mapping[str, Any]) -> dict[str, Any]:
     """Return a copy of the config with the variable's keys set. Values are written as on Hydra's command line."""
     merged = dict(config)
     for word in _words():
+        from hydra.core.override_parser.overrides_parser import OverridesParser
+        from hydra.errors import HydraException
+
         try:
             override = OverridesParser.create().parse_override(word)
             keys = override.key_or_group.split(".")
@@ -66,7 +66,7 @@ def override(key: str, text: str) -> str:
 
 def _with_ids_as_typed(config: dict[str, Any]) -> dict[str, Any]:
     """Restore the text of a run's id that Hydra's grammar has read as a float, as it does 26e20785."""
-    task = HydraConfig.get().overrides.task if HydraConfig.initialized() else ()
+    task = hydra_job.current().overrides.task if hydra_job.is_running() else ()
     for typed in filter(None, map(_ID_LIKE_A_FLOAT.fullmatch, (*task, *_words()))):
         section, key, text = typed.groups()
         if isinstance(given := config.get(section), Mapping) and str(given.get(key)) == str(float(text)):

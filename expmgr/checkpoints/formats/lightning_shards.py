@@ -4,10 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint import state_dict as named
 from torch.distributed.tensor import DTensor
 
-from expmgr.checkpoints import dcp
 from expmgr.checkpoints.formats.base import Stored
 from expmgr.checkpoints.formats.torch_shards import OWN, Path, TorchShards, split_like, without
 from expmgr.lifecycle.group import Group
@@ -44,6 +42,10 @@ class LightningShards(TorchShards):
         strict: bool,
     ) -> None:
         """Load the model, and the optimizers unless there are none. All ranks call this together."""
+        from torch.distributed.checkpoint import state_dict as named
+
+        from expmgr.checkpoints import dcp
+
         states = [named.get_optimizer_state_dict(model, optimizer) for optimizer in optimizers]
         live = {"state_dict": named.get_model_state_dict(model), "optimizer_states": states}
         paths = [path for path in header.get(OWN, ()) if path[0] == "state_dict" or path[1] < len(optimizers)]
@@ -62,6 +64,8 @@ class LightningShards(TorchShards):
 
     @classmethod
     def export(cls, file: Stored, state: Tree) -> Tree:
+        from expmgr.checkpoints import dcp
+
         joined = _as_dumped(dcp.join(file))
         for optimizer in joined["optimizer_states"]:
             optimizer.setdefault("state", {})

@@ -8,7 +8,6 @@ from typing import Any, Self
 import torch
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from expmgr.checkpoints import dcp
 from expmgr.checkpoints.formats.base import Shards, Stored
 from expmgr.distributed.flattening import Fsdp1
 from expmgr.errors import ExpmgrError, MismatchError
@@ -48,6 +47,8 @@ class TorchShards(Shards):
 
     @classmethod
     def load(cls, file: Stored, state: Tree, training: Training, group: Group) -> Tree:
+        from expmgr.checkpoints import dcp
+
         live, tensors = _live_tensors(training), {}
         for key, dtype in state[KEY][PLACES].items():
             if (like := live.get(key[:3] if key[0] in training.optimizers else key)) is not None:
@@ -60,11 +61,15 @@ class TorchShards(Shards):
 
     @classmethod
     def export(cls, file: Stored, state: Tree) -> Tree:
+        from expmgr.checkpoints import dcp
+
         joined = dcp.join(file)
         tensors = {key: joined[dotted(key)] for key in state[KEY][PLACES]}
         return dict(replace_leaves(state, tensors | cls._entries_of_all_ranks(file, state[KEY])))
 
     def _save_together(self, run: Storage, name: str, state: Tree, group: Group) -> dict[str, FileDigest]:
+        from expmgr.checkpoints import dcp
+
         return dcp.write(run.child(f"{CHECKPOINTS}/{name}"), state["shards"], group)
 
     def _with_own_apart(self, checkpoint: Tree, training: Training, group: Group) -> tuple[Tree, Tree]:

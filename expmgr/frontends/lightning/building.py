@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
-from hydra.errors import InstantiationException
-from hydra.utils import instantiate
 from omegaconf import DictConfig, OmegaConf
 
 from expmgr.config.schema import TRAINER_DEFAULTS
@@ -140,6 +138,9 @@ def _literal(value: Any) -> Any:
 
 
 def _instantiate(config: Any, **arguments: Any) -> Any:
+    from hydra.errors import InstantiationException
+    from hydra.utils import instantiate
+
     try:
         return instantiate(config, **arguments)
     except InstantiationException as error:  # the constructor's own traceback is the one that helps

@@ -77,10 +77,11 @@ def _may_matter(name: object) -> bool:
 def is_users_file(filename: str, module: object) -> bool:
     """Tell whether code with this file name is the user's own. That of a notebook's cell names no file."""
     is_ours = filename.startswith(_PACKAGE) and not filename.startswith(f"{_PACKAGE}examples")  # it may be __main__
-    return (
-        _may_matter(module)
-        and not is_ours
-        and (not os.path.isfile(filename) or _is_users_own(Path(filename).absolute()))
+    if is_ours or not _may_matter(module):
+        return False
+    # A launch asks about thousands of installed files, and making a path for each would take most of the time.
+    return not os.path.isfile(filename) or (
+        "/site-packages/" not in filename and _is_users_own(Path(filename).absolute())
     )
 
 
