@@ -18,7 +18,7 @@ import xxhash
 Array = torch.Tensor | np.ndarray[Any, Any]
 Map = Callable[..., Iterator[Any]]
 
-_BYTES_PER_THREAD, _VALUES_PER_BLOCK = 2 << 20, 1 << 20
+_BYTES_PER_THREAD, _VALUES_PER_BLOCK = 8 << 20, 1 << 20
 _CHUNK_BYTES = 16 << 20
 _VALUES_PER_PLACE = 64
 

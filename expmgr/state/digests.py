@@ -56,6 +56,12 @@ def checksum_each(trees: Mapping[Any, Any]) -> dict[Any, str]:
 
 def are_same(one: torch.Tensor, other: torch.Tensor) -> bool:
     """Tell whether two tensors have the same dtype, shape and bits, wherever each of them is."""
+    parts = [*local_values(one), *local_values(other)]
+    if len(parts) == 2 and len({(each.dtype, each.shape) for each in (one, other, *parts)}) == 1:
+        ours, theirs = (host_blocks(part, f"u{min(part.element_size(), 8)}") for part in parts)
+        if ours and theirs:  # comparing them is quicker than summing both
+            with host_threads(parts) as mapping:
+                return all(mapping(np.array_equal, ours, theirs))
     return len(set(checksums([one, other]))) == 1
 
 

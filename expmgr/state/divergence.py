@@ -11,6 +11,8 @@ from expmgr.state.arrays import host_blocks, host_threads
 from expmgr.state.modules import ModuleIndex
 from expmgr.state.trees import local_part
 
+_FEW_VALUES = 1 << 15  # which torch sums in one thread, and with less overhead than NumPy
+
 
 class DivergenceCheck:
     """Finds NaNs and infinities that the model did not hold when it was built. Make it before any loading.
@@ -49,7 +51,8 @@ def _suspects(tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.
     local = {name: local_part(tensor).detach() for name, tensor in tensors.items() if not is_lazy(tensor)}
     local = {name: tensor for name, tensor in local.items() if _can_diverge(tensor)}
     with host_threads(local.values()) as mapping:
-        blocks = {name: host_blocks(tensor, "f4") for name, tensor in local.items() if tensor.dtype is torch.float32}
+        large = ((name, each) for name, each in local.items() if each.numel() > _FEW_VALUES)
+        blocks = {name: host_blocks(each, "f4") for name, each in large if each.dtype is torch.float32}
         found = {name: mapping(lambda block: np.isfinite(block).all(), each) for name, each in blocks.items() if each}
         sums = {name: tensor.sum() for name, tensor in local.items() if name not in found}
         is_finite = {name: all(found[name]) if name in found else cmath.isfinite(sums[name].item()) for name in local}

@@ -4,7 +4,9 @@ import pytest
 import torch
 import xxhash
 
-from expmgr.state.digests import checksums
+from expmgr.state.digests import are_same, checksums
+from expmgr.state.divergence import DivergenceCheck
+from expmgr.state.modules import ModuleIndex
 from tests.distributed.test_ranks import DDP, together
 from tests.helpers.harness import assert_same_run
 
@@ -39,10 +41,23 @@ def test_a_checksum_tells_tensors_apart_by_any_value_and_not_by_their_layout():
     unlike += [torch.zeros(2, 3), torch.zeros(3, 2), torch.ones(5000).bool(), torch.eye(3).to_sparse(), large * 1j]
     assert len(set(checksums(unlike))) == len(unlike)
     assert checksums([large.t().contiguous().t()]) == checksums([large])
+    unlike += [torch.full([3], torch.nan), torch.zeros(3), -torch.zeros(3), torch.zeros(3).bfloat16()]
+    for one in unlike:
+        assert [are_same(one, other.clone()) for other in unlike] == [one is other for other in unlike]
+    assert are_same(large.t().contiguous().t(), large)
+
+
+def test_threads_find_a_difference_in_the_last_value_of_a_large_tensor(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    model = torch.nn.Linear(3000, 2000, bias=False)
+    before, check = model.weight.detach().clone(), DivergenceCheck(ModuleIndex({"model": model}))
+    assert check.is_finite() and are_same(model.weight, before)
+    model.weight.data[-1, -1] = torch.inf
+    assert not check.is_finite() and not are_same(model.weight, before)
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.int32, torch.int64])
-@pytest.mark.parametrize("rows", [1, 71, 1024, 2061])
+@pytest.mark.parametrize("rows", [1, 514, 2061])
 def test_a_checksum_is_that_of_the_plain_sums_of_the_columns(monkeypatch, dtype, rows):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     limits = torch.iinfo(dtype)
