@@ -20,7 +20,7 @@ from expmgr.runs.identity.spec import RunSpec
 from expmgr.state.training import KEY, Training
 from expmgr.state.trees import Tree
 
-__all__ = ["CheckpointFile", "LightningShards", "ZeroShards", "loading", "read_from_a_run", "read_pinned"]
+__all__ = ["CheckpointFile", "LightningShards", "loading", "read_from_a_run", "read_pinned"]
 
 
 class CheckpointFile(Stored):

@@ -10,8 +10,13 @@ import torch
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from expmgr.errors import ExpmgrError
+
+
+def split_like(like: DTensor, whole: torch.Tensor) -> DTensor:
+    return distribute_tensor(whole, like.device_mesh, like.placements)
 
 
 class Flattening:
@@ -63,6 +68,11 @@ class Fsdp1(Flattening):
             if self._is_sharded_optimizer(item):
                 state = FullyShardedDataParallel.optim_state_dict_to_load(self._all, item, state)
             return item.load_state_dict(state, **options)
+
+    def split(self, model: torch.nn.Module, whole: Mapping[str, Any]) -> dict[str, Any]:
+        """Turn a model's whole weights into those that ``load`` takes."""
+        live = {name: each for name, each in self.state_of(model).items() if isinstance(each, DTensor)}
+        return {name: split_like(live[name], each) if name in live else each for name, each in whole.items()}
 
     def _is_sharded_optimizer(self, item: Any) -> bool:
         if not isinstance(item, torch.optim.Optimizer):

@@ -10,6 +10,7 @@ from expmgr.checkpoints.files import collector_paused
 from expmgr.checkpoints.formats.base import Written, among_living_ranks
 from expmgr.checkpoints.formats.torch_shards import TorchShards
 from expmgr.checkpoints.formats.whole import Whole
+from expmgr.checkpoints.formats.zero_shards import ZeroShards
 from expmgr.checkpoints.snapshot import AtRest, NoRoomError, StateMovedError
 from expmgr.config.schema import CheckpointConfig
 from expmgr.engine.activity import Phase
@@ -179,7 +180,7 @@ class Checkpointer:
         self._role.snapshot.stop_preparing()
         # A late copy fails if its tensor changes after all, so it is only for a save that a later one can replace.
         is_replaceable = request.reason == "periodic" and not (request.scored or request.milestone or request.pinned)
-        keys = self._training.keys_at_rest() if is_replaceable and not captured else []
+        keys = self._training.keys_at_rest() if is_replaceable and not (captured or self._training.zero) else []
         captured = captured or self._state.capture(self._group.size)
         draft = replace(self.draft(request), finite=self.check_finite(request.position.step, captured.finite))
         checkpoint = self._state.assemble(captured, request.position, self._group)
@@ -190,7 +191,8 @@ class Checkpointer:
             self._write(draft, checkpoint, at_rest if background else None)
 
     def _write(self, draft: Manifest, checkpoint: Tree, at_rest: AtRest | None) -> None:
-        shards = self._training.own_format(checkpoint) or TorchShards.if_needed(checkpoint)
+        shards = ZeroShards() if self._training.zero else self._training.own_format(checkpoint)
+        shards = shards or TorchShards.if_needed(checkpoint)
         if shards is None:
             return self._role.write(draft, checkpoint, self._timer.trained, at_rest)
         self._role.wait_until_written()

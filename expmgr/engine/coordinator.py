@@ -79,7 +79,7 @@ class StepCoordinator:
         self._noticed_step: int | None = None  # the step that has been saved on a notice
         self._validation_began, self._validation_seconds = 0.0, math.nan
         self._stays_until: float | None = None  # a notice's checkpoint is committed, and its proof is waited for
-        self._told_notice = self._told_slow = self._told_no_monitor = self._told_marks = False
+        self._told_notice = self._told_slow = self._told_no_monitor = self._told_marks = self._told_unsaved = False
 
     @property
     def has_stepped(self) -> bool:
@@ -185,8 +185,15 @@ class StepCoordinator:
         elif self._settings.checkpoint.keep.monitor and not self.is_leaving:
             # By the next boundary these weights will have moved on, so the window's start is saved with their score.
             position = Position(self._training.step, Stage.SCORED)
-            if self._group.broadcast(self._is_among_best(position)) and (marked := self._checkpointer.capture_marked()):
+            is_best = self._group.broadcast(self._is_among_best(position))
+            if is_best and (marked := self._checkpointer.capture_marked()):
                 self._checkpointer.save_and_go_on(self._request(position, "best"), marked)
+            elif is_best and self._settings.checkpoint.enabled and not (self._training.zero or self._told_unsaved):
+                self._told_unsaved = True  # an engine is saved as its window goes on
+                self._role.warn(
+                    f"The best score, at step {position.step}, gets no checkpoint, since it was measured inside an "
+                    "accumulation window whose start cannot be saved. Validate after whole optimizer steps."
+                )
 
     def before_unwatched_code(self, seconds: float | None) -> None:
         """Handle a notice at a boundary that is followed by code which cannot be interrupted.

@@ -12,6 +12,7 @@ import torch
 from expmgr.distributed import ddp
 from expmgr.distributed.flattening import Flattening, Fsdp1
 from expmgr.distributed.replicas import ranks_of_this_replica
+from expmgr.distributed.zero import Partitions, Zero, is_an_engine
 from expmgr.errors import ExpmgrError
 from expmgr.lifecycle.group import Group
 from expmgr.runs.format.manifest import Stage
@@ -26,12 +27,16 @@ if TYPE_CHECKING:
 __all__ = [
     "KEY",
     "Flattening",
+    "Fsdp1",
     "Loaded",
     "Part",
+    "Partitions",
     "Saving",
     "Stage",
     "Training",
     "Value",
+    "Zero",
+    "is_an_engine",
     "masked",
     "ranks_of_this_replica",
     "unmasked",
@@ -161,6 +166,7 @@ class Training(ABC):
     ) -> None:
         """``modules`` are the models, by the prefix of their weights' names."""
         self.flattening = flattening or Fsdp1.if_used(modules)
+        self.zero = flattening if isinstance(flattening, Zero) else None
         self.modules, self.device, self.index = modules, device, ModuleIndex(modules, self.flattening.masters())
         self.misfits: dict[str, str] = {}  # why the last load could not give an object its saved state, by its name
 
@@ -303,6 +309,10 @@ class Training(ABC):
     def left_out(self) -> Collection[torch.Tensor]:
         """Return the weights that the last dump left out, since every launch builds them alike."""
         return ()
+
+    def owners(self) -> dict[tuple[Any, ...], Any]:
+        """Return the objects whose state dicts may hold distributed tensors, by the paths of those in a dump."""
+        return {(name,): item for name, item in {**self.modules, **self.others(), **self.optimizers}.items()}
 
     def own_format(self, checkpoint: Tree) -> "Shards | None":
         """Return the format in which this dump is saved, if the framework has one of its own for shards."""

@@ -4,7 +4,7 @@ import os
 import pytest
 
 # Asking the CUDA runtime whether there is a GPU would spoil it for the launches that are forked later.
-os.environ.update(PYTORCH_NVML_BASED_CUDA_CHECK="1")
+os.environ.update(PYTORCH_NVML_BASED_CUDA_CHECK="1", HF_HUB_OFFLINE="1")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -13,4 +13,4 @@ def warm_libraries():
 
     if not torch.cuda.is_available():
         os.environ["DS_ACCELERATOR"] = "cpu"
-        multiprocessing.set_forkserver_preload(["tests.helpers.warm", "deepspeed"])
+        multiprocessing.set_forkserver_preload(["tests.helpers.warm", "deepspeed", "tests.zero.frameworks"])

@@ -2,6 +2,7 @@
 
 An epoch has five batches and a step two, so that every other epoch ends inside a window. With the root ``plain`` the
 loop runs without expmgr. SCALE multiplies the loss, and with EAGER the script calls ``loop.step`` after each batch.
+With SCORED it logs a score after each epoch, of which the first is the best.
 """
 
 import os
@@ -16,9 +17,9 @@ from torch.utils.data import DataLoader
 
 from tests.helpers import loops
 from tests.helpers.trouble import reached
+from tests.zero import devices
 
-deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # so that nothing is compiled
-deepspeed.get_accelerator().is_fp16_supported = lambda: True  # torch has it on any CPU
+SAVES = {"every_steps": 2, "background": False, "keep": {"monitor": "score"}}
 
 
 def network():
@@ -28,9 +29,9 @@ def network():
 
 
 def main(stage, precision, root):
-    deepspeed.init_distributed("nccl" if torch.cuda.is_available() else "gloo")
+    deepspeed.init_distributed("nccl" if devices.prepare() == "cuda" else "gloo")
     torch.manual_seed(7)
-    manager = None if root == "plain" else loops.manager_in(root, checkpoint={"every_steps": 2, "background": False})
+    manager = None if root == "plain" else loops.manager_in(root, checkpoint=SAVES)
     dtype = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}[precision]
     model = network().to(dtype)
     trained = [weights for weights in model.parameters() if weights.requires_grad]
@@ -46,13 +47,15 @@ def main(stage, precision, root):
     )
     loader = DataLoader(loops.Rows(20, engine.global_rank).rows, 4, generator=torch.Generator())
     with manager.loop(model=engine) if manager else nullcontext(SimpleNamespace(epochs=range, steps=iter)) as loop:
-        for _ in loop.epochs(4):
+        for epoch in loop.epochs(4):
             for x in loop.steps(loader):
                 reached("batch", engine.micro_steps)
                 engine.backward(loops.loss_of(engine, x.to(engine.device, dtype)) * float(os.environ.get("SCALE", "1")))
                 engine.step()
                 if os.environ.get("EAGER"):
                     loop.step()
+            if manager and os.environ.get("SCORED"):
+                loop.log(score=epoch)
     with deepspeed.zero.GatheredParameters(list(model.parameters())):
         torch.save(model.state_dict(), f"{root}-{engine.global_rank}.pt")
     os._exit(0)  # gloo's threads may abort a process as it ends

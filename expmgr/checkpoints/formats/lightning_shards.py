@@ -9,7 +9,8 @@ from torch.distributed.tensor import DTensor
 
 from expmgr.checkpoints import dcp
 from expmgr.checkpoints.formats.base import Stored
-from expmgr.checkpoints.formats.torch_shards import OWN, Path, TorchShards, split_like, without
+from expmgr.checkpoints.formats.torch_shards import OWN, Path, TorchShards, without
+from expmgr.distributed.flattening import split_like
 from expmgr.lifecycle.group import Group
 from expmgr.state.training import KEY, Training
 from expmgr.state.trees import Tree, leaves_by_path, replace_leaves

@@ -3,14 +3,16 @@
 import copy
 import logging
 from collections.abc import Collection
+from functools import cached_property
 from typing import Any, Self
 
 import torch
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
 
 from expmgr.checkpoints import dcp
 from expmgr.checkpoints.formats.base import Shards, Stored
-from expmgr.distributed.flattening import Fsdp1
+from expmgr.distributed.flattening import Fsdp1, split_like
 from expmgr.errors import ExpmgrError, MismatchError
 from expmgr.lifecycle.group import Group
 from expmgr.runs.format.catalog import CHECKPOINTS
@@ -48,11 +50,11 @@ class TorchShards(Shards):
 
     @classmethod
     def load(cls, file: Stored, state: Tree, training: Training, group: Group) -> Tree:
-        live, tensors = _live_tensors(training), {}
+        live, tensors = _LiveTensors(training), {}
         for key, dtype in state[KEY][PLACES].items():
-            if (like := live.get(key[:3] if key[0] in training.optimizers else key)) is not None:
+            if (like := live.like(key)) is not None:
                 tensors[key] = torch.empty_like(like, dtype=dtype, device="cpu").detach()
-            elif key[0] in {**training.modules, **training.others(), **training.optimizers}:
+            elif live.owns(key):
                 problem = f"{file.name} holds {dotted(key)}, which the script's objects lack"
                 raise ExpmgrError(f"{problem}. Build them as before.")
         dcp.read(file, {dotted(key): tensor for key, tensor in tensors.items()}, group)
@@ -88,8 +90,9 @@ class TorchShards(Shards):
 
     def _optimizer_states(self, checkpoint: Tree, training: Training) -> list[Path]:
         """Return the paths of the optimizers' states, but for one that has gathered its own on rank 0."""
-        kept = (key for key, each in training.optimizers.items() if not hasattr(each, "consolidate_state_dict"))
-        return [(key, "state") for key in kept if "state" in checkpoint.get(key, ())]
+        optimizers = {path: each for path, each in training.owners().items() if isinstance(each, Optimizer)}
+        kept = (path for path, each in optimizers.items() if not hasattr(each, "consolidate_state_dict"))
+        return [(*path, "state") for path in kept if path[0] in checkpoint and "state" in _at(checkpoint, path)]
 
     @staticmethod
     def _own_entries(file: Stored, header: Tree, group: Group) -> dict[Any, Any]:
@@ -147,28 +150,36 @@ def split_as_now(state: Tree, training: Training) -> Tree:
     is_split = any(isinstance(each, DTensor) for each in training.index.parameters.values())
     if not (is_split or isinstance(training.flattening, Fsdp1)):
         return state
-    owners, split = {**training.modules, **training.others(), **training.optimizers}, {}
-    whole = {
-        key: leaf for key, leaf in leaves_by_path(state).items() if key[0] in owners and type(leaf) is torch.Tensor
-    }
-    live = _live_tensors(training) if whole else {}
-    for key, tensor in whole.items():
-        like = live.get(key[:3] if key[0] in training.optimizers else key)
-        if isinstance(like, DTensor) and like.shape == tensor.shape:
-            split[key] = split_like(like, tensor)
+    live, split = _LiveTensors(training), {}
+    for key, leaf in leaves_by_path(state).items():
+        like = live.like(key) if type(leaf) is torch.Tensor and live.owns(key) else None
+        if isinstance(like, DTensor) and like.shape == leaf.shape:
+            split[key] = split_like(like, leaf)
     return dict(replace_leaves(state, split))
 
 
-def split_like(like: DTensor, whole: torch.Tensor) -> DTensor:
-    return distribute_tensor(whole, like.device_mesh, like.placements)
+class _LiveTensors:
+    """Finds the live tensor for a path in a dump. The first search is a collective."""
 
+    def __init__(self, training: Training) -> None:
+        self._flattening, self._owners = training.flattening, training.owners()
+        self._optimizers = {path: each for path, each in self._owners.items() if isinstance(each, Optimizer)}
 
-def _live_tensors(training: Training) -> dict[Path, torch.Tensor]:
-    """Return the tensors by their paths in a dump. A weight stands for its optimizer state, which may not exist yet."""
-    objects = {**training.modules, **training.others()}
-    live = leaves_by_path({name: training.flattening.state_of(item) for name, item in objects.items()})
-    by_name = {dotted(key): leaf for key, leaf in live.items()}
-    for name, optimizer in training.optimizers.items():
-        weights = (each for group in optimizer.param_groups for each in group["params"])
-        live |= {(name, "state", key): each for key, each in (*enumerate(weights), *by_name.items())}
-    return {key: leaf for key, leaf in live.items() if isinstance(leaf, torch.Tensor)}
+    def owns(self, key: Path) -> bool:
+        return any(key[: len(path)] == path for path in self._owners)
+
+    def like(self, key: Path) -> torch.Tensor | None:
+        """A weight stands for its optimizer state, which may not exist yet."""
+        end = next((len(path) + 2 for path in self._optimizers if key[: len(path)] == path), None)
+        return self._by_path.get(key[:end])
+
+    @cached_property
+    def _by_path(self) -> dict[Path, torch.Tensor]:
+        live: dict[Path, Any] = {}
+        for path, item in self._owners.items():
+            live |= {} if path in self._optimizers else leaves_by_path(self._flattening.state_of(item), path)
+        by_name = {dotted(key): leaf for key, leaf in live.items()}
+        for path, optimizer in self._optimizers.items():
+            weights = (each for group in optimizer.param_groups for each in group["params"])
+            live |= {(*path, "state", key): each for key, each in (*enumerate(weights), *by_name.items())}
+        return {key: leaf for key, leaf in live.items() if isinstance(leaf, torch.Tensor)}

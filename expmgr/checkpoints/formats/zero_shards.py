@@ -7,7 +7,7 @@ import torch
 from expmgr.checkpoints.formats.base import Shards, Stored
 from expmgr.lifecycle.group import Group
 from expmgr.state.training import KEY, Training
-from expmgr.state.trees import Tree, leaves_by_path, replace_leaves
+from expmgr.state.trees import Tree, address_of, leaves_by_path, replace_leaves
 
 PARTITIONS = "partitions"  # in the header: the whole shape of each weight that ZeRO 3 has partitioned, by its path
 
@@ -18,13 +18,15 @@ class ZeroShards(Shards):
     The optimizer's state is as DeepSpeed gives it, and fits only the same number of ranks. The weights fit any.
     """
 
-    def __init__(self, optimizer: str, shapes: dict[tuple[str, str], tuple[int, ...]]) -> None:
-        self._optimizer, self._shapes = optimizer, shapes
-
     def share_of(self, checkpoint: Tree, training: Training, group: Group) -> Tree:
-        leaves = leaves_by_path(checkpoint)
-        own = {path: leaves[path] for path in self._shapes} | {(self._optimizer,): checkpoint[self._optimizer]}
-        rest = replace_leaves(checkpoint, dict.fromkeys(own)) | {KEY: checkpoint[KEY] | {PARTITIONS: self._shapes}}
+        weights: Any = training.index.parameters.values()
+        whole = {address_of(each.ds_tensor): tuple(each.ds_shape) for each in weights if hasattr(each, "ds_tensor")}
+        leaves = leaves_by_path({key: checkpoint[key] for key in training.weight_keys})
+        addresses = ((path, address_of(leaf)) for path, leaf in leaves.items() if torch.is_tensor(leaf))
+        shapes = {path: whole[address] for path, address in addresses if address and address in whole}
+        optimizers = {(key,): checkpoint[key] for key in training.optimizer_keys if key in checkpoint}
+        own = {path: leaves[path] for path in shapes} | optimizers
+        rest = replace_leaves(checkpoint, dict.fromkeys(own)) | {KEY: checkpoint[KEY] | {PARTITIONS: shapes}}
         return {"rest": rest if group.is_leader else {}, "files": {f"rank_{group.rank}.pt": own}}
 
     @classmethod

@@ -19,7 +19,7 @@ from expmgr.frontends.lightning.compat import (
 )
 from expmgr.frontends.patching import recast
 from expmgr.platforms.signals import signals_blocked
-from expmgr.state.training import KEY, Training
+from expmgr.state.training import KEY, Flattening, Training
 from expmgr.state.trees import Tree
 
 
@@ -42,6 +42,20 @@ def connected(trainer: Trainer, load: Callable[[], Tree], mask: Callable[[Any], 
 def of(trainer: Trainer) -> "RunCheckpoints":
     assert isinstance(trainer._checkpoint_connector, RunCheckpoints)
     return trainer._checkpoint_connector
+
+
+def model_of(trainer: Trainer) -> Any:
+    """Return the module that has the weights. Under FSDP1 that is the outermost wrapper."""
+    return trainer.strategy.model if is_a(trainer.strategy, "FSDPStrategy") else trainer.lightning_module
+
+
+def load_weights(trainer: Trainer, checkpoint: Tree, flattening: Flattening) -> None:
+    """Load the model. The strategies for DeepSpeed and FSDP1 do that only as they read a file of their own."""
+    strict = trainer.lightning_module.strict_loading
+    if type(flattening) is Flattening:
+        trainer.strategy.load_model_state_dict(checkpoint, strict=strict)
+    else:
+        flattening.load(model_of(trainer), checkpoint["state_dict"], strict=strict)
 
 
 def migrated(trainer: Trainer, checkpoint: Tree, path: Path | str) -> Tree:
@@ -93,10 +107,16 @@ class RunCheckpoints(CheckpointConnector):
         # What a save hook left out stays as it was built. The audit restores whatever of that has moved.
         weights = checkpoint.get("state_dict")
         if weights is not None and (left_out := set(checkpoint[KEY]["left_out"]) - weights.keys()):
-            weights.update((name, tensor) for name, tensor in module.state_dict().items() if name in left_out)
+            built = self.training.flattening.state_of(model_of(self.trainer))
+            weights.update((name, tensor) for name, tensor in built.items() if name in left_out)
         self.deferred = checkpoint
         if not self.defers_weights:
             self.load_deferred_weights()
+
+    def restore_optimizers_and_schedulers(self) -> None:
+        if self._loaded_checkpoint and self.training.flattening.layout:  # where Lightning leaves it to the strategy
+            self.restore_optimizers()
+        super().restore_optimizers_and_schedulers()
 
     def restore_optimizers(self) -> None:
         if is_a(self.trainer.strategy, "ModelParallelStrategy"):  # which has loaded them already
@@ -104,7 +124,11 @@ class RunCheckpoints(CheckpointConnector):
         states = self._loaded_checkpoint.get("optimizer_states")
         self.built_groups = self.built_groups or [len(each.param_groups) for each in self.trainer.optimizers]
         with self._perhaps_too_early("optimizers", self._loaded_checkpoint), self.training.loading_optimizers(states):
-            super().restore_optimizers()
+            if self.training.flattening.layout:
+                for optimizer, state in zip(self.training.optimizers.values(), states or (), strict=True):
+                    self.training.flattening.load(optimizer, state)
+            else:
+                super().restore_optimizers()
 
     def restore_lr_schedulers(self) -> None:
         with self._perhaps_too_early("schedulers", self._loaded_checkpoint):
@@ -121,9 +145,8 @@ class RunCheckpoints(CheckpointConnector):
     def load_deferred_weights(self) -> None:
         checkpoint, self.deferred, self.defers_weights = self.deferred, None, False
         if checkpoint:
-            strict = self.trainer.lightning_module.strict_loading
             with self._perhaps_too_early("model", checkpoint):
-                self.trainer.strategy.load_model_state_dict(checkpoint, strict=strict)
+                load_weights(self.trainer, checkpoint, self.training.flattening)
 
     def restore_late(self, checkpoint: Tree) -> None:
         """Restore everything that Lightning would have restored, had the run been chosen before its start-up."""

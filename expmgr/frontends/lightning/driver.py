@@ -40,6 +40,7 @@ class Driver(Callback):
         self._sanity_steps, self._named = trainer.num_sanity_val_steps, session.spec.id
         self._unlogged = self._held.enter_context(ExitStack())  # while the loggers may point at another run
         self._held_logs: list[Callable[[], None]] | None = None  # while a finished run's first step is repeated
+        self._has_validated = False  # since the last batch
         self.resized = Resized(trainer, session) if session.ranks.are_resized else None
         if self.resized:
             vars(self)["on_before_backward"] = self.resized.before_backward
@@ -101,7 +102,10 @@ class Driver(Callback):
         return self.training.place.is_restored
 
     def before_batch(self, window_starts: bool) -> None:
+        has_validated, self._has_validated = self._has_validated, False
         if not self._is_boundary(window_starts):
+            if has_validated and self.training.zero:  # which has no snapshot of the boundary, but saves its gradients
+                self.session.at(events.WindowGoesOn())
             return self.session.at(events.InsideWindow())
         was_leaving = self.session.now.is_leaving
         self.session.at(events.Boundary(self._trainer.accumulate_grad_batches))
@@ -118,6 +122,7 @@ class Driver(Callback):
 
     def after_validation(self, window_ended: bool) -> None:
         self.training.logged.validation_metrics |= progress.validation_metric_names(self._trainer)
+        self._has_validated = True
         self.session.at(events.ValidationEnds(at_boundary=self._is_boundary(window_ended)))
 
     def epoch_ended(self) -> None:

@@ -17,6 +17,7 @@ from expmgr.frontends.lightning.compat import CheckpointConnector, Trainer, call
 from expmgr.frontends.lightning.patches import patch_while_alive
 from expmgr.frontends.patching import recast
 from expmgr.session import Experiment, Outputs
+from expmgr.state.training import Fsdp1, Partitions
 from expmgr.state.trees import first_unequal_path, to_device
 
 log = logging.getLogger(__name__)
@@ -149,3 +150,13 @@ class _NotingTheStep(CheckpointConnector):
             with loading(trust_pickle=is_trusted):
                 super().resume_start(checkpoint_path, *args, **kwargs)
         self.subject.step = self._loaded_checkpoint.get("global_step", self.subject.step)
+
+    def restore_model(self) -> None:
+        super().restore_model()
+        trainer, checkpoint = self.trainer, self._loaded_checkpoint
+        if self.from_a_run and is_a(trainer.strategy, "DeepSpeedStrategy"):
+            connectors.load_weights(trainer, checkpoint, Partitions())
+        elif self.from_a_run and is_a(trainer.strategy, "FSDPStrategy"):
+            fsdp = Fsdp1({"state_dict": connectors.model_of(trainer)})
+            weights = fsdp.split(connectors.model_of(trainer), checkpoint["state_dict"])
+            connectors.load_weights(trainer, {"state_dict": weights}, fsdp)

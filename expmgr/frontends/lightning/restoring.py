@@ -78,7 +78,7 @@ class Restorer:
                 trust = file.trust_pickle
                 connectors.load_into_shards(trainer, file.path, optimizers=with_optimizers, trust_pickle=trust)
             checkpoint["optimizer_states"] = []
-        elif file.is_sharded:
+        elif file.is_sharded and not loaded.header.get("flattened_as"):
             raise ExpmgrError(f"{loaded.name} is sharded. Load it with ModelParallelStrategy, which wrote it.")
         if loaded.load == "state" and "lr_schedulers" in checkpoint:  # the new ones may be of another kind
             checkpoint["lr_schedulers"] = []
@@ -92,9 +92,7 @@ class Restorer:
 
     def _load_weights(self, checkpoint: Tree, loaded: Loaded) -> None:
         try:
-            self._trainer.strategy.load_model_state_dict(
-                checkpoint, strict=self._trainer.lightning_module.strict_loading
-            )
+            connectors.load_weights(self._trainer, checkpoint, self._training.flattening)
         except RuntimeError as error:
             raise ConfigError(
                 "resume.checkpoint", f"the weights of {loaded.name} do not fit this model. {error}"

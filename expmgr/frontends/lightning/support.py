@@ -11,9 +11,6 @@ def refuse_unsupported(trainer: Trainer) -> None:
     versions.refuse_unknown_lightning(trainer)
     if is_a(trainer.strategy.launcher, "_MultiProcessingLauncher"):
         raise ConfigError("trainer.strategy", "ranks that are spawned or forked cannot be resumed. Use ddp.")
-    if is_a(trainer.strategy, "FSDPStrategy") or is_a(trainer.strategy, "DeepSpeedStrategy"):
-        name = type(trainer.strategy).__name__
-        raise ConfigError("trainer.strategy", f"{name} is not supported. Use ModelParallelStrategy (FSDP2) or ddp.")
     for finder in _finders(trainer):
         problem = f"{type(finder).__name__} runs fits of its own, which would be taken for this run's."
         raise ConfigError("callbacks", f"{problem} Use Lightning's Tuner first, and put its result in the config.")

@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -21,7 +23,7 @@ from expmgr.frontends.lightning.parts import DataPlace, LoggedValues, LoopCounte
 from expmgr.frontends.lightning.restoring import Restorer
 from expmgr.session import Session
 from expmgr.state.rollback import CannotRollBackError, copy_sample
-from expmgr.state.training import Loaded, Part, Stage, Training, Value
+from expmgr.state.training import Fsdp1, Loaded, Part, Stage, Training, Value, Zero, is_an_engine
 from expmgr.state.trees import Copy, Tree, copy_leaf, first_unequal_path, map_leaves
 
 _LIGHTNINGS_KEYS = {
@@ -40,10 +42,16 @@ class LightningTraining(Training):
     )
     services = (
         r"(pytorch_)?lightning\w*\.(\w+\.)?(trainer|loggers|strategies|plugins|profilers|fabric$|core\.optimizer)"
+        r"|deepspeed"
     )
 
     def __init__(self, trainer: Trainer, session: Session, given_data: Any) -> None:
-        super().__init__({"": trainer.lightning_module}, trainer.strategy.root_device)
+        strategy, flattening = trainer.strategy, None
+        if is_a(strategy, "DeepSpeedStrategy") or is_a(strategy, "FSDPStrategy"):
+            model: Any = strategy.model
+            flattening = Zero(model, "trainer.strategy") if is_an_engine(model) else Fsdp1({"state_dict": model})
+        super().__init__({"": trainer.lightning_module}, strategy.root_device, flattening)
+        self._weight_names: list[str] = []  # in the last dump of a flattened model, before the hooks edited it
         self._trainer, self._session, self._given_data, spec = trainer, session, given_data, session.spec
         self.place = self.loaders = DataPlace(trainer, session)
         self.logged, self.restorer = LoggedValues(trainer, self), Restorer(trainer, self, session)
@@ -65,7 +73,8 @@ class LightningTraining(Training):
 
     @property
     def optimizers(self) -> dict[str, torch.optim.Optimizer]:
-        return {f"optimizers.{number}": optimizer for number, optimizer in enumerate(self._trainer.optimizers)}
+        given = [self.zero.optimizer] if self.zero else self._trainer.optimizers
+        return {f"optimizers.{number}": optimizer for number, optimizer in enumerate(given)}
 
     @property
     def schedulers(self) -> dict[str, Any]:
@@ -98,6 +107,12 @@ class LightningTraining(Training):
 
     def wrappers(self) -> list[object]:
         return [self._trainer.strategy.model]
+
+    def owners(self) -> dict[tuple[Any, ...], Any]:
+        if not self.flattening.layout:  # `LightningShards` reads straight into the live tensors
+            return {}
+        optimizers = {("optimizer_states", number): each for number, each in enumerate(self.optimizers.values())}
+        return {("state_dict",): connectors.model_of(self._trainer), **optimizers}
 
     def others(self) -> dict[str, Any]:
         # Only rank 0's ModelCheckpoint saves, and the others are given its state.
@@ -143,14 +158,16 @@ class LightningTraining(Training):
         return checkpoint
 
     def header(self, checkpoint: Tree) -> Tree:
+        names = self._weight_names or self.index.state_names()
         return {
             "limits": (self._trainer.max_steps, self._trainer.max_epochs),
             "validation_metrics": sorted(self.logged.validation_metrics),
-            "left_out": [name for name in self.index.state_names() if name not in checkpoint["state_dict"]],
+            "left_out": [name for name in names if name not in checkpoint["state_dict"]],
         }
 
     def pending_gradients(self, *, from_mark: bool) -> dict[str, torch.Tensor]:
-        if self._trainer.lightning_module.automatic_optimization:  # otherwise the user decides when they are cleared
+        # Under manual optimization the user decides when they are cleared. An engine saves its own.
+        if self._trainer.lightning_module.automatic_optimization or self.zero:
             return {}
         return {name: p.grad for name, p in self.index.parameters.items() if type(p.grad) is torch.Tensor}
 
@@ -166,6 +183,8 @@ class LightningTraining(Training):
         return LightningShards() if self._session.ranks.group.broadcast(is_sharded) else None
 
     def why_no_mark(self, *, validating: bool) -> str | None:
+        if self.flattening.layout:
+            return "the state is sharded"
         if validating or self._steps_predictably():
             return None
         return "with manual optimization or LBFGS the weights can move at any time"
@@ -242,7 +261,20 @@ class LightningTraining(Training):
         return self._trainer.lightning_module.automatic_optimization and not uses_lbfgs
 
     def _dump(self) -> Tree:
-        return self._hparams.put_into(connectors.unmasked_checkpoint(self._trainer))
+        own_ways = {
+            "lightning_module_state_dict": self._flattened_weights,
+            "optimizer_state": self._flattened_optimizer,
+        }
+        with mock.patch.dict(vars(self._trainer.strategy), own_ways) if self.flattening.layout else nullcontext():
+            return self._hparams.put_into(connectors.unmasked_checkpoint(self._trainer))
+
+    def _flattened_weights(self) -> Any:
+        state = self.flattening.state_of(connectors.model_of(self._trainer))
+        self._weight_names = list(state)
+        return state
+
+    def _flattened_optimizer(self, optimizer: Any) -> Any:
+        return self.flattening.state_of(self.zero.optimizer if self.zero else optimizer)
 
     def _added_by_hooks(self, checkpoint: Tree) -> Tree:
         others = {type(datamodule_of(self._trainer)).__qualname__, type(self._trainer.precision_plugin).__qualname__}

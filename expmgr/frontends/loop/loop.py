@@ -171,8 +171,8 @@ class Loop:
         self._resume(astray=True)
         if self._training.zero and not self._training.zero.has_stepped:
             raise ExpmgrError(
-                "loop.step was called while the DeepSpeed engine was still accumulating gradients, which cannot be "
-                "saved. Use loop.steps, or call loop.step only when engine.global_steps has risen."
+                "loop.step was called while the DeepSpeed engine was still accumulating gradients, and had taken "
+                "no step. Use loop.steps, or call loop.step only when engine.global_steps has risen."
             )
         self._owes_a_step = False  # this is that one
         self._variables.training_goes_on()
@@ -408,7 +408,7 @@ class Loop:
         if slot.ahead:
             slot.ahead.pass_begins()
         skipped = trains and session.skip(feed) > 0
-        if trains and not session.now.has_stepped and not (training.zero and training.zero.is_inside_a_window):
+        if trains and not session.now.has_stepped:
             session.at(events.WindowGoesOn())
         with slot.wrappers.being_read():
             yield from self._read_batches(slot, feed)
@@ -524,10 +524,6 @@ class Loop:
             else:
                 training.load(loaded, with_weights=not self._has_first_weights)
             self._global_batch.load(loaded)
-            if training.zero and training.zero.has_lost_gradients:
-                session.checks.inexact(
-                    "the run ended inside a window of DeepSpeed's accumulation, whose gradients are lost"
-                )
             if loaded.load is None:
                 for name in training.found.schedulers.keys() - loaded.checkpoint.keys():
                     session.checks.inexact(f"the checkpoint has no state of {name}", is_expected=True)

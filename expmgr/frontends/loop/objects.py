@@ -10,8 +10,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from expmgr.data.feed import is_stateful
 from expmgr.errors import ConfigError
 from expmgr.frontends.loop.variables import ROOT
-from expmgr.frontends.loop.zero import Zero, is_an_engine
-from expmgr.state.training import KEY, ranks_of_this_replica
+from expmgr.state.training import KEY, Zero, is_an_engine, ranks_of_this_replica
 
 _INSIDE_ACCELERATES = {
     "AcceleratedOptimizer": "optimizer",
@@ -31,14 +30,17 @@ class StatefulObjects:
             if not is_stateful(item):
                 problem = f"is a {type(item).__name__}, without a state_dict"
                 raise ConfigError(f"loop({name}=...)", f"{problem}. Leave it out: the script's variables are saved.")
-        engines = [Zero(name, item) for name, item in given.items() if is_an_engine(item)]
+        engines = {name: Zero(item, f"loop({name}=...)", name) for name, item in given.items() if is_an_engine(item)}
         if len(engines) > 1:
             raise ConfigError("loop", "was given several DeepSpeed engines, and can save one. Use FSDP for the others.")
-        self.zero, self.wrapped_or_not = next(iter(engines), None), [*given.values()]
-        if zero := self.zero:
-            self.wrapped_or_not += zero.wrappers
-            brought = set(map(id, (*zero.wrappers, *zero.objects.values())))
-            given = zero.objects | {name: item for name, item in given.items() if id(unwrapped(item)) not in brought}
+        self.zero, self.wrapped_or_not = next(iter(engines.values()), None), [*given.values()]
+        for key, zero in engines.items():
+            engine, wrappers = zero.engine, [zero.engine, zero.engine.optimizer]
+            inside = {key: engine.module, f"{key}_optimizer": zero.optimizer, f"{key}_schedule": engine.lr_scheduler}
+            self.wrapped_or_not += wrappers
+            brought = set(map(id, (*wrappers, *inside.values())))
+            rest = {name: item for name, item in given.items() if id(unwrapped(item)) not in brought}
+            given = {name: item for name, item in inside.items() if item is not None} | rest
         wrapped = [module for item in given.values() if isinstance(item, torch.nn.Module) for module in item.modules()]
         self.ddp = [module for module in wrapped if isinstance(module, DistributedDataParallel)]
         self.peers = ranks_of_this_replica(item for item in given.values() if isinstance(item, torch.nn.Module))

@@ -1,7 +1,7 @@
 """Names a hand-written loop's objects for the session."""
 
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from types import FrameType, FunctionType
 from typing import Any
@@ -10,7 +10,6 @@ import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from expmgr.checkpoints.reading import ZeroShards
 from expmgr.errors import ExpmgrError
 from expmgr.frontends.loop.found import FoundObjects
 from expmgr.frontends.loop.logbook import Logbook
@@ -21,7 +20,7 @@ from expmgr.frontends.loop.rollouts import Rollouts
 from expmgr.frontends.loop.totals import Totals
 from expmgr.frontends.loop.variables import ROOT, Variables
 from expmgr.session import Session
-from expmgr.state.training import KEY, Flattening, Loaded, Part, Training
+from expmgr.state.training import KEY, Loaded, Part, Training
 from expmgr.state.trees import Copy, Tree, copied, local_part, map_leaves
 
 
@@ -35,7 +34,6 @@ class LoopTraining(Training):
 
     def __init__(self, given: StatefulObjects, session: Session, block: FrameType) -> None:
         super().__init__(given.modules, given.device, given.zero)
-        self.zero = given.zero
         self._objects, self._session, self.block, self.peers = given, session, block, given.peers
         self.logbook, secrets = Logbook(session.log), session.spec.secrets
         self.count, self.rollouts = OwnCount(), Rollouts()
@@ -149,9 +147,7 @@ class LoopTraining(Training):
     def keys_at_rest(self) -> list[str]:
         """List the optimizers' keys only on a GPU, where checksums would show a script's own writes to their state."""
         known = all(type(optimizer).__module__.startswith("torch.optim.") for optimizer in self.optimizers.values())
-        return (
-            self.optimizer_keys if known and self.sees_updates and self.device.type == "cuda" and not self.zero else []
-        )
+        return self.optimizer_keys if known and self.sees_updates and self.device.type == "cuda" else []
 
     def batch_begins(self) -> None:
         self._updated.clear()
@@ -169,9 +165,6 @@ class LoopTraining(Training):
                 states[name] = self.flattening.state_of(item)
         return states | self.found.changed_states()
 
-    def own_format(self, checkpoint: Tree) -> ZeroShards | None:
-        return self.zero.format() if self.zero else None
-
     def dump_marked(self, marked: Tree, *, weights_have_moved: bool) -> Tree:
         return {name: marked.get(name, state) for name, state in self.dump().items()}
 
@@ -181,7 +174,7 @@ class LoopTraining(Training):
 
     def pending_gradients(self, *, from_mark: bool) -> dict[str, torch.Tensor]:
         """Return the gradients that no optimizer has used yet, as under accumulation or in a GAN's two passes."""
-        if from_mark or self.zero:  # a boundary with any gets no snapshot, and an engine has none after its step
+        if from_mark or self.zero:  # a boundary with any gets no snapshot, and an engine saves its own
             return {}
         optimizers, spent = self.optimizers.values(), set()
         for optimizer in optimizers:
@@ -224,7 +217,14 @@ class LoopTraining(Training):
         checkpoint = loaded.checkpoint
         if len(self.modules) == 1 and "state_dict" in loaded.header["weight_keys"]:
             checkpoint = dict.fromkeys(self.modules, checkpoint["state_dict"])
-        _load_each(self.modules, checkpoint, loaded, self.flattening)
+        for name, module in self.modules.items():
+            try:
+                self.flattening.load(module, _state_of(name, checkpoint))
+            except (RuntimeError, ValueError, LookupError) as error:
+                raise ExpmgrError(
+                    f"The {name} in {loaded.name} does not fit the script's. Build it and name it as it was when that "
+                    f"was saved, or set a tag for a new run. {error}"
+                ) from error
 
     def scheduler_steps(self, loaded: Loaded) -> list[int]:
         """Return each scheduler's step count in the source run. A new one is assumed to step with the optimizer."""
@@ -236,22 +236,8 @@ class LoopTraining(Training):
 
 def _state_of(name: str, states: Tree) -> Any:
     if name not in states:
-        raise LookupError(f"the checkpoint holds only {', '.join(key for key in states if key != KEY)}")
+        raise LookupError(f"the checkpoint holds no {name!r}, only {', '.join(key for key in states if key != KEY)}")
     return states[name]
-
-
-def _load_each(objects: Mapping[str, Any], states: Tree, loaded: Loaded, flattening: Flattening) -> None:
-    for name, item in objects.items():
-        if name not in states:
-            held = ", ".join(key for key in states if key != KEY)
-            raise ExpmgrError(f"{loaded.name} holds no {name!r}, only {held}. Give loop() the names that it had then.")
-        try:
-            flattening.load(item, states[name])
-        except (RuntimeError, ValueError, KeyError) as error:
-            raise ExpmgrError(
-                f"The {name} in {loaded.name} does not fit the script's. Build it as it was when that was saved, "
-                f"or set a tag for a new run. {error}"
-            ) from error
 
 
 def _gradients(optimizer: torch.optim.Optimizer) -> Iterator[tuple[int, torch.Tensor]]:

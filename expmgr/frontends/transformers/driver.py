@@ -287,17 +287,21 @@ class Driver:
     def load_best(self, load_folder: Callable[[], None]) -> None:
         state, best = self.trainer.state, self._progress.best_folder
         wanted = state.best_model_checkpoint
-        if self._has_the_best_folder:
+        if self._has_the_best_folder and self._training.zero:  # which would ask the folder for an optimizer
+            wanted = best["stored"]
+        elif self._has_the_best_folder:
             self.loaded_step = int(best["stored"].rpartition("@")[2]) if best.get("path") == wanted else None
             return load_folder()
         try:
             if "@" not in os.path.basename(wanted) or not self._session.spec.settings.checkpoint.enabled:
                 raise ExpmgrError(f"{best.get('path', wanted)} is gone. Put it back, and launch again.")
             spec, group = self._session.spec, self._session.ranks.group
-            state.best_model_checkpoint, checkpoint = read_pinned(wanted, spec, self._training, group)
+            location, checkpoint = read_pinned(wanted, spec, self._training, group)
         except ExpmgrError as error:
             raise ExpmgrError(f"Training has finished, and its best model cannot be loaded. {error}") from None
-        self._training.load_weights(checkpoint, state.best_model_checkpoint)
+        self._training.load_weights(checkpoint, location)
+        if not self._has_the_best_folder:
+            state.best_model_checkpoint = location
         self.loaded_step = int(wanted.rpartition("@")[2])
         return None
 

@@ -23,7 +23,8 @@ else:
 
 def fit(experiment: Experiment, trainer: Any, /, *arguments: Any, **options: Any) -> Any:
     checkpoint = experiment.spec.settings.checkpoint
-    support.refuse_unsupported(trainer, saves=checkpoint.enabled or checkpoint.model_folders)
+    loads_folders = checkpoint.model_folders and not trainer.is_deepspeed_enabled
+    support.refuse_unsupported(trainer, saves=checkpoint.enabled or loads_folders)
     resume_from, arguments, options = _without_the_checkpoint(trainer, arguments, options)
     naming.name_run(experiment, trainer, folders.folder_to_fork_from(resume_from, trainer.args))
     folders.refuse_to_fork_from_a_model_folder(experiment)

@@ -10,7 +10,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -27,7 +27,7 @@ from expmgr.session import Experiment, Session
 log = logging.getLogger(__name__)
 
 _PREFIX = "checkpoint"
-_OPTIMIZERS = (OPTIMIZER_NAME, "optimizer.bin", "optimizer_0")  # the last two are FSDP's
+_OPTIMIZERS = (OPTIMIZER_NAME, "optimizer.bin", "optimizer_0", "latest")  # then FSDP's two, and DeepSpeed's
 _GENERATORS = "rng_state*.pth"
 
 
@@ -247,15 +247,19 @@ def _sync(path: Path) -> None:
 
 
 def _without_the_optimizer(write: Callable[..., None]) -> Callable[..., None]:
-    def write_the_rest(*args: Any, **kwargs: Any) -> None:
+    def write_the_rest(trainer: Any, *args: Any, **kwargs: Any) -> None:
         save = torch.save
 
         def save_others(state: Any, f: Any, *more: Any, **options: Any) -> None:
             if not (isinstance(f, str) and os.path.basename(f) == OPTIMIZER_NAME):
                 save(state, f, *more, **options)
 
-        with mock.patch.object(torch, "save", save_others), mock.patch("transformers.trainer.save_fsdp_optimizer"):
-            write(*args, **kwargs)
+        with (
+            mock.patch.object(torch, "save", save_others),
+            mock.patch("transformers.trainer.save_fsdp_optimizer"),
+            mock.patch.object(trainer.deepspeed, "save_checkpoint") if trainer.is_deepspeed_enabled else nullcontext(),
+        ):
+            write(trainer, *args, **kwargs)
 
     return write_the_rest
 

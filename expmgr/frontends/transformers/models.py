@@ -50,7 +50,7 @@ def pretrained_sample(model: torch.nn.Module) -> torch.Tensor | None:
     """Return a few of the weights that the model was loaded with, as they were before this process trained it."""
     loaded = next((each for each in model.modules() if isinstance(each, PreTrainedModel) and each.name_or_path), None)
     first = next(loaded.parameters(), None) if loaded else None
-    if first is not None and not (first.is_meta or hasattr(first, "to_local")):
+    if first is not None and not (first.is_meta or hasattr(first, "to_local") or hasattr(first, "ds_tensor")):
         return _pretrained.setdefault(model, copy_sample(first).float().cpu())
     return _pretrained.get(model)
 
@@ -98,7 +98,7 @@ class BaseWeights:
 
     def _marks(self) -> dict[tuple[str, str], tuple[str, str]]:
         """Return each weight's digest of a sample, which checkpoints hold, and checksum, which shows any change."""
-        weights = list(self._weights.values())
+        weights = [getattr(each, "ds_tensor", each) for each in self._weights.values()]  # ZeRO 3's partition
         return dict(zip(self._weights, zip(sample_digests(weights), checksums(weights), strict=True), strict=True))
 
 
@@ -145,7 +145,7 @@ def export_layout(trainer: Trainer, flattening: Flattening, secrets: Secrets) ->
         try:
             own = flattening.state_of(model)
             weights = _with_whole_shapes(
-                {name: v for name, v in state_of(model, flattening, own).items() if torch.is_tensor(v)}
+                {name: v for name, v in state_of(model, flattening, own).items() if torch.is_tensor(v)}, model
             )
             recording = Recording(weights, folder)
             generators = capture_rng(trainer.args.device)
@@ -167,12 +167,13 @@ def _package_of(kind: type) -> str:
     return kind.__module__.partition(".")[0]
 
 
-def _with_whole_shapes(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def _with_whole_shapes(weights: dict[str, torch.Tensor], model: Any) -> dict[str, torch.Tensor]:
     """Replace sharded weights by whole ones that are never filled, and so take no memory."""
-    if not any(hasattr(tensor, "to_local") for tensor in weights.values()):
+    shapes = {address_of(each.ds_tensor): each.ds_shape for each in model.parameters() if hasattr(each, "ds_tensor")}
+    if not (shapes or any(hasattr(tensor, "to_local") for tensor in weights.values())):
         return weights
     keys = {name: address_of(tensor) or name for name, tensor in weights.items()}  # tied weights stay tied
-    whole = {keys[name]: torch.empty(tensor.shape, dtype=tensor.dtype) for name, tensor in weights.items()}
+    whole = {keys[name]: torch.empty(shapes.get(keys[name], v.shape), dtype=v.dtype) for name, v in weights.items()}
     return {name: whole[key] for name, key in keys.items()}
 
 

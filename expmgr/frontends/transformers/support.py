@@ -49,14 +49,14 @@ _LOCALS = {
 
 def refuse_unsupported(trainer: Trainer, *, saves: bool) -> None:
     _refuse_unknown_release()
-    if trainer.is_deepspeed_enabled:
-        raise ConfigError("deepspeed", "is supported only under manager.loop. With the Trainer, use DDP or FSDP.")
     if trainer.args.auto_find_batch_size:
         problem = "lets each machine's free memory choose the batch size, so a resume would be another run"
         raise ConfigError("auto_find_batch_size", f"{problem}. Turn it off, and set per_device_train_batch_size.")
     if trainer.args.load_best_model_at_end and not saves:
         problem = "is false, as is checkpoint.model_folders, so load_best_model_at_end has nothing to load"
-        raise ConfigError("checkpoint.enabled", f"{problem}. Set one of them to true.")
+        if trainer.is_deepspeed_enabled:
+            problem = "is false, and under DeepSpeed load_best_model_at_end loads the run's own checkpoint"
+        raise ConfigError("checkpoint.enabled", f"{problem}. Set it to true.")
     if not hasattr(trainer.callback_handler, "call_event"):
         raise has_its_own_loop(trainer)
 

@@ -6,8 +6,9 @@ import os
 import re
 from argparse import Namespace
 from collections.abc import Collection, Iterator, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -21,7 +22,7 @@ from expmgr.frontends.transformers.models import MODEL, BaseWeights, export_layo
 from expmgr.frontends.transformers.progress import Progress
 from expmgr.session import Session
 from expmgr.state.randomness import derive_seed
-from expmgr.state.training import KEY, Loaded, Part, Training
+from expmgr.state.training import KEY, Loaded, Part, Training, Zero
 from expmgr.state.trees import Copy, Tree, copied, local_part, map_leaves
 
 log = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ class TrainerTraining(Training):
     frontend = "transformers"
     draws_as_its_framework = True
     services = (
-        r"accelerate|datasets|tokenizers|huggingface_hub|[\w.]+\.model_card"
+        r"accelerate|deepspeed|datasets|tokenizers|huggingface_hub|[\w.]+\.model_card"
         r"|transformers\.(tokenization\w+|processing_utils|training_args|modeling_utils|integrations\.integration_utils)"
     )
     loaders: VerbatimReader
@@ -43,12 +44,15 @@ class TrainerTraining(Training):
     def __init__(
         self, trainer: Trainer, session: Session, parts: tuple[Progress, Part], pretrained: torch.Tensor | None
     ) -> None:
-        super().__init__(models_of(trainer), trainer.args.device)
+        zero = Zero(trainer.model_wrapped, "deepspeed") if trainer.is_deepspeed_enabled else None
+        super().__init__(models_of(trainer), trainer.args.device, zero)
         self._trainer, self._session, self._pretrained = trainer, session, pretrained
         self._parts, self.progress = parts, parts[0]
         prepared: Any = trainer.optimizer
-        self._optimizer = getattr(prepared, "optimizer", prepared)  # inside accelerate's
+        self._optimizer = zero.optimizer if zero else getattr(prepared, "optimizer", prepared)  # inside accelerate's
         trained = {id(weights) for group in self._optimizer.param_groups for weights in group["params"]}
+        if zero:  # whose optimizer holds flat copies
+            trained = {id(weights) for weights in self.modules[MODEL].parameters() if weights.requires_grad}
         self._base = BaseWeights(self.modules, trained)
         self._layout: Tree = {"sources": []}
         # The Trainer clears only the model's gradients.
@@ -227,7 +231,10 @@ class TrainerTraining(Training):
         return [0 if "metrics" in inspect.signature(self.schedulers["scheduler"].step).parameters else self.step]
 
     def _load_folder(self, folder: str, *, weights_only: bool) -> None:
-        self._trainer._load_from_checkpoint(folder)
+        model = self.modules[MODEL]
+        through_the_engine = {"load_state_dict": partial(self.zero.load, model)} if self.zero else {}
+        with mock.patch.dict(vars(model), through_the_engine):
+            self._trainer._load_from_checkpoint(folder)
         if not weights_only:
             self._trainer._load_optimizer_and_scheduler(folder)
             self._trainer._load_scaler(folder)
