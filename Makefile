@@ -38,7 +38,7 @@ trainers-oldest: .venv-conformance/has-libraries .tools/oldest-transformers/has-
 deepspeed: .tools/deepspeed/has-libraries
 	PYTHONPATH=$(CURDIR)/.tools/deepspeed $(PYTEST) tests/zero $(ARGS)
 
-gpu: .venv-conformance/has-libraries
+gpu: .venv-conformance/has-libraries .tools/deepspeed/has-libraries
 	.venv-conformance/bin/python -m scripts.gpu $(ARGS)
 
 # Exactness, ranks and tracking, on the oldest and the newest versions that expmgr supports.

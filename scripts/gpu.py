@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -17,12 +18,13 @@ from rich.text import Text
 
 TESTS = ("tests/gpu", "tests/state/test_determinism.py")
 _MOST_WORKERS = 8
+_DEEPSPEED = Path(".tools/deepspeed").absolute()
 
 
-def test_rows(folder: Path) -> tuple[list[tuple[str, str, str]], bool]:
+def test_rows(folder: Path, tests: Sequence[str] = TESTS, **variables: str) -> tuple[list[tuple[str, str, str]], bool]:
     workers = min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
     options = ["-q", "-rfE", "-n", str(workers), f"--junitxml={folder}/tests.xml"]
-    status = subprocess.run([sys.executable, "-m", "pytest", *options, *TESTS]).returncode
+    status = subprocess.run([sys.executable, "-m", "pytest", *options, *tests], env=os.environ | variables).returncode
     rows = []
     for case in ElementTree.parse(folder / "tests.xml").iter("testcase"):
         outcome, skipped = "passed", case.find("skipped")
@@ -32,6 +34,13 @@ def test_rows(folder: Path) -> tuple[list[tuple[str, str, str]], bool]:
             outcome = f"skipped: {skipped.get('message')}"
         rows.append((case.get("name").removeprefix("test_").replace("_", " "), outcome, ""))
     return sorted(rows), status == 0
+
+
+def zero_rows(folder: Path) -> tuple[list[tuple[str, str, str]], bool]:
+    """Run the cases of DeepSpeed and FSDP1, in a process of their own since other libraries import DeepSpeed."""
+    if not torch.cuda.is_available():
+        return [("DeepSpeed and FSDP1", "on a CPU, `make deepspeed` runs them", "")], True
+    return test_rows(folder, ["tests/zero"], PYTHONPATH=str(_DEEPSPEED))
 
 
 def benchmark_rows(folder: Path) -> tuple[list[tuple[str, str, str]], bool]:
@@ -56,7 +65,7 @@ def benchmark_rows(folder: Path) -> tuple[list[tuple[str, str, str]], bool]:
 def main() -> None:
     began, gpus = time.monotonic(), torch.cuda.device_count()
     with tempfile.TemporaryDirectory() as folder:
-        sections = [part(Path(folder)) for part in (test_rows, benchmark_rows)]
+        sections = [part(Path(folder)) for part in (test_rows, zero_rows, benchmark_rows)]
     hardware = f"{gpus} x {torch.cuda.get_device_name()}" if gpus else "no GPU, so on the CPU"
     title = f"{hardware}; torch {torch.__version__}; {time.monotonic() - began:.0f} s"
     table = Table("", "result", "target", title=title, title_justify="left", box=box.SIMPLE)

@@ -494,7 +494,6 @@ def test_a_hydra_config_and_report_to_give_one_mlflow_run(lab):
         ("plain(adapted, auto_find_batch_size=True)", "auto_find_batch_size: lets each machine"),
         ("plain(adapted, callbacks=[expmgr.PreemptionCallback])", "PreemptionCallback is for Lightning"),
         ("plain(adapted); del Trainer._load_rng_state", "lacks _load_rng_state"),
-        ("plain(adapted); trainer.is_deepspeed_enabled = True", "use DDP or FSDP"),
     ],
 )
 def test_refuses_and_stays_resumable(lab, edited, message):

@@ -13,4 +13,4 @@ def warm_libraries():
 
     if not torch.cuda.is_available():
         os.environ["DS_ACCELERATOR"] = "cpu"
-        multiprocessing.set_forkserver_preload(["tests.helpers.warm", "deepspeed", "tests.zero.frameworks"])
+        multiprocessing.set_forkserver_preload(["tests.helpers.warm", "tests.zero.warm"])

@@ -8,6 +8,11 @@ import torch
 RANKS = min(torch.cuda.device_count() or 2, 2)
 
 
+def cases(usual, further):
+    """The further cases run on a GPU, and with EVERY_CASE set."""
+    return [*usual, *further] if torch.cuda.is_available() or os.environ.get("EVERY_CASE") else usual
+
+
 def prepare():
     """Return the kind of device."""
     import accelerate

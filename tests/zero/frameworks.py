@@ -24,7 +24,6 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.utils.data import DataLoader
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer
 
-import expmgr.frontends.transformers.fit  # noqa: F401
 from tests.helpers import flat_loop, loops
 from tests.helpers.trouble import reached
 from tests.zero import devices
@@ -52,6 +51,8 @@ def whole_weights(model):
 
 
 class ZeroOnACpu(DeepSpeedStrategy):
+    root_device = torch.device("cpu", 0)
+
     def setup_environment(self):
         DDPStrategy.setup_environment(self)
 
@@ -100,7 +101,8 @@ def with_lightning(manager, kind, precision, device, root, options):
     settings |= {"enable_progress_bar": False, "enable_model_summary": False}
     settings |= {"callbacks": [ModelCheckpoint(f"{root}-files", monitor="val_loss")]}
     ranks = int(os.environ["WORLD_SIZE"])
-    trainer = lightning.Trainer(accelerator=device, devices=ranks, strategy=strategy, **settings | options)
+    build = manager.trainer if manager else lightning.Trainer
+    trainer = build(accelerator=device, devices=ranks, strategy=strategy, **settings | options)
     model, data = Module(), (rows(int(os.environ.get("ROWS", "40"))), rows(8, seed=1))
     manager.fit(trainer, model, *data) if manager else trainer.fit(model, *data)
     weights = whole_weights(trainer.strategy.model if kind == "fsdp" else model.to(trainer.strategy.root_device))
@@ -118,7 +120,7 @@ class Troubled(Trainer):
 
 def with_transformers(manager, kind, precision, device, root, options):
     config = engine_config(kind, precision) | {"gradient_accumulation_steps": "auto"}
-    settings = {"num_train_epochs": 3, "per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
+    settings = {"num_train_epochs": 2, "per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
     settings |= {"eval_strategy": "steps", "eval_steps": 2, "save_steps": 2, "save_total_limit": 2, "logging_steps": 1}
     settings |= {"optim": "adamw_torch", "learning_rate": 0.01, "report_to": "none", "disable_tqdm": True}
     settings |= {"dataloader_pin_memory": False} | ({} if precision == "fp32" else {precision: True})
@@ -151,7 +153,7 @@ def with_accelerate(manager, kind, precision, device, root, options):
     assert isinstance(model, FullyShardedDataParallel if kind == "fsdp" else deepspeed.DeepSpeedEngine)
     block = nullcontext(SimpleNamespace(epochs=range, steps=iter))
     with manager.loop(model=model, optimizer=optimizer, schedule=schedule) if manager else block as loop:
-        for _ in loop.epochs(3):
+        for _ in loop.epochs(2):
             for x in loop.steps(loader):
                 reached("step", getattr(loop, "global_step", None))
                 with accelerator.accumulate(model):
@@ -164,8 +166,8 @@ def with_accelerate(manager, kind, precision, device, root, options):
 
 def main(framework, kind, precision, root):
     device = devices.prepare()
-    torch.manual_seed(7)
-    saves = {"every_steps": 2, "background": kind in ("2", "fsdp")}
+    lightning.seed_everything(7)
+    saves = {"every_steps": 2, "background": precision == "fp16" or kind == "fsdp"}
     saves |= {"keep": {"monitor": "val_loss"}} if framework == "lightning" else {}
     manager = None if root == "plain" else loops.manager_in(os.environ.get("ROOT", root), checkpoint=saves)
     options = json.loads(os.environ.get("OPTIONS", "{}"))

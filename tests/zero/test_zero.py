@@ -6,33 +6,43 @@ from safetensors.torch import load_file
 
 from tests.helpers.harness import environments_for
 from tests.helpers.oracle import assert_identical
+from tests.zero.devices import RANKS, cases
 
 
-def launch(lab, *words, ranks=2, trouble="", expect=0, **variables):
+def launch(lab, *words, ranks=RANKS, trouble="", expect=0, **variables):
     command = "-m", "tests.zero.training", *words
     launches = [lab.python(*command, trouble=trouble, env=each | variables) for each in environments_for(ranks)]
     return [each.wait(expect).output for each in launches][0]  # noqa: RUF015
 
 
 def endings(lab, root):
-    return [torch.load(lab.folder / f"{root}-{rank}.pt", map_location="cpu") for rank in range(2)]
+    return [torch.load(lab.folder / f"{root}-{rank}.pt", map_location="cpu") for rank in range(RANKS)]
 
 
-@pytest.mark.parametrize(("stage", "precision"), [("1", "fp32"), ("2", "fp16"), ("3", "bf16")])
-def test_a_notice_to_one_rank_and_a_kill(lab, stage, precision):
-    launch(lab, stage, precision, "plain")
-    launch(lab, stage, precision, "runs", trouble="batch:4@1=SIGTERM", expect=75)
-    launch(lab, stage, precision, "runs", trouble="batch:15=SIGKILL", expect=None)
-    launch(lab, stage, precision, "runs")
+@pytest.mark.parametrize(
+    ("stage", "precision", "variables"),
+    cases(
+        [("1", "fp32", {}), ("2", "fp16", {}), ("3", "bf16", {}), ("2", "bf16", {"SUMS": "fp32"})],
+        [("1", "fp16", {"SUMS": "fp32"}), ("3", "bf16", {"SUMS": "fp32"})],
+    ),
+)
+def test_a_notice_to_one_rank_and_a_kill(lab, stage, precision, variables):
+    """The last launch goes on from the best score's checkpoint, which was saved inside a window."""
+    launch(lab, stage, precision, "plain", **variables)
+    launch(lab, stage, precision, "runs", trouble=f"batch:4@{RANKS - 1}=SIGTERM", expect=75, **variables)
+    launch(lab, stage, precision, "runs", trouble="batch:16=SIGKILL", expect=None, **variables)
+    launch(lab, stage, precision, "runs", **variables)
     assert_identical(endings(lab, "runs"), endings(lab, "plain"))
     attempts = lab.run().attempts
-    assert [(each.first_step, each.proof) for each in attempts] == [(0, None), (3, "exact"), (6, "exact")]
+    assert [(each.first_step, each.proof) for each in attempts] == [(0, None), (3, "exact"), (7, "exact")]
     assert not any(each.inexact or each.warnings for each in attempts)
+    assert lab.run().best_checkpoint.step == 7
 
     lab.python("-m", "expmgr.cli", "export", lab.run().path, "model.safetensors").wait(0)
     torch.testing.assert_close(load_file(lab.folder / "model.safetensors"), endings(lab, "plain")[0], rtol=0, atol=0)
 
 
+@pytest.mark.skipif(RANKS < 2, reason="needs two GPUs")
 def test_the_proof_sees_partitions_and_other_ranks_take_only_the_weights(lab):
     words = "3", "fp32", "runs"
     launch(lab, *words, trouble="batch:4=SIGTERM", expect=75)

@@ -2,7 +2,7 @@
 
 An epoch has five batches and a step two, so that every other epoch ends inside a window. With the root ``plain`` the
 loop runs without expmgr. SCALE multiplies the loss, and with EAGER the script calls ``loop.step`` after each batch.
-With SCORED it logs a score after each epoch, of which the first is the best.
+The third epoch has the best score. With SUMS, gradients are accumulated in that dtype.
 """
 
 import os
@@ -19,7 +19,7 @@ from tests.helpers import loops
 from tests.helpers.trouble import reached
 from tests.zero import devices
 
-SAVES = {"every_steps": 2, "background": False, "keep": {"monitor": "score"}}
+SAVES = {"every_steps": 3, "background": False, "keep": {"monitor": "score"}}
 
 
 def network():
@@ -41,6 +41,7 @@ def main(stage, precision, root):
     config["zero_optimization"] = zero | {"stage3_param_persistence_threshold": 10}
     if precision != "fp32":
         config[precision] = {"enabled": True} | ({"initial_scale_power": 17} if precision == "fp16" else {})
+    config["data_types"] = {"grad_accum_dtype": os.environ.get("SUMS")}
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     engine, optimizer, _, schedule = deepspeed.initialize(
         model=model, optimizer=optimizer, lr_scheduler=schedule, config=config
@@ -54,8 +55,8 @@ def main(stage, precision, root):
                 engine.step()
                 if os.environ.get("EAGER"):
                     loop.step()
-            if manager and os.environ.get("SCORED"):
-                loop.log(score=epoch)
+            if manager:
+                loop.log(score=abs(epoch - 2))
     with deepspeed.zero.GatheredParameters(list(model.parameters())):
         torch.save(model.state_dict(), f"{root}-{engine.global_rank}.pt")
     os._exit(0)  # gloo's threads may abort a process as it ends

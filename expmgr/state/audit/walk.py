@@ -44,11 +44,13 @@ ABSENT = INCIDENTAL + "absent"
 # A front end gives the roots that hold data these names, or names below them.
 DATA_ROOTS = ("datasets", "datamodule")
 
-# What torch and torchmetrics note for themselves, and set anew in each process.
+# What torch, torchmetrics and ZeRO 3 note for themselves, and set anew in each process.
 _BOOKKEEPING = frozenset(vars(torch.nn.Module())) | {
     *("_opt_called", "_step_count", "_get_lr_called_within_step", "_is_initial", "_zero_grad_profile_name"),
     *("_warned_capturable_if_run_uncaptured", "_flat_weights", "_flat_weight_refs", "_compiled_call_impl"),
     *("_device", "_dtype", "_forward_cache", "_computed", "_to_sync"),
+    *("_external_params", "_original_parameters", "ds_grads_remaining", "applied_pre_backward_ref_cnt"),
+    *("ds_recompute_parameters", "ds_inflight_param_registry"),
 }
 # The objects of these modules are services or handles, or have caches that come and go.
 _SERVICES = (
