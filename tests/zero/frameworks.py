@@ -1,8 +1,9 @@
 """``python -m tests.zero.frameworks FRAMEWORK KIND PRECISION ROOT``, where KIND is a stage of ZeRO or ``fsdp``.
 
-An epoch has five batches on each of two ranks, and a step two. With the root ``plain`` it runs without expmgr. Each rank
-saves its last weights as ROOT-RANK.pt. OPTIONS holds further arguments of the framework's trainer, as JSON. With SMOOTH
-there is no dropout or batch normalization, and with ADAPTER the Trainer trains a LoRA.
+An epoch has five batches on each of two ranks, and a step two. With the root ``plain`` it runs without expmgr. Each
+rank saves its last weights as ROOT-RANK.pt. OPTIONS holds further arguments of the framework's trainer, and ENGINE
+further entries of DeepSpeed's config, as JSON. Under Lightning, ROWS is the size of the data, and with SMOOTH there is
+no dropout or batch normalization. With ADAPTER the Trainer trains a LoRA. ROOT_URL is where the runs are stored.
 """
 
 import json
@@ -96,7 +97,7 @@ def with_lightning(manager, kind, precision, device, root, options):
     else:
         config = engine_config(kind, precision) | {"zero_allow_untested_optimizer": True}
         strategy = (ZeroOnACpu if device == "cpu" else DeepSpeedStrategy)(config=config)
-    settings = {"max_epochs": 4, "accumulate_grad_batches": 2, "num_sanity_val_steps": 0, "logger": False}
+    settings = {"max_epochs": 4, "accumulate_grad_batches": 2, "logger": False}
     settings |= {"precision": {"fp32": "32-true", "fp16": "16-true", "bf16": "bf16-true"}[precision]}
     settings |= {"enable_progress_bar": False, "enable_model_summary": False}
     settings |= {"callbacks": [ModelCheckpoint(f"{root}-files", monitor="val_loss")]}
@@ -169,7 +170,7 @@ def main(framework, kind, precision, root):
     lightning.seed_everything(7)
     saves = {"every_steps": 2, "background": precision == "fp16" or kind == "fsdp"}
     saves |= {"keep": {"monitor": "val_loss"}} if framework == "lightning" else {}
-    manager = None if root == "plain" else loops.manager_in(os.environ.get("ROOT", root), checkpoint=saves)
+    manager = None if root == "plain" else loops.manager_in(os.environ.get("ROOT_URL", root), checkpoint=saves)
     options = json.loads(os.environ.get("OPTIONS", "{}"))
     weights = globals()[f"with_{framework}"](manager, kind, precision, device, root, options)
     torch.save(weights, f"{root}-{os.environ['RANK']}.pt")

@@ -50,6 +50,8 @@ class TorchShards(Shards):
 
     @classmethod
     def load(cls, file: Stored, state: Tree, training: Training, group: Group) -> Tree:
+        if training.zero:  # which takes only the weights, and those whole
+            return cls.export(file, state)
         live, tensors = _LiveTensors(training), {}
         for key, dtype in state[KEY][PLACES].items():
             if (like := live.like(key)) is not None:

@@ -19,11 +19,8 @@ class ZeroShards(Shards):
     """
 
     def share_of(self, checkpoint: Tree, training: Training, group: Group) -> Tree:
-        weights: Any = training.index.parameters.values()
-        whole = {address_of(each.ds_tensor): tuple(each.ds_shape) for each in weights if hasattr(each, "ds_tensor")}
         leaves = leaves_by_path({key: checkpoint[key] for key in training.weight_keys})
-        addresses = ((path, address_of(leaf)) for path, leaf in leaves.items() if torch.is_tensor(leaf))
-        shapes = {path: whole[address] for path, address in addresses if address and address in whole}
+        shapes = _whole_shapes(leaves, training)
         optimizers = {(key,): checkpoint[key] for key in training.optimizer_keys if key in checkpoint}
         own = {path: leaves[path] for path in shapes} | optimizers
         rest = replace_leaves(checkpoint, dict.fromkeys(own)) | {KEY: checkpoint[KEY] | {PARTITIONS: shapes}}
@@ -48,3 +45,17 @@ class ZeroShards(Shards):
             return padded[: torch.Size(shapes[path]).numel()].view(shapes[path]).clone()
 
         return dict(replace_leaves(state, {path: joined(path) for path in shapes}))
+
+
+def _whole_shapes(leaves: dict[tuple[Any, ...], Any], training: Training) -> dict[tuple[Any, ...], tuple[int, ...]]:
+    """Find ZeRO 3's partitions by their memory or else by their names, since a save hook may rename or convert them."""
+    whole: dict[Any, tuple[int, ...]] = {}
+    for name, weights in training.index.parameters.items():
+        if (partition := getattr(weights, "ds_tensor", None)) is not None:
+            whole[name] = whole[address_of(partition) or name] = tuple(vars(weights)["ds_shape"])
+    shapes = {}
+    for path, leaf in leaves.items():
+        name = f"{training.weight_keys[path[0]]}.{path[-1]}".lstrip(".")
+        if torch.is_tensor(leaf) and (shape := whole.get(address_of(leaf), whole.get(name))) is not None:
+            shapes[path] = shape
+    return shapes

@@ -68,6 +68,8 @@ class Restorer:
         checkpoint[KEY] = {"left_out": loaded.header.get("left_out", ()), "has_a_place": loaded.stage is not None}
         if is_a(trainer.strategy, "ModelParallelStrategy"):
             with_optimizers = loaded.load != "weights"
+            if file.is_sharded and (was := loaded.header.get("flattened_as")):
+                raise ExpmgrError(f"{loaded.name} was saved under {was}. Use `expmgr export` to join it.")
             if file.is_sharded:
                 model, optimizers = trainer.strategy.model, trainer.optimizers if with_optimizers else []
                 strict = trainer.lightning_module.strict_loading

@@ -109,7 +109,7 @@ class LightningTraining(Training):
         return [self._trainer.strategy.model]
 
     def owners(self) -> dict[tuple[Any, ...], Any]:
-        if not self.flattening.layout:  # `LightningShards` reads straight into the live tensors
+        if is_a(self._trainer.strategy, "ModelParallelStrategy"):  # whose loading reads straight into the live tensors
             return {}
         optimizers = {("optimizer_states", number): each for number, each in enumerate(self.optimizers.values())}
         return {("state_dict",): connectors.model_of(self._trainer), **optimizers}
