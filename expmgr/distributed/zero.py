@@ -1,6 +1,6 @@
 """Dumps and loads the state of a DeepSpeed engine, which gives each rank a partition of it."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -21,6 +21,17 @@ _DESCRIPTIONS = ("zero_stage", "param_slice_mappings")
 
 def is_an_engine(item: object) -> bool:
     return any(kind.__name__ == "DeepSpeedEngine" for kind in type(item).__mro__)
+
+
+def own_values(weights: Any) -> torch.Tensor:
+    """Return a parameter or, under ZeRO 3, this rank's partition of it without the padding.
+
+    There the parameter itself is empty or whole, depending on what the engine has gathered for now.
+    """
+    if not hasattr(weights, "ds_tensor"):
+        return cast(torch.Tensor, weights)
+    own: torch.Tensor = weights.ds_tensor.detach()
+    return own[: max(0, weights.ds_numel - torch.distributed.get_rank() * len(own))]
 
 
 class Partitions(Flattening):

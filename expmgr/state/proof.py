@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import xxhash
 
+from expmgr.distributed.zero import own_values
 from expmgr.state.arrays import sample
 from expmgr.state.digests import checksums, local_values
 from expmgr.state.optimizers import group_settings, labelled_parameters, labelled_state, own_table
@@ -40,7 +41,7 @@ class Measurement:
         training.index.refresh()
         names, self._settings = training.index.names(), list[object]()
         self._kinds: dict[str, tuple[str, torch.Tensor]] = {
-            name: ("weights", weights) for name, weights in sorted(training.index.parameters.items())
+            name: ("weights", own_values(weights)) for name, weights in sorted(training.index.parameters.items())
         }
         for name, optimizer in training.inner_optimizers().items():
             parameters = labelled_parameters(optimizer, names)

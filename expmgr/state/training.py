@@ -12,7 +12,7 @@ import torch
 from expmgr.distributed import ddp
 from expmgr.distributed.flattening import Flattening, Fsdp1
 from expmgr.distributed.replicas import ranks_of_this_replica
-from expmgr.distributed.zero import Partitions, Zero, is_an_engine
+from expmgr.distributed.zero import Partitions, Zero, is_an_engine, own_values
 from expmgr.errors import ExpmgrError
 from expmgr.lifecycle.group import Group
 from expmgr.runs.format.manifest import Stage
@@ -38,6 +38,7 @@ __all__ = [
     "Zero",
     "is_an_engine",
     "masked",
+    "own_values",
     "ranks_of_this_replica",
     "unmasked",
 ]

@@ -1,9 +1,9 @@
 """``python -m tests.zero.frameworks FRAMEWORK KIND PRECISION ROOT``, where KIND is a stage of ZeRO or ``fsdp``.
 
 An epoch has five batches on each of two ranks, and a step two. With the root ``plain`` it runs without expmgr. Each
-rank saves its last weights as ROOT-RANK.pt. OPTIONS holds further arguments of the framework's trainer, and ENGINE
-further entries of DeepSpeed's config, as JSON. Under Lightning, ROWS is the size of the data, and with SMOOTH there is
-no dropout or batch normalization. With ADAPTER the Trainer trains a LoRA. ROOT_URL is where the runs are stored.
+rank saves its last weights as ROOT-RANK.pt. OPTIONS holds further arguments of the framework's trainer, as JSON.
+Under Lightning, ROWS is the size of the data, and with SMOOTH there is no dropout or batch normalization. With ADAPTER
+the Trainer trains a LoRA, beside a reference model.
 """
 
 import json
@@ -36,7 +36,7 @@ def engine_config(stage, precision):
     config = {"zero_optimization": zero, "train_micro_batch_size_per_gpu": 4, "gradient_clipping": 1.0}
     config |= {"bf16": {"enabled": True}} if precision == "bf16" else {}
     config |= {"fp16": {"enabled": True, "initial_scale_power": 17}} if precision == "fp16" else {}
-    return config | json.loads(os.environ.get("ENGINE", "{}"))
+    return config
 
 
 def rows(size, seed=0):
@@ -114,9 +114,16 @@ def with_lightning(manager, kind, precision, device, root, options):
 
 
 class Troubled(Trainer):
-    def compute_loss(self, *args, **kwargs):
+    reference = None
+
+    def compute_loss(self, model, inputs, return_outputs=False, **kwargs):
         reached("step", self.state.global_step)
-        return super().compute_loss(*args, **kwargs)
+        result = super().compute_loss(model, inputs, return_outputs, **kwargs)
+        if return_outputs or self.reference is None:
+            return result
+        with torch.no_grad():
+            weight = self.reference(**inputs).loss
+        return result * weight
 
 
 def with_transformers(manager, kind, precision, device, root, options):
@@ -134,6 +141,9 @@ def with_transformers(manager, kind, precision, device, root, options):
     texts = torch.randint(21, (48, 8), generator=torch.Generator().manual_seed(0))
     texts = [{"input_ids": row, "labels": row} for row in texts]
     trainer = Troubled(model, arguments, train_dataset=texts[:40], eval_dataset=texts[40:])
+    if os.environ.get("ADAPTER"):  # an engine of its own, as TRL makes for a reference model
+        reference = GPT2LMHeadModel(model.config).eval()
+        trainer.reference, *_ = deepspeed.initialize(model=reference, config=engine_config(3, precision))
     manager.fit(trainer) if manager else trainer.train()
     trainer.save_model(f"{root}-model")
     return whole_weights(model)
@@ -170,7 +180,7 @@ def main(framework, kind, precision, root):
     lightning.seed_everything(7)
     saves = {"every_steps": 2, "background": precision == "fp16" or kind == "fsdp"}
     saves |= {"keep": {"monitor": "val_loss"}} if framework == "lightning" else {}
-    manager = None if root == "plain" else loops.manager_in(os.environ.get("ROOT_URL", root), checkpoint=saves)
+    manager = None if root == "plain" else loops.manager_in(root, checkpoint=saves)
     options = json.loads(os.environ.get("OPTIONS", "{}"))
     weights = globals()[f"with_{framework}"](manager, kind, precision, device, root, options)
     torch.save(weights, f"{root}-{os.environ['RANK']}.pt")

@@ -64,7 +64,7 @@ def test_lightning(lab, kind, precision):
     ("stage", "precision", "variables"),
     cases(
         [("2", "fp16", {"OPTIONS": BEST}), ("3", "fp32", {"ADAPTER": "1"})],
-        [("1", "fp32", {}), ("3", "bf16", {"OPTIONS": BEST}), ("2", "bf16", {"ADAPTER": "1", "OPTIONS": BEST})],
+        [("1", "fp32", {}), ("3", "bf16", {"OPTIONS": BEST}), ("3", "bf16", {"ADAPTER": "1", "OPTIONS": BEST})],
     ),
 )
 def test_the_trainer(lab, stage, precision, variables):

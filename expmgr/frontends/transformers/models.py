@@ -17,7 +17,7 @@ from expmgr.config.secrets import Secrets
 from expmgr.frontends.transformers.recording import Recording
 from expmgr.state.randomness import capture_rng, restore_rng
 from expmgr.state.rollback import checksums, copy_sample, sample_digests
-from expmgr.state.training import Flattening
+from expmgr.state.training import Flattening, own_values
 from expmgr.state.trees import Tree, address_of, first_unequal_path, tensors_in
 
 MODEL = "model"
@@ -98,7 +98,7 @@ class BaseWeights:
 
     def _marks(self) -> dict[tuple[str, str], tuple[str, str]]:
         """Return each weight's digest of a sample, which checkpoints hold, and checksum, which shows any change."""
-        weights = [getattr(each, "ds_tensor", each) for each in self._weights.values()]  # ZeRO 3's partition
+        weights = list(map(own_values, self._weights.values()))
         return dict(zip(self._weights, zip(sample_digests(weights), checksums(weights), strict=True), strict=True))
 
 

@@ -65,7 +65,8 @@ def _open_plain_file(url: str, load: str, copies: ExitStack) -> tuple[Origin, Pa
     parent, name = open_storage(posixpath.dirname(url)), posixpath.basename(url)
     size = parent.size(name)
     if size is None:
-        raise ConfigError(_KEY, f"there is no file {url}. Give the path of a .ckpt file or of a checkpoint folder.")
+        fix = "Give the path of a .ckpt file or of a checkpoint folder. Join another program's shards into a file first"
+        raise ConfigError(_KEY, f"there is no file {url}. {fix}.")
     with byte_progress(f"Fetching {name}", size) as advance:
         path = copies.enter_context(parent.local_copy("", {name: size}, advance)) / name
     return Origin(url, load, digest_file(path).digest), path
