@@ -53,7 +53,8 @@ def names_in(folder):
 )
 def test_lightning(lab, kind, precision):
     """DeepSpeed's windows cross the ends of epochs, so the notice comes while it holds gradients."""
-    output = stopped_twice(lab, "lightning", kind, precision, notice="batch:5", kill="batch:18")
+    smooth = "1" if (kind, precision) == ("fsdp", "bf16") else ""  # FSDP1 casts batch normalization's weights apart
+    output = stopped_twice(lab, "lightning", kind, precision, notice="batch:5", kill="batch:18", SMOOTH=smooth)
     torch.testing.assert_close(load_file(exported(lab)), dict(endings(lab, "plain")[0]), rtol=0, atol=0)
     assert names_in(lab.folder / "runs-files") == names_in(lab.folder / "plain-files") != []
     best = min(point.value for point in lab.run().metrics()["val_loss"])

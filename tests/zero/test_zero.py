@@ -22,8 +22,8 @@ def endings(lab, root):
 @pytest.mark.parametrize(
     ("stage", "precision", "variables"),
     cases(
-        [("1", "fp32", {}), ("2", "fp16", {}), ("3", "bf16", {}), ("2", "bf16", {"SUMS": "fp32"})],
-        [("1", "fp16", {"SUMS": "fp32"}), ("3", "bf16", {"SUMS": "fp32"})],
+        [("1", "fp32", {}), ("2", "fp16", {"SUMS": "fp32"}), ("3", "bf16", {})],
+        [("1", "fp16", {"SUMS": "fp32"}), ("2", "fp16", {}), ("3", "bf16", {"SUMS": "fp32"})],
     ),
 )
 def test_a_notice_to_one_rank_and_a_kill(lab, stage, precision, variables):
