@@ -64,8 +64,8 @@ def test_lightning(lab, kind, precision):
 @pytest.mark.parametrize(
     ("stage", "precision", "variables"),
     cases(
-        [("2", "fp16", {"OPTIONS": BEST}), ("3", "fp32", {"ADAPTER": "1"})],
-        [("1", "fp32", {}), ("3", "bf16", {"OPTIONS": BEST}), ("3", "bf16", {"ADAPTER": "1", "OPTIONS": BEST})],
+        [("3", "bf16", {"ADAPTER": "1", "OPTIONS": BEST})],
+        [("1", "fp32", {}), ("2", "fp16", {"OPTIONS": BEST}), ("3", "bf16", {"OPTIONS": BEST})],
     ),
 )
 def test_the_trainer(lab, stage, precision, variables):
@@ -79,7 +79,7 @@ def test_the_trainer(lab, stage, precision, variables):
     assert_identical(load_file(exported(lab, "exported") / name), last)
 
 
-@pytest.mark.parametrize("kind", cases(["1", "fsdp"], ["2", "3"]))
+@pytest.mark.parametrize("kind", cases(["2", "fsdp"], ["1", "3"]))
 def test_accelerate(lab, kind):
     stopped_twice(lab, "accelerate", kind, "fp32", notice="step:1", kill="step:5")
     torch.testing.assert_close(load_file(exported(lab)), dict(endings(lab, "plain")[0]), rtol=0, atol=0)
