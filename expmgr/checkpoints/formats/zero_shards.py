@@ -7,7 +7,7 @@ import torch
 from expmgr.checkpoints.formats.base import Shards, Stored
 from expmgr.lifecycle.group import Group
 from expmgr.state.training import KEY, Training
-from expmgr.state.trees import Tree, leaves_by_path, replace_leaves
+from expmgr.state.trees import Tree, address_of, leaves_by_path, replace_leaves
 
 PARTITIONS = "partitions"  # in the header: the whole shape of each weight that ZeRO 3 has partitioned, by its path
 
@@ -18,13 +18,12 @@ class ZeroShards(Shards):
     The optimizer's state is as DeepSpeed gives it, and fits only the same number of ranks. The weights fit any.
     """
 
-    def __init__(self, optimizer: str, shapes: dict[tuple[str, str], tuple[int, ...]]) -> None:
-        self._optimizer, self._shapes = optimizer, shapes
-
     def share_of(self, checkpoint: Tree, training: Training, group: Group) -> Tree:
-        leaves = leaves_by_path(checkpoint)
-        own = {path: leaves[path] for path in self._shapes} | {(self._optimizer,): checkpoint[self._optimizer]}
-        rest = replace_leaves(checkpoint, dict.fromkeys(own)) | {KEY: checkpoint[KEY] | {PARTITIONS: self._shapes}}
+        leaves = leaves_by_path({key: checkpoint[key] for key in training.weight_keys})
+        shapes = _whole_shapes(leaves, training)
+        optimizers = {(key,): checkpoint[key] for key in training.optimizer_keys if key in checkpoint}
+        own = {path: leaves[path] for path in shapes} | optimizers
+        rest = replace_leaves(checkpoint, dict.fromkeys(own)) | {KEY: checkpoint[KEY] | {PARTITIONS: shapes}}
         return {"rest": rest if group.is_leader else {}, "files": {f"rank_{group.rank}.pt": own}}
 
     @classmethod
@@ -46,3 +45,17 @@ class ZeroShards(Shards):
             return padded[: torch.Size(shapes[path]).numel()].view(shapes[path]).clone()
 
         return dict(replace_leaves(state, {path: joined(path) for path in shapes}))
+
+
+def _whole_shapes(leaves: dict[tuple[Any, ...], Any], training: Training) -> dict[tuple[Any, ...], tuple[int, ...]]:
+    """Find ZeRO 3's partitions by their memory or else by their names, since a save hook may rename or convert them."""
+    whole: dict[Any, tuple[int, ...]] = {}
+    for name, weights in training.index.parameters.items():
+        if (partition := getattr(weights, "ds_tensor", None)) is not None:
+            whole[name] = whole[address_of(partition) or name] = tuple(vars(weights)["ds_shape"])
+    shapes = {}
+    for path, leaf in leaves.items():
+        name = f"{training.weight_keys[path[0]]}.{path[-1]}".lstrip(".")
+        if torch.is_tensor(leaf) and (shape := whole.get(address_of(leaf), whole.get(name))) is not None:
+            shapes[path] = shape
+    return shapes
