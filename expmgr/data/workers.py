@@ -1,5 +1,6 @@
 """Looks after a loader's worker processes, which must survive a notice and restart as they first started."""
 
+import multiprocessing
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -58,7 +59,7 @@ class WorkersCopy:
 
     def __init__(self, loaders: Sequence[Any], checks: DataChecks, name: str) -> None:
         self._checks, self._name, self._has_warned = checks, name, False
-        self._roots: dict[str, object] = {}
+        self._loaders, self._roots = loaders, dict[str, object]()
         for number, loader in enumerate(loaders):
             for part in ("dataset", "collate_fn"):
                 self._roots[f"{part}_{number}" if number else part] = _opened(getattr(loader, part, None))
@@ -72,7 +73,7 @@ class WorkersCopy:
     def being_made(self) -> Iterator[None]:
         """Start the workers in this block, so that they copy the dataset as the run's first workers did."""
         with self._earlier.put_back() if self._earlier else nullcontext():
-            self._earlier = self._earlier or EarlierValues(self._roots, self._checks.rules)
+            self._earlier = self._earlier or self._remember(None)
             yield
 
     def capture(self) -> dict[str, Any]:
@@ -87,10 +88,17 @@ class WorkersCopy:
     def load(self, saved: Mapping[str, Any], *, is_checked: bool = False) -> None:
         """Load the saved values, once the dataset is restored. ``is_checked`` says that a batch will be compared."""
         if "workers_copy" in saved and not self._checks.forks:
-            self._earlier = EarlierValues(self._roots, self._checks.rules, saved["workers_copy"])
+            self._earlier = self._remember(saved["workers_copy"])
             self.capture()
         if saved.get("stale") and ("workers_copy" in saved or not is_checked):
             self._checks.departs(self._problem(saved["stale"]))
+
+    def _remember(self, stored: Mapping[str, Any] | None) -> EarlierValues:
+        """Remember the values. Workers that are not forked get a pickle, in which torch shares each tensor."""
+        contexts = (getattr(loader, "multiprocessing_context", None) or multiprocessing for loader in self._loaders)
+        default = multiprocessing.get_all_start_methods()[0]
+        is_pickled = any((each.get_start_method(allow_none=True) or default) != "fork" for each in contexts)
+        return EarlierValues(self._roots, self._checks.rules, stored, shares_tensors=is_pickled)
 
     def _problem(self, paths: Sequence[str]) -> str:
         return (

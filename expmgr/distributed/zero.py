@@ -101,6 +101,8 @@ class Zero(Partitions):
 
     def load(self, item: Any, state: Any, *args: Any, **options: Any) -> Any:
         """Load a state. The fp32 masters are copied from the weights, until the optimizer's own are loaded."""
+        if isinstance(item, torch.nn.Module) and self.weight_ids().isdisjoint(map(id, item.parameters())):
+            return super().load(item, state, *args, **options)  # such as a moving average, which has no masters
         if not (isinstance(item, torch.nn.Module) or item is self.optimizer):
             return item.load_state_dict(state, **options)
         result = None
@@ -115,9 +117,14 @@ class Zero(Partitions):
             self._zero.checkpoint_event_epilogue()
         return result
 
+    def weight_ids(self) -> set[int]:
+        """Return the ids of the engine's parameters and of their fp32 masters."""
+        return set(map(id, (*self.engine.module.parameters(), *self.masters().values())))
+
     def _load_optimizer(self, state: Tree) -> None:
         vars(self._zero.loss_scaler).update(state["zero"]["loss_scaler"])
-        by_rank = [state["zero"] | {"loss_scaler": self._zero.loss_scaler}] * self.engine.world_size
+        own = {"loss_scaler": self._zero.loss_scaler, "clip_grad": self._zero.clip_grad}  # a fork may clip otherwise
+        by_rank = [state["zero"] | own] * self.engine.world_size
         self._zero.load_state_dict(by_rank, load_optimizer_states=True, load_from_fp32_weights=True)
         for name, count in state["counts"].items():
             setattr(self.engine, name, count)

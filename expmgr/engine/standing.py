@@ -97,6 +97,10 @@ class Now:
         return self.status is Status.LEAVING
 
     @property
+    def is_closed(self) -> bool:
+        return self.status is Status.CLOSED
+
+    @property
     def has_stepped(self) -> bool:
         """Whether an optimizer has stepped since the last boundary. An attempt starts as if one had."""
         return self.engine.coordinator.has_stepped

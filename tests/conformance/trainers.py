@@ -262,6 +262,12 @@ class OwnLoader(Trainer):
         return loss * (1 + self.batches_seen / 10) if model.training else loss
 
 
+class EvaluatesFirst(Trainer):
+    def train(self, *arguments, **options):
+        self.evaluate()
+        return super().train(*arguments, **options)
+
+
 class ReplacesLabels(Trainer):
     def training_step(self, model, inputs, *arguments):
         inputs["labels"] = torch.where(inputs["labels"] == 5, -100, inputs["labels"])
@@ -528,6 +534,7 @@ STOPPED_ONCE = {
     "an adapter-only state_dict": adapter_only,
     "blocks that run once in a step": partial(plain, kind=OncePerStep, **BY_STEPS, max_steps=5),
     "GRPOTrainer with a server": grpo_with_a_server,
+    "a train that evaluates first": partial(plain, kind=EvaluatesFirst, **BY_STEPS, max_steps=5),
 }
 if not IS_OLD:  # which looks for its optional libraries as it is imported
     STOPPED_ONCE |= {name: partial(galore, name) for name in ("galore_adamw", "galore_adamw_layerwise")}

@@ -85,6 +85,23 @@ def test_the_same_for_a_validation(tmp_path):
 
 
 @pytest.mark.slow
+def test_workers_that_are_not_forked_see_a_tensor_change_in_place(tmp_path):
+    def build():
+        held_out = batched(Staged(8), multiprocessing_context="forkserver", **PERSISTENT)
+        return Model(), {"train_dataloaders": batched(Staged()), "val_dataloaders": held_out}
+
+    def callbacks():
+        hook = lightning.pytorch.callbacks.LambdaCallback
+        return [hook(on_train_batch_start=lambda trainer, *_: scale(trainer.val_dataloaders, trainer.global_step))]
+
+    def scale(loader, step):
+        if step > 6:  # by when the loader exists
+            loader.dataset.table.fill_(step)
+
+    assert_exact(tmp_path, build, ["batch:8"], callbacks=callbacks)
+
+
+@pytest.mark.slow
 def test_an_earlier_value_that_cannot_be_saved_is_foretold_and_refused(tmp_path):
     callbacks = changing(lambda data, epoch: setattr(data, "table", torch.full((1 << 19,), epoch / (1 << 19))))
     with pytest.raises(MismatchError, match=r"have not seen a change to dataset\.table"):

@@ -1,5 +1,7 @@
 """The seam between the engine and a front end."""
 
+from contextlib import suppress
+
 import pytest
 import torch
 
@@ -90,3 +92,29 @@ def test_after_its_block_a_loop_reads_batches_and_takes_no_step(tmp_path):
             loop.step()
         with pytest.raises(ExpmgrError, match=r"loop\.epochs was called after the with block"):
             next(loop.epochs(1))
+
+
+def test_a_script_evaluates_as_its_block_is_left_and_after_an_error(tmp_path):
+    def launch(fails):
+        manager, seen = loops.manager_in(tmp_path), []
+        model, data = torch.nn.Linear(1, 1), torch.utils.data.DataLoader(torch.ones(3, 1))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        def evaluate():
+            with torch.no_grad():
+                seen.append(len(list(loop.batches(data))))
+
+        with suppress(ZeroDivisionError), manager.loop(model=model, optimizer=optimizer) as loop:
+            try:
+                for x in loop.steps(data):
+                    model(x).sum().backward()
+                    optimizer.step()
+                    optimizer.zero_grad()
+                    _ = 1 / (not fails)
+            finally:
+                fails or evaluate()
+        evaluate()
+        loop.log(score=1.0)
+        return manager.run.state, set(seen)
+
+    assert [launch(fails) for fails in (True, False, False)] == [("failed", {3}), ("finished", {3}), ("finished", {3})]

@@ -15,6 +15,12 @@ def launch(lab, *words, ranks=RANKS, trouble="", expect=0, **variables):
     return [each.wait(expect).output for each in launches][0]  # noqa: RUF015
 
 
+def exported(lab):
+    lab.python("-m", "expmgr.cli", "export", lab.run().path, "model.safetensors").wait(0)
+    weights = load_file(lab.folder / "model.safetensors").items()
+    return {name.removeprefix("model."): each for name, each in weights if name.startswith("model.")}
+
+
 def endings(lab, root):
     return [torch.load(lab.folder / f"{root}-{rank}.pt", map_location="cpu") for rank in range(RANKS)]
 
@@ -33,13 +39,13 @@ def test_a_notice_to_one_rank_and_a_kill(lab, stage, precision, variables):
     launch(lab, stage, precision, "runs", trouble="batch:16=SIGKILL", expect=None, **variables)
     launch(lab, stage, precision, "runs", **variables)
     assert_identical(endings(lab, "runs"), endings(lab, "plain"))
+    assert_identical(endings(lab, "runs-beside"), endings(lab, "plain-beside"))
     attempts = lab.run().attempts
     assert [(each.first_step, each.proof) for each in attempts] == [(0, None), (3, "exact"), (7, "exact")]
     assert not any(each.inexact or each.warnings for each in attempts)
     assert lab.run().best_checkpoint.step == 7
 
-    lab.python("-m", "expmgr.cli", "export", lab.run().path, "model.safetensors").wait(0)
-    torch.testing.assert_close(load_file(lab.folder / "model.safetensors"), endings(lab, "plain")[0], rtol=0, atol=0)
+    torch.testing.assert_close(exported(lab), endings(lab, "plain")[0], rtol=0, atol=0)
 
 
 @pytest.mark.skipif(RANKS < 2, reason="needs two GPUs")
@@ -48,11 +54,18 @@ def test_the_proof_sees_partitions_and_other_ranks_take_only_the_weights(lab):
     launch(lab, *words, trouble="batch:4=SIGTERM", expect=75)
     assert "times the size of the update" in launch(lab, *words, expect=1, SCALE="-1")
     assert "resume.load=weights" in launch(lab, *words, ranks=1, expect=1)
-    lab.python("-m", "expmgr.cli", "export", lab.run().path, "model.safetensors").wait(0)
+    saved = exported(lab)
     fork = f"resume.checkpoint={lab.run().path} resume.load=weights"
     launch(lab, "3", "fp32", "fork", ranks=1, SCALE="0", EXPMGR_OVERRIDES=fork)
-    saved, found = load_file(lab.folder / "model.safetensors"), torch.load(lab.folder / "fork-0.pt", map_location="cpu")
+    found = torch.load(lab.folder / "fork-0.pt", map_location="cpu")
     assert all(found[name].equal(saved[name]) for name in saved if name.endswith(("weight", "bias")))
+
+
+def test_a_fork_clips_as_it_is_configured(lab):
+    launch(lab, "2", "fp32", "runs", ranks=1, trouble="batch:4=SIGTERM", expect=75)
+    fork = f"resume.checkpoint={lab.run().path} resume.load=state"
+    launch(lab, "2", "fp32", "fork", ranks=1, CLIP="0.25", EXPMGR_OVERRIDES=fork)
+    assert torch.load(lab.folder / "fork-beside-0.pt")[1] == 0.25
 
 
 @pytest.mark.parametrize(

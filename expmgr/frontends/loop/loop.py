@@ -157,8 +157,7 @@ class Loop:
         At that boundary the run may save, or raise ``Preempted``. Inside ``batches`` or ``epochs`` that happens as the
         script asks for the next one, so that the code which follows this call is never skipped.
         """
-        if self._has_ended:
-            self._refuse_after_the_block("loop.step")
+        self._refuse_after_the_block("loop.step")
         if self._finished:
             raise ExpmgrError(
                 "This run has finished. Train inside loop.epochs or loop.batches, which then yield nothing."
@@ -187,7 +186,7 @@ class Loop:
             log.warning("Steps outside loop.batches are saved only at the end of their epoch, even after a notice.")
 
     def _count_owed_step(self) -> None:
-        if self._owes_a_step:
+        if self._owes_a_step and self._session.now.is_training:
             self._owes_a_step = False
             self._count_step({}, inside_iterators=True)
 
@@ -248,7 +247,8 @@ class Loop:
         self._count_owed_step()
         self._open_passes += 1
         try:
-            if self._open_passes > 1 or self._has_ended:
+            is_being_left = self._session.start.is_finished and not self._finished  # as by `_LeaveTheBlock`
+            if self._open_passes > 1 or is_being_left or self._session.now.is_closed:
                 source = self._validation(given)
             else:
                 self._problem = self._forms.problem_of_pass(made_at, in_epochs=self._in_epoch)
@@ -313,7 +313,7 @@ class Loop:
             self._variables.keep_helpers_among(self._forms.lines_of_callers())
 
     def _refuse_after_the_block(self, call: str) -> None:
-        if self._has_ended:
+        if self._session.now.is_closed:
             raise ExpmgrError(f"{call} was called after the with block, where the run has ended. Move it inside.")
 
     def _refuse_problem(self) -> None:

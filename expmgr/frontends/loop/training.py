@@ -175,9 +175,9 @@ class LoopTraining(Training):
 
     def pending_gradients(self, *, from_mark: bool) -> dict[str, torch.Tensor]:
         """Return the gradients that no optimizer has used yet, as under accumulation or in a GAN's two passes."""
-        if from_mark or self.zero:  # a boundary with any gets no snapshot, and an engine saves its own
+        if from_mark:  # a boundary with any gets no snapshot
             return {}
-        optimizers, spent = self.optimizers.values(), set()
+        optimizers, spent = self.optimizers.values(), self.zero.weight_ids() if self.zero else set()  # it saves its own
         for optimizer in optimizers:
             if (used := self._updated.get(id(optimizer))) is None:
                 continue

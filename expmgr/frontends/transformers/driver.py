@@ -49,7 +49,7 @@ class Driver:
     def __init__(self, trainer: Any, session: Session) -> None:
         self.trainer, self._session, self._held = trainer, session, ExitStack()
         self._pretrained = pretrained_sample(model_of(trainer))
-        self.is_on_its_way_back = self.has_ended = False
+        self.has_begun = self.is_on_its_way_back = self.has_ended = False
         self._folder: str | None = None  # that the Trainer wrote, and from which a fork takes its position
         self._stop_flags: dict[str, bool] | None = None  # while a restored epoch has nothing left to train
         self._is_pass_due = self._is_inside_a_step = self._is_logging = False
@@ -90,6 +90,7 @@ class Driver:
 
     def before_train_begin(self) -> None:
         trainer, session, frame = self.trainer, self._session, support.frame_of_the_loop(self.trainer)
+        self.has_begun = True
         self._steps_per_epoch = frame.f_locals["num_update_steps_per_epoch"]
         self._ignored_keys, self._trial = frame.f_locals["ignore_keys_for_eval"], frame.f_locals["trial"]
         loss = trainer._tr_loss if hasattr(trainer, "_tr_loss") else frame.f_locals["tr_loss"]  # as in 4.57

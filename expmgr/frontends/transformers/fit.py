@@ -82,6 +82,8 @@ class _Handler(_Base):  # type: ignore[misc]
 
     def call_event(self, event: str, args: Any, state: Any, control: Any, **given: Any) -> Any:
         driver = self._expmgr
+        if not (driver.has_begun or event == "on_train_begin"):  # a subclass's `train` may evaluate or log first
+            return super().call_event(event, args, state, control, **given)
         if getattr(driver, f"before_{event.removeprefix('on_')}", bool)() is not Driver.SKIP:
             control = driver.trainer.control = super().call_event(event, args, state, control, **given)
             getattr(driver, f"after_{event.removeprefix('on_')}", dict)(**given)

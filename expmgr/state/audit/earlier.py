@@ -24,9 +24,14 @@ _LOST: Any = object()  # a large array that has been changed in place
 class EarlierValues:
     """Keeps what one walk has found, with a copy of each container and small array."""
 
-    def __init__(self, roots: Mapping[str, object], rules: Rules, stored: Mapping[str, Any] | None = None) -> None:
-        """Remember the current values. Those in ``stored``, which comes from ``for_storage``, take precedence."""
-        self._roots, self._rules = roots, rules
+    def __init__(
+        self, roots: Mapping[str, object], rules: Rules, stored: Mapping[str, Any] | None, *, shares_tensors: bool
+    ) -> None:
+        """Remember the current values. Those in ``stored``, which comes from ``for_storage``, take precedence.
+
+        ``shares_tensors`` says that every tensor will be moved to shared memory, where a change in place is no change.
+        """
+        self._roots, self._rules, self._shares_tensors = roots, rules, shares_tensors
         now, values = self._walk() if stored else {}, {}
         for path, encoded in (stored or {}).items():
             with suppress(NotPlainError):  # the loader's check of its batches then decides
@@ -63,7 +68,7 @@ class EarlierValues:
         changed: dict[str, Any] = {}
         for path, entry in (self._then | dict(now)).items():
             before, after = self._then.get(path), now.get(path)
-            if before and after and (is_same(before.text, after.text) or _is_shared(before.value, after.value)):
+            if before and after and (is_same(before.text, after.text) or self._is_shared(before.value, after.value)):
                 continue
             if not (is_no_state(entry.text) or any(above in changed for above in lineage(path))):
                 known = ((above, now.get(above) or self._then[above]) for above in lineage(path) if "." in above)
@@ -71,6 +76,16 @@ class EarlierValues:
                     value, live = self._copies.get(top, _UNSET), now.get(top)
                     changed[top] = _LOST if _is_an_array(value) and live and live.value is value else value
         return changed
+
+    def _is_shared(self, before: Any, after: Any) -> bool:
+        """Tell whether both are one array in memory that other processes see too."""
+        if before is not after:
+            return False
+        while isinstance(after, np.ndarray) and after.base is not None:
+            after = after.base
+        if isinstance(after, torch.Tensor):
+            return bool(after.is_shared()) or (self._shares_tensors and after is before)
+        return isinstance(before, np.ndarray) and not isinstance(after, np.ndarray)
 
 
 @contextmanager
@@ -102,14 +117,3 @@ def _copy(value: Any) -> Any:
 
 def _is_an_array(value: Any) -> bool:
     return type(value) is np.ndarray or (type(value) is torch.Tensor and value.layout == torch.strided)
-
-
-def _is_shared(before: Any, after: Any) -> bool:
-    """Tell whether both are one array in memory that other processes see too."""
-    if before is not after:
-        return False
-    while isinstance(after, np.ndarray) and after.base is not None:
-        after = after.base
-    if isinstance(after, torch.Tensor):
-        return bool(after.is_shared())
-    return isinstance(before, np.ndarray) and not isinstance(after, np.ndarray)
