@@ -28,7 +28,7 @@ class FakeState:
     step = epoch = 0
     marked, last_marked, why_not = None, None, ""
     device, is_sharded, frontend = torch.device("cpu"), False, "fake"
-    replica_of, configured_ranks, global_batch = (), None, None
+    replica_of, configured_ranks, global_batch, zero = (), None, None, None
 
     @property
     def training(self):
