@@ -121,6 +121,7 @@ class Clipped(tiny.Model):
         Clipped.has_written.set()
 
 
+@pytest.mark.slow
 def test_a_forward_pass_that_writes_weights_spoils_no_checkpoint(tmp_path, on_a_device, monkeypatch):
     fill, Clipped.has_written = snapshot.Snapshot.fill, threading.Event()
 
@@ -147,6 +148,7 @@ def test_a_forward_pass_that_writes_weights_spoils_no_checkpoint(tmp_path, on_a_
     assert_same_run(run, attempt(tmp_path / "b", build, settings={"checkpoint": {"background": False}}))
 
 
+@pytest.mark.slow
 def test_the_first_background_save_finds_its_buffers_ready(tmp_path, on_a_device, monkeypatch):
     take, found = snapshot.Snapshot.take, []
 

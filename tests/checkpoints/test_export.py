@@ -67,6 +67,7 @@ def test_nothing_is_overwritten_and_nothing_damaged_is_exported(lab):
     assert (lab.folder / "mine.ckpt").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_a_loop_s_weights_have_its_model_s_names(lab):
     run = loops.train(lab.folder / "runs")
     export(lab, run.id, "model.safetensors")

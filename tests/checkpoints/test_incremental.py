@@ -55,6 +55,7 @@ def test_frozen_weights_are_stored_once_through_resumes(any_root, reference):
     assert [each.incremental for each in run.checkpoints] == [True, False]
 
 
+@pytest.mark.slow
 def test_a_manifest_names_its_layout_and_front_end(tmp_path, reference, caplog):
     def layouts(run):
         manifests = [
@@ -70,6 +71,7 @@ def test_a_manifest_names_its_layout_and_front_end(tmp_path, reference, caplog):
     assert_same_run(attempt(tmp_path, frozen), reference)
 
 
+@pytest.mark.slow
 def test_a_change_that_no_counter_sees_is_saved(tmp_path):
     class Averaging(tiny.Model):
         def on_train_batch_end(self, *_):
@@ -143,6 +145,7 @@ def test_the_file_alone_is_refused_with_the_cause(tmp_path):
         attempt(tmp_path / "b", frozen, settings={"resume": {"checkpoint": str(tmp_path / "copy.ckpt")}})
 
 
+@pytest.mark.slow
 def test_prune_removes_a_pack_with_its_last_user(tmp_path):
     run = attempt(tmp_path, frozen, settings=incremental())
     Path(run.path, "packs/notes.txt").write_text("mine")

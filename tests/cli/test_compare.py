@@ -90,6 +90,7 @@ def test_diff_compares_config_code_versions_and_results(tmp_path):
     assert "\x1b" not in expmgr("diff", one.id, hostile_run(tmp_path).url, "--root", tmp_path).stdout
 
 
+@pytest.mark.slow
 def test_rm_asks_names_the_forks_and_refuses_a_live_run(any_root, tmp_path):
     run = rough_night(any_root)
     fork, command = fork_of(run), [sys.executable, "-m", "expmgr.cli", "rm", run.id, "--root", any_root]

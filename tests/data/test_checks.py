@@ -173,6 +173,7 @@ STREAMS = {
 
 
 @pytest.mark.parametrize("kind", [*list(STREAMS)[:2], *map(slow, list(STREAMS)[2:])])
+@pytest.mark.slow
 def test_a_stream_whose_state_misleads_resumes_exactly(tmp_path, kind):
     build, options = fitting(STREAMS[kind]), {"max_epochs": 5, "callbacks": tell_the_epoch}
     run = after_stops(tmp_path / "a", build, ["batch:0", "batch:8", "val:18", "epoch_end:3"], **options)

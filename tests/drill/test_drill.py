@@ -140,6 +140,7 @@ def test_a_difference_in_the_random_numbers_is_named(run_drill):
     assert "python" in report["difference"]["what"]
 
 
+@pytest.mark.slow
 def test_an_experiment_that_differs_by_itself_is_told_apart(run_drill):
     status, report = run_drill(*TINY, "data._target_=tests.helpers.tiny.Unseeded")
     assert (status, report["verdict"], report["interruptions"]) == (1, "not-deterministic", [])

@@ -65,6 +65,7 @@ def test_a_notice_during_imports_gives_75(lab, importing):
     assert not list(lab.folder.iterdir())
 
 
+@pytest.mark.slow
 def test_a_notice_in_a_validation_does_not_wait_for_its_end(lab, undisturbed):
     lab.train(trouble="val:12=SIGTERM,val_end:12=raise", expect=75)
     assert lab.run().latest_checkpoint.name == "step-000000006-a0001-preval"
@@ -72,6 +73,7 @@ def test_a_notice_in_a_validation_does_not_wait_for_its_end(lab, undisturbed):
     assert_same_run(lab.run(), undisturbed())
 
 
+@pytest.mark.slow
 def test_a_position_is_saved_once(lab):
     for _ in range(2):  # with no time to finish the validation
         lab.train("preemption.grace_seconds=2", trouble="val:12=SIGTERM+sleep-1", expect=75)
@@ -113,6 +115,7 @@ def test_a_second_ctrl_c_leaves_at_once(lab):
 
 
 @pytest.mark.parametrize(("name", "status"), [("SIGTERM", -15), ("SIGUSR1", -10), ("SIGINT", 130)])
+@pytest.mark.slow
 def test_with_preemption_off_signals_do_what_they_did(lab, name, status):
     lab.train("preemption.enabled=false", trouble=f"step:4={name}", expect=status)
     assert [c.step for c in lab.run().lineage] == [1]
@@ -144,6 +147,7 @@ def test_a_time_limit_stops_the_attempt_before_it(lab):
     assert attempt.notice_time < attempt.started + 8
 
 
+@pytest.mark.slow
 def test_a_window_that_would_outlast_the_grace_is_dropped(lab, undisturbed):
     window = ["trainer.accumulate_grad_batches=8", "trainer.val_check_interval=1.0"]
     lab.train(*window, "preemption.grace_seconds=0.001", trouble="batch:17=SIGTERM,batch:19=raise", expect=75)

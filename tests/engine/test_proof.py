@@ -162,6 +162,7 @@ def test_the_proof_reaches_across_a_validation_and_an_epochs_end(tmp_path):
     assert [each.proof for each in run.attempts] == [None, "exact", "exact", "exact"]
 
 
+@pytest.mark.slow
 def test_the_step_for_the_proof_reaches_none_of_the_users_loggers_or_checkpoints(tmp_path):
     from lightning.pytorch import callbacks, loggers
 

@@ -49,6 +49,7 @@ def test_with_the_same_config_a_rewind_ends_as_its_source_would(tmp_path, schedu
     assert_identical(trained(fork), trained(attempt(tmp_path, build)))
 
 
+@pytest.mark.slow
 def test_the_new_rate_and_schedule_hold_and_adam_and_the_data_go_on(tmp_path, source):
     seen = {}
 

@@ -82,6 +82,7 @@ class Fold(lightning.LightningDataModule):
         return DataLoader(tiny.Samples(8, seed=1), 4)
 
 
+@pytest.mark.slow
 def test_a_trainers_fold_gets_a_run_of_its_own_and_writes_nothing_into_the_first(tmp_path):
     def fit(root, fold, stops=()):
         def build():
@@ -179,6 +180,7 @@ def test_which_edits_count_for_a_finished_run(tmp_path, monkeypatch, old, new, c
     assert (run(SCRIPT, "first.py") != run(SCRIPT.replace(old, new), "second.py")) == counts
 
 
+@pytest.mark.slow
 def test_a_config_whose_file_has_changed_trains_again(lab):
     (lab.folder / "rows.txt").write_text("first")
     (lab.folder / "mine.py").write_text(

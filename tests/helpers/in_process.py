@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 import expmgr
-from tests.helpers import tiny, trouble
+from tests.helpers import entry_points, tiny, trouble  # noqa: F401
 
 TRAINER = {"accelerator": "cpu", "max_epochs": 3, "log_every_n_steps": 1}
 TRAIN_ON = {"resume": {"on_mismatch": "warn"}}

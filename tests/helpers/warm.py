@@ -9,6 +9,7 @@ import expmgr.frontends.lightning.building
 import expmgr.frontends.lightning.callbacks
 import expmgr.frontends.loop
 import expmgr.launch.app  # noqa: F401
+import tests.helpers.entry_points
 import tests.helpers.harness
 import tests.helpers.tiny  # noqa: F401
 from expmgr.runs.identity import own_files

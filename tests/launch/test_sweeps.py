@@ -27,6 +27,7 @@ def test_a_notice_ends_the_sweep_and_any_order_resumes_it(lab, undisturbed):
     assert re.fullmatch(r"tiny-[0-9a-f]{8}", label)
 
 
+@pytest.mark.slow
 def test_a_notice_as_a_job_finishes_starts_no_other(lab):
     lab.train("-m", "model.lr=0.01,0.02", trouble="fit_end=SIGTERM", expect=75)
     assert lab.run().state == "finished"

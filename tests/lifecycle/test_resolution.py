@@ -17,6 +17,7 @@ from tests.helpers import tiny
 from tests.helpers.harness import REPOSITORY, assert_same_run, final_state
 
 
+@pytest.mark.slow
 def test_a_near_miss_is_named_and_its_advice_works(lab, undisturbed):
     lab.train("data.size=30", "+data.persistent=false", trouble="step:4=SIGTERM", expect=75)
     first = lab.run()
@@ -52,6 +53,7 @@ def test_a_given_id_extends_and_refuses_all_else(lab):
     assert "trainer.max_epochs: 5 -> 3" in lab.train(expect=1).output
 
 
+@pytest.mark.slow
 def test_a_change_of_code_is_named_and_loses_nothing(lab):
     source = lab.folder / "mine.py"
     source.write_text("from tests.helpers import tiny\nclass Model(tiny.Model): pass\n")
@@ -85,6 +87,7 @@ def test_a_fork_goes_on_exactly_and_outlives_its_source(lab, undisturbed):
         )
 
 
+@pytest.mark.slow
 def test_a_fork_is_told_whose_learning_rate_applies(lab, undisturbed):
     fork = (f"resume.checkpoint={undisturbed().latest_checkpoint.path}", "model.lr=0.0")
     assert "model.lr is 0.01 instead of 0.0" in lab.train(*fork, "run.root=all", expect=0).output
@@ -105,6 +108,7 @@ def lightning_file(tmp_path_factory):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_a_fork_from_any_lightning_file(lab, lightning_file):
     fork = f"resume.checkpoint='{lightning_file}'"
     lab.train(fork, trouble="step:10=SIGTERM", expect=75)
@@ -153,6 +157,7 @@ def test_no_secret_is_written_or_logged(lab):
     assert "Resuming" in lab.train("+data.password=changed", expect=0).output
 
 
+@pytest.mark.slow
 def test_other_loggers_go_on_across_attempts(lab):
     lab.train("+loggers=[csv,tensorboard]", trouble="step:4=SIGTERM", expect=75)
     lab.train("+loggers=[csv,tensorboard]", expect=0)
@@ -183,6 +188,7 @@ def test_an_attempt_records_how_it_was_launched(lab):
     assert list(owner.code) == ["tests.helpers.tiny", "tests.helpers.trouble"]
 
 
+@pytest.mark.slow
 def test_without_checkpoints_a_launch_says_that_it_starts_over(lab):
     off = "checkpoint.enabled=false"
     assert "starts from the beginning" in lab.train(off, trouble="step:4=SIGTERM", expect=75).output

@@ -17,6 +17,7 @@ def test_the_layers_with_cudnns_own_dropout_are_found():
     assert (index.with_cudnn_dropout(CUDA), index.with_cudnn_dropout(CPU)) == (["model.0"], [])
 
 
+@pytest.mark.slow
 def test_each_cause_is_named_where_it_applies_and_one_setting_removes_all(monkeypatch):
     plain, compiled = nn.Linear(2, 2), nn.Linear(2, 2)
     compiled.compile()
@@ -32,6 +33,7 @@ def test_each_cause_is_named_where_it_applies_and_one_setting_removes_all(monkey
     assert not torch.are_deterministic_algorithms_enabled()
 
 
+@pytest.mark.slow
 def test_the_setting_is_on_in_training_and_names_no_other_run(lab):
     lab.train(trouble="step:2=SIGTERM", expect=75)
     (lab.folder / "telling.py").write_text(

@@ -12,6 +12,7 @@ from tests.helpers.harness import assert_same_run
 
 
 @pytest.mark.parametrize(("way", "more"), [("with_lightning", ["val:4=SIGTERM"]), ("with_a_loop", ["batch:3=SIGTERM"])])
+@pytest.mark.slow
 def test_on_a_second_device(lab, way, more):
     lab.python("-m", "tests.helpers.second_device", way, "batch:1=SIGTERM", *more, "batch:6=raise").wait(expect=0)
     assert lab.run("stopped").step == 8

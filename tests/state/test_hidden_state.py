@@ -222,6 +222,7 @@ class Reader(lightning.Callback):
         assert self.history is model.history
 
 
+@pytest.mark.slow
 def test_what_start_hooks_set_stands_on_a_resume_and_in_a_fork(tmp_path):
     jobs, options = itertools.count(), {"callbacks": lambda: [Reader()], "max_epochs": 2}
 

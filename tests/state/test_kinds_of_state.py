@@ -87,6 +87,7 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_state_that_only_a_later_epoch_uses(tmp_path, kind):
     def script(root, stop):
         (manager, model, optimizer, loader), weight = parts(root), 1
@@ -154,6 +155,7 @@ def prefetching(batches):
 
 
 @pytest.mark.parametrize("window", [1, 2])
+@pytest.mark.slow
 def test_a_prefetcher_loses_no_batch(tmp_path, window):
     def script(root, stop, crash=None):
         manager, model, optimizer, _ = parts(root)

@@ -93,6 +93,7 @@ def with_a_parameter_of_no_model(model):
 
 
 @pytest.mark.parametrize("optimizer", [Masters, Flat, Wrapper, Uninitialised, with_a_parameter_of_no_model])
+@pytest.mark.slow
 def test_an_unusual_optimizer_resumes_exactly(tmp_path, optimizer):
     parts = {
         "optimizer": optimizer,

@@ -135,6 +135,7 @@ def test_prune_frees_a_full_disk(tmp_path, monkeypatch, caplog, room_with):
     assert any(checking.check_all(run.open()).values()) == ("no room for a record" in caplog.text) == (room_with == 0)
 
 
+@pytest.mark.slow
 def test_ls_show_verify_and_prune(any_root):
     run = rough_night(any_root)
     assert [(row["id"], row["state"]) for row in expmgr_json("ls", "--root", any_root)] == [(run.id, "finished")]

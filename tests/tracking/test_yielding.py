@@ -32,6 +32,7 @@ def test_imports_pause_until_training_has_had_time_to_begin(monkeypatch):
     assert states == [False, False, True]
 
 
+@pytest.mark.slow
 def test_the_parents_load_covers_the_time_that_it_has_run():
     before = time.thread_time()
     assert yielding.ImportGate(os.getpid())._parents_seconds() >= before - 0.1

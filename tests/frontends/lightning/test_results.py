@@ -120,6 +120,7 @@ def test_a_later_test_of_a_checkpoint_finds_its_run(tmp_path):
     assert curves(manager.run)["test_loss"] == [(manager.run.best_checkpoint.step, result["test_loss"])]
 
 
+@pytest.mark.slow
 def test_run_test_tests_once_and_also_a_run_that_had_finished(lab):
     job = ("checkpoint.keep.monitor=val_loss", "checkpoint.keep.mode=max")
     lab.train(*job, expect=0)
