@@ -3,6 +3,7 @@
 import gc
 
 import torch._dynamo  # noqa: F401
+from hydra._internal.hydra import Hydra
 from hydra.core.plugins import Plugins
 
 import expmgr.frontends.lightning.building
@@ -15,5 +16,7 @@ import tests.helpers.tiny  # noqa: F401
 from expmgr.runs.identity import own_files
 
 Plugins.instance()
+# Hydra composes each config a first time only to read `hydra.mode`, which no test sets. New interpreters still do so.
+Hydra.get_mode = lambda *_, **__: None
 own_files.note_imported()
 gc.freeze()  # or each launch's first full collection copies most of the inherited memory
