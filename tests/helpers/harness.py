@@ -22,7 +22,7 @@ from tests.helpers.servers import eventually
 REPOSITORY = Path(__file__).parents[2]
 TINY = ("--config-dir", str(REPOSITORY / "tests/helpers/conf"), "+exp=tiny")
 PYTHON_PATH = f"{REPOSITORY}:{REPOSITORY}/tests/helpers/cold"
-PATIENCE = 120
+PATIENCE = 240  # seconds after which a launch is taken to hang. A drill on shared cores takes 100
 
 _warm = multiprocessing.get_context("forkserver")
 _warm.set_forkserver_preload(["tests.helpers.warm"])
