@@ -63,7 +63,7 @@ class Stopped(Exception):
 class Timing(TrainerCallback):
     """Gives the ballast gradients, and notes when each step begins and ends. It leaves at the step ``last``."""
 
-    times: list[tuple[str, int, float]] = []  # noqa: RUF012 - on the class, where it is no state of training
+    times: list[tuple[str, int, float]] = []  # noqa: RUF012 - a resume restores it, so read it from its end
 
     def __init__(self, last: int) -> None:
         self.last = last
@@ -125,7 +125,7 @@ def _pauses_and_resume(data, folder: Path, ours: bool) -> dict[str, float]:
     for file in filter(Path.is_file, folder.rglob("*")):
         evict(file)
     began = _until(9, data, folder, ours=ours, resumes=True)
-    figures[", a resume at batch 4,000, until its first step is done"] = Timing.times[1][2] - began
+    figures[", a resume at batch 4,000, until its first step is done"] = Timing.times[-2][2] - began
     shutil.rmtree(folder)
     return figures
 
