@@ -63,7 +63,7 @@ class Stopped(Exception):
 class Timing(TrainerCallback):
     """Gives the ballast gradients, and notes when each step begins and ends. It leaves at the step ``last``."""
 
-    times: list[tuple[str, int, float]] = []  # noqa: RUF012 - a resume restores it, so read it from its end
+    times: list[tuple[str, int, float]] = []  # noqa: RUF012 - a resume restores the earlier ones too
 
     def __init__(self, last: int) -> None:
         self.last = last
@@ -125,7 +125,8 @@ def _pauses_and_resume(data, folder: Path, ours: bool) -> dict[str, float]:
     for file in filter(Path.is_file, folder.rglob("*")):
         evict(file)
     began = _until(9, data, folder, ours=ours, resumes=True)
-    figures[", a resume at batch 4,000, until its first step is done"] = Timing.times[-2][2] - began
+    step, ended = next((step, when) for event, step, when in Timing.times if event == "end" and when > began)
+    figures[f", a resume at batch {(step - 1) * WINDOW:,}, until its first step is done"] = ended - began
     shutil.rmtree(folder)
     return figures
 
