@@ -309,7 +309,7 @@ class Session:
         if (step := self._training.step) == self._last_step:
             return
         engine, self._last_step, self._has_final_base = self.now.engine, step, True
-        if engine.verifier.is_waiting or engine.checkpointer.unproven is not None:
+        if self.now.checks_this_step:
             # A wait for a rank that hangs must not pass for a save, which the watchdog spares.
             self.ranks.group.all_reduce_max([0])
             with engine.timer.paused():
