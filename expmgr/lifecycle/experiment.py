@@ -17,7 +17,7 @@ from expmgr.errors import ConfigError, ExpmgrError, MismatchError, explained_io_
 from expmgr.lifecycle import claim, finalize, provisional, trials
 from expmgr.lifecycle.acquire import announce_finished
 from expmgr.lifecycle.drill_orders import DrillOrders
-from expmgr.lifecycle.outputs import Outputs, open_own_run
+from expmgr.lifecycle.outputs import Outputs
 from expmgr.lifecycle.pinning import Pinning
 from expmgr.platforms import detect_platform
 from expmgr.runs.folder import RunFolder, find_folder
@@ -30,7 +30,7 @@ from expmgr.runs.identity.ids import Identity, run_id
 from expmgr.runs.identity.script import Script
 from expmgr.runs.identity.spec import RunSpec
 from expmgr.runs.identity.ways_on import ways_on
-from expmgr.runs.run import Run
+from expmgr.runs.run import Run, open_run
 from expmgr.storage import open_storage
 from expmgr.tracking.publisher import WAIT_SECONDS, Publisher, Until
 
@@ -209,7 +209,7 @@ class Experiment:
         return record.uid if record else None
 
     def open_run(self) -> Run:
-        return open_own_run(self.spec.storage)
+        return open_run(self.spec.storage.url)
 
     def best_checkpoint(self) -> str:
         if (best := self.open_run().best_checkpoint) is None or best.path is None:

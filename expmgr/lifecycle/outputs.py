@@ -12,31 +12,17 @@ from pathlib import Path
 
 from expmgr.config.schema import MlflowConfig
 from expmgr.config.secrets import MASK
-from expmgr.runs.folder import open_folder
 from expmgr.runs.format.artifacts import OWN_FILES, save_artifact
 from expmgr.runs.format.mlflow_link import MlflowLink, read_link
 from expmgr.runs.format.results import RESULTS, record_result
-from expmgr.runs.run import Run
+from expmgr.runs.run import Run, open_run
 from expmgr.storage import Storage
 from expmgr.tracking.fluent import redirected_to
-from expmgr.tracking.publisher import WAIT_SECONDS, Publisher, wait_for_those_left
+from expmgr.tracking.publisher import WAIT_SECONDS, Publisher
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
-
-
-class _OwnRun(Run):
-    """Shows a run of this process, whose publisher may not have been waited for."""
-
-    @property
-    def mlflow_run_id(self) -> str | None:
-        wait_for_those_left()
-        return super().mlflow_run_id
-
-
-def open_own_run(run: Storage) -> Run:
-    return _OwnRun(open_folder(run.url))
 
 
 class Outputs:
@@ -50,7 +36,7 @@ class Outputs:
         self._has_waited = self._is_behind = self._is_followed = False
 
     def open_run(self) -> Run:
-        return open_own_run(self.run)
+        return open_run(self.run.url)
 
     def move_to(self, run: Storage) -> None:
         self.run, self._link, self._has_waited = run, None, False
@@ -95,7 +81,6 @@ class Outputs:
 
     def locate_in_mlflow(self) -> tuple[str, str] | None:
         """Return the tracking URI and the run's id in MLflow. The first call may wait for the publisher."""
-        wait_for_those_left()
         deadline = time.monotonic() + (0 if self._has_waited or self.attempt is None else WAIT_SECONDS)
         while self._mlflow.enabled and not self._link:
             with suppress(OSError):

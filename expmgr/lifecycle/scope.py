@@ -253,9 +253,8 @@ class AttemptScope:
     def _claimed(self, attempt: ActiveAttempt) -> None:
         self.attempt, self.number = attempt, attempt.number
         if self.spec.settings.mlflow.enabled:
-            # A server should show a new run at once, and a child that ends with this process must be ready to end.
-            is_shown = attempt.number > 1 and self.experiment.platform.spares_orphans
-            self._publisher.start(may_wait=is_shown or self._publisher.can_be_left)
+            # A new run should show at once, and a child that ends with this process must be ready for an ending.
+            self._publisher.start(may_wait=attempt.number > 1 and self.experiment.platform.spares_orphans)
 
 
 @contextmanager

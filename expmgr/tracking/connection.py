@@ -45,7 +45,6 @@ class Connection:
         environment |= {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
         self.destination = destination(tracking_uri)
         self.has_started = False  # it has imported MLflow, which takes seconds
-        self.has_tried = False  # to deliver a run, for which it may first have had to create the store
         self._numbers, self._undelivered = itertools.count(), dict[int, _Followed]()
         self._tries_again = frozenset[int]()  # the runs whose last delivery has failed so far
         arguments = map(str, (os.getpid(), POLL_SECONDS, PATIENCE_SECONDS))
@@ -130,8 +129,6 @@ class Connection:
                     self._undelivered.pop(number, None)
                 case {"started": True}:
                     self.has_started = True
-                case {"has_tried": True}:
-                    self.has_tried = True
         return b"".join(last_words).decode(errors="replace")
 
     def _warn_all(self, problem: str, trace: str) -> None:

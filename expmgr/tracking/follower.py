@@ -98,7 +98,6 @@ class Follower:
                 trace = scrub("".join(traceback.format_exception(error.__context__)))
                 trouble.keep_traceback(run.url, self._parent, trace)
             self._report(number=number, warning=trouble.advised(error, trouble.catching_up(run.url)))
-        self._report(has_tried=True)
         if ends:
             run.failures += 1
             run.next_try = time.monotonic() + poll_seconds * min(2**run.failures / 16, 3)

@@ -3,7 +3,6 @@
 import atexit
 import logging
 import os
-import sys
 import threading
 import traceback
 from collections.abc import Callable
@@ -12,7 +11,6 @@ from enum import Enum, auto
 
 from expmgr.config import hydra_job
 from expmgr.config.secrets import Secrets
-from expmgr.platforms import detect_platform
 from expmgr.tracking.connection import Connection, destination
 from expmgr.tracking.trouble import catching_up, keep_traceback
 
@@ -24,16 +22,13 @@ _CANNOT_START = (OSError, ValueError, RuntimeError)
 # The children that are open for more runs: one that was started ahead, or the one that a sweep's jobs share.
 _kept: list[Connection] = []
 os.register_at_fork(after_in_child=_kept.clear)
-# The children that were still starting when their runs finished, and were left to deliver those by themselves.
-_left: list[Connection] = []
-os.register_at_fork(after_in_child=_left.clear)
 
 
 class Until(Enum):
     """Says for how long a launch waits for its last delivery, within a time limit."""
 
     TRIED_IF_STARTED = auto()  # not at all while the child is still importing MLflow
-    TRIED = auto()  # until it has succeeded or failed once, unless it is still starting and `can_be_left`
+    TRIED = auto()  # until it has succeeded or failed once
     DELIVERED = auto()  # through a store's failures too, unless the store has failed earlier in this attempt
 
 
@@ -47,12 +42,6 @@ def catch_up() -> None:
     """Wait for the children that were kept open to deliver what they have left."""
     while _kept:
         _kept.pop().close(lambda: WAIT_SECONDS)
-
-
-def wait_for_those_left() -> None:
-    """Wait for the deliveries that nobody has waited for, since the script now needs its run in MLflow."""
-    while _left:
-        _left.pop().close(lambda: WAIT_SECONDS)
 
 
 def _connect(tracking_uri: str | None) -> Connection:
@@ -77,19 +66,6 @@ class Publisher:
         self._connection: Connection | None = None
         self._number = 0
         self._unwarned = threading.Lock()
-
-    @property
-    def can_be_left(self) -> bool:
-        """Whether nothing depends on when the child gets started, so that even a finished run need not wait for that.
-
-        A server is always waited for: this machine may be shut down next, and a wrong address deserves a warning.
-        """
-        is_local = (self._uri or "sqlite").startswith("sqlite")
-        return is_local and "mlflow" not in sys.modules and detect_platform().spares_orphans
-
-    @property
-    def _uri(self) -> str | None:
-        return self._tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
 
     def start(self, *, may_wait: bool = False) -> None:
         """Begin to follow the run.
@@ -123,16 +99,14 @@ class Publisher:
         connection.end(self._number)
         if until is Until.TRIED_IF_STARTED and not connection.has_started:
             connection.release()
-        elif until is not Until.DELIVERED and self.can_be_left and not connection.has_tried and connection.is_alive:
-            connection.release()
-            _left.append(connection)
         else:
             connection.close(timeout if callable(timeout) else lambda: timeout, through_retries=through_retries)
 
     def _warn(self, problem: str, crash: str) -> None:
         if not self._unwarned.acquire(blocking=False):
             return
-        crash = Secrets.find({"uri": self._uri}, []).scrub(crash).rstrip()
+        uri = self._tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
+        crash = Secrets.find({"uri": uri}, []).scrub(crash).rstrip()
         log.warning("%sMLflow is behind: %s", crash and f"The MLflow publisher has failed:\n{crash}\n", problem)
         if crash:
             keep_traceback(self._run_url, os.getpid(), crash)

@@ -11,13 +11,10 @@ import traceback
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
 import expmgr
 from expmgr.runs.folder import open_folder, run_folders
 from expmgr.storage import open_storage
 from tests.helpers.oracle import assert_identical
-from tests.helpers.servers import eventually
 
 REPOSITORY = Path(__file__).parents[2]
 TINY = ("--config-dir", str(REPOSITORY / "tests/helpers/conf"), "+exp=tiny")
@@ -37,7 +34,7 @@ class Launch:
         self._process = _warm.Process(target=_become, args=(list(map(str, arguments)), folder, environment, writer))
         self._process.start()
         writer.close()
-        self.pid, self._folder = self._process.pid, folder
+        self.pid = self._process.pid
         self._reader = threading.Thread(target=self._read, args=[reader], daemon=True)
         self._reader.start()
 
@@ -65,8 +62,6 @@ class Launch:
         self._reader.join(PATIENCE if self.status is not None else 0)
         assert self._closed, f"still running, or left a process behind:\n{self.output}"
         assert expect is None or self.status == expect, f"status {self.status}, not {expect}:\n{self.output}"
-        if self.status == 0:
-            eventually(lambda: not _left_to_deliver(self._folder), "the delivery to a local MLflow store", PATIENCE)
         return self
 
     def end(self):
@@ -84,17 +79,6 @@ class Launch:
         with self._changed:
             self._closed = True
             self._changed.notify_all()
-
-
-def _left_to_deliver(folder):
-    """Whether a publisher has outlived a launch in this folder, and is at work on a local store."""
-    for process in psutil.process_iter(["cmdline"]):
-        with suppress(psutil.Error):
-            if "expmgr.tracking.follower" in (words := process.info["cmdline"] or ()):
-                is_local = process.environ().get("MLFLOW_TRACKING_URI", "sqlite").startswith("sqlite")
-                if is_local and str(process.ppid()) not in words and Path(process.cwd()).is_relative_to(folder):
-                    return True
-    return False
 
 
 class Lab:

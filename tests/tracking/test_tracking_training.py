@@ -113,32 +113,6 @@ def test_jobs_that_fail_at_once_all_reach_mlflow(lab):
     assert [run.status for run in all_shown(uri, "tiny")] == ["FAILED"] * 4
 
 
-SHORT = """
-import os, sys, time, psutil, torch, expmgr
-manager = expmgr.ExperimentManager("short", mlflow={"tracking_uri": sys.argv[1]})
-with manager.loop(model=torch.nn.Linear(1, 1)) as loop:
-    (publisher,) = psutil.Process().children()
-    publisher.suspend()
-    while loop.global_step < 2:
-        loop.step(loss=1.0)
-publisher.resume()
-if sys.argv[2] == "asks":
-    print("published as", manager.run.mlflow_run_id)
-"""
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("script", ["leaves", "asks"])
-def test_a_short_run_is_delivered_to_a_local_store_without_being_waited_for(lab, script):
-    uri = new_database(lab.folder / "store")
-    (lab.folder / "script.py").write_text(SHORT)
-    output = lab.python("script.py", uri, script).wait(0).output
-    run = shown(uri, "short")
-    assert "MLflow" not in output  # a wait for the suspended publisher would end in a warning
-    assert (run.status, len(run.curve("loss"))) == ("FINISHED", len(lab.run().metrics()["loss"]))
-    assert (f"published as {run.id}" in output) == (script == "asks")
-
-
 LOGS_A_MODEL = """
 import sys, time, mlflow, torch, expmgr
 class Double(mlflow.pyfunc.PythonModel):
