@@ -25,8 +25,6 @@ from expmgr.tracking.yielding import ImportGate
 if TYPE_CHECKING:
     from expmgr.tracking.projection import Projection
 
-# Low enough to yield to training, and high enough to finish in time on a busy machine: it cannot be raised again.
-_NICENESS = 5
 _MOST_LINGERING = 8
 _UNUSED = ("pandas", "scipy", "pyarrow")
 _PARENT_CHECK_SECONDS = 0.25
@@ -175,7 +173,6 @@ def _import_mlflow() -> None:
 
 
 def main(parent: int, poll_seconds: float, patience: float) -> NoReturn:
-    os.nice(_NICENESS)
     reports = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
     for stream in (sys.stdout, sys.stderr):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

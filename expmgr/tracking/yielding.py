@@ -1,6 +1,7 @@
 """Keeps the import of MLflow, which takes seconds, from slowing a training that uses every core.
 
-A low priority does not do that: torch's threads wait for each other, so whatever delays one delays them all.
+A low priority would not do that: torch's threads wait for each other, so whatever delays one delays them all. And a
+priority cannot be raised again for the last delivery, which the exit waits for.
 """
 
 import glob

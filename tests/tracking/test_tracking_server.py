@@ -105,7 +105,7 @@ def test_the_publisher_follows_a_run_through_notices_and_leaves_nothing_behind(r
         child.send_signal(notice)
     wait_for_steps(uri, run.name, 3)
     assert shown(uri, run.name).status == "RUNNING"
-    assert os.getsid(child.pid) == child.pid and child.nice() >= min(19, psutil.Process().nice() + 1)
+    assert os.getsid(child.pid) == child.pid
     assert uri not in " ".join(child.cmdline())
 
     attempt.train(6).preempt()
