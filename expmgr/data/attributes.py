@@ -27,7 +27,7 @@ _ABSENT: Any = object()
 
 
 class Change(NamedTuple):
-    """One attribute's value before and after an assignment. ``attributes`` is its object's ``vars``."""
+    """Holds one attribute's value before and after an assignment. ``attributes`` is its object's ``vars``."""
 
     attributes: dict[str, Any]
     name: str
@@ -57,8 +57,7 @@ class Attributes:
     """
 
     def __init__(self, root: Any) -> None:
-        self._objects: list[tuple[dict[str, Any], dict[str, Any]]] = []
-        self._kinds: dict[int, type] = {}  # by the id of each object's `vars`
+        self._objects: list[tuple[type, dict[str, Any], dict[str, Any]]] = []
         self._containers: list[tuple[Any, Any]] = []
         self._arrays: list[tuple[Any, Any]] = []
         self._generators: list[tuple[Any, Any]] = []
@@ -71,18 +70,18 @@ class Attributes:
         """
         filled = {id(live) for live, then in self._containers if _has_gained_data(live, then)}
         changes, found = self.changes(), set[tuple[type, str]]()
-        for live, then in self._objects:
+        for kind, live, then in self._objects:
             names = {name for name, value in live.items() if id(value) in filled or _is_filled(then.get(name), value)}
             if names:
                 names |= {change.name for change in changes if change.attributes is live}
-            found |= {(self._kinds[id(live)], name) for name in names}
+            found |= {(kind, name) for name in names}
         return found
 
     def changes(self) -> list[Change]:
         """List the attributes that have been assigned other values since the copy was made."""
         found = (
             Change(live, name, then.get(name, _ABSENT), live.get(name, _ABSENT))
-            for live, then in self._objects
+            for _, live, then in self._objects
             for name in then | live
         )
         return [change for change in found if not _is_same(change.before, change.after)]
@@ -113,8 +112,7 @@ class Attributes:
             if item is not torch.default_generator and not isinstance(item, random.SystemRandom):
                 self._generators.append((item, get_state(item)))
         elif _is_part(item, package):
-            self._objects.append((vars(item), dict(vars(item))))
-            self._kinds[id(vars(item))] = type(item)
+            self._objects.append((type(item), vars(item), dict(vars(item))))
             yield from vars(item).values()
 
 
@@ -138,7 +136,7 @@ def _has_gained_data(live: Any, then: Any) -> bool:
 
 
 def _is_small_and_private(array: "torch.Tensor | np.ndarray[Any, Any]") -> bool:
-    """Whether to copy the array. A shared or mapped one is left alone, since other processes may write to it."""
+    """Tell whether to copy an array. A shared or mapped one is not copied, as other processes may write to it."""
     if isinstance(array, np.ndarray):
         return array.flags.owndata and array.nbytes <= _MOST_COPIED_BYTES
     plain = type(array) is torch.Tensor and array.is_cpu and array.layout == torch.strided and not array.is_nested

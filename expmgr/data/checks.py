@@ -1,5 +1,6 @@
 """Defines what a resume checks its data against: the batches that came next, and the lengths of earlier epochs."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -8,13 +9,19 @@ from typing import Any, NamedTuple
 from expmgr.config.schema import ResumeConfig
 from expmgr.state.audit import Rules
 
+log = logging.getLogger(__name__)
+
+# Fewer samples may be right by chance, so the stream's state after them is compared too.
+SAMPLES_THAT_CONVINCE = 4
+AT_ANOTHER_POSITION = "is at another position than it was, as happens with a shuffle buffer"
+
 # A batch's digests by field. Empty where the pass had ended instead.
 Fields = dict[str, str]
 
 
 @dataclass(frozen=True)
 class DataChecks:
-    """The settings for checking loaders on a resume, and the callbacks that report what is found."""
+    """Holds the settings for checking loaders on a resume, and the callbacks that report what is found."""
 
     config: ResumeConfig
     inexact: Callable[[str], None]  # reports a known reason why the resume is not exact
@@ -31,9 +38,17 @@ class DataChecks:
         """Report that the batches will not be those of an uninterrupted run, which only a fork may intend."""
         (self.inexact if self.forks else self.mismatch)(reason)
 
+    def report_batches(self, name: str, difference: str | None, fix: str, *, is_leader: bool) -> None:
+        """Report whether a loader's batches after a resume were the expected ones. ``fix`` is the advice if not."""
+        if difference and not self.forks:
+            ignoring = ", or list in resume.unchecked a field that may differ" if "values" in difference else ""
+            (self.inexact if self.rounds and ignoring else self.mismatch)(f"{name} {difference}. {fix}{ignoring}")
+        elif not difference and is_leader:
+            log.info("Checked %s: it gives the batch that it gave before.", name)
+
 
 class Expected(NamedTuple):
-    """Digests of the batches that followed a save. A resume must find the same ones."""
+    """Holds digests of the batches that followed a save. A resume must find the same ones."""
 
     seed: int
     done: int  # how many batches of the pass came before these
@@ -59,7 +74,7 @@ class Expected(NamedTuple):
 
 
 def is_short(batches: int, earlier: Sequence[int], *, stated: int | None, remainder: int | None) -> bool:
-    """Whether a pass has fewer batches than the ``earlier`` ones, by more than a stream of varying length explains.
+    """Tell whether a pass falls short of the ``earlier`` ones by more than a stream of varying length explains.
 
     ``stated`` is the loader's length. ``remainder`` is what was left of the last pass when a state was loaded into it.
     """

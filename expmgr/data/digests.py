@@ -14,7 +14,7 @@ import torch
 import xxhash
 from torch.utils.data import DataLoader, SubsetRandomSampler
 
-from expmgr.data.inspection import reachable
+from expmgr.data.inspection import reachable, stated_length
 from expmgr.objects import attributes_of
 from expmgr.state.arrays import Array, MappedFiles, dense_parts, hash_sample, hash_whole, sample
 from expmgr.state.digests import digest_value, is_name
@@ -36,7 +36,7 @@ Outline = tuple[str, list[float]]
 
 
 class Digest(NamedTuple):
-    """The hashes of an object's contents: one of samples of all arrays, and one of the arrays read whole.
+    """Holds the hashes of an object's contents: one of samples of all arrays, and one of the arrays read whole.
 
     An array may be in memory in one attempt and mapped in the next, so only the sample is sure to be comparable.
     """
@@ -81,7 +81,7 @@ class Contents:
         return Digest(sampled.hexdigest(), covered.hexdigest(), whole.hexdigest())
 
     def outline(self) -> Outline:
-        """Describe the contents in a way that rounding does not change much."""
+        """Return a digest of the integers and names, and a few floats, which can be compared within a tolerance."""
         exact, floats = xxhash.xxh3_64(), list[float]()
         for item in reachable([self._root], self._skip):
             if isinstance(item, torch.Tensor | np.ndarray):
@@ -95,7 +95,7 @@ class Contents:
         return exact.hexdigest(), floats
 
     def match(self, saved: Any, digest: Digest | None = None) -> bool:
-        """Whether the contents match a ``saved`` digest. Pass the current ``digest`` if it is already known."""
+        """Tell whether the contents match a ``saved`` digest. Pass the current ``digest`` if it is already known."""
         if isinstance(saved, int):
             return saved == self._first_format()
         return Digest(*saved).matches(digest or self.digest())
@@ -135,8 +135,8 @@ def describe_data(data: Any) -> dict[str, Any]:
     dataset: Any = data.dataset if isinstance(data, DataLoader) else data
     contents = Contents(dataset)
     described: dict[str, Any] = {"content": contents.digest(), "outline": contents.outline()}
-    with suppress(TypeError, NotImplementedError):
-        described["size"] = len(dataset)
+    if (size := stated_length(dataset)) is not None:
+        described["size"] = size
     if isinstance(data, DataLoader):
         described["batch size"] = data.batch_size or getattr(data.batch_sampler, "batch_size", None)
         subsets = (item for item in reachable([data.sampler], dataset) if isinstance(item, SubsetRandomSampler))

@@ -16,6 +16,7 @@ from expmgr.data.source import END, LoaderContext, Source
 from expmgr.data.streamed import StreamedSource
 from expmgr.data.verbatim import VerbatimReader
 from expmgr.data.workers import unchanged
+from expmgr.state.randomness import derive_seed
 
 __all__ = [
     "END",
@@ -54,7 +55,7 @@ class BatchFeed:
 
     @property
     def regrouping(self) -> Regrouping | None:
-        """How the batches are regrouped for another number of ranks. It is set only where there is a single loader."""
+        """Return how the batches are regrouped for another number of ranks, which needs a single loader."""
         return self._sources[0].regrouping
 
     def begin(self, epoch: int) -> None:
@@ -239,7 +240,9 @@ class Loaders:
             self.feed.close()
 
     def _numbered(self, context: LoaderContext, role: str, index: int) -> LoaderContext:
-        return context.numbered(index, self._salts.setdefault(f"{role} {index}", {}))
+        name = f"{context.name} at index {index}" if index else context.name
+        salts = self._salts.setdefault(f"{role} {index}", {})
+        return replace(context, seed=derive_seed(context.seed, index), name=name, salts=salts)
 
     def _close_validation(self) -> None:
         for loader in self._validation:

@@ -12,10 +12,10 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Rando
 from expmgr.data.attributes import Attributes
 from expmgr.data.digests import Contents
 from expmgr.data.fetching import SeededFetcher, Task
-from expmgr.data.inspection import is_stateful, owned_generators, sampler_of
+from expmgr.data.inspection import is_stateful, owned_generators, sampler_of, stated_length
 from expmgr.data.regrouping import Regrouping, whole_order
-from expmgr.data.source import END, Fetched, LoaderContext, Pass, Source, fields_of
-from expmgr.data.workers import WorkersCopy, WorkerShield
+from expmgr.data.source import END, Fetched, LoaderContext, Memory, Pass, Source, fields_of
+from expmgr.data.workers import WorkersCopy
 from expmgr.state.randomness import RandomStream, derive_seed, digest_generators, seeded
 
 _BATCHES_AT_A_TIME = 32
@@ -25,9 +25,14 @@ class IndexedSource(Source):
     """Reads a map-style DataLoader. It seeds the order and each batch, and resumes by skipping indices."""
 
     def __init__(self, loader: "DataLoader[Any]", context: LoaderContext) -> None:
+        super().__init__(loader, context)
         self._sampler = sampler_of(loader)
         self._order = self._live_order = _describe_order(loader)
-        super().__init__(loader, context, WorkerShield(), WorkersCopy([loader], context.checks, context.name))
+        self._memory = None if self._order else Memory(Contents(self._sampler, skip=loader.dataset, memory=True))
+        self.workers_copy = WorkersCopy([loader], context.checks, context.name)
+        if context.resumable:
+            sizes = {"size": stated_length(loader.dataset), "batch size": loader.batch_size}
+            self._describe_data(sizes, Contents(loader.dataset))
         if context.configured_ranks and self._order and _is_dealt_out(self._order, context.world_size):
             self._order, ranks = context.configured_order or self._order, (context.configured_ranks, context.world_size)
             self.regrouping = Regrouping(self._order, len(self.loader.dataset), loader.drop_last, *ranks)
@@ -36,7 +41,7 @@ class IndexedSource(Source):
         context.salts.setdefault("order", digest_generators(self._sampler_generators))
         context.salts.setdefault("fetch", digest_generators(fetch_generators))
         if context.resumable and is_stateful(loader) and is_stateful(loader.dataset):
-            context.inexact(f"the state_dict of the map-style dataset in {context.name} is not saved")
+            context.checks.inexact(f"the state_dict of the map-style dataset in {context.name} is not saved")
         self._fetcher, self._has_been_read = SeededFetcher(loader, self._shield, self.workers_copy), False
         self._as_read_ahead: Attributes | None = None
         # After a resize: the old order, how many of its samples were used, and at which batch the new ranks took over.
@@ -66,7 +71,7 @@ class IndexedSource(Source):
             return
         self._restored = False
         self._recall()
-        if self._may_remember():
+        if self._memory:
             self._replay(self.place)
         if self.loader.persistent_workers:  # start them now: uninterrupted, they predate the coming hooks
             self._fetcher.start(iter(()))
@@ -77,7 +82,7 @@ class IndexedSource(Source):
         is_dealt_out = order and (_is_dealt_out(order, old_configured) or old_world_size != old_configured)
         if not (self._order and is_dealt_out and _is_dealt_out(self._live_order, context.world_size)):
             return super().resize(state, old_world_size, old_configured)
-        self._memory, self._expected = 0, None
+        self._memory_digest, self._expected = 0, None
         is_alike = order == self._order and order["batch_size"] == self.loader.batch_size
         if old_configured == (context.configured_ranks or context.world_size) and is_alike and not self._carried:
             done = math.ceil(self.place.done * old_world_size / context.world_size)
@@ -144,7 +149,7 @@ class IndexedSource(Source):
             before.restore()
 
     def _indices(self, place: Pass) -> Iterator[Any]:
-        """Yield each batch's indices. Reading ahead runs the sampler to its end, whether or not workers prefetch."""
+        """Yield each batch's indices. It draws one ahead, so that the sampler ends even if no worker prefetches."""
         if self._carried:
             yield from islice(
                 self._carried_batches(place, self._carried), place.done - self._carried["first_batch"], None
@@ -178,19 +183,6 @@ class IndexedSource(Source):
         with seeded(self._order_seed(earlier), self._sampler_generators):
             deque(islice(self._sampler, earlier.done + 1), maxlen=0)
 
-    def _may_remember(self) -> bool:
-        return self._order is None
-
-    def _visible_memory(self) -> Contents | None:
-        return Contents(self._sampler, skip=self.loader.dataset, memory=True) if self._may_remember() else None
-
-    def _content(self) -> Contents:
-        return Contents(self.loader.dataset)
-
-    def _sizes(self) -> dict[str, Any]:
-        dataset = self.loader.dataset
-        return {"size": len(dataset) if hasattr(dataset, "__len__") else None, "batch size": self.loader.batch_size}
-
 
 def _is_dealt_out(order: dict[str, Any] | None, ranks: int) -> bool:
     """Tell whether this many ranks split one order among them, rather than each reading all of it."""
@@ -198,7 +190,7 @@ def _is_dealt_out(order: dict[str, Any] | None, ranks: int) -> bool:
 
 
 def _describe_order(loader: "DataLoader[Any]") -> dict[str, Any] | None:
-    """Describe the sampler well enough to redraw its order at another world size. None unless it is torch's own."""
+    """Describe one of torch's samplers, to redraw its order at another world size. Return None for any other."""
     sampler = loader.sampler
     if loader.batch_size is None or type(loader.batch_sampler) is not BatchSampler:
         return None

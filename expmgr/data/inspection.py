@@ -4,6 +4,7 @@ import inspect
 import random
 from collections import deque
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from functools import cache, partial
 from itertools import islice
 from types import FunctionType, MethodType, ModuleType
@@ -27,7 +28,7 @@ _ITERATION = ("__iter__", "_get_iterator", "_index_sampler", "_auto_collation")
 
 
 def is_plain_loader(loader: Any) -> bool:
-    """Whether ``loader`` is a DataLoader with no iteration code of its own, and so can be rebuilt from its options."""
+    """Tell whether this is a DataLoader with no iteration code of its own, which can be rebuilt from its options."""
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterDataPipe):  # torch shards pipes
         return False
     added = [kind for kind in type(loader).__mro__ if not kind.__module__.startswith(("torch.", "torchdata."))]
@@ -43,12 +44,19 @@ def sampler_of(loader: "DataLoader[Any]") -> Any:
     return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
 
 
+def stated_length(item: Any) -> int | None:
+    """Return the length of a loader or a dataset, or None if it has none."""
+    with suppress(TypeError, NotImplementedError):
+        return len(item)
+    return None
+
+
 def is_stateful(item: Any) -> bool:
     return callable(getattr(item, "state_dict", None)) and callable(getattr(item, "load_state_dict", None))
 
 
 def can_report_state(item: Any) -> bool:
-    """Whether ``state_dict()`` works without arguments. Some datasets need ones that only their loader knows."""
+    """Tell whether ``state_dict()`` works without arguments. Some datasets need ones that only their loader knows."""
     if not is_stateful(item):
         return False
     try:
@@ -66,7 +74,7 @@ def owned_generators(*roots: Any, skip: Any = None) -> list[Any]:
 
 
 def loaders_inside(loader: Any) -> "list[DataLoader[Any]]":
-    """Every DataLoader that can be reached from ``loader``, itself included."""
+    """List every DataLoader that can be reached from ``loader``, itself included."""
     return [item for item in reachable([loader]) if isinstance(item, DataLoader)]
 
 
@@ -91,7 +99,7 @@ def reachable(roots: Any, skip: Any = None, ignored: Collection[str] = _CACHES) 
 
 @cache
 def _is_lightnings(kind: type, name: str) -> bool:
-    """Whether ``kind`` derives from Lightning's class ``name``. By name, so that Lightning is not imported."""
+    """Tell whether ``kind`` derives from Lightning's class ``name``, without importing Lightning."""
     return any(base.__name__ == name and "lightning" in base.__module__ for base in kind.__mro__)
 
 

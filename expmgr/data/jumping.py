@@ -41,7 +41,7 @@ class Jumper:
     def __init__(self, loader: Any, holder: Any, ranks: int) -> None:
         self._loader, self._holder, self._ranks = loader, holder, ranks
         self.stream, self._kind, self._collate = holder.dataset, type(loader), loader.collate_fn
-        self._proxy = vars(holder)["dataset"] = _Stream(self.stream)
+        self._proxy = vars(holder)["dataset"] = _Stream(self.stream, {})
         self._stamps: dict[int, _Stamp] = {}  # in the order in which the workers last gave a batch
         self._drops_batches = False
         if loader.num_workers:
@@ -53,9 +53,8 @@ class Jumper:
         """Return None unless this is an ordinary DataLoader over a stream that has a state."""
         if not is_plain_loader(loader) or is_stateful(loader) or not isinstance(loader.dataset, IterableDataset):
             return None
-        holder: Any = (
-            loader.dataset if type(loader.dataset).__name__ == "IterableDatasetShard" else loader
-        )  # accelerate's
+        is_accelerates = type(loader.dataset).__name__ == "IterableDatasetShard"
+        holder: Any = loader.dataset if is_accelerates else loader
         return cls(loader, holder, ranks) if can_report_state(holder.dataset) else None
 
     def close(self) -> None:
@@ -100,7 +99,7 @@ class Jumper:
         """Set the position that ``jump`` goes to. Call it before the pass has started its workers."""
         self._target, stamps = place, place.get("stamps", ())
         last = stamps[-1][0] if stamps else -1
-        # One more batch from each worker up to that which gave the last makes it the turn of the one after it.
+        # Workers take turns. Those up to the one that gave the last batch give one more, so that the next follows.
         self._proxy._self_plans = {stamp[0]: (self._lead + (stamp[0] <= last), stamp) for stamp in stamps}
 
     def jump(self) -> None:
@@ -122,7 +121,7 @@ class Jumper:
 
     @property
     def _lead(self) -> int:
-        """How many batches each worker gives before it jumps: enough for each rank's first batch and one ahead."""
+        """Return how many batches each worker gives before it jumps: enough for each rank's first and one ahead."""
         return math.ceil(2 * self._ranks / max(1, self._loader.num_workers))
 
     def _unstamped(self) -> Iterator[Any]:
@@ -140,15 +139,15 @@ class Jumper:
 class _Stream(wrapt.ObjectProxy):  # type: ignore[type-arg]
     """Stands in for a stream, and can replace the iterator behind the one that it has handed out."""
 
-    def __init__(self, stream: Any) -> None:
+    def __init__(self, stream: Any, plans: dict[int, tuple[int, Any]]) -> None:
         super().__init__(stream)
-        self._self_plans: dict[int, tuple[int, Any]] = {}  # by worker: after how many batches to jump, and where to
+        self._self_plans = plans  # by worker: after how many batches to jump, and where to
         self._self_batches = 0
         self._self_iterator: Any = None
         self.forget()
 
     def __reduce_ex__(self, _: Any) -> Any:  # for workers that are not forked
-        return _stream_with_plans, (self.__wrapped__, self._self_plans)
+        return _Stream, (self.__wrapped__, self._self_plans)
 
     def __iter__(self) -> Iterator[Any]:
         if get_worker_info() and self._self_iterator is not None:  # a persistent worker's next pass
@@ -209,12 +208,6 @@ def _is_data(state: Any) -> bool:
         return leaf.dtype.kind in "biuf" if type(leaf) is np.ndarray or isinstance(leaf, np.generic) else is_plain(leaf)
 
     return all(map(is_safe, leaves_by_path(state).values()))
-
-
-def _stream_with_plans(stream: Any, plans: dict[int, tuple[int, Any]]) -> _Stream:
-    proxy = _Stream(stream)
-    proxy._self_plans = plans
-    return proxy
 
 
 class _Stamping(wrapt.ObjectProxy):  # type: ignore[type-arg]

@@ -6,14 +6,15 @@ import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, NamedTuple
 
+from expmgr.console import count
 from expmgr.data.checks import DataChecks, Expected, Fields
 from expmgr.data.digests import Contents, differ_only_by_rounding, digest_batch
 from expmgr.data.regrouping import Regrouping
 from expmgr.data.workers import WorkersCopy, WorkerShield
-from expmgr.state.randomness import derive_seed
 
 log = logging.getLogger(__name__)
 
@@ -21,10 +22,11 @@ END: Any = object()
 
 # A save may be racing a kill, so it does not wait for a batch that is likely to take longer than this.
 _MOST_SECONDS_AHEAD = 3.0
+_SECONDS_BETWEEN_REPORTS = 10.0
 
 
 class Pass(NamedTuple):
-    """A position in one pass through a loader. A short loader that is paired with a long one makes several an epoch."""
+    """Holds a position in one pass through a loader. A short loader beside a long one makes several an epoch."""
 
     epoch: int
     cycle: int = 0
@@ -33,7 +35,7 @@ class Pass(NamedTuple):
 
 
 class Fetched(NamedTuple):
-    """A batch as it was read, with the stream's state after it."""
+    """Holds a batch as it was read, with the stream's state after it."""
 
     batch: Any  # or END
     state: Any = None  # a stream's, after this batch
@@ -41,7 +43,7 @@ class Fetched(NamedTuple):
 
 @dataclass(frozen=True)
 class LoaderContext:
-    """What a ``Source`` needs besides its loader: the seed, the rank, the checks, and a name for messages."""
+    """Holds what a ``Source`` needs besides its loader: the seed, the rank, the checks, and a name for messages."""
 
     seed: int
     rank: int
@@ -55,47 +57,71 @@ class LoaderContext:
     seeds_wrapped: bool = True  # the batches of a persistent loader inside a wrapper. Runs before 0.4 do not
     configured_order: dict[str, Any] | None = None  # as the checkpoint describes their sampler
 
-    def inexact(self, reason: str) -> None:
-        self.checks.inexact(reason)
 
-    def numbered(self, index: int, salts: dict[str, int]) -> "LoaderContext":
-        name = f"{self.name} at index {index}" if index else self.name
-        return replace(self, seed=derive_seed(self.seed, index), name=name, salts=salts)
+class Memory(NamedTuple):
+    """Describes the state that a sampler or stream may carry from one pass to the next, such as a count of passes."""
+
+    visible: Contents | None  # what a digest can see of it
+    is_hidden: bool = False  # in persistent workers, or in an iterator
+
+
+class Replay:
+    """Skips batches by reading and discarding them, and logs its progress and its cost, since that can take long."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._batches, self._seconds = name, 0, 0.0
+
+    def skip(self, batches: Iterator[Any], number: int) -> int:
+        """Read and discard up to ``number`` batches, and return how many were read."""
+        began = reported = time.monotonic()
+        skipped = 0
+        for skipped, _ in enumerate(islice(batches, number), 1):
+            if (now := time.monotonic()) - reported >= _SECONDS_BETWEEN_REPORTS:
+                reported, left = now, (now - began) * (number - skipped) / skipped
+                log.info("Skipped %d of %d batches of %s, about %.0f s to go.", skipped, number, self._name, left)
+        self._batches += skipped
+        self._seconds += time.monotonic() - began
+        return skipped
+
+    def report(self) -> None:
+        if self._batches:
+            message = "Reading %s of %s again took %.1f s. That cost grows with the number of batches to skip."
+            log.info(message, count(self._batches, "batch", "batches"), self._name, self._seconds)
+        self._batches, self._seconds = 0, 0.0
 
 
 class Source(ABC):
     """Tracks the position in one loader, and finds it again on a resume. Nothing starts until a batch is asked for.
 
-    A sampler or stream may carry state from one pass to the next. That state is called its *memory* here, and is
-    rebuilt by replaying the earlier passes.
+    A resume rebuilds the loader's ``Memory`` by replaying the earlier passes.
     """
 
-    def __init__(self, loader: Any, context: LoaderContext, shield: WorkerShield, workers_copy: WorkersCopy) -> None:
-        self.loader, self.context, self._shield, self.workers_copy = loader, context, shield, workers_copy
+    workers_copy: WorkersCopy
+    _memory: Memory | None  # None if the loader is known to have none
+
+    def __init__(self, loader: Any, context: LoaderContext) -> None:
+        self.loader, self.context, self._shield = loader, context, WorkerShield()
         self.place = Pass(-1)
         self._earlier: tuple[Pass, ...] = ()
-        self._memory: Any = 0  # a digest of the loader's memory at the start of this pass, or 0
+        self._memory_digest: Any = 0  # from the start of this pass, or 0
         self._batches: Iterator[Fetched] | None = None
         self._ahead: deque[Fetched | Exception] = deque()  # read by a save, and not yet handed out
         self._expected: Expected | None = None  # the batches that followed the last save in this pass
         self._seconds = {"first": math.inf, "next": 0.0}  # latest time to fetch a first and a later batch
         self._restored = False
         self.regrouping: Regrouping | None = None
-        self._data: dict[str, Any] = {}
-        if context.resumable:
-            self._data = self._sizes()
-            if content := self._content():
-                self._data |= {"content": content.digest(), "outline": content.outline()}
+        self._data: dict[str, Any] = {}  # what a resume compares
+        self._content: Contents | None = None
 
     def begin(self, epoch: int, cycle: int = 0) -> None:
         if self._restored:
             self.finish_restored_pass()
-            if self._may_remember():
+            if self._memory:
                 self._set_epoch(epoch)
         if self.context.resumable:
-            if self.place.epoch >= 0 and self._may_remember():
+            if self.place.epoch >= 0 and self._memory:
                 self._earlier += (self.place,)
-            self._memory = memory.digest() if (memory := self._visible_memory()) else 0
+            self._memory_digest = self._memory.visible.digest() if self._memory and self._memory.visible else 0
         with self._shield.lowered():
             self.place, self._batches, self._expected = Pass(epoch, cycle), None, None
             self._ahead.clear()
@@ -116,7 +142,7 @@ class Source(ABC):
 
     def state(self) -> dict[str, Any]:
         """Return the position to save. This runs at every step, so immutable parts are shared and not copied."""
-        own = {"place": self.place, "earlier": self._earlier, "memory": self._memory, "data": self._data}
+        own = {"place": self.place, "earlier": self._earlier, "memory": self._memory_digest, "data": self._data}
         return own | {"expected": self._expected} | self.workers_copy.state
 
     def with_next_batches(self, state: dict[str, Any], held: Sequence[Any], most: float) -> dict[str, Any]:
@@ -144,7 +170,7 @@ class Source(ABC):
         return state | {"expected": self._expected}
 
     def load(self, state: dict[str, Any], *, is_resized: bool = False) -> None:
-        self.place, self._memory = Pass(*state["place"]), state["memory"]
+        self.place, self._memory_digest = Pass(*state["place"]), state["memory"]
         self._earlier = tuple(Pass(*earlier) for earlier in state["earlier"])
         self._batches, self._restored = None, True
         expected = Expected(*state["expected"]) if state.get("expected") else None
@@ -163,7 +189,7 @@ class Source(ABC):
             new, subject = self._data.get(what, old), f"the {what} of the data in {self.context.name}"
             if what not in ("content", "outline") and new != old:
                 changes.append(f"{subject} has changed from {old} to {new}")
-            elif what == "content" and new != old and (content := self._content()) and not content.match(old, new):
+            elif what == "content" and new != old and self._content and not self._content.match(old, new):
                 outlines = (data.get("outline") for data in (state["data"], self._data))
                 checks = self.context.checks
                 if not (checks.is_changed() or (checks.rounds and differ_only_by_rounding(*outlines))):
@@ -175,7 +201,7 @@ class Source(ABC):
         self.context.checks.refuse_resize(f"has other ranks now, and {self.context.name} cannot be split among them")
         self._expected = None
         self.place = self.place._replace(done=self.place.done * old_world_size // self.context.world_size)
-        self.context.inexact(f"{self.context.name} may repeat or skip samples in the rest of this epoch")
+        self.context.checks.inexact(f"{self.context.name} may repeat or skip samples in the rest of this epoch")
 
     @abstractmethod
     def finish_restored_pass(self) -> None:
@@ -188,6 +214,11 @@ class Source(ABC):
         self._shield.lower()
         self._batches = None
         self._ahead.clear()
+
+    def _describe_data(self, sizes: dict[str, Any], content: Contents | None) -> None:
+        """Record what a resume compares, before anything has been read."""
+        self._content = content
+        self._data = sizes | ({"content": content.digest(), "outline": content.outline()} if content else {})
 
     def _fetch(self) -> Fetched:
         began, kind = time.monotonic(), "first" if self._batches is None else "next"
@@ -209,21 +240,14 @@ class Source(ABC):
         return Expected(self.context.seed, state["place"].done, [fields_of(fetched) for fetched in coming])
 
     def _report(self, difference: str | None, fix: str) -> None:
-        """Report whether the batches after a resume were the expected ones. ``fix`` is the advice if not."""
-        if difference and not self.context.checks.forks:
-            ignoring = ", or list in resume.unchecked a field that may differ" if "values" in difference else ""
-            may_be_rounding = self.context.checks.rounds and bool(ignoring)
-            report = self.context.inexact if may_be_rounding else self.context.checks.mismatch
-            report(f"{self.context.name} {difference}. {fix}{ignoring}")
-        elif not difference and self.context.rank == 0:
-            log.info("Checked %s: it gives the batch that it gave before.", self.context.name)
+        self.context.checks.report_batches(self.context.name, difference, fix, is_leader=self.context.rank == 0)
 
     def _recall(self) -> None:
         """Rebuild the loader's memory by replaying earlier passes, until it matches the saved digest."""
-        always, memory = self._memory_is_hidden(), self._visible_memory()
+        memory, always = self._memory or Memory(None)
 
         def is_as_it_was() -> bool:
-            return not always and (not (memory and self._memory) or memory.match(self._memory))
+            return not always and (not (memory and self._memory_digest) or memory.match(self._memory_digest))
 
         if is_as_it_was():
             return
@@ -235,15 +259,13 @@ class Source(ABC):
             self._replay(earlier)
         self._set_epoch(self.place.epoch)
         if not always and not is_as_it_was():
-            self.context.inexact(f"{self.context.name} holds state that a replay of its earlier epochs did not restore")
+            problem = "holds state that a replay of its earlier epochs did not restore"
+            self.context.checks.inexact(f"{self.context.name} {problem}")
 
     def _set_epoch(self, epoch: int) -> None:
         for owner in (self.loader, getattr(self.loader, "batch_sampler", None)):
             if callable(set_epoch := getattr(getattr(owner, "sampler", None), "set_epoch", None)):
                 set_epoch(epoch)
-
-    def _memory_is_hidden(self) -> bool:
-        return False
 
     def _batches_to_check(self) -> int:
         return 1
@@ -260,18 +282,6 @@ class Source(ABC):
 
     @abstractmethod
     def _replay(self, earlier: Pass) -> None: ...
-
-    @abstractmethod
-    def _may_remember(self) -> bool: ...
-
-    @abstractmethod
-    def _visible_memory(self) -> Contents | None: ...
-
-    @abstractmethod
-    def _content(self) -> Contents | None: ...
-
-    @abstractmethod
-    def _sizes(self) -> dict[str, Any]: ...
 
 
 def fields_of(fetched: Fetched) -> Fields:

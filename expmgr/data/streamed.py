@@ -9,24 +9,19 @@ from typing import Any, NamedTuple
 
 from expmgr.console import count
 from expmgr.data.attributes import Attributes
-from expmgr.data.checks import Expected, Fields, is_short
+from expmgr.data.checks import AT_ANOTHER_POSITION, SAMPLES_THAT_CONVINCE, Expected, Fields, is_short
 from expmgr.data.digests import Contents
 from expmgr.data.draws import Generators
-from expmgr.data.inspection import can_report_state, is_stateful
-from expmgr.data.replay import Replay
-from expmgr.data.source import END, Fetched, LoaderContext, Pass, Source, fields_of
-from expmgr.data.stream import own_states
-from expmgr.data.stream_reader import StreamReader
-from expmgr.data.workers import WorkerShield
+from expmgr.data.inspection import can_report_state, is_stateful, stated_length
+from expmgr.data.source import END, Fetched, LoaderContext, Memory, Pass, Replay, Source, fields_of
+from expmgr.data.stream import StreamReader, own_states
 from expmgr.state.digests import digest_value
 from expmgr.state.trees import copied
 
 log = logging.getLogger(__name__)
 
 _LENGTHS_KEPT = 4
-# A smaller batch may be right by chance, so the stream's state after it is compared too. Since a good stream may
-# describe one position in two ways, that alone leads only to a short replay.
-_SAMPLES_THAT_CONVINCE = 4
+# A good stream may describe one position in two ways, so another state alone leads only to a short replay.
 _MOST_REPLAYED_ON_DOUBT = 10_000
 
 # Brings a stream to some point of the saved pass. Returns the batches from there, and how many came before.
@@ -34,7 +29,7 @@ Route = Callable[[], tuple[Iterator[Any], int]]
 
 
 class _Reached(NamedTuple):
-    """The position of the last batch that was handed out, and the stream's state around it."""
+    """Holds the position of the last batch that was handed out, and the stream's state around it."""
 
     place: Pass
     state: Any  # after it
@@ -52,12 +47,20 @@ class _Arrival(NamedTuple):
 class StreamedSource(Source):
     """Tracks the position in a stream. A resume tries each ``Route`` to it until the batches are as expected."""
 
+    _memory: Memory
+
     def __init__(self, loader: Any, context: LoaderContext) -> None:
-        self._mode, shield = context.checks.config.streams, WorkerShield()
-        self._reader = StreamReader(loader, context, shield)
-        self._items = self._reader.items
+        super().__init__(loader, context)
+        self._mode = context.checks.config.streams
+        self._reader = StreamReader(loader, context, self._shield)
+        self._items, self.workers_copy = self._reader.items, self._reader.workers_copy
         self._stateful = can_report_state(self._items)
-        super().__init__(loader, context, shield, self._reader.workers_copy)
+        is_hidden = self._reader.is_persistent or isinstance(self._items, Iterator)
+        visible = None if self._stateful or is_hidden else Contents(self._items, memory=True, generators=True)
+        self._memory = Memory(visible, is_hidden)
+        if context.resumable:
+            sizes = {} if (size := stated_length(self._items)) is None else {"size": size}
+            self._describe_data(sizes, None if is_stateful(self._items) else Contents(self._items))
         self._last: _Reached | None = None  # of the previous pass, until this one yields
         # How this pass began: `_last` as it was, and the stream's state if that was changed between the passes.
         self._opening: dict[str, Any] | None = None
@@ -76,7 +79,7 @@ class StreamedSource(Source):
         self._opening = {"last": self._last, "changed": self._changed_since_last_pass()}
         if self._reader.wraps_indexed:
             self._opening["generators"] = Generators(self._items).states(owned_only=True)
-        self._reader.end_pass(was_read=bool(self._reader.num_workers))
+        self._reader.stream.end_pass(was_read=bool(self._reader.num_workers))
 
     def next(self) -> Any:
         was_over, batch = self.place.ended, super().next()
@@ -101,7 +104,9 @@ class StreamedSource(Source):
             self._opening = None
         if "workers" not in state:
             self._forget_place()
-            self.context.inexact(f"{self.context.name} was read by its indices, and is now read by its own iterator")
+            self.context.checks.inexact(
+                f"{self.context.name} was read by its indices, and is now read by its own iterator"
+            )
         elif state["workers"] != self._reader.num_workers:
             self._forget_place()
             workers = count(self._reader.num_workers, "worker")
@@ -120,7 +125,7 @@ class StreamedSource(Source):
             self._state_at_end = None if self._reader.num_workers else self._own_state()
         else:
             self._recall()
-            if self._memory_is_hidden() or self._reader.wraps_indexed or not self._reader.loaders_with_workers:
+            if self._memory.is_hidden or self._reader.wraps_indexed or not self._reader.loaders_with_workers:
                 self._replay(self.place)
         self._restored = False
         self._replayed.report()
@@ -166,7 +171,7 @@ class StreamedSource(Source):
                 arrival = self._follow(route)
                 if not (arrival.difference or arrival.doubtful):
                     return arrival
-                why = arrival.difference or "is at another position than it was, as happens with a shuffle buffer"
+                why = arrival.difference or AT_ANOTHER_POSITION
                 del arrival
             except Exception as error:
                 why = f"raises {type(error).__name__}"
@@ -217,7 +222,7 @@ class StreamedSource(Source):
             found = [*map(fields_of, coming), {}]
             difference = expected.difference(found, self.context.checks.config.unchecked)
             reached = _digest_state(coming)
-            is_thin = (getattr(self.loader, "batch_size", None) or 1) < _SAMPLES_THAT_CONVINCE
+            is_thin = (getattr(self.loader, "batch_size", None) or 1) < SAMPLES_THAT_CONVINCE
             if is_thin and place.done <= _MOST_REPLAYED_ON_DOUBT and reached and expected.state_after:
                 doubtful = reached != expected.state_after
             behind = min(place.done - at, len(coming))
@@ -251,7 +256,7 @@ class StreamedSource(Source):
         else:
             self._finish_or_replay(_as_reached(opening["last"]), self._earlier)
         if opening["changed"] is not None and digest_value(opening["changed"]) != digest_value(self._own_state()):
-            self._reader.load_between_passes(opening["changed"])
+            self._reader.stream.load_between_passes(opening["changed"])
         return self._from_pass_start()
 
     def _from_memory(self) -> tuple[Iterator[Any], int]:
@@ -268,7 +273,7 @@ class StreamedSource(Source):
         return self._reader.start(self.place), 0
 
     def _finish(self, last: _Reached | None) -> bool:
-        """Put the stream in the state that the pass of ``last`` left it in. Returns whether its state confirms that.
+        """Leave the stream as the pass of ``last`` left it, and return whether its ``state_dict`` confirms that.
 
         The last batch is read again, since many streams take up a loaded state only as they are read.
         """
@@ -280,7 +285,7 @@ class StreamedSource(Source):
         confirmed = digest_value(own_states(self._reader.state())) == digest_value(own_states(last.state))
         if last.place.ended:
             next(batches, END)
-        self._reader.end_pass()
+        self._reader.stream.end_pass()
         return confirmed
 
     def _finish_or_replay(self, last: _Reached | None, passes: Sequence[Pass]) -> None:
@@ -299,7 +304,7 @@ class StreamedSource(Source):
             return fields_of(Fetched(batch))
 
         with suppress(Exception):
-            if self._finish(last) or last.place.ended or last.place.done == self._stated_length():
+            if self._finish(last) or last.place.ended or last.place.done == stated_length(self.loader):
                 return
             if first_batch() == first_batch():  # with that pass behind it and without: nothing carries over
                 self._finish(last)
@@ -318,19 +323,14 @@ class StreamedSource(Source):
         self._state_at_end = None if self._reader.num_workers else self._own_state()
         if not self._watched_passes or self.context.checks.forks or isinstance(self._items, Iterator):
             return
-        if is_short(self.place.done, self._lengths, stated=self._stated_length(), remainder=self._remainder):
+        if is_short(self.place.done, self._lengths, stated=stated_length(self.loader), remainder=self._remainder):
             self.context.checks.mismatch(
                 f"epoch {self.place.epoch} of {self.context.name} has {count(self.place.done, 'batch', 'batches')}, "
                 f"where the one before had {self._lengths[-1]}. Unless the data has changed, set resume.streams=replay"
             )
 
-    def _stated_length(self) -> int | None:
-        with suppress(TypeError, NotImplementedError):
-            return len(self.loader)
-        return None
-
     def _changed_since_last_pass(self) -> Any:
-        """Return the stream's state if a hook has changed it since the last pass, as ``set_epoch`` does. Else None."""
+        """Return the stream's state if a hook has changed it since the last pass, as ``set_epoch`` does, or None."""
         if not (self.context.resumable and self._last):
             return None
         now, left = self._own_state(), self._state_at_end
@@ -360,42 +360,24 @@ class StreamedSource(Source):
     def _recalls_by_generators(self) -> bool:
         """Restore a wrapper's own generators to the start of this pass, if nothing else in it has changed."""
         states, generators = (self._opening or {}).get("generators"), Generators(self._items)
-        if not (states and self._memory):
+        if not (states and self._memory_digest):
             return False
         untouched = generators.states(owned_only=True)
         generators.put_back(states)
-        if (memory := self._visible_memory()) and memory.match(self._memory):
+        if self._memory.visible and self._memory.visible.match(self._memory_digest):
             return True
         generators.put_back(untouched)
         return False
 
     def _forget_place(self) -> None:
         self._last = self._opening = self._expected = None
-        self._lengths, self._memory = (), 0
+        self._lengths, self._memory_digest = (), 0
 
     def _has_saved_state(self) -> bool:
         if self._mode == "replay" or not (self._last and own_states(self._last.state)):
             return False
         # Loading an iterator's state starts new workers, which would have forgotten the passes that were replayed.
         return self._stateful or is_stateful(self.loader) or not self._reader.is_persistent
-
-    def _may_remember(self) -> bool:
-        return True
-
-    def _memory_is_hidden(self) -> bool:
-        return self._reader.is_persistent or isinstance(self._items, Iterator)
-
-    def _visible_memory(self) -> Contents | None:
-        visible = not (self._stateful or self._memory_is_hidden())
-        return Contents(self._items, memory=True, generators=True) if visible else None
-
-    def _content(self) -> Contents | None:
-        return None if is_stateful(self._items) else Contents(self._items)
-
-    def _sizes(self) -> dict[str, Any]:
-        with suppress(TypeError, NotImplementedError):
-            return {"size": len(self._items)}
-        return {}
 
 
 def _as_reached(saved: Any) -> _Reached | None:

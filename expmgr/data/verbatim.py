@@ -22,14 +22,13 @@ import wrapt
 from torch.utils.data import DataLoader, IterableDataset
 
 from expmgr.data.attributes import Attributes
-from expmgr.data.checks import DataChecks, Expected
+from expmgr.data.checks import AT_ANOTHER_POSITION, SAMPLES_THAT_CONVINCE, DataChecks, Expected
 from expmgr.data.digests import Contents, data_differences, describe_data, digest_batch
 from expmgr.data.draws import Generators, Numbers, States, WatchedWorkers
 from expmgr.data.inspection import is_stateful
 from expmgr.data.jumping import Jumper
-from expmgr.data.replay import Replay
 from expmgr.data.shared_draws import noted_in, used_part, with_note
-from expmgr.data.source import END
+from expmgr.data.source import END, Replay
 from expmgr.data.workers import WorkersCopy
 from expmgr.lifecycle.group import Group
 from expmgr.platforms.signals import signals_blocked
@@ -41,8 +40,6 @@ from expmgr.state.trees import Copy, Tree
 log = logging.getLogger(__name__)
 
 _NAME = "the training loader"
-# Fewer samples may be right by chance after a jump, so the stream's state after them is compared too.
-_SAMPLES_THAT_CONVINCE = 4
 
 Draws = tuple[tuple[int, States], ...]  # each with the number of batches that had been read before it
 
@@ -63,7 +60,7 @@ class _Pass(NamedTuple):
 
 
 class VerbatimReader(Part):
-    """Hands out a loader's batches. Read those of one optimizer step inside one ``window``."""
+    """Hands out a loader's batches. A *window* is the batches of one optimizer step: read them inside ``window``."""
 
     name = "loaders"
 
@@ -214,8 +211,10 @@ class VerbatimReader(Part):
                 self._replay(now)
         self._place_now = self._jumper and self._jumper.place()
         self._numbers.put_back(restored)
-        if is_same:
-            self._check(saved["last_batches"])
+        if is_same and saved["last_batches"]:
+            difference = self._difference(saved["last_batches"])
+            fix = "Seed its randomness, and keep its number of workers"
+            self._checks.report_batches(_NAME, difference, fix, is_leader=self._group.is_leader)
         if loaded.has_same_seed:
             self._generators.put_back(saved["owned"])
         return None
@@ -260,9 +259,9 @@ class VerbatimReader(Part):
         self._read_on(now._replace(draws=(), shared_draws=()), at=start, is_quiet=True)
         self._pass = now
         difference = self._difference(saved["last_batches"])
-        is_thin = len(self._window) * (self._inner.batch_size or 1) < _SAMPLES_THAT_CONVINCE
+        is_thin = len(self._window) * (self._inner.batch_size or 1) < SAMPLES_THAT_CONVINCE
         if is_thin and not difference and _digest_place(jumper.for_storage(jumper.place())) != saved["place_now"]:
-            difference = "is at another position than it was, as happens with a shuffle buffer"
+            difference = AT_ANOTHER_POSITION
         if is_trusted or not self._group.all_reduce_max([bool(difference)])[0]:
             if self._group.is_leader:
                 log.info("Put %s back at batch %d of the epoch by its stream's state.", _NAME, now.done)
@@ -286,7 +285,7 @@ class VerbatimReader(Part):
 
     @property
     def _skips_freely(self) -> bool:
-        """Whether a resume can skip batches without loading them.
+        """Tell whether a resume can skip batches without loading them.
 
         It can if the sampler is known to fix its order when a pass starts. Any later random draw then affects only a
         sample's content, as an augmentation does.
@@ -397,13 +396,6 @@ class VerbatimReader(Part):
     def _difference(self, digests: list[dict[str, str]]) -> str | None:
         expected = Expected(0, self.done - len(digests), digests)
         return expected.difference([*map(digest_batch, self._window), {}], self._checks.config.unchecked)
-
-    def _check(self, digests: list[dict[str, str]]) -> None:
-        if difference := self._difference(digests):
-            report = self._checks.inexact if self._checks.rounds and "values" in difference else self._checks.mismatch
-            report(f"{_NAME} {difference}. Seed its randomness, and keep its number of workers")
-        elif digests and self._group.is_leader:
-            log.info("Checked %s: it gives the batch that it gave before.", _NAME)
 
 
 class _Skipping(wrapt.ObjectProxy):  # type: ignore[type-arg]

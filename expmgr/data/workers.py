@@ -109,7 +109,7 @@ class WorkersCopy:
 
 @dataclass(frozen=True)
 class _WorkerStart:
-    """A ``worker_init_fn`` that makes the worker outlive a notice, and then calls the user's own."""
+    """Serves as a ``worker_init_fn``. It makes the worker outlive a notice, and then calls the user's own."""
 
     dataset: Any = field(compare=False)
     users_own: Callable[[int], None] | None

@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
 import expmgr
-from expmgr.data import replay, source
+from expmgr.data import source
 from expmgr.data.checks import is_short
 from expmgr.errors import MismatchError
 from tests.data.test_loaders import StatefulStream, Stream, batched, fitting
@@ -230,7 +230,7 @@ def test_a_hand_written_loop_too(tmp_path, kind):
 
 
 def test_a_fallback_shows_its_progress_and_cost(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(replay, "_SECONDS_BETWEEN_REPORTS", 0)
+    monkeypatch.setattr(source, "_SECONDS_BETWEEN_REPORTS", 0)
     with caplog.at_level(logging.INFO, "expmgr"):
         after_stops(tmp_path, fitting(STREAMS["buffered"]), ["batch:2"], max_epochs=1)
     assert "Buffered is read again from the start of the epoch to skip 3 batches" in caplog.text
