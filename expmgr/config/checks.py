@@ -6,8 +6,10 @@ import pickle
 import re
 import signal
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any, cast
 
 from omegaconf import OmegaConf
@@ -20,14 +22,20 @@ from omegaconf.errors import (
     ValidationError,
 )
 
-from expmgr.config.durations import seconds_in
-from expmgr.config.schema import SETTINGS_SECTIONS, TRAINER_DEFAULTS, Settings
+from expmgr.config.schema import RULES, SETTINGS_SECTIONS, TRAINER_DEFAULTS, Settings, is_number
 from expmgr.config.tree import flatten
 from expmgr.errors import ConfigError, ConfigErrors, did_you_mean
 
 MAX_NAME_BYTES = 200
 
-_A_DURATION = "a number above 0 or a duration, as in 90, 10m or 04:00:00"
+_UNITS = (86400, 3600, 60, 1)
+_NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
+_WORDS = ("d(?:ays?)?", "h(?:ours?|rs?)?", "m(?:in(?:ute)?s?)?", "s(?:ec(?:ond)?s?)?")
+_DURATIONS = (
+    re.compile("".join(rf"(?:{_NUMBER} ?{word} ?)?" for word in _WORDS), re.IGNORECASE),
+    re.compile(r"(?:(?:(\d+)-)?(\d+):(?=[0-5]\d:))?(\d+):([0-5]\d)"),
+)
+
 _UNCATCHABLE = {signal.SIGKILL, signal.SIGSTOP}
 # A handler that returns from one of these runs the faulting instruction again, or fires with every loader worker.
 _NOT_NOTICES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGCHLD}
@@ -39,7 +47,7 @@ def parse_settings(config: Mapping[str, Any], found: Iterable[ConfigError] = ())
     typed, mistakes = _typed(pickle.dumps(list(assignments)))
     settings, mistakes = copy.deepcopy(typed), [*found, *mistakes]
     for name, value in vars(settings.preemption).items():
-        if name.endswith("_seconds") and _is_number(value):  # 30 and 30.0 are the same setting
+        if name.endswith("_seconds") and is_number(value):  # 30 and 30.0 are the same setting
             setattr(settings.preemption, name, float(value))
     try:
         settings.preemption.signals = [number.name for number in parse_signals(settings.preemption.signals)]
@@ -69,6 +77,21 @@ def _assignments(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Itera
             yield from ((f"{name}.{key}", inner) for key, inner in _assignments(value or {}, defaults[name]))
         else:
             yield name, value
+
+
+def seconds_in(value: Any) -> Any:
+    """Return the seconds in ``90``, ``10m``, ``1h30m``, ``04:00:00`` or Slurm's ``2-12:00:00``.
+
+    Any other value is returned as it is, for the caller to accept or refuse.
+    """
+    if not isinstance(value, str):
+        return value
+    with suppress(ValueError):
+        return float(value)
+    for form in _DURATIONS:
+        if (match := form.fullmatch(value.strip())) and any(match.groups()):
+            return sum(float(amount or 0) * unit for amount, unit in zip(match.groups(), _UNITS, strict=True))
+    return value
 
 
 def parse_signals(given: Any) -> list[signal.Signals]:
@@ -133,7 +156,7 @@ def _is_container(value: Any) -> bool:
 
 def _check_experiment(config: Mapping[str, Any]) -> Iterator[ConfigError | None]:
     seed = config.get("seed")
-    valid = seed is None or (_is_number(seed) and 0 <= seed < 2**32 and seed == int(seed))
+    valid = seed is None or (is_number(seed) and 0 <= seed < 2**32 and seed == int(seed))
     yield _require(valid, "seed", seed, "an integer from 0 to 2**32-1")
     for name in ("trainer", "callbacks", "loggers"):
         yield _require(isinstance(config.get(name) or {}, Mapping), name, config.get(name), "a mapping of names")
@@ -146,51 +169,15 @@ def unknown_trainer_keys(config: Mapping[str, Any]) -> list[ConfigError]:
 
 
 def _check_settings(settings: Settings) -> Iterator[ConfigError | None]:
-    preemption, checkpoint, keep = settings.preemption, settings.checkpoint, settings.checkpoint.keep
+    """Check each key by its rule in the schema, and then the keys that depend on each other."""
     for key, name in (("run.name", settings.run.name), ("run.id", settings.run.id)):
         if name is not None:
             yield check_name(key, name)
-    yield _require(settings.run.root != "", "run.root", "", "a folder or a bucket, as in s3://bucket/prefix")
-    choices: list[tuple[str, Any, tuple[Any, ...]]] = [
-        ("resume.mode", settings.resume.mode, ("auto", "require", "never")),
-        ("resume.load", settings.resume.load, ("all", "state", "weights")),
-        ("run.test", settings.run.test, (None, "best", "last")),
-        ("resume.on_mismatch", settings.resume.on_mismatch, ("refuse", "warn", "new")),
-        ("resume.streams", settings.resume.streams, ("auto", "state", "replay")),
-        ("preemption.requeue", preemption.requeue, ("auto", True, False)),
-        ("preemption.cloud", preemption.cloud, (None, "aws", "gcp", "azure")),
-        ("checkpoint.on_nan", checkpoint.on_nan, ("warn", "stop")),
-        ("checkpoint.keep.mode", keep.mode, ("min", "max")),
-    ]
-    for key, value, allowed in choices:
-        spelled = ", ".join("null" if choice is None else str(choice).lower() for choice in allowed)
-        yield _require(value in allowed, key, value, f"one of {spelled}")
-    for name in ("grace_seconds", "max_seconds", "stall_seconds"):
-        seconds = getattr(preemption, name)
-        valid = seconds is None or (_is_number(seconds) and seconds > 0)
-        yield _require(valid, f"preemption.{name}", seconds, f"{_A_DURATION}, or null")
-    for key, amount in (
-        ("checkpoint.every_steps", checkpoint.every_steps),
-        ("checkpoint.keep.every_steps", keep.every_steps),
-    ):
-        yield _require(amount is None or amount > 0, key, amount, "a number above 0, or null")
-    seconds = checkpoint.every_seconds
-    valid = seconds in ("auto", None) or (_is_number(seconds) and seconds > 0)
-    yield _require(valid, "checkpoint.every_seconds", seconds, f"{_A_DURATION}, or auto or null")
-    yield _require(
-        keep.last >= 1, "checkpoint.keep.last", keep.last, "1 or more: the newest checkpoint is the resume point"
-    )
-    yield _require(keep.best >= 0, "checkpoint.keep.best", keep.best, "0 or more")
-    yield _require(preemption.max_restarts >= 0, "preemption.max_restarts", preemption.max_restarts, "0 or more")
-    yield _require(settings.mlflow.experiment != "", "mlflow.experiment", "", "a name, or null")
-    yield from _check_combinations(settings)
-
-
-def _check_combinations(settings: Settings) -> Iterator[ConfigError | None]:
+    for key, rule in RULES.items():
+        yield _require(rule.allows(value := attrgetter(key)(settings)), key, value, rule.wanted)
     resume, checkpoint = settings.resume, settings.checkpoint
     if resume.load in ("weights", "state") and resume.checkpoint is None:
         yield ConfigError("resume.load", f"{resume.load!r} needs a checkpoint to start from. Set resume.checkpoint.")
-    yield _require(resume.skip_batches >= 0, "resume.skip_batches", resume.skip_batches, "0 or more")
     if resume.skip_batches > 0 and resume.checkpoint is None:
         yield ConfigError("resume.skip_batches", "only a fork skips batches. Set resume.checkpoint, as in RUN@1000.")
     if resume.skip_batches > 0 and not resume.exact:
@@ -198,10 +185,6 @@ def _check_combinations(settings: Settings) -> Iterator[ConfigError | None]:
     if settings.run.test == "best" and not (checkpoint.enabled and checkpoint.keep.monitor and checkpoint.keep.best):
         problem = "'best' needs a best checkpoint to be kept. Set checkpoint.keep.monitor, or use run.test=last."
         yield ConfigError("run.test", problem)
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
 
 
 def _require(holds: bool, key: str, value: Any, wanted: str) -> ConfigError | None:

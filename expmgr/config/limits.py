@@ -1,6 +1,6 @@
 """Limits how deep and how large a config may be, measuring it before anything is expanded.
 
-docs/reference/configuration.md states these.
+docs/reference/configuration.md states the limits.
 """
 
 import io
@@ -26,7 +26,7 @@ Place = tuple[str, ...]
 
 
 class Size(NamedTuple):
-    """How large a part of a config is, with aliases and interpolations written out."""
+    """Says how large a part of a config is, with aliases and interpolations written out."""
 
     values: int = 1
     characters: int = 0

@@ -44,7 +44,7 @@ _HEADER = re.compile(r"\bauthorization: *(?:bearer|basic|token) +([^\s'\"]+)", r
 
 
 def is_secret_name(name: str) -> bool:
-    """Whether a key's name, in snake_case, camelCase or kebab-case, says that it holds a secret."""
+    """Tell whether a key's name, in snake_case, camelCase or kebab-case, says that it holds a secret."""
     return bool(_NAME.search(name) or _NAME.search(_WORD_BREAK.sub("_", name)))
 
 

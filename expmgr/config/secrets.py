@@ -91,10 +91,7 @@ class Secrets:
         return _masked(text, (*self._unmistakable, *_learned))
 
     def learn(self, texts: Iterable[str]) -> None:
-        """Add secrets that training has come across.
-
-        A short one or a plain word is skipped, as it may match by chance.
-        """
+        """Add secrets that training has met, except short ones and plain words, which may match by chance."""
         for text in texts:
             if _MAY_BE_LEARNED.fullmatch(text) and text not in _learned:
                 _learned.append(text)
@@ -110,7 +107,7 @@ class Secrets:
         return bool(re.fullmatch("[a-z_]{0,24}", text)) and self.scrub(text) == text
 
     def hides_attribute(self, name: str, *, is_text: bool) -> bool:
-        """Whether an object's attribute or a dict's key of this name is taken to hold a secret."""
+        """Tell whether an object's attribute or a dict's key of this name is taken to hold a secret."""
         return _hides_attribute(self.named, name.lstrip("_"), is_text)
 
     @cached_property
@@ -135,7 +132,7 @@ class Secrets:
         return not is_under(key, ["run.secrets"]) and any(map(forms.is_secret_section, key.split(".")))
 
     def _taints(self, source: str, leaves: Mapping[str, Any]) -> bool:
-        """Whether interpolating ``source`` brings in a secret. A key that is not a leaf may lie inside a list."""
+        """Tell whether interpolating ``source`` brings in a secret. A key that is not a leaf may lie inside a list."""
         return self._hides(source, leaves.get(source, "text"))
 
     def _is_from_a_secret_variable(self, template: Any, value: Any) -> bool:

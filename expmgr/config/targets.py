@@ -11,7 +11,7 @@ _HYDRAS_KEYS = {"_target_", "_partial_", "_recursive_", "_convert_", "_args_"}
 
 
 def check_targets(key: str, config: Any, supplied: Collection[str] = ()) -> Collection[str]:
-    """Raise for a bad ``_target_`` or argument. Returns the names of the outermost target's arguments."""
+    """Raise for a bad ``_target_`` or argument, and return the names of the outermost target's arguments."""
     takes: Collection[str] = ()
     if isinstance(config, Mapping) and "_target_" in config:
         takes = _check_arguments(key, _locate(f"{key}._target_", str(config["_target_"])), config, supplied)

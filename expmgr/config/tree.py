@@ -7,14 +7,7 @@ from typing import Any
 def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """Map each dotted key to its leaf. A list is a leaf, unless it holds mappings."""
     flat: dict[str, Any] = {}
-    for name, value in tree.items():
-        key = f"{prefix}{name}"
-        if _holds_mappings(value):
-            value = dict(enumerate(value))
-        if isinstance(value, Mapping) and value:
-            flat |= flatten(value, f"{key}.")
-        else:
-            flat[key] = value
+    change_leaves(tree, flat.__setitem__, prefix)
     return flat
 
 
@@ -23,7 +16,7 @@ def change_leaves(tree: Mapping[Any, Any], change: Callable[[str, Any], Any], pr
     changed: dict[Any, Any] = {}
     for name, value in tree.items():
         key = f"{prefix}{name}"
-        if _holds_mappings(value):
+        if isinstance(value, list) and any(isinstance(item, Mapping) for item in value):
             changed[name] = list(change_leaves(dict(enumerate(value)), change, f"{key}.").values())
         elif isinstance(value, Mapping) and value:
             changed[name] = change_leaves(value, change, f"{key}.")
@@ -34,7 +27,3 @@ def change_leaves(tree: Mapping[Any, Any], change: Callable[[str, Any], Any], pr
 
 def is_under(key: str, parents: Iterable[str]) -> bool:
     return any(key == parent or key.startswith(f"{parent}.") for parent in parents)
-
-
-def _holds_mappings(value: Any) -> bool:
-    return isinstance(value, list) and any(isinstance(item, Mapping) for item in value)
