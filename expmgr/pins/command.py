@@ -40,10 +40,10 @@ class Command(NamedTuple):
 
     @property
     def target(self) -> list[str]:
-        """The program with a script's path made absolute, as Lightning gives it to the ranks that it starts."""
+        """Return the program with a script's path made absolute, as Lightning gives it to the ranks that it starts."""
         return self.program if self.program[0] == "-m" else [os.path.normpath(os.path.join(self.folder, *self.program))]
 
     @property
     def shared_by_ranks(self) -> list[str]:
-        """The program and the arguments, as all ranks of a launch have them."""
+        """Return the program and the arguments, as all ranks of a launch have them."""
         return [*self.target, *(word for word in self.arguments if not _RANK.fullmatch(word))]

@@ -16,7 +16,7 @@ from importlib.util import spec_from_file_location
 from pathlib import Path
 from typing import Any
 
-from expmgr.pins.writes import absolute, only_reads
+from expmgr.pins.writes import absolute, only_reads, watch
 
 
 class Overlay:
@@ -27,15 +27,13 @@ class Overlay:
         self._folders = {str(folder) for path in copies for folder in Path(path).parents}
 
     def install(self) -> None:
+        watch(self._copies, lambda path: self.release([path]))  # the script must read back what it writes
         plain_open, plain_stat, plain_get_code = io.open, os.stat, SourceFileLoader.get_code
 
         @wraps(plain_open)
         def open_file(file: Any, mode: str = "r", *args: Any, **options: Any) -> Any:
-            if (path := absolute(file)) in self._copies:
-                if only_reads(mode):
-                    options["opener"] = lambda _, flags: os.open(self._copies[path], flags)
-                else:  # the script must read back what it writes
-                    self.release([path])
+            if only_reads(mode) and (copy := self._copies.get(absolute(file))):
+                options["opener"] = lambda _, flags: os.open(copy, flags)
             return plain_open(file, mode, *args, **options)
 
         @wraps(plain_stat)

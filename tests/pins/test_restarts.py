@@ -171,3 +171,18 @@ print("RAN", open("results.yaml").read(), open("config.yaml").read())
     for count in (1, 2):
         output = launch(tmp_path, sys.executable, "train.py", **FIRST, SLURM_RESTART_COUNT=str(count))
         assert line(output, "RAN") == f"xx{'x' * count} old"
+
+
+def test_a_file_that_is_replaced_before_the_run_opens_is_read_back_as_written(tmp_path):
+    script = """
+import os, pathlib, expmgr
+from tests.helpers.pinned import pin
+
+pathlib.Path("draft").write_text(os.environ["SLURM_RESTART_COUNT"])
+os.replace("draft", "start.yaml")
+print("RAN", open("start.yaml").read())
+pin()
+"""
+    write(tmp_path, {"train.py": script})
+    for count in "01":
+        assert line(launch(tmp_path, sys.executable, "train.py", **FIRST, SLURM_RESTART_COUNT=count), "RAN") == count
