@@ -17,7 +17,7 @@ import expmgr
 from expmgr.config.checks import explain, unknown_key
 from expmgr.console import outliving_output, print_in_any_locale
 from expmgr.errors import EXIT_FAILED, ConfigError, ExpmgrError, did_you_mean
-from expmgr.launch import config_files, pools, startup_signals
+from expmgr.launch import config_files, startup_signals
 from expmgr.launch.job import run_job
 from expmgr.launch.logs import report
 from expmgr.tracking import publisher
@@ -33,7 +33,7 @@ def run_app(held: set[int]) -> None:
     def task(config: DictConfig) -> Any:
         sys.argv[:] = command  # what is recorded, and what Lightning starts the other ranks with
         is_in_a_pool = os.getpid() != sweeper and "joblib" in HydraConfig.get().launcher._target_
-        with pools.in_a_worker() if is_in_a_pool else nullcontext():
+        with startup_signals.in_a_worker() if is_in_a_pool else nullcontext():
             return run_job(config)
 
     print_in_any_locale()
@@ -42,7 +42,7 @@ def run_app(held: set[int]) -> None:
         with outliving_output(), config_files.registered(), startup_signals.holding(held):
             own_folder, sys.argv[1:] = _rearranged(command[1:])
             hydra.main(config_path=own_folder or str(PACKAGED_CONF), config_name="expmgr", version_base="1.3")(task)()
-    except pools.JobHasLeft as left:
+    except startup_signals.JobHasLeft as left:
         raise SystemExit(*left.args) from None
     except (ExpmgrError, CompactHydraException, OmegaConfBaseException, yaml.MarkedYAMLError, RecursionError) as error:
         if getattr(error, "in_users_code", False):
@@ -54,7 +54,7 @@ def run_app(held: set[int]) -> None:
 
 
 def _rearranged(arguments: list[str]) -> tuple[str | None, list[str]]:
-    """Returns the user's config folder, if any, and the arguments to give Hydra.
+    """Return the user's config folder, if any, and the arguments to give Hydra.
 
     Hydra searches ``--config-dir`` last, so the user's folder and the packaged one swap places. ``+exp`` is rewritten
     so that an experiment sets top-level keys even without ``# @package _global_``.

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -19,6 +20,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from expmgr.config.limits import MOST_FILE_BYTES, check_yaml, too_deep
 from expmgr.config.schema import SETTINGS_SECTIONS, TRAINER_DEFAULTS, Settings, default_config
+from expmgr.config.tree import flatten
 from expmgr.errors import ConfigError, ExpmgrError
 
 _HEADER_CHARACTERS = 512  # as many as Hydra reads
@@ -45,13 +47,11 @@ class FileConfigSource(file_config_source.FileConfigSource):
     def load_config(self, config_path: str) -> ConfigResult:
         loaded = self._load_within_limits(config_path)
         if config_path.startswith(("exp/", "expmgr")) and isinstance(loaded.config, DictConfig):
-            defaults, written = (
-                asdict(Settings()) | {"trainer": TRAINER_DEFAULTS},
-                OmegaConf.to_container(loaded.config),
-            )
-            for section in _SECTIONS:
-                if reduce(_inside, section.split("."), written) is None:
-                    OmegaConf.update(loaded.config, section, reduce(_inside, section.split("."), defaults), merge=False)
+            defaults = asdict(Settings()) | {"trainer": TRAINER_DEFAULTS}
+            written: Any = OmegaConf.to_container(loaded.config)
+            for key, value in flatten(written).items():
+                if key in _SECTIONS and value is None:
+                    OmegaConf.update(loaded.config, key, reduce(getitem, key.split("."), defaults), merge=False)
         return loaded
 
     def _load_within_limits(self, config_path: str) -> ConfigResult:
@@ -80,7 +80,3 @@ class FileConfigSource(file_config_source.FileConfigSource):
             raise ExpmgrError(f"a config file is not valid YAML: {problem}{where}") from None
         loaded.header = self._get_header_dict(text[:_HEADER_CHARACTERS])  # Hydra misses one after a byte order mark
         return loaded
-
-
-def _inside(tree: Any, name: str) -> Any:
-    return tree.get(name, {}) if isinstance(tree, dict) else {}

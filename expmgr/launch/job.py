@@ -28,7 +28,7 @@ from expmgr.tracking import publisher
 
 
 def run_job(config: DictConfig) -> float | None:
-    """Train, or find the run finished. Returns the monitored metric's last value, for a sweeper."""
+    """Train, or find the run finished. Return the monitored metric's last value, for a sweeper."""
     with _reported():
         try:
             return _run(config)
@@ -80,7 +80,7 @@ def _train_and_test(manager: ExperimentManager, trainer: Any, model: Any, data: 
 
 
 def _is_tested(manager: ExperimentManager, settings: Settings) -> bool:
-    """Whether the test that ``run.test`` asks for is already on record, or none is asked for."""
+    """Tell whether the test that ``run.test`` asks for is already on record, or none is asked for."""
     if settings.run.test is None:
         return True
     run = open_folder(_location(manager))

@@ -25,7 +25,7 @@ from expmgr.config.schema import SETTINGS_SECTIONS
 from expmgr.config.secrets import Secrets
 from expmgr.config.tree import is_under
 from expmgr.errors import EXIT_FAILED, ConfigError
-from expmgr.launch import pools, startup_signals
+from expmgr.launch import startup_signals
 from expmgr.launch.logs import report, scrubbed_logs
 from expmgr.storage import open_storage
 
@@ -44,7 +44,7 @@ class SweepCallback(Callback):
         is_joblibs = "joblib" in str(launcher._target_)
         is_sequential = str(launcher._target_).endswith(".BasicLauncher") or (is_joblibs and launcher.n_jobs == 1)
         if is_joblibs and not is_sequential and config.preemption.enabled:
-            self._stack.enter_context(pools.passing_notices_on(config))
+            self._stack.enter_context(startup_signals.passing_notices_on(config))
         elif not is_sequential:
             startup_signals.release()  # this process only waits for the jobs, and a signal may end it
         swept = _swept_values(config)

@@ -2,8 +2,7 @@
 
 import os
 
-from expmgr.platforms.base import Platform
-from expmgr.platforms.sagemaker import SageMaker
+from expmgr.platforms.base import Platform, SageMaker
 from expmgr.platforms.slurm import Slurm
 from expmgr.platforms.torchrun import Torchrun
 

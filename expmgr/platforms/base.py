@@ -1,7 +1,11 @@
-"""Defines the questions that each scheduler answers in its own way, and the answers for a machine without one."""
+"""Defines what expmgr asks of a scheduler, and answers it for a machine without one and for SageMaker."""
 
+import json
 import os
 import signal
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 
 from expmgr.platforms.notices import Notice
 from expmgr.platforms.torchrun import Torchrun
@@ -19,19 +23,16 @@ class Platform:
     # Notices besides preemption.signals.
     signals: tuple[signal.Signals, ...] = ()
     torchrun: Torchrun | None = None
-
-    @property
-    def job_id(self) -> str | None:
-        return None
+    job_id: str | None = None
+    restarts = 0  # of this very job, by the scheduler
 
     @property
     def restarted(self) -> bool:
-        """Whether the scheduler has run this very job before."""
-        return False
+        return self.restarts > 0
 
     @property
     def spares_orphans(self) -> bool:
-        """Whether a child process can outlive this one.
+        """Tell whether a child process can outlive this one.
 
         A scheduler ends all children, and so does a container's end.
         """
@@ -44,9 +45,24 @@ class Platform:
         return None
 
     def was_cancelled(self, notice: Notice) -> bool:
-        """Whether the notice came from a person who wants the job gone. Asked once, after the commit."""
+        """Tell whether a person has cancelled the job. It is asked once, after the checkpoint is committed."""
         return False
 
     def requeue(self) -> bool:
         """Have the job run again, and tell whether it will. A refusal raises ``ExpmgrError``."""
         return False
+
+
+class SageMaker(Platform):
+    """Describes a training job. SageMaker restarts spot jobs itself, and copies one folder to S3 with a delay."""
+
+    name = "sagemaker"
+    grace_seconds = 120.0
+    default_root = "/opt/ml/checkpoints"
+    upload_seconds = 300.0  # SageMaker promises no figure
+
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self.job_id = environment.get("TRAINING_JOB_NAME")
+        config = Path(environment.get("SM_INPUT_CONFIG_DIR", "/opt/ml/input/config"), "checkpointconfig.json")
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            self.default_root = str(json.loads(config.read_bytes())["LocalPath"])

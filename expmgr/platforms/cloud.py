@@ -26,7 +26,7 @@ _FAILURES_TO_WARN = 3
 
 
 class _Service:
-    """A client for one cloud's metadata service."""
+    """Polls one cloud's metadata service."""
 
     timeout = 2.0
 

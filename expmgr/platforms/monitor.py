@@ -11,8 +11,7 @@ from expmgr.config.checks import parse_signals
 from expmgr.config.schema import PreemptionConfig
 from expmgr.platforms.base import Platform
 from expmgr.platforms.notices import Inbox, Notice, NoticeReceived
-from expmgr.platforms.signals import SignalListener
-from expmgr.platforms.wakeup import WakeupPipe
+from expmgr.platforms.signals import SignalListener, WakeupPipe
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +28,7 @@ def remember_peers() -> None:
 
 
 def has_peers() -> bool:
-    """Whether other ranks may be waiting for this process, so that it must not leave by itself."""
+    """Tell whether other ranks may be waiting for this process, so that it must not leave by itself."""
     sizes = (os.environ.get(name, "1") for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS"))
     return _has_had_peers or any(size not in ("", "1") for size in sizes)
 
@@ -68,7 +67,7 @@ class PreemptionMonitor:
 
     @property
     def passes_notices_on(self) -> bool:
-        """Whether an entry point, such as a sweep, listens around the attempt and decides what follows a notice."""
+        """Tell whether an entry point, such as a sweep, listens around the attempt and acts on its notice."""
         return bool(self._listener and not self._listener.is_outermost)
 
     def poll(self) -> None:
@@ -85,7 +84,7 @@ class PreemptionMonitor:
                 log.warning("%s", remark)
 
     def learn_deadline(self) -> None:
-        """Set the deadline from ``max_seconds`` and the job's time limit. Rank 0 only: it may ask the scheduler."""
+        """Set the deadline from ``max_seconds`` and the job's time limit. It may ask Slurm, so only rank 0 does."""
         if self._config.enabled:
             own = self._config.max_seconds and self._started + self._config.max_seconds
             self._deadline = min(filter(None, (own, self._platform.end_time())), default=None)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Notice:
-    """A warning that the attempt must end: where it came from, and when."""
+    """Warns that the attempt must end, and says where the warning came from and when."""
 
     source: str  # as people should read it: "SIGTERM", "Ctrl-C", "EC2 spot interruption"
     deliberate: bool = False  # someone wants the run stopped, so it is not requeued

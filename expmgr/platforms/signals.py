@@ -18,6 +18,8 @@ from expmgr.platforms.notices import Inbox, Notice
 _ECHO_SECONDS = 1.0
 
 _listening: list["SignalListener"] = []
+_open_pipes: list["WakeupPipe"] = []
+_forking = threading.local()
 
 
 class SignalListener:
@@ -72,7 +74,7 @@ class SignalListener:
 
     @property
     def is_outermost(self) -> bool:
-        """Whether no other listener surrounds this one. An outer one is handed the notice, and acts on it."""
+        """Tell whether no other listener surrounds this one. An outer one is handed the notice, and acts on it."""
         return _listening[:1] == [self]
 
     def take(self, number: int) -> None:
@@ -112,6 +114,38 @@ class SignalListener:
                 os.write(2, b"\nStopping at the next boundary. Press Ctrl-C again to leave at once.\n")
 
 
+class WakeupPipe:
+    """Lets another thread hear of signals. Python runs a handler only in the main thread, and not while that is stuck.
+
+    It reads the process's wake-up descriptor, to which Python writes each signal's number the moment it arrives.
+    """
+
+    def __init__(self) -> None:
+        self._read, self._write = os.pipe()
+        for end in (self._read, self._write):
+            os.set_blocking(end, False)
+        self._earlier = signal.set_wakeup_fd(self._write, warn_on_full_buffer=False)
+        _open_pipes.append(self)
+
+    def drain(self) -> bytes:
+        """Return the numbers of the signals that have arrived since the last call."""
+        try:
+            numbers = os.read(self._read, 1 << 16)
+        except BlockingIOError:
+            return b""
+        if self._earlier != -1:  # an event loop's, such as a notebook's
+            with suppress(OSError):
+                os.write(self._earlier, numbers)
+        return numbers
+
+    def close(self) -> None:
+        _open_pipes.remove(self)
+        signal.set_wakeup_fd(self._earlier)
+        self.drain()
+        os.close(self._read)
+        os.close(self._write)
+
+
 def listened_for() -> frozenset[signal.Signals]:
     return frozenset(number for listener in _listening for number in listener.signals)
 
@@ -139,3 +173,23 @@ def obey_only_when(dismissed: Callable[[], bool], signals: frozenset[signal.Sign
 
     if signals:
         threading.Thread(target=listen, daemon=True).start()
+
+
+def _before_fork() -> None:
+    """Block signals until the child has dropped the descriptor, or a signal to it would pass for the parent's."""
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals()) if _open_pipes else None
+
+
+def _after_fork() -> None:
+    if _forking.mask is not None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _in_child() -> None:
+    if _open_pipes:
+        signal.set_wakeup_fd(-1)
+        _open_pipes.clear()
+    _after_fork()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)

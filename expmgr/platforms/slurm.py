@@ -25,7 +25,7 @@ _DELIVERY_SECONDS = 2.0  # of a signal, with the rounding of Slurm's times
 
 @dataclass(frozen=True)
 class Job:
-    """The controller's record of a job."""
+    """Holds the controller's record of a job."""
 
     id: str  # 12_3 for an array task, whose own number may stand for the whole array
     state: str
@@ -62,25 +62,18 @@ class Slurm(Platform):
     """Asks ``scontrol`` about this job's time limit and cancellation, and requeues it."""
 
     name = "slurm"
+    job_id: str
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         # Not SLURM_ARRAY_*: a job that an array task has submitted inherits that task's.
-        self._number = environment["SLURM_JOB_ID"]
-        self._restarts = _number(environment.get("SLURM_RESTART_COUNT")) or 0
+        self.job_id = environment["SLURM_JOB_ID"]
+        self.restarts = _number(environment.get("SLURM_RESTART_COUNT")) or 0
         self._announced_end = _number(environment.get("SLURM_JOB_END_TIME"))
         self._grace: int | None = None
         self._noticed = math.inf
         self._in_session = is_in_a_session(environment)
         if environment.get("SUBMITIT_EXECUTOR") == "slurm":  # its own handler would leave in mid-step, unsaved
             self.signals = (signal.SIGUSR2,)
-
-    @property
-    def job_id(self) -> str:
-        return self._number
-
-    @property
-    def restarted(self) -> bool:
-        return self._restarts > 0
 
     def end_time(self) -> float | None:
         try:
@@ -92,7 +85,7 @@ class Slurm(Platform):
             return self._announced_end if (self._announced_end or 0) > time.time() else None
         if job.state != "RUNNING":
             return None
-        self._restarts = job.restarts  # SLURM_RESTART_COUNT may be that of the job that submitted this one
+        self.restarts = job.restarts  # SLURM_RESTART_COUNT may be that of the job that submitted this one
         return job.end_time if job.limited else None
 
     def was_cancelled(self, notice: Notice) -> bool:
@@ -104,18 +97,18 @@ class Slurm(Platform):
 
     def requeue(self) -> bool:
         if self._in_session:
-            log.info("Slurm job %s is an interactive session, so it is not requeued.", self._number)
+            log.info("Slurm job %s is an interactive session, so it is not requeued.", self.job_id)
             return False
         try:
             return self._requeue(self._job())
         except ExpmgrError as error:
             raise ExpmgrError(
-                f"Slurm job {self._number} could not be requeued: {error}. Submit it again to go on. "
+                f"Slurm job {self.job_id} could not be requeued: {error}. Submit it again to go on. "
                 "Requeueing needs `sbatch --requeue`, and scontrol inside the job."
             ) from None
 
     def _requeue(self, job: Job) -> bool:
-        if job.restarts > self._restarts:
+        if job.restarts > self.restarts:
             log.info("Slurm has already requeued job %s.", job.id)
             return True
         if not job.batch:
@@ -132,7 +125,7 @@ class Slurm(Platform):
         return True
 
     def _is_cancelled(self, job: Job) -> bool:
-        if job.restarts > self._restarts or job.state not in ("COMPLETING", "CANCELLED") or job.reason == "TimeLimit":
+        if job.restarts > self.restarts or job.state not in ("COMPLETING", "CANCELLED") or job.reason == "TimeLimit":
             return False
         if job.state == "CANCELLED" or job.preempt_time is None:
             return True
@@ -151,7 +144,7 @@ class Slurm(Platform):
         return self._grace
 
     def _job(self) -> Job:
-        return Job.parse(_scontrol("show", "job", self._number), self._number)
+        return Job.parse(_scontrol("show", "job", self.job_id), self.job_id)
 
 
 def _scontrol(*arguments: str) -> str:

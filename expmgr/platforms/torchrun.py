@@ -16,7 +16,7 @@ _SHUTDOWN_SECONDS = 30.0
 
 @dataclass(frozen=True)
 class Torchrun:
-    """The agent that has started this process."""
+    """Describes the torchrun agent that has started this process."""
 
     parent: int  # this process's, which changes when the agent dies
     forwarded: frozenset[str]  # names of signals
@@ -45,12 +45,12 @@ class Torchrun:
 
     @property
     def will_restart(self) -> bool:
-        """Whether it starts its workers again once one has failed."""
+        """Tell whether it starts its workers again once one has failed."""
         return self.restarts < self.most_restarts and not self.is_gone
 
     @property
     def grace_seconds(self) -> float | None:
-        """The time from SIGTERM to torchrun's kill. None if it does not handle SIGTERM, and so sets no limit."""
+        """Return the time from SIGTERM to torchrun's kill, or None if it does not handle SIGTERM."""
         return self.shutdown_seconds if "SIGTERM" in self.forwarded else None
 
     def remarks(self, notices: Iterable[signal.Signals], wanted_grace: float | None) -> Iterator[str]:

@@ -14,7 +14,7 @@ from expmgr.engine.health import Health, HealthCheck, Trouble
 from expmgr.platforms.base import Platform
 from expmgr.platforms.monitor import PreemptionMonitor
 from expmgr.platforms.notices import Notice
-from expmgr.platforms.wakeup import WakeupPipe
+from expmgr.platforms.signals import WakeupPipe
 from tests.helpers.harness import assert_same_run
 from tests.helpers.servers import eventually
 

@@ -7,7 +7,7 @@ import pytest
 
 from expmgr import open_run
 from expmgr.platforms import detect_platform
-from expmgr.platforms.sagemaker import SageMaker
+from expmgr.platforms.base import SageMaker
 from tests.helpers.sagemaker_uploader import Uploader
 from tests.helpers.scripted_runs import ScriptedRun
 
