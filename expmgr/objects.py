@@ -1,9 +1,10 @@
 """Looks inside other people's objects without running any of their code."""
 
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from contextlib import suppress
-from functools import cache
+from functools import cache, reduce
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -15,6 +16,13 @@ def attributes_of(item: object) -> dict[str, Any]:
         if isinstance(attributes := object.__getattribute__(item, "__dict__"), dict):
             return attributes
     return {}
+
+
+def imported(module: str, name: str) -> Any:
+    """Return what a qualified name stands for in a module that is imported already, or else None."""
+    with suppress(KeyError, TypeError):
+        return reduce(lambda owner, part: vars(owner)[part], name.split("."), sys.modules[module])
+    return None
 
 
 def breadth_first(roots: Iterable[T], children: Callable[[T], Iterable[T]], most: int) -> Iterator[T]:

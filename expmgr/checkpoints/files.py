@@ -6,7 +6,7 @@ import pickle
 import zipfile
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,15 +16,14 @@ from unittest import mock
 import numpy as np
 import torch
 
+from expmgr.checkpoints.devices import StandIns
 from expmgr.checkpoints.pickled import IN_PLACE_OF_LOADS, Pickled
-from expmgr.checkpoints.stand_ins import StandIns
 from expmgr.console import Advance
 from expmgr.errors import ExpmgrError
 from expmgr.runs.format.digests import HashingSink
 from expmgr.runs.format.manifest import FileDigest
 from expmgr.runs.identity.code import definitions_behind
 from expmgr.state.safe_pickle import DataUnpickler
-from expmgr.state.torch_versions import without_crc32
 from expmgr.state.trees import portable
 from expmgr.storage import Storage
 
@@ -34,6 +33,7 @@ _USUAL = frozenset({int, float, bool, str, bytes, type(None), torch.Tensor, torc
 _DATA: list[Any] = [
     bytes,  # how pickle writes an empty one
     deque,
+    IN_PLACE_OF_LOADS,
     torch.nn.UninitializedParameter,
     torch.nn.UninitializedBuffer,
     np.ndarray,
@@ -55,9 +55,13 @@ def write_state(storage: Storage, key: str, checkpoint: dict[str, Any], size: in
         file = StreamFile(HashingSink(sink, advance), stand_ins.real_bytes if stand_ins else None)
         # The zip format has three writes for each tensor. A stand-in is known by its address, which gathering hides.
         target: Any = file if stand_ins else io.BufferedWriter(file, _GATHERED_BYTES)
+        computes_crc = torch.serialization.get_crc32_options()
         # The digest covers the whole file, and the zip format's CRC would cost as much as the write.
-        with without_crc32():
+        torch.serialization.set_crc32_options(False)
+        try:
             torch.save(stand_ins.checkpoint, target)
+        finally:
+            torch.serialization.set_crc32_options(computes_crc)
         target.flush()
         digest = file.finish()
         stand_ins.check_all_written()
@@ -168,26 +172,19 @@ def collector_paused() -> Iterator[None]:
 @contextmanager
 def loading(*, trust_pickle: bool) -> Iterator[None]:
     """Make another library's calls of ``torch.load`` in this block as safe as expmgr's own."""
-    with ExitStack() as stack:
-        if not trust_pickle:
-            stack.enter_context(_safe_load())
-            stack.enter_context(mock.patch.object(torch, "load", _always_safe(torch.load)))
+    if trust_pickle:
         yield
-
-
-def _always_safe(load: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args, **kwargs: load(*args, **kwargs | {"weights_only": True})
+        return
+    load = torch.load
+    with _safe_load(), mock.patch.object(torch, "load", lambda *args, **kw: load(*args, **kw | {"weights_only": True})):
+        yield
 
 
 def _safe_load() -> AbstractContextManager[None]:
     """In this block a ``torch.load`` with ``weights_only`` also takes plain data, and leaves a ``Pickled`` unopened."""
-    return _allowing([*_DATA, IN_PLACE_OF_LOADS])
-
-
-def _allowing(wanted: list[Any]) -> AbstractContextManager[None]:
     # Leaving the block withdraws these, so those that the user allowed are not named again.
     allowed = torch.serialization.get_safe_globals()
-    return torch.serialization.safe_globals([item for item in wanted if item not in allowed])
+    return torch.serialization.safe_globals([item for item in _DATA if item not in allowed])
 
 
 def _load_data(load: Callable[..., Any], objects: Iterable[object]) -> Any:

@@ -1,21 +1,24 @@
 """Keeps one copy of the state in reusable buffers, so that a save can go on in the background while training does."""
 
+import socket
 import threading
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import psutil
 import torch
 from rich.filesize import decimal
 
 from expmgr.checkpoints import devices
-from expmgr.checkpoints.memory import memory_left_for
 from expmgr.lifecycle.group import Group
 from expmgr.state.digests import checksums
 from expmgr.state.trees import Tree, address_of, copy_leaf, local_part, map_leaves, tensors_in
 
 _MEMORY_HEADROOM = 1.25
+_CGROUP_FILES = {"memory.max": ("anon", "shmem"), "memory.limit_in_bytes": ("total_rss", "total_shmem")}
 _ALONE = Group()
 
 Pair = tuple[torch.Tensor, torch.Tensor]  # a buffer, and the live tensor that goes into it
@@ -188,6 +191,38 @@ def bytes_for_a_copy(tree: Any) -> int:
     """Return the memory that a snapshot needs. Tied weights count once."""
     distinct = {address_of(tensor) or id(tensor): tensor for tensor in tensors_in(tree)}
     return sum(_size(tensor) for tensor in distinct.values())
+
+
+def memory_left_for(needed: int, group: Group) -> int:
+    """Return the bytes that are free for this rank, once its machine's other ranks take what they have ``needed``.
+
+    All ranks of the group call this together, so each measures before any of them allocates.
+    """
+    host, available = socket.gethostname(), available_memory()
+    return available + needed - sum(theirs for other, theirs in group.all_gather((host, needed)) if other == host)
+
+
+def available_memory() -> int:
+    """Return the machine's free bytes, or fewer under the cgroup limit of a container or a Slurm job."""
+    available = psutil.virtual_memory().available
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controllers in ("", "memory"):
+                top = Path("/sys/fs/cgroup", controllers)
+                group = top / path.lstrip("/")
+                for folder in (group, *(parent for parent in group.parents if parent.is_relative_to(top))):
+                    available = min(available, _room_in_cgroup(folder, available))
+    return available
+
+
+def _room_in_cgroup(folder: Path, default: int) -> int:
+    """Return a cgroup's limit less what it cannot reclaim. That includes pinned memory, which counts as ``shmem``."""
+    for limit_file, keys in _CGROUP_FILES.items():
+        with suppress(OSError, ValueError, KeyError):
+            used = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+            return int((folder / limit_file).read_text()) - int(used[keys[0]]) - int(used.get(keys[1], 0))
+    return default
 
 
 def _size(tensor: torch.Tensor) -> int:

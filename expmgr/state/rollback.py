@@ -14,11 +14,10 @@ from torch.nn.parameter import is_lazy
 
 from expmgr.runs.format.manifest import Position
 from expmgr.state.arrays import sample
-from expmgr.state.copies import copy_together
 from expmgr.state.digests import checksum_each, checksums
 from expmgr.state.modules import ModuleIndex
 from expmgr.state.optimizers import group_settings
-from expmgr.state.trees import Copy, copy_leaf, first_unequal_path, local_part, map_leaves
+from expmgr.state.trees import Copy, copy_leaf, copy_together, first_unequal_path, local_part, map_leaves
 
 __all__ = ["CannotRollBackError", "Rollback", "checksum_each", "checksums", "copy_sample", "sample_digests"]
 

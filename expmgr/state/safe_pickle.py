@@ -12,11 +12,11 @@ import sys
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
-from functools import reduce
 from typing import IO, Any, ClassVar, NoReturn
 
 import torch
 
+from expmgr.objects import imported
 from expmgr.runs.identity.code import is_users_module
 
 _CONSTRUCTORS = {
@@ -73,7 +73,7 @@ class DataUnpickler(pickle._Unpickler):
         super().__init__(file, **options)
         self._held, self._made = {id(each): each for each in held}, dict[int, object]()
         self._classes = weakref.WeakSet[_Class]()
-        named = (vars(sys.modules[module]).get(name) for module, name in _constructors_by_name())
+        named = (imported(module, name) for module, names in _CONSTRUCTORS.items() for name in names.split())
         self.constructors = {id(each): each for each in named if each is not None}
 
     def load(self) -> Any:
@@ -89,10 +89,8 @@ class DataUnpickler(pickle._Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         module = {"__builtin__": "builtins", "copy_reg": "copyreg"}.get(module, module)
         name = {"long": "int", "unicode": "str", "xrange": "range"}.get(name, name) if module == "builtins" else name
-        try:
-            found = reduce(lambda owner, part: vars(owner)[part], name.split("."), sys.modules[module])
-        except (KeyError, TypeError):
-            raise UnsafePickleError(f"{module}.{name}, which this launch has not imported") from None
+        if (found := imported(module, name)) is None:
+            raise UnsafePickleError(f"{module}.{name}, which this launch has not imported")
         is_inert = isinstance(found, torch.dtype | torch.layout) or type(found).__name__ in ("NAType", "NaTType")
         if is_inert or id(found) in self._held or id(found) in self.constructors or id(found) in _MAKERS_OF_BLANKS:
             return found
@@ -157,12 +155,6 @@ class DataUnpickler(pickle._Unpickler):
 
 
 _MAKERS_OF_BLANKS = (id(object), id(copyreg._reconstructor))  # type: ignore[attr-defined]
-
-
-def _constructors_by_name() -> Iterable[tuple[str, str]]:
-    return (
-        (module, name) for module, names in _CONSTRUCTORS.items() if module in sys.modules for name in names.split()
-    )
 
 
 def _refuse(item: Any) -> NoReturn:

@@ -1,8 +1,8 @@
-"""Walks over the nested dicts, lists and tensors that checkpoints are made of."""
+"""Walks over, copies and compares the nested dicts, lists and tensors that checkpoints are made of."""
 
 import copy
-from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
 _CONTAINERS = frozenset({dict, list, tuple, OrderedDict, Counter})
 _LARGE = 1 << 14
+_MULTIPLIED_EXACTLY = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32)
 
 Tree = dict[str, Any]
 Copy = Callable[[Any], Any]  # of one leaf
@@ -97,6 +98,33 @@ class _CopyingResults(torch.overrides.TorchFunctionMode):
 
 def copied(tree: Any) -> Any:
     return map_leaves(tree, copy_leaf)
+
+
+def copy_together(tensors: Iterable[torch.Tensor]) -> dict[int, torch.Tensor]:
+    """Copy the tensors in one operation per dtype and device kind, and return the copies by their originals' ids.
+
+    On a GPU each operation is a kernel launch.
+    """
+    kinds = defaultdict[object, list[torch.Tensor]](list)
+    copies = {}
+    for key, tensor in {id(tensor): tensor for tensor in tensors}.items():
+        if type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_quantized:
+            kinds[tensor.dtype, tensor.is_cpu].append(tensor)
+        else:
+            copies[key] = copy_leaf(tensor)
+    with torch.no_grad():
+        for alike in kinds.values():
+            copies.update(zip(map(id, alike), _clone_all(alike), strict=True))
+    return copies
+
+
+def _clone_all(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Clone tensors of one dtype and device, in one kernel launch where torch allows it."""
+    if hasattr(torch, "_foreach_clone"):
+        return list(torch._foreach_clone(tensors))
+    if tensors[0].dtype in _MULTIPLIED_EXACTLY:
+        return list(torch._foreach_mul(tensors, True))
+    return [tensor.clone() for tensor in tensors]
 
 
 class LazyCopier:

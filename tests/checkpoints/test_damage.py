@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import expmgr
-from expmgr.checkpoints import memory, retries, snapshot
+from expmgr.checkpoints import retries, snapshot
 from expmgr.checkpoints import writer as writing
 from expmgr.checkpoints.formats import whole
 from expmgr.engine import save_policy
@@ -313,7 +313,7 @@ def test_a_notice_abandons_an_older_save_that_is_under_way(tmp_path, monkeypatch
 
 
 def test_without_memory_for_a_snapshot_it_saves_in_the_foreground(tmp_path, monkeypatch, caplog, reference):
-    monkeypatch.setattr(memory, "available_memory", lambda: 0)
+    monkeypatch.setattr(snapshot, "available_memory", lambda: 0)
     run = attempt(tmp_path, plain(), settings={"checkpoint": {"every_steps": 8}})
     assert caplog.text.count("no memory for a copy of the state") == 1
     assert [c.step for c in run.lineage] == [1, 8, 16, 24]

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import expmgr
 from expmgr.checkpoints import devices, snapshot
+from expmgr.checkpoints.devices import StandIns
 from expmgr.checkpoints.files import write_state
-from expmgr.checkpoints.stand_ins import StandIns
 from expmgr.runs.format.digests import digest_file
 from expmgr.state import optimizers
 from expmgr.storage import open_storage

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from expmgr.checkpoints import memory, snapshot
+from expmgr.checkpoints import snapshot
 from expmgr.checkpoints import writer as writing
 from expmgr.checkpoints.formats import whole
 from expmgr.errors import RunDeletedError
@@ -119,7 +119,7 @@ def test_a_deleted_run_is_not_tried_again(saving, tmp_path):
 def test_pinned_buffers_count_at_the_next_power_of_two(monkeypatch):
     tied = torch.empty(1025, dtype=torch.uint8)
     state = {"a": tied, "b": tied, "c": torch.empty(256), "d": torch.empty(0)}
-    monkeypatch.setattr(memory, "available_memory", lambda: 3000)
+    monkeypatch.setattr(snapshot, "available_memory", lambda: 3000)
     assert snapshot.Snapshot().take(state, snapshot.AtRest()).keys() == state.keys()
     monkeypatch.setattr(snapshot, "_needs_pinning", lambda _: True)
     assert snapshot.bytes_for_a_copy(state) == 2048 + 1024
@@ -136,7 +136,7 @@ class ThreeRanks(Group):
 
 @pytest.mark.parametrize(("free", "fits"), [(2500, True), (2499, False)])
 def test_the_ranks_of_a_machine_share_its_free_memory(monkeypatch, free, fits):
-    monkeypatch.setattr(memory, "available_memory", lambda: free)
+    monkeypatch.setattr(snapshot, "available_memory", lambda: free)
     state = {"weights": torch.ones(250)}  # 1,250 bytes with the headroom
     with nullcontext() if fits else pytest.raises(snapshot.NoRoomError):
         assert snapshot.Snapshot().take(state, snapshot.AtRest(), ThreeRanks())["weights"].equal(state["weights"])
@@ -149,7 +149,7 @@ def test_the_ranks_of_a_machine_share_its_free_memory(monkeypatch, free, fits):
 def test_pinned_memory_counts_against_a_cgroups_limit(tmp_path, limit, used):
     (tmp_path / limit).write_text("1000\n")
     (tmp_path / "memory.stat").write_text(used)
-    assert memory._room_in_cgroup(tmp_path, 5000) == 600
+    assert snapshot._room_in_cgroup(tmp_path, 5000) == 600
 
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="only without a device does torch refuse to pin")

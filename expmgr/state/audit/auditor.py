@@ -12,11 +12,10 @@ import torch
 
 from expmgr.state.audit import code_state
 from expmgr.state.audit.aliases import can_be_shared, find_aliases, find_ties
-from expmgr.state.audit.codec import Encoder, NotPlainError, SecretError, UnsafeError
+from expmgr.state.audit.codec import Encoder, NotPlainError, ObjectPickler, SecretError, UnsafeError
 from expmgr.state.audit.describe import FEW_ITEMS, INCIDENTAL, MOST_HASHED_BYTES, NUMBERS, is_same
 from expmgr.state.audit.fingerprint import Fingerprint, Record, is_flag, is_no_state, lineage
 from expmgr.state.audit.marks import AttributeMarks
-from expmgr.state.audit.objects import ObjectPickler
 from expmgr.state.audit.restoration import Difference, Findings, Restoration
 from expmgr.state.audit.walk import (
     ABSENT,

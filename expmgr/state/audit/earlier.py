@@ -10,10 +10,9 @@ import numpy as np
 import torch
 
 from expmgr.objects import attributes_of
-from expmgr.state.audit.codec import Encoder, NotPlainError, decode
+from expmgr.state.audit.codec import Encoder, NotPlainError, ObjectPickler, decode
 from expmgr.state.audit.describe import is_same
 from expmgr.state.audit.fingerprint import is_no_state, lineage
-from expmgr.state.audit.objects import ObjectPickler
 from expmgr.state.audit.walk import Entry, Rules, Walk
 
 _MOST_BYTES = 1 << 20  # of one value

@@ -14,9 +14,8 @@ from expmgr.objects import Slots
 from expmgr.state.audit.code_state import Variable
 from expmgr.state.audit.describe import FEW_ITEMS, is_a_table
 from expmgr.state.audit.walk import Slot
-from expmgr.state.copies import copy_together
 from expmgr.state.randomness import GENERATOR_TYPES
-from expmgr.state.trees import size_of
+from expmgr.state.trees import copy_together, size_of
 
 _COPIED_BYTES = 1 << 18
 _MUTABLE = (list, deque, set, dict, bytearray, array.array, torch.Tensor, np.ndarray, *GENERATOR_TYPES)

@@ -10,13 +10,15 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
+
 from expmgr.state.audit import code_state
 from expmgr.state.audit.aliases import join_aliases, join_ties
-from expmgr.state.audit.assignment import assignment
+from expmgr.state.audit.codec import NotPlainError, ObjectPickler, decode, fill
 from expmgr.state.audit.describe import INCIDENTAL, is_same, readable
 from expmgr.state.audit.fingerprint import Record, is_flag, is_no_state, lineage, unpack
-from expmgr.state.audit.objects import ObjectPickler
 from expmgr.state.audit.walk import ABSENT, DATA_ROOTS, HELD, HOOKS, Entry, Rules, Walk
+from expmgr.state.trees import copied
 
 _FIX = (
     "Training changed it, and it cannot be put back. Save it in a state_dict or, if it does not affect the result, "
@@ -90,7 +92,7 @@ class Restoration:
             elif is_final:
                 self._left_fresh.add(top)
         objects = ObjectPickler(entries, self._rules)
-        plans = {top: assignment(top, values, entries, objects) for top in tops}
+        plans = {top: _assignment(top, values, entries, objects) for top in tops}
         lost = [top for top, plan in plans.items() if plan is None and not self._is_unset(top, entries)]
         self._guards = {path: self._flags_of(path, tops) for path in lost if self._may_be_made_again(path, entries)}
         incomplete = {tops[path] for path in lost if whole_objects and path not in self._guards}
@@ -157,7 +159,7 @@ class Restoration:
         for path, stored in self.record["set_up"].items():
             is_untouched = is_same(stored["built"], _text(entries, path)) and not self._is_out_of_reach(path, entries)
             is_due = is_final or not is_flag(self.saved.texts[path])
-            if is_untouched and is_due and (plan := assignment(path, self.record["set_up"], entries)):
+            if is_untouched and is_due and (plan := _assignment(path, self.record["set_up"], entries)):
                 plan(placed)
         return bool(placed)
 
@@ -218,6 +220,50 @@ class Restoration:
                 keys = (each for each in self.saved.texts if each.rpartition(".")[0] == path and each not in entries)
                 shown = next(keys, path) if path in entries and isinstance(entries[path].value, dict) else path
                 yield Difference(shown, readable(self.saved.texts[shown]), readable(_text(entries, shown)))
+
+
+def _assignment(
+    path: str, values: Mapping[str, Any], entries: Mapping[str, Entry], objects: ObjectPickler | None = None
+) -> Callable[[dict[str, Any]], None] | None:
+    """Return a function that restores the value at ``path``, or None if it cannot be restored.
+
+    Assignments are planned first, since an object is restored whole or not at all. The function takes the values that
+    have been put back so far, by path, and adds its own.
+    """
+    entry, stored = entries.get(path), values.get(path)
+    if stored is None:
+        return None
+    key, live = (entry.key, entry.value) if entry else (stored["key"], None)
+    owner = entry or entries.get(path.removesuffix(f".{key}"))
+    if owner is None or not (entry.holder is not None if entry else hasattr(owner.value, "__dict__")):
+        return None
+    if stored["as"] == "deleted":
+        return (lambda _: entry.holder.pop(key)) if entry and entry.role == "attribute" else None
+    try:
+        value = copied(stored["plain"]) if "plain" in stored else decode(stored.get("value"), live, objects)
+    except NotPlainError:
+        return None
+    if stored["as"] == "parameter" and (entry is None or getattr(live, "shape", ()) != getattr(value, "shape", None)):
+        return None
+    if (source := stored.get("same_as")) and source not in entries and source not in values:
+        return None
+
+    def assign(placed: dict[str, Any]) -> None:
+        new = placed.get(source, entries[source].value if source in entries else None) if source else value
+        if stored["as"] == "module" and isinstance(owner.value, torch.nn.Module) and entry is None:
+            vars(owner.value).pop(key, None)
+            owner.value._modules[key] = new
+        elif entry is None and stored["as"] != "attribute":
+            owner.value.register_buffer(key, new, persistent=False)
+        elif entry is None:
+            vars(owner.value)[key] = new
+        elif not source and fill(live, new, in_place=stored["in_place"]):
+            new = live
+        else:
+            entry.holder[key] = new
+        placed[path] = new
+
+    return assign
 
 
 def _text(entries: Mapping[str, Entry], path: str) -> str:

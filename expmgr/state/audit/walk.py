@@ -169,30 +169,27 @@ class Walk:
         # DDP under Lightning leaves a module's own `forward` behind as an attribute.
         if self._rules.is_unchecked(path) or (isinstance(value, MethodType) and getattr(value, "__name__", "") == key):
             return
-        role, text = self._role(holder, key, unit), None
+        role, text, tables = self._role(holder, key, unit), None, list[Table]()
         if is_secret(key.rpartition(":")[2] if isinstance(key, str) else key, value, self._rules.secrets):
-            self.entries[path] = Entry(SECRET, value, holder, key, slot, role, unit)
-            return
-        if self._rules.variable_of(path) and self._rules.is_data(value):
-            self.entries[path] = Entry(LOADED, value, holder, key, slot, role, unit)
-            return
-        if isinstance(value, torch.nn.Module):
+            text = SECRET
+        elif self._rules.variable_of(path) and self._rules.is_data(value):
+            text = LOADED
+        elif isinstance(value, torch.nn.Module):
             value, unit = _inside_wrappers(value), path
         else:
             too_large, text = self._describer.too_large, self._text(path, value, role)
             if self._describer.too_large > too_large and not (is_a_table(value) and path.startswith(DATA_ROOTS)):
                 self.too_large.append(path)
-        if text is not None:
-            self.entries[path] = Entry(text, value, holder, key, slot, role, unit)
-            return
-        if not path.startswith(DATA_ROOTS[0]):
-            self._code.note(value)
-        # An object's `__dict__` that code holds by itself has been read as that object.
-        text, tables = (f"{INCIDENTAL}attributes", []) if self._is_read(value) else self._open(value)
+        if text is None:
+            if not path.startswith(DATA_ROOTS[0]):
+                self._code.note(value)
+            # An object's `__dict__` that code holds by itself has been read as that object.
+            is_read = type(value) is dict and id(value) in self._seen
+            text, tables = (f"{INCIDENTAL}attributes", []) if is_read else self._open(value)
         self.entries[path] = Entry(text, value, holder, key, slot, role, unit)
-        if id(value) in self._seen:
+        if not tables or id(value) in self._seen:
             return
-        if tables and not isinstance(value, (dict, *SEQUENCES)):
+        if not isinstance(value, (dict, *SEQUENCES)):
             self._seen[id(value)] = value
             self._seen |= {id(table): table for table, _, is_attributes in tables if is_attributes}
         for table, names, is_attributes in tables:
@@ -205,9 +202,6 @@ class Walk:
                     self.entries[f"{path}.{label}"] = Entry(LOADED, None, None, name, None, "attribute", unit)
                 else:
                     self._visit(f"{path}.{label}", table[name], assignable, name, inner, unit, depth + 1)
-
-    def _is_read(self, value: object) -> bool:
-        return type(value) is dict and id(value) in self._seen
 
     def _text(self, path: str, value: Any, role: str) -> str | None:
         if role == "parameter" and (hasattr(value, "_fsdp_flattened") or hasattr(value, "ds_id")):
@@ -274,7 +268,7 @@ class Walk:
         elsewhere |= {name for name, base in views if hasattr(base, "_is_flat_param")}  # as FSDP1 does
         if id(module) in self._metrics:
             elsewhere |= {*vars(module)["_defaults"], "_update_count"}
-        for hook in _hooks_of(module):
+        for hook in (hooks := _hooks_of(module)):
             self._code.note(hook)
         for parameter in module._parameters.values():
             for hook in (getattr(parameter, "_post_accumulate_grad_hooks", None) or {}).values():
@@ -282,9 +276,11 @@ class Walk:
                     self._code.note_stepping_hook(hook)
         tables: list[Table] = [(vars(module), [n for n in self._own_names(vars(module)) if n not in elsewhere], True)]
         tables += [(each, list(each), True) for each in (module._parameters, module._buffers, module._modules) if each]
-        return (
-            [*tables, _copied({HOOKS[1:]: hooks})] if (hooks := _count_hooks(module, self._rules.services)) else tables
-        )
+        # Not counted: pruning's hooks, which a resume puts back, and the framework's, which it may add in every step.
+        count = len(hooks) - sum(isinstance(hook, BasePruningMethod) for hook in module._forward_pre_hooks.values())
+        if services := self._rules.services:
+            count -= sum(bool(re.match(services, _module_of(hook))) for hook in module._forward_hooks.values())
+        return [*tables, _copied({HOOKS[1:]: count})] if count else tables
 
     def _own_names(self, attributes: Mapping[str, Any]) -> list[str]:
         theirs = self._rules.bookkeeping
@@ -319,27 +315,12 @@ def _inside_wrappers(module: torch.nn.Module) -> torch.nn.Module:
     return module if inner is None else _inside_wrappers(inner)
 
 
-def _hooks_of(module: torch.nn.Module) -> Iterator[object]:
+def _hooks_of(module: torch.nn.Module) -> list[object]:
     tables = [module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks]
     for parameter in module._parameters.values():
         if type(parameter) is torch.nn.Parameter:
             tables += (parameter._backward_hooks, parameter._post_accumulate_grad_hooks)  # type: ignore[arg-type]
-    return (hook for table in tables if table for hook in table.values())
-
-
-def _count_hooks(module: torch.nn.Module, services: str | None) -> int:
-    """Count the hooks on a module and its parameters, except the framework's own and those of pruning.
-
-    A resume puts back pruning's, and a framework may add the same hook again in every step.
-    """
-    forward = module._forward_hooks.values()
-    tables: list[Any] = [module._backward_hooks, module._backward_pre_hooks]
-    tables.append([hook for hook in forward if not (services and re.match(services, _module_of(hook)))])
-    tables.append([hook for hook in module._forward_pre_hooks.values() if not isinstance(hook, BasePruningMethod)])
-    for parameter in module._parameters.values():
-        if type(parameter) is torch.nn.Parameter:
-            tables += (parameter._backward_hooks, parameter._post_accumulate_grad_hooks)
-    return sum(len(table) for table in tables if table)
+    return [hook for table in tables if table for hook in table.values()]
 
 
 def _module_of(hook: object) -> str:
