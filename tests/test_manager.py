@@ -202,7 +202,7 @@ def test_a_script_on_one_rank_imports_neither_hydra_nor_what_writes_shards(tmp_p
 import sys, torch, expmgr
 with expmgr.ExperimentManager(mlflow={"enabled": False}).loop(model=torch.nn.Linear(1, 1)) as loop:
     loop.step(loss=1.0)
-assert not {"hydra", "expmgr.checkpoints.dcp"} & set(sys.modules)
+assert not {"hydra", "torch.distributed.checkpoint"} & set(sys.modules)
 """
     (tmp_path / "script.py").write_text(script)
     subprocess.run([sys.executable, "script.py"], cwd=tmp_path, check=True)

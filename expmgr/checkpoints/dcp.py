@@ -1,11 +1,13 @@
-"""Runs torch.distributed.checkpoint through expmgr's storage, and holds it to a safe load."""
+"""Runs torch.distributed.checkpoint through expmgr's storage, and holds it to a safe load.
 
-import io
+torch's module is slow to import, and a training without shards never needs it, so each function imports it itself.
+"""
+
 import os
 import pickle
 import tempfile
 import warnings
-from collections.abc import Generator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import groupby, product
@@ -13,12 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
-from torch.distributed.checkpoint.filesystem import FileSystem
-from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor._shards_wrapper import LocalShardsWrapper
 
 from expmgr.checkpoints.files import StreamFile, loading
 from expmgr.checkpoints.formats.base import Stored, among_living_ranks
@@ -35,31 +32,43 @@ _INDEX_CLASSES = ("torch.distributed.checkpoint.metadata", "torch.distributed.ch
 
 
 def write(folder: Storage, shards: Tree, group: Group) -> dict[str, FileDigest]:
-    """Every rank calls this, and all raise if one fails. Return the digests of this rank's files."""
+    """Write this rank's shards, and return the digests of its files. All ranks call this, and raise if one fails."""
+    from torch.distributed.checkpoint import default_planner, filesystem, state_dict_saver
+
+    digests, size = dict[str, FileDigest](), size_of(shards) // group.size
+
+    class Planner(default_planner.DefaultSavePlanner):
+        def create_global_plan(self, all_plans: list[Any]) -> Any:
+            return super().create_global_plan(_whole_on_rank_0(all_plans))
+
+    @contextmanager
+    def stream(path: Path, mode: str) -> Iterator[StreamFile]:
+        key = os.fspath(path).removesuffix(".tmp")
+        with folder.stream(key, size) as sink:
+            yield (file := StreamFile(HashingSink(sink, lambda _: None)))
+            digests[key] = file.finish()
+
     # To copy ahead, torch uses the thread's current GPU. In a background save that is GPU 0, and all is on the host.
     options: Tree = {"per_thread_copy_ahead": 0} if all(local_part(each).is_cpu for each in tensors_in(shards)) else {}
-    writer = dcp.FileSystemWriter(STATE_FILE, sync_files=False, **options)  # type: ignore[attr-defined]
-    writer.fs = files = _StorageFiles(folder, size_of(shards) // group.size)
+    writer = filesystem.FileSystemWriter(STATE_FILE, sync_files=False, **options)
+    # Each file goes straight to the storage under its final name, since it is the manifest that commits them.
+    vars(writer.fs).update(dict.fromkeys(("rename", "mkdir", "exists"), lambda *_: False), create_stream=stream)
     shards = map_leaves(shards, _in_pieces)
-    try:
-        with among_living_ranks():
-            save(shards, storage_writer=writer, planner=_Planner(), process_group=process_group(group))
-    except dcp.CheckpointException as error:  # type: ignore[attr-defined]
-        raise OSError(_cause_of(error)) from None
-    return files.digests
+    with _failing_with(OSError), among_living_ranks():
+        state_dict_saver.save(shards, storage_writer=writer, planner=Planner(), process_group=process_group(group))
+    return digests
 
 
 def read(file: Stored, shards: Tree, group: Group) -> None:
     """Fill a tree with this rank's parts, however the saved ones were dealt out."""
-    _check_index(file)
-    reader = dcp.FileSystemReader(file.path)  # type: ignore[attr-defined]
-    reader.fs, pieces = _FetchedFiles(file), map_leaves(shards, _in_pieces)
-    try:
-        with loading(trust_pickle=file.trust_pickle):
-            dcp.load(pieces, storage_reader=reader, process_group=process_group(group))  # type: ignore[attr-defined]
-    except dcp.CheckpointException as error:  # type: ignore[attr-defined]
-        fix = "If the model or the optimizer has changed, build it as before, or set run.tag for a new run"
-        raise ExpmgrError(f"The shards of {file.name} cannot be loaded on {_cause_of(error)}\n{fix}.") from None
+    from torch.distributed.checkpoint import filesystem, state_dict_loader
+
+    reader, pieces = filesystem.FileSystemReader(file.path), map_leaves(shards, _in_pieces)
+    # A machine downloads only the files that its ranks ask for.
+    vars(reader.fs)["create_stream"] = lambda path, mode: file.shard(os.path.basename(path)).open("rb")
+    fix = "\nIf the model or the optimizer has changed, build it as before, or set run.tag for a new run."
+    with _loading_safely(file, "loaded", fix):
+        state_dict_loader.load(pieces, storage_reader=reader, process_group=process_group(group))
     # Tensors are filled in place, and any other value is replaced.
     distributed = {path: leaf for path, leaf in leaves_by_path(shards).items() if isinstance(leaf, DTensor)}
     shards.update(replace_leaves(pieces, distributed))
@@ -69,21 +78,46 @@ def join(file: Stored) -> Tree:
     """Return every tensor whole, in this one process."""
     from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-    _check_index(file)
     with tempfile.TemporaryDirectory(prefix="expmgr-") as scratch, warnings.catch_warnings(action="ignore"):
-        try:
-            with loading(trust_pickle=file.trust_pickle):
-                dcp_to_torch_save(file.path, f"{scratch}/joined")
-        except dcp.CheckpointException as error:  # type: ignore[attr-defined]
-            raise ExpmgrError(f"The shards of {file.name} cannot be joined on {_cause_of(error)}") from None
+        with _loading_safely(file, "joined"):
+            dcp_to_torch_save(file.path, f"{scratch}/joined")
         return file.read(Path(scratch, "joined"))
 
 
-def _cause_of(error: Any) -> str:
-    rank, (cause, _) = next(iter(error.failures.items()))
-    if isinstance(cause, pickle.UnpicklingError):
-        cause = "they hold an object whose load could run code. If you trust them, set resume.trust_pickle=true."
-    return f"rank {rank}: {cause}"
+@contextmanager
+def _loading_safely(file: Stored, verb: str, fix: str = "") -> Iterator[None]:
+    """Let torch load these shards in this block without running any code of theirs, unless they are trusted."""
+    if not file.trust_pickle:  # torch unpickles the index without restriction
+        with (file.path / _INDEX_FILE).open("rb") as index:
+            _IndexUnpickler(index).load()
+    problem = f"The shards of {file.name} cannot be {verb} on "
+    with _failing_with(ExpmgrError, problem, fix), loading(trust_pickle=file.trust_pickle):
+        yield
+
+
+@contextmanager
+def _failing_with(kind: type[Exception], problem: str = "", fix: str = "") -> Iterator[None]:
+    """Replace torch's report of all ranks' failures by an error of this kind, which names the first."""
+    from torch.distributed.checkpoint.api import CheckpointException
+
+    try:
+        yield
+    except CheckpointException as error:
+        rank, (cause, _) = next(iter(error.failures.items()))
+        unsafe = "they hold an object whose load could run code. If you trust them, set resume.trust_pickle=true."
+        why = unsafe if isinstance(cause, pickle.UnpicklingError) else f"{cause}{fix}"
+        raise kind(f"{problem}rank {rank}: {why}") from None
+
+
+def _whole_on_rank_0(plans: list[Any]) -> list[Any]:
+    """Leave to rank 0 whatever it holds whole. torch would spread that over all files, which all ranks then need."""
+    first, *others = plans
+    whole = {
+        item.index
+        for item in first.items
+        if not item.tensor_data or item.tensor_data.chunk.sizes == item.tensor_data.size
+    }
+    return [first, *(replace(plan, items=[item for item in plan.items if item.index not in whole]) for plan in others)]
 
 
 def _in_pieces(leaf: Any) -> Any:
@@ -91,6 +125,8 @@ def _in_pieces(leaf: Any) -> Any:
 
     The pieces are views, so a load fills the shard itself.
     """
+    from torch.distributed.tensor._shards_wrapper import LocalShardsWrapper
+
     last = {each.dim % leaf.ndim: each for each in getattr(leaf, "placements", ()) if hasattr(each, "dim")}
     if not any(hasattr(each, "split_factor") for each in last.values()):
         return leaf
@@ -111,13 +147,6 @@ def _runs_along(tensor: DTensor, dim: int) -> list[tuple[int, slice]]:
     return [(run[0][1], slice(run[0][0], run[-1][0] + 1)) for run in runs]
 
 
-def _check_index(file: Stored) -> None:
-    """Raise if the shards' index could run code. torch unpickles it without restriction, so call this first."""
-    if not file.trust_pickle:
-        with (file.path / _INDEX_FILE).open("rb") as index:
-            _IndexUnpickler(index).load()
-
-
 class _IndexUnpickler(pickle.Unpickler):
     """Unpickles only the classes that an index of shards needs."""
 
@@ -136,54 +165,3 @@ class _IndexUnpickler(pickle.Unpickler):
             f"The checkpoint's index holds {module}.{name}, and loading that could run code. "
             "If you trust it, set resume.trust_pickle=true."
         )
-
-
-class _Planner(DefaultSavePlanner):
-    """Leaves to rank 0 whatever it holds whole. torch would spread that over all files, which all then need."""
-
-    def create_global_plan(self, all_plans: list[Any]) -> Any:
-        first, *others = all_plans
-        whole = {
-            item.index
-            for item in first.items
-            if not item.tensor_data or item.tensor_data.chunk.sizes == item.tensor_data.size
-        }
-        others = [replace(plan, items=[item for item in plan.items if item.index not in whole]) for plan in others]
-        return super().create_global_plan([first, *others])
-
-
-class _FetchedFiles(FileSystem):
-    """Opens the shard files that torch asks for, so that a machine downloads only those that its ranks read."""
-
-    def __init__(self, file: Stored) -> None:
-        self._file = file
-
-    @contextmanager
-    def create_stream(self, path: str | os.PathLike[str], mode: str) -> Generator[io.IOBase, None, None]:
-        with self._file.shard(os.path.basename(path)).open("rb") as stream:
-            yield stream
-
-
-class _StorageFiles(FileSystem):
-    """Sends torch's shard files to a ``Storage``, and owns their digests. It skips renames: the manifest commits."""
-
-    def __init__(self, folder: Storage, size_hint: int) -> None:
-        self._folder, self._size_hint = folder, size_hint
-        self.digests: dict[str, FileDigest] = {}
-
-    @contextmanager
-    def create_stream(self, path: str | os.PathLike[str], mode: str) -> Generator[io.IOBase, None, None]:
-        key = os.fspath(path).removesuffix(".tmp")
-        with self._folder.stream(key, self._size_hint) as sink:
-            file = StreamFile(HashingSink(sink, lambda _: None))
-            yield file
-            self.digests[key] = file.finish()
-
-    def rename(self, path: str | os.PathLike[str], new_path: str | os.PathLike[str]) -> None:
-        pass
-
-    def mkdir(self, path: str | os.PathLike[str]) -> None:
-        pass
-
-    def exists(self, path: str | os.PathLike[str]) -> bool:
-        return False

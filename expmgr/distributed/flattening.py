@@ -13,16 +13,24 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from expmgr.errors import ExpmgrError
+from expmgr.state.trees import Tree, leaves_by_path, replace_leaves
 
 
-def split_like(like: DTensor, whole: torch.Tensor) -> DTensor:
-    return distribute_tensor(whole, like.device_mesh, like.placements)
+def split_whole(tree: Tree, live: Mapping[tuple[Any, ...], Any]) -> Tree:
+    """Distribute each whole tensor in a tree like the live one at its path, if that is distributed. A collective."""
+    split = {
+        path: distribute_tensor(leaf, like.device_mesh, like.placements)
+        for path, leaf in leaves_by_path(tree).items()
+        if isinstance(like := live.get(path), DTensor) and torch.is_tensor(leaf) and not isinstance(leaf, DTensor)
+    }
+    return dict(replace_leaves(tree, split))
 
 
 class Flattening:
     """Handles objects that no library has flattened, each of which dumps and loads its own state dict."""
 
     layout: str | None = None  # an optimizer's state fits only a launch that has the same
+    takes_only_whole_tensors = False  # from a checkpoint that holds distributed ones
 
     def state_of(self, item: Any) -> Any:
         return item.state_dict()
@@ -32,6 +40,10 @@ class Flattening:
 
     def masters(self) -> dict[str, torch.Tensor]:
         """Name this rank's tensors that an optimizer updates in place of a model's weights."""
+        return {}
+
+    def taken_from_rank_0(self, parameters: Tree) -> Tree:
+        """Pick the parameters of which a sharded checkpoint would hold only rank 0's, though ranks may differ."""
         return {}
 
 
@@ -71,8 +83,7 @@ class Fsdp1(Flattening):
 
     def split(self, model: torch.nn.Module, whole: Mapping[str, Any]) -> dict[str, Any]:
         """Turn a model's whole weights into those that ``load`` takes."""
-        live = {name: each for name, each in self.state_of(model).items() if isinstance(each, DTensor)}
-        return {name: split_like(live[name], each) if name in live else each for name, each in whole.items()}
+        return split_whole(dict(whole), leaves_by_path(self.state_of(model)))
 
     def _is_sharded_optimizer(self, item: Any) -> bool:
         if not isinstance(item, torch.optim.Optimizer):

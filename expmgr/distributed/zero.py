@@ -37,6 +37,8 @@ def own_values(weights: Any) -> torch.Tensor:
 class Partitions(Flattening):
     """Handles models whose weights ZeRO 3 may have partitioned. A state dict holds this rank's partitions."""
 
+    takes_only_whole_tensors = True
+
     def state_of(self, item: Any) -> Any:
         state = item.state_dict()
         state.update({name: weights.ds_tensor.detach() for name, weights in _partitioned(item).items()})
@@ -116,6 +118,10 @@ class Zero(Partitions):
         if self._is_partitioned:
             self._zero.checkpoint_event_epilogue()
         return result
+
+    def taken_from_rank_0(self, parameters: Tree) -> Tree:
+        engines = self.weight_ids()
+        return {name: each for name, each in parameters.items() if id(each) not in engines}
 
     def weight_ids(self) -> set[int]:
         """Return the ids of the engine's parameters and of their fp32 masters."""

@@ -35,11 +35,10 @@ class Weights(Part):
         if saving.weights_have_moved and self._is_unlike_the_leader:
             raise CannotRollBackError("the weights differ among the ranks, and this rank had begun to change its own")
         tensors: Tree = index.persistent_buffers()
-        if not (training.is_sharded or saving.weights_have_moved):
+        if training.is_sharded:
+            tensors |= training.flattening.taken_from_rank_0(index.parameters)
+        elif not saving.weights_have_moved:
             tensors |= index.parameters
-        elif training.zero:  # whose format takes any model beside the engine from rank 0
-            engines = training.zero.weight_ids()
-            tensors |= {name: each for name, each in index.parameters.items() if id(each) not in engines}
         stored = set(map(address_of, tensors_in(saving.shared))) - {None}  # the audit looks after any others
         return {name: each for name, each in tensors.items() if type(each) in _ORDINARY and address_of(each) in stored}
 
@@ -47,7 +46,7 @@ class Weights(Part):
         if self._training.is_sharded:  # the shards hold the buffers of whichever rank wrote them
             weights = {name: each for name, each in captured.items() if name in self._training.index.parameters}
             buffers = {name: each for name, each in captured.items() if name not in weights}
-            return buffers | _unlike_the_leaders(weights, group) if self._training.zero else buffers
+            return buffers | _unlike_the_leaders(weights, group)
         own = _unlike_the_leaders(captured, group)
         self._is_unlike_the_leader |= bool(own.keys() & self._training.index.parameters.keys())
         return _with_references(captured, shared) if group.is_leader else own

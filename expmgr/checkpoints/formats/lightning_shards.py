@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-from torch.distributed.tensor import DTensor
-
+from expmgr.checkpoints import dcp
 from expmgr.checkpoints.formats.base import Stored
 from expmgr.checkpoints.formats.torch_shards import OWN, Path, TorchShards, without
-from expmgr.distributed.flattening import split_like
+from expmgr.distributed.flattening import split_whole
 from expmgr.lifecycle.group import Group
 from expmgr.state.training import KEY, Training
 from expmgr.state.trees import Tree, leaves_by_path, replace_leaves
@@ -20,11 +18,8 @@ class LightningShards(TorchShards):
     def share_of(self, checkpoint: Tree, training: Training, group: Group) -> Tree:
         rest, files = self._with_own_apart(checkpoint, training, group)
         rest = dict(rest)
-        return {
-            "shards": _as_stored(rest.pop("state_dict"), rest.pop("optimizer_states")),
-            "rest": rest,
-            "files": files,
-        }
+        shards = _as_stored(rest.pop("state_dict"), rest.pop("optimizer_states"))
+        return {"shards": shards, "rest": rest, "files": files}
 
     @classmethod
     def load(cls, file: Stored, state: Tree, training: Training, group: Group) -> Tree:
@@ -33,19 +28,10 @@ class LightningShards(TorchShards):
 
     @classmethod
     def load_into(
-        cls,
-        file: Stored,
-        header: Tree,
-        model: Any,
-        optimizers: Sequence[Any],
-        group: Group,
-        *,
-        strict: bool,
+        cls, file: Stored, header: Tree, model: Any, optimizers: Sequence[Any], group: Group, *, strict: bool
     ) -> None:
         """Load the model, and the optimizers unless there are none. All ranks call this together."""
         from torch.distributed.checkpoint import state_dict as named
-
-        from expmgr.checkpoints import dcp
 
         states = [named.get_optimizer_state_dict(model, optimizer) for optimizer in optimizers]
         live = {"state_dict": named.get_model_state_dict(model), "optimizer_states": states}
@@ -53,20 +39,14 @@ class LightningShards(TorchShards):
         own = cls._own_entries(file, header, group)
         shards = _as_stored(*without(live, paths).values())
         dcp.read(file, shards, group)
-        split = {path: leaf for path, leaf in leaves_by_path(live).items() if isinstance(leaf, DTensor)}
-        live = replace_leaves(_as_dumped(shards), {path: own[path] for path in paths if path in own})
-        whole = {
-            path: leaf for path, leaf in leaves_by_path(live).items() if path in split and type(leaf) is torch.Tensor
-        }
-        live = replace_leaves(live, {path: split_like(split[path], leaf) for path, leaf in whole.items()})
+        saved = replace_leaves(_as_dumped(shards), {path: own[path] for path in paths if path in own})
+        live = split_whole(saved, leaves_by_path(live))
         model.load_state_dict(live["state_dict"], strict=strict)
         for optimizer, state in zip(optimizers, live["optimizer_states"], strict=True):
             named.set_optimizer_state_dict(model, optimizer, state, options=named.StateDictOptions(cpu_offload=True))
 
     @classmethod
     def export(cls, file: Stored, state: Tree) -> Tree:
-        from expmgr.checkpoints import dcp
-
         joined = _as_dumped(dcp.join(file))
         for optimizer in joined["optimizer_states"]:
             optimizer.setdefault("state", {})

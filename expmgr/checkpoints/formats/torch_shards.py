@@ -10,8 +10,9 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from expmgr.checkpoints import dcp
 from expmgr.checkpoints.formats.base import Shards, Stored
-from expmgr.distributed.flattening import Fsdp1, split_like
+from expmgr.distributed.flattening import Fsdp1, split_whole
 from expmgr.errors import ExpmgrError, MismatchError
 from expmgr.lifecycle.group import Group
 from expmgr.runs.format.catalog import CHECKPOINTS
@@ -49,9 +50,7 @@ class TorchShards(Shards):
 
     @classmethod
     def load(cls, file: Stored, state: Tree, training: Training, group: Group) -> Tree:
-        from expmgr.checkpoints import dcp
-
-        if training.zero:  # which takes only the weights, and those whole
+        if training.flattening.takes_only_whole_tensors:
             return cls.export(file, state)
         live, tensors = _LiveTensors(training), {}
         for key, dtype in state[KEY][PLACES].items():
@@ -65,15 +64,11 @@ class TorchShards(Shards):
 
     @classmethod
     def export(cls, file: Stored, state: Tree) -> Tree:
-        from expmgr.checkpoints import dcp
-
         joined = dcp.join(file)
         tensors = {key: joined[dotted(key)] for key in state[KEY][PLACES]}
         return dict(replace_leaves(state, tensors | cls._entries_of_all_ranks(file, state[KEY])))
 
     def _save_together(self, run: Storage, name: str, state: Tree, group: Group) -> dict[str, FileDigest]:
-        from expmgr.checkpoints import dcp
-
         return dcp.write(run.child(f"{CHECKPOINTS}/{name}"), state["shards"], group)
 
     def _with_own_apart(self, checkpoint: Tree, training: Training, group: Group) -> tuple[Tree, Tree]:
@@ -157,12 +152,10 @@ def split_as_now(state: Tree, training: Training) -> Tree:
     is_split = any(isinstance(each, DTensor) for each in training.index.parameters.values())
     if not (is_split or isinstance(training.flattening, Fsdp1)):
         return state
-    live, split = _LiveTensors(training), {}
-    for key, leaf in leaves_by_path(state).items():
-        like = live.like(key) if type(leaf) is torch.Tensor and live.owns(key) else None
-        if isinstance(like, DTensor) and like.shape == leaf.shape:
-            split[key] = split_like(like, leaf)
-    return dict(replace_leaves(state, split))
+    live = _LiveTensors(training)
+    whole = {key: leaf for key, leaf in leaves_by_path(state).items() if type(leaf) is torch.Tensor and live.owns(key)}
+    likes = ((key, like) for key in whole if (like := live.like(key)) is not None)
+    return split_whole(state, {key: like for key, like in likes if like.shape == whole[key].shape})
 
 
 class _LiveTensors:
