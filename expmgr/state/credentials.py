@@ -1,10 +1,13 @@
 """Finds the secrets in a training's state by their names and keys, as the config's rules do."""
 
-from collections.abc import Iterator, Mapping
+import copy
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from expmgr.config.secrets import MASK, Secrets
 from expmgr.objects import attributes_of
+from expmgr.state.trees import replace_leaves
 
 _DEEPEST, _MOST_ITEMS = 3, 100
 
@@ -22,33 +25,38 @@ def masked(tree: Any, secrets: Secrets) -> Any:
     """Return a state with ``***`` in place of each secret. Only the containers on the way to one are copied."""
     if type(tree) is str:
         return MASK if secrets.is_credential(tree) else tree
-    if type(tree) is dict:
-        items = {key: MASK if is_secret(key, item, secrets) else masked(item, secrets) for key, item in tree.items()}
-        return tree if all(items[key] is tree[key] for key in tree) else items
-    if type(tree) in (list, tuple) and tree and type(tree[0]) not in (int, float):
-        parts = [masked(item, secrets) for item in tree]
-        return tree if all(new is old for new, old in zip(parts, tree, strict=True)) else type(tree)(parts)
-    return tree
+    items = ((key, old, MASK if is_secret(key, old, secrets) else masked(old, secrets)) for key, old in _items(tree))
+    changed = {(key,): new for key, old, new in items if new is not old}
+    return replace_leaves(tree, changed) if changed else tree
 
 
 def unmasked(saved: Any, live: Any) -> Any:
     """Replace each ``***`` in a saved state with this launch's own value. Drop a key for which it has none."""
     if type(saved) is str:
         return live if saved == MASK else saved
-    if type(saved) is dict:
-        own = live if isinstance(live, Mapping) else {}
-        kept = (key for key, item in saved.items() if key in own or not (type(item) is str and item == MASK))
-        return {key: unmasked(saved[key], own.get(key)) for key in kept}
-    if type(saved) in (list, tuple) and saved and type(saved[0]) not in (int, float):
+    if not (items := list(_items(saved))):
+        return saved
+    if not isinstance(saved, dict):
         others = live if isinstance(live, list | tuple) and len(live) == len(saved) else [None] * len(saved)
         return type(saved)(map(unmasked, saved, others))
-    return saved
+    own, filled = live if isinstance(live, Mapping) else {}, copy.copy(saved)
+    for key, item in items:
+        if key not in own and type(item) is str and item == MASK:
+            del filled[key]
+        else:
+            filled[key] = unmasked(item, own.get(key))
+    return filled
 
 
 def has_masks(saved: Any) -> bool:
-    if type(saved) in (dict, list, tuple):
-        return any(map(has_masks, saved.values() if type(saved) is dict else saved))
-    return type(saved) is str and saved == MASK
+    return saved == MASK if type(saved) is str else any(has_masks(item) for _, item in _items(saved))
+
+
+def _items(node: Any) -> Iterable[tuple[Any, Any]]:
+    """Return the items of a container that may hold a secret. A list of numbers may be long, and is not read."""
+    if type(node) in (dict, OrderedDict, defaultdict):
+        return list(node.items())
+    return enumerate(node) if type(node) in (list, tuple) and node and type(node[0]) not in (int, float) else ()
 
 
 def _texts_in(value: object, depth: int) -> Iterator[str]:

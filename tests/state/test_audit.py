@@ -6,6 +6,8 @@ import logging
 import os
 import time
 import zlib
+from collections import OrderedDict, defaultdict
+from functools import partial
 
 import lightning
 import numpy as np
@@ -19,6 +21,7 @@ from torch.utils.data import DataLoader
 import expmgr
 from expmgr.config.secrets import Secrets
 from expmgr.state.audit import Auditor, Rules, codec, walk
+from expmgr.state.credentials import has_masks, masked, unmasked
 from expmgr.state.modules import ModuleIndex
 from expmgr.state.training import Loaded, Saving
 from tests.helpers import loops, tiny
@@ -145,6 +148,17 @@ def test_no_secret_is_written(tmp_path, monkeypatch):
     )
     assert "model.login" in json.loads(fingerprint)[0]
     assert b"hunter" not in fingerprint
+
+
+@pytest.mark.parametrize("kind", [dict, OrderedDict, partial(defaultdict, list)])
+def test_a_secret_in_any_kind_of_dict_is_masked_and_filled_in_again(kind):
+    def state(secret):
+        return kind({"count": 1, "clients": [kind({"api_key": secret})]})
+
+    saved = masked(live := state("hunter0000"), Secrets())
+    assert (saved, live, type(saved)) == (state("***"), state("hunter0000"), type(live))
+    assert has_masks(saved) and unmasked(saved, state("other")) == state("other")
+    assert unmasked(saved, {})["clients"] == [{}]
 
 
 SAVING = Saving({}, ranks=1)
