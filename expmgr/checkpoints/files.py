@@ -2,6 +2,7 @@
 
 import gc
 import io
+import mmap
 import pickle
 import zipfile
 from collections import Counter, OrderedDict, deque
@@ -74,7 +75,8 @@ def read_file(path: Path, *, trust_pickle: bool, name: str, objects: Iterable[ob
     ``objects`` are this launch's own, whose classes and functions the file may use.
     """
     try:
-        with collector_paused():
+        # Whatever the script has set, a write to a loaded tensor must not reach the file.
+        with collector_paused(), torch.serialization.set_default_mmap_options(mmap.MAP_PRIVATE):
             load = partial(torch.load, path, map_location="cpu", mmap=True)
             state = load(weights_only=False) if trust_pickle else _load_data(load, objects)
     except pickle.UnpicklingError as error:

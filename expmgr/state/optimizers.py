@@ -1,6 +1,6 @@
 """Finds the optimizers inside wrappers, and loads state into them without replacing the lists that they share."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -53,18 +53,18 @@ def labelled_state(optimizer: Optimizer, names: Mapping[int, str]) -> dict[str, 
 
 
 @contextmanager
-def loading(optimizers: Collection[Optimizer], states: Any, *, is_repeated: bool = False) -> Iterator[None]:
-    """Keep the identity of the optimizers' lists and dicts while ``states`` are loaded into them in this block.
+def loading(optimizers: Collection[Optimizer]) -> Iterator[None]:
+    """Keep the identity of the optimizers' lists and dicts while a state is loaded into them in this block.
 
     torch's ``load_state_dict`` makes new ones. That would disconnect a wrapper from its inner optimizer, and both from
-    a scheduler or a script that holds a parameter group. ``is_repeated`` says that another load comes before a step.
+    a scheduler or a script that holds a parameter group.
     """
     tables = [
         (vars(each), own_table(each, "param_groups", list), own_table(each, "state", dict)) for each in optimizers
     ]
     are_torchs = all(type(each).load_state_dict is Optimizer.load_state_dict for each in optimizers)
     hooks = [each.register_load_state_dict_pre_hook(_into_live_tensors) for each in optimizers if _is_capturable(each)]
-    if is_replaced := are_torchs and not hooks:
+    if are_torchs and not hooks:
         for *_, state in tables:  # torch builds the new state beside the old, and both may not fit on a GPU
             state.clear()
     try:
@@ -79,8 +79,6 @@ def loading(optimizers: Collection[Optimizer], states: Any, *, is_repeated: bool
                 attributes["param_groups"] = groups
             if isinstance(attributes.get("state"), dict):
                 attributes["state"] = _refill(state, attributes["state"])
-        if not (is_repeated and is_replaced):
-            _release_mapped_file([state for *_, state in tables], states)
 
 
 def _is_capturable(optimizer: Optimizer) -> bool:
@@ -112,20 +110,36 @@ def _refill(kept: dict[Any, Any], loaded: dict[Any, Any]) -> dict[Any, Any]:
     return kept
 
 
-def _release_mapped_file(states: list[dict[Any, Any]], loaded: Any) -> None:
-    """Clone the ``loaded`` tensors that a CPU optimizer has adopted, or they would keep the mapped file on disk."""
-    mapped = {address_of(_memory(tensor)) for tensor in tensors_in(loaded)} - {None}
+class Borrowed:
+    """Tracks a checkpoint's own tensors, which an optimizer on the CPU adopts as its state without copying them.
 
-    def own(leaf: Any) -> Any:
-        return leaf.clone() if type(leaf) is torch.Tensor and address_of(_memory(leaf)) in mapped else leaf
+    They would keep the mapped file on disk, so they are copied before training goes on.
+    """
 
-    for state in states:
-        for key, entry in state.items():
-            if isinstance(entry, dict):
-                entry.update(map_leaves(entry, own))
-            else:
-                state[key] = map_leaves(entry, own)
+    def __init__(self) -> None:
+        self._tensors: dict[Hashable, torch.Tensor] = {}  # kept alive, so that no other tensor gets their addresses
+        self.awaits_restore = False  # a resume will yet go through the whole state, and copy it then
+
+    def add(self, states: Any) -> None:
+        self._tensors |= {address: each for each in tensors_in(states) if (address := _memory_of(each))}
+
+    def __contains__(self, leaf: object) -> bool:
+        return _memory_of(leaf) in self._tensors
+
+    def release(self, optimizers: Iterable[Optimizer]) -> None:
+        """Replace each borrowed tensor that is still in these optimizers' state by a copy."""
+
+        def own(leaf: Any) -> Any:
+            return leaf.clone() if leaf in self else leaf
+
+        for state in (own_table(each, "state", dict) for each in optimizers):
+            for key, entry in state.items():
+                if isinstance(entry, dict):
+                    entry.update(map_leaves(entry, own))
+                else:
+                    state[key] = map_leaves(entry, own)
+        self._tensors, self.awaits_restore = {}, False
 
 
-def _memory(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor._values() if tensor.is_sparse else tensor
+def _memory_of(leaf: Any) -> Hashable | None:
+    return address_of(leaf._values() if leaf.is_sparse else leaf) if type(leaf) is torch.Tensor else None

@@ -93,6 +93,7 @@ class Resume:
                 own = unmasked(state, training.others()[name].state_dict())
                 state.clear()
                 state.update(own)
+        training.borrowed.awaits_restore = bool(parts)  # without which there is no position, and no `finish`
         return Loaded(
             name=self._name,
             checkpoint=back_on_device(checkpoint, header["on_device"], training.device),

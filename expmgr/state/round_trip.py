@@ -132,6 +132,7 @@ class OptimizerStates(Part):
                     device = getattr(key, "device", self._training.device)
                     state[key] = self._merged(state.get(key), entry, (name, label), device, placed)
         self._as_built = {}
+        self._training.borrowed.release(self._training.inner_optimizers().values())
 
     def _merged(
         self, live: Any, saved: Any, path: tuple[Any, ...], device: torch.device, placed: dict[int, torch.Tensor]
@@ -154,7 +155,7 @@ class OptimizerStates(Part):
                 built.detach().copy_(saved)
             elif not torch.is_tensor(live):  # torch keeps step counts on the host
                 live = saved.to(device if saved.dim() else saved.device, copy=True)
-            elif not are_same(live, saved):
+            elif live in self._training.borrowed or not are_same(live, saved):  # it is copied either way
                 live = saved.to(live.device, copy=True)
             placed[id(saved)] = live
         return placed[id(saved)]

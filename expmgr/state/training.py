@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType, FunctionType
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -170,6 +170,7 @@ class Training(ABC):
         self.zero = flattening if isinstance(flattening, Zero) else None
         self.modules, self.device, self.index = modules, device, ModuleIndex(modules, self.flattening.masters())
         self.misfits: dict[str, str] = {}  # why the last load could not give an object its saved state, by its name
+        self.borrowed = optimizers.Borrowed()
 
     @property
     @abstractmethod
@@ -333,9 +334,17 @@ class Training(ABC):
         """Return the optimizers, and all that they wrap."""
         return optimizers.with_inner(self.optimizers)
 
-    def loading_optimizers(self, states: Any, *, is_repeated: bool = False) -> AbstractContextManager[None]:
-        """Return the context in which to load these ``states`` into the optimizers."""
-        return optimizers.loading(self.inner_optimizers().values(), states, is_repeated=is_repeated)
+    @contextmanager
+    def loading_optimizers(self, states: Any, *, is_repeated: bool = False) -> Iterator[None]:
+        """Wrap the loading of these ``states`` into the optimizers. With ``is_repeated``, another load will follow."""
+        inner = self.inner_optimizers().values()
+        self.borrowed.add(states)
+        try:
+            with optimizers.loading(inner):
+                yield
+        finally:
+            if not (is_repeated or self.borrowed.awaits_restore):
+                self.borrowed.release(inner)
 
     @contextmanager
     def fitting(self, name: str, loaded: Loaded) -> Iterator[None]:

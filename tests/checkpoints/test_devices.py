@@ -188,8 +188,8 @@ def stepped_adam(rate):
 def test_the_old_optimizer_state_is_gone_before_the_new_one_is_placed():
     (optimizer, _), (source, _), sizes = stepped_adam(0.1), stepped_adam(0.2), []
     optimizer.register_load_state_dict_pre_hook(lambda own, _: sizes.append(len(own.state)))
-    with optimizers.loading([optimizer], saved := source.state_dict()):
-        optimizer.load_state_dict(saved)
+    with optimizers.loading([optimizer]):
+        optimizer.load_state_dict(saved := source.state_dict())
     assert sizes == [0]
     assert_identical(optimizer.state_dict(), saved)
 
@@ -198,8 +198,8 @@ def test_an_optimizer_that_a_cuda_graph_may_replay_keeps_its_memory():
     (optimizer, state), (source, _) = stepped_adam(0.1), stepped_adam(0.2)
     optimizer.param_groups[0]["capturable"] = source.param_groups[0]["capturable"] = True
     captured = [optimizer.param_groups[0]["lr"], *state.values()]
-    with optimizers.loading([optimizer], saved := source.state_dict()):
-        optimizer.load_state_dict(saved)
+    with optimizers.loading([optimizer]):
+        optimizer.load_state_dict(saved := source.state_dict())
     now = [optimizer.param_groups[0]["lr"], *next(iter(optimizer.state.values())).values()]
     assert [tensor.data_ptr() for tensor in now] == [tensor.data_ptr() for tensor in captured]
     assert_identical(optimizer.state_dict(), saved)

@@ -1,12 +1,16 @@
 """After a load the optimizers are what they were at the save, whatever their own ``load_state_dict`` does."""
 
 import itertools
+import mmap
 from collections import OrderedDict
+from pathlib import Path
 
 import pytest
 import torch
 
 import expmgr
+from expmgr.checkpoints.files import collector_paused, read_file
+from expmgr.state import round_trip
 from tests.helpers import toy
 from tests.helpers.harness import assert_same_run
 from tests.helpers.oracle import assert_identical
@@ -108,6 +112,37 @@ def test_state_goes_to_its_parameter_by_name(tmp_path):
     run, model = toy.train(toy.preempted(tmp_path / "a", optimizer=in_another_order), optimizer=in_another_order)
     assert run.attempts[1].proof == "exact"
     assert_identical(toy.weights(model), toy.weights(toy.train(tmp_path / "b")[1]))
+
+
+class Misloads(torch.optim.Adam):
+    """Loses one tensor of the state that it loads."""
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.state[self.param_groups[0]["params"][0]]["exp_avg"] = torch.ones(8, 4)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, Misloads])
+def test_a_resume_compares_no_tensor_that_it_copies_and_lets_the_file_go(tmp_path, monkeypatch, kind):
+    compared, mapped, are_same = [], [], round_trip.are_same
+
+    def optimizer(model):
+        made = kind(model.parameters(), 0.01)
+        made.register_step_pre_hook(lambda *_: mapped.append(str(tmp_path) in Path("/proc/self/maps").read_text()))
+        return made
+
+    monkeypatch.setattr(round_trip, "are_same", lambda *pair: compared.append(1) or are_same(*pair))
+    with collector_paused():
+        run, model = toy.train(toy.preempted(tmp_path, optimizer=optimizer), optimizer=optimizer)
+    weights = len(toy.weights(model))
+    assert (run.attempts[1].proof, any(mapped), len(compared)) == ("exact", False, weights + (kind is Misloads))
+
+
+def test_a_write_to_a_loaded_tensor_never_reaches_the_file(tmp_path):
+    torch.save({"a": torch.zeros(3)}, file := tmp_path / "file")
+    with torch.serialization.set_default_mmap_options(mmap.MAP_SHARED):
+        read_file(file, trust_pickle=False, name="it")["a"].add_(1)
+    assert not torch.load(file)["a"].any()
 
 
 def test_a_model_of_another_dtype_is_refused(tmp_path):
