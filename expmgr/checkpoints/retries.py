@@ -19,5 +19,5 @@ def pause_after(failures: int, spare: float) -> float:
 
 
 def is_worth_another_try(failures: int, spare: float) -> bool:
-    """Whether to try again. Past ``MOST_FAILURES``, only while a grace period has room for a whole pause."""
+    """Tell whether to try again. Past ``MOST_FAILURES``, that needs a grace period with room for a whole pause."""
     return failures < MOST_FAILURES or 0 < RETRY_SECONDS[-1] < _SHARES_OF_SPARE[-1] * spare < math.inf

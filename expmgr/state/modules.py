@@ -56,7 +56,7 @@ class ModuleIndex:
         return not any(map(is_lazy, (*self.buffers().values(), *self.parameters.values())))
 
     def is_sharded(self, optimizers: Iterable[torch.optim.Optimizer]) -> bool:
-        """Whether weights or optimizer state are spread over the ranks, as under FSDP2 or ZeRO."""
+        """Tell whether weights or optimizer state are spread over the ranks, as under FSDP2 or ZeRO."""
         sharded = any(isinstance(module, FSDPModule) for module in self.modules.values())
         sharded |= any(hasattr(weights, "to_local") for weights in self.parameters.values())
         return sharded or any(hasattr(optimizer, "consolidate_state_dict") for optimizer in optimizers)
@@ -76,5 +76,5 @@ class ModuleIndex:
 
 
 def is_metric(module: object) -> bool:
-    """Whether this is a torchmetrics metric. A collection of them has ``metric_state`` too, but no ``_defaults``."""
+    """Tell whether this is a torchmetrics metric. A collection has ``metric_state`` too, but no ``_defaults``."""
     return hasattr(type(module), "metric_state") and "_defaults" in vars(module)

@@ -65,7 +65,7 @@ def replace_leaves(tree: Any, leaves: Mapping[tuple[Any, ...], Any]) -> Any:
 
 
 def update_in_place(live: Any, saved: Any) -> Any:
-    """Make ``live`` equal to ``saved``, keeping its dicts and lists, which other code may hold too. Returns it."""
+    """Make ``live`` equal to ``saved`` and return it, keeping its dicts and lists, which other code may hold too."""
     if type(live) is not type(saved) or not isinstance(live, dict | list):
         return saved
     if isinstance(live, list):

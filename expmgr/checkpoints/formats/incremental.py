@@ -1,4 +1,4 @@
-"""Incremental checkpoints: tensors whose bytes have not changed are stored once, in shared files called packs.
+"""Stores the tensors whose bytes do not change only once, in files called packs that checkpoints share.
 
 The unit is a tensor's whole memory, as in ``torch.save``, so tied weights and views stay as they were.
 """

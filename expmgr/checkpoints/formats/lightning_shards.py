@@ -1,4 +1,4 @@
-"""The format of Lightning's ``ModelParallelStrategy``, so that Lightning's own tools open these checkpoints."""
+"""Stores shards as Lightning's ``ModelParallelStrategy`` does, so that Lightning's own tools open these checkpoints."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""The format of distributed tensors, which torch.distributed.checkpoint writes and reads."""
+"""Stores distributed tensors through torch.distributed.checkpoint."""
 
 import copy
 import logging
@@ -169,7 +169,7 @@ class _LiveTensors:
         return any(key[: len(path)] == path for path in self._owners)
 
     def like(self, key: Path) -> torch.Tensor | None:
-        """A weight stands for its optimizer state, which may not exist yet."""
+        """Return the live tensor for this path. For an optimizer's state, which may not exist yet, it is the weight."""
         end = next((len(path) + 2 for path in self._optimizers if key[: len(path)] == path), None)
         return self._by_path.get(key[:end])
 

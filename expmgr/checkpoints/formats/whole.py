@@ -1,4 +1,4 @@
-"""The format of a state that one rank holds: an ordinary ``torch.save`` file."""
+"""Stores a state that one rank holds as an ordinary ``torch.save`` file."""
 
 from expmgr.checkpoints.files import write_state
 from expmgr.checkpoints.formats.base import Format, Written

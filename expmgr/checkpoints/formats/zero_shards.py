@@ -1,4 +1,4 @@
-"""The format of a DeepSpeed engine, whose ZeRO optimizer gives each rank a flat partition of the state."""
+"""Stores the state of a DeepSpeed engine, whose ZeRO optimizer gives each rank a flat partition of it."""
 
 from typing import Any
 

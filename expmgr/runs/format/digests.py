@@ -23,6 +23,8 @@ _READERS = 16
 
 
 class HashingSink:
+    """Digests the bytes that it passes on to another sink, and reports each chunk to ``advance``."""
+
     def __init__(self, sink: Sink, advance: Advance) -> None:
         self._sink, self._advance = sink, advance
         self._blocks: list[xxhash.xxh3_128] = []

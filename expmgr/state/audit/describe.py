@@ -216,7 +216,7 @@ def _listed(state: Any) -> Any:
 
 
 def is_plain_key(key: Any) -> bool:
-    """Whether another process can make an equal dict key. It cannot for an object that is hashed by identity."""
+    """Tell whether another process can make an equal dict key. It cannot for an object hashed by identity."""
     if isinstance(key, tuple):
         return all(map(is_plain_key, key))
     return isinstance(key, (*NUMBERS, str, bytes, enum.Enum, np.generic, torch.dtype))
