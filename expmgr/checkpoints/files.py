@@ -177,7 +177,7 @@ def loading(*, trust_pickle: bool) -> Iterator[None]:
     if trust_pickle:
         yield
         return
-    load = torch.load
+    load: Callable[..., Any] = torch.load
     with _safe_load(), mock.patch.object(torch, "load", lambda *args, **kw: load(*args, **kw | {"weights_only": True})):
         yield
 

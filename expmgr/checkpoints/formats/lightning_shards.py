@@ -34,7 +34,7 @@ class LightningShards(TorchShards):
         from torch.distributed.checkpoint import state_dict as named
 
         states = [named.get_optimizer_state_dict(model, optimizer) for optimizer in optimizers]
-        live = {"state_dict": named.get_model_state_dict(model), "optimizer_states": states}
+        live: Tree = {"state_dict": named.get_model_state_dict(model), "optimizer_states": states}
         paths = [path for path in header.get(OWN, ()) if path[0] == "state_dict" or path[1] < len(optimizers)]
         own = cls._own_entries(file, header, group)
         shards = _as_stored(*without(live, paths).values())
