@@ -19,6 +19,7 @@ from scripts.bench.table import Results
 
 STEP_SECONDS = 0.02
 WEIGHTS, WINDOW = 83_000_000, 500  # with AdamW's moments, a state of 1 GB
+LAST_SAVE = 8
 
 
 class Counting(torch.nn.Module):
@@ -61,17 +62,16 @@ class Stopped(Exception):
 
 
 class Timing(TrainerCallback):
-    """Gives the ballast gradients, and notes when each step begins and ends. It leaves at the step ``last``."""
+    """Gives the ballast gradients, and notes when each step begins and ends. It leaves a step after the last save."""
 
     times: list[tuple[str, int, float]] = []  # noqa: RUF012 - a resume restores the earlier ones too
 
-    def __init__(self, last: int) -> None:
-        self.last = last
+    def __init__(self) -> None:
         self.times.clear()
 
     def on_step_begin(self, args, state, control, **_):
         self.times.append(("begin", state.global_step, time.perf_counter()))
-        if state.global_step == self.last:
+        if state.global_step > LAST_SAVE:
             raise Stopped
 
     def on_pre_optimizer_step(self, args, state, control, model, **_):
@@ -101,11 +101,16 @@ def _short_steps(model: steps.Model, data: DataLoader, root: Path | None) -> Non
     manager_in(root).fit(trainer) if root else trainer.train()
 
 
-def _until(last: int, data, folder: Path, *, ours: bool, resumes: bool = False) -> float:
-    """Train up to a step, and return when the call began."""
-    manager = ours and manager_in(folder)
+def _launch(data, folder: Path, *, ours: bool) -> float:
+    """Train until the step after the last save is done, as if killed there, and return when the call began."""
+    resumes = folder.exists()
+    if resumes:
+        os.sync()  # the Trainer's saves are not durable, and a resume on another machine finds no cache
+        for file in filter(Path.is_file, folder.rglob("*")):
+            evict(file)
+    manager = ours and manager_in(folder, checkpoint={"on_crash": False})
     options = {"gradient_accumulation_steps": WINDOW, "max_steps": 10, "save_steps": 2, "save_total_limit": 2}
-    trainer = _trainer(Ballasted(), data, folder, Timing(last), **options)
+    trainer = _trainer(Ballasted(), data, folder, Timing(), **options)
     began = time.perf_counter()
     with suppress(Stopped):
         manager.fit(trainer) if manager else trainer.train(resume_from_checkpoint=resumes)
@@ -113,22 +118,20 @@ def _until(last: int, data, folder: Path, *, ours: bool, resumes: bool = False) 
 
 
 def _pauses_and_resume(data, folder: Path, ours: bool) -> dict[str, float]:
-    _until(8, data, folder, ours=ours)
-    at = {(event, step): when for event, step, when in Timing.times}
+    # Both launches come from one line. From a later one, the statements between would count as an edit of the script.
+    launches = [(_launch(data, folder, ours=ours), [*Timing.times]) for _ in range(2)]
+    shutil.rmtree(folder)
+    (_, first), (began, second) = launches
+    at = {(event, step): when for event, step, when in first}
     # From the end of a step to that of the next, less the same for a step without a save.
     cycles = {step: at["end", step + 1] - at["end", step] for step in range(3, 8)}
-    figures = {
+    step, ended = next((step, when) for event, step, when in second if event == "end" and when > began)
+    assert step == LAST_SAVE + 1, f"it has resumed from step {step - 1}"
+    return {
         ", a save's pause": at["begin", 6] - at["end", 6],
         ", all that a save adds to the next step": cycles[6] - cycles[3],
+        f", a resume at batch {LAST_SAVE * WINDOW:,}, until its first step is done": ended - began,
     }
-    os.sync()  # the Trainer's saves are not durable, and a resume on another machine finds no cache
-    for file in filter(Path.is_file, folder.rglob("*")):
-        evict(file)
-    began = _until(9, data, folder, ours=ours, resumes=True)
-    step, ended = next((step, when) for event, step, when in Timing.times if event == "end" and when > began)
-    figures[f", a resume at batch {(step - 1) * WINDOW:,}, until its first step is done"] = ended - began
-    shutil.rmtree(folder)
-    return figures
 
 
 def run(results: Results, scratch: Path, rounds: int) -> None:
