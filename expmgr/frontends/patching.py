@@ -2,13 +2,20 @@
 
 import inspect
 import pkgutil
-from collections.abc import Iterator, Mapping
+import re
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+from expmgr.errors import ExpmgrError
 from expmgr.interpreter.bytecode import assigns_attribute
+
+_users = Counter[tuple[type, str]]()
+_methods: dict[tuple[type, str], tuple[Any, Any]] = {}  # each original, and what has replaced it
 
 
 @cache
@@ -25,14 +32,15 @@ def recast(instance: object, mixin: type, **attributes: Any) -> Iterator[None]:
     """Give an object a mixin and some attributes for this block. Afterwards it is an ordinary one again.
 
     Its class keeps its name, which the user's own methods may write into a file. A loader's worker gets the ordinary
-    object.
+    object. A mixin annotates each attribute that it sets later, so that those are removed too.
     """
 
     def as_it_was(each: Any) -> Any:
         return _blank, (original,), {name: value for name, value in each.__getstate__().items() if name not in added}
 
     original: type = instance.__class__
-    added = set(attributes)  # and not their values, which the pickler's table would keep alive
+    # Only the names, since the pickler's table would keep the values alive.
+    added = attributes.keys() | (inspect.get_annotations(mixin).keys() - vars(instance).keys())
     instance.__class__ = extended(original, mixin, original.__name__)
     ForkingPickler.register(type(instance), as_it_was)
     vars(instance).update(attributes)
@@ -40,12 +48,46 @@ def recast(instance: object, mixin: type, **attributes: Any) -> Iterator[None]:
         yield
     finally:
         instance.__class__ = original
-        for name in attributes:
-            del vars(instance)[name]
+        for name in added:
+            vars(instance).pop(name, None)
 
 
 def _blank(kind: type) -> object:
     return object.__new__(kind)
+
+
+def patch_while_alive(user: object, kind: type, name: str, wrap: Callable[[Any], Any]) -> None:
+    """Wrap a method until ``user`` and all earlier users are gone. Patching the class keeps trainers picklable."""
+    key = kind, name
+    if key not in _methods:
+        original = getattr(kind, name)
+        _methods[key] = original, wrap(original)
+        setattr(kind, name, _methods[key][1])
+    _users[key] += 1
+    weakref.finalize(user, _release, key)
+
+
+def _release(key: tuple[type, str]) -> None:
+    _users[key] -= 1
+    if not _users[key] and getattr(*key) is _methods[key][1]:  # another library may have wrapped it since
+        setattr(*key, _methods.pop(key)[0])
+
+
+def release_of(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
+
+
+def refuse_unknown_release(
+    project: str, version: str, missing: Sequence[str], oldest: tuple[int, ...], newest: tuple[int, ...]
+) -> None:
+    """Raise if a framework has ``missing`` names, or is not a tested release. A ``newest`` of (5,) takes any 5.x."""
+    if missing or release_of(version) < oldest or release_of(version)[: len(newest)] > newest:
+        problem = f"lacks {', '.join(missing)}" if missing else "has a loop that expmgr is not tested with"
+        first, last = (".".join(map(str, (*each, "x")[:2])) for each in (oldest, newest))
+        raise ExpmgrError(
+            f"{project} {version} {problem}, so a resumed run could silently differ. Install a release from {first} "
+            f"to {last}, or upgrade expmgr."
+        )
 
 
 def missing_names(owners: Mapping[str, str]) -> list[str]:

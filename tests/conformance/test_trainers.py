@@ -17,6 +17,7 @@ import transformers
 import expmgr
 from expmgr.frontends import transformers as front_end
 from expmgr.frontends.transformers import fit, support
+from expmgr.frontends.transformers.training import named_callbacks
 from tests.conformance import trainers
 from tests.conformance.output_files import assert_same_files
 from tests.conformance.trainers import CASES, EXPORTED, ON_TWO_RANKS, STATEFUL_STREAMS, STOPPED_ONCE
@@ -501,6 +502,20 @@ def test_refuses_and_stays_resumable(lab, edited, message):
     script(lab, adapted + "plain(adapted)", stop="step:2=SIGTERM").wait(75)
     assert message in script(lab, adapted + edited).wait(1).output
     assert "gave exactly" in script(lab, adapted + "plain(adapted)").wait(0).output
+
+
+@pytest.mark.parametrize(("kind", "loads"), [("Trainer", 1), ("OwnLoader", 2)])
+def test_a_resume_loads_the_weights_again_only_after_code_of_the_users(lab, kind, loads):
+    trainer = f"plain(kind={kind}); trainer.model.register_load_state_dict_post_hook(lambda *_: print('a load'))"
+    script(lab, trainer, stop="step:2=SIGTERM").wait(75)
+    assert script(lab, trainer).wait(0).output.count("a load\n") == loads
+    assert lab.run().attempts[1].proof == "exact"
+
+
+@pytest.mark.parametrize("module", ["app.results", "my_notebook"])
+def test_a_users_callback_is_saved_whatever_its_module_is_called(module):
+    callback = type("Counting", (transformers.TrainerCallback,), {"__module__": module})()
+    assert named_callbacks([transformers.PrinterCallback(), callback]) == {"callbacks.Counting": callback}
 
 
 PASSING_ON = """

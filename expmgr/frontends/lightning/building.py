@@ -13,9 +13,10 @@ from expmgr.config.targets import check_targets
 from expmgr.config.tree import change_leaves, flatten
 from expmgr.errors import ConfigError
 from expmgr.frontends.lightning import compat
-from expmgr.frontends.lightning.compat import Trainer, is_a
-from expmgr.frontends.lightning.progress_bar import default_bar
+from expmgr.frontends.lightning.compat import LightningModule, RichProgressBar, Trainer, is_a
 from expmgr.frontends.lightning.support import refuse_unsupported
+from expmgr.frontends.lightning.versions import rich_bar_works
+from expmgr.frontends.patching import extended
 
 _SHOWN_ON_A_TERMINAL = {"enable_progress_bar": "ProgressBar", "enable_model_summary": "ModelSummary"}
 
@@ -70,7 +71,8 @@ class TrainerBuilder:
             for name, kind in _SHOWN_ON_A_TERMINAL.items():  # a log file gets expmgr's plain lines
                 options.setdefault(name, sys.stdout.isatty() or any(is_a(callback, kind) for callback in callbacks))
             if options["enable_progress_bar"] and not any(is_a(callback, "ProgressBar") for callback in callbacks):
-                callbacks.append(default_bar(pl))
+                rich = extended(pl.callbacks.RichProgressBar, DefaultBar)
+                callbacks.append(rich() if rich_bar_works(pl) else pl.callbacks.TQDMProgressBar())
         try:
             pl.Trainer.__init__(self.trainer, **options)
         except (pl.utilities.exceptions.MisconfigurationException, ValueError, TypeError) as error:
@@ -98,6 +100,17 @@ class TrainerBuilder:
             return compat.in_package(value, package) if key.endswith("_target_") and isinstance(value, str) else value
 
         return change_leaves(self._config.get(name) or {}, translate)
+
+
+class DefaultBar(RichProgressBar):
+    """Corrects Lightning's bar, which under ``max_steps`` alone takes steps for batches: "Epoch 1/-2, 424/212"."""
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if trainer.max_epochs == -1 and self.progress is not None and self.train_progress_bar_id is not None:
+            total, window = trainer.num_training_batches, trainer.accumulate_grad_batches
+            if trainer.max_steps > 0:
+                total = min(total, (batch_idx // window + trainer.max_steps - trainer.global_step) * window)
+            self.progress.update(self.train_progress_bar_id, total=total, description=f"Epoch {trainer.current_epoch}")
 
 
 def _joined(given: list[Any], configured: list[Any]) -> list[Any]:

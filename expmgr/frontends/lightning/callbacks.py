@@ -20,7 +20,7 @@ from expmgr.errors import ConfigError
 from expmgr.frontends.lightning import drilled, evaluation, naming, support
 from expmgr.frontends.lightning.compat import callbacks_of
 from expmgr.frontends.lightning.fit import FitArguments, is_managed, managed_fit
-from expmgr.frontends.lightning.patches import patch_while_alive
+from expmgr.frontends.patching import patch_while_alive
 from expmgr.session import Experiment, Run
 from expmgr.state import randomness
 

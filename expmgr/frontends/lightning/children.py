@@ -8,14 +8,31 @@ import atexit
 import os
 import subprocess
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from expmgr.errors import Diverged, Interrupted, Preempted
+from expmgr.frontends.lightning.compat import ScriptLauncher, fabric_of
+from expmgr.platforms.signals import signals_blocked
 
 LAUNCHER_PID = "EXPMGR_LAUNCHER_PID"
 
 _children: list["subprocess.Popen[bytes]"] = []
+
+
+class Launcher(ScriptLauncher):
+    """Starts the other ranks as Lightning's launcher does, but without its observer."""
+
+    def launch(self, function: Callable[..., Any], *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
+        self.cluster_environment.validate_settings(num_devices=self.num_processes, num_nodes=self.num_nodes)
+        if not self.cluster_environment.creates_processes_externally:
+            os.environ[LAUNCHER_PID] = str(os.getpid())
+            with signals_blocked():  # a notice waits until the child has its handlers
+                self._call_children_scripts()
+            _children.extend(self.procs)
+        fabric_of(self).utilities.distributed._set_num_threads_if_needed(num_processes=self.num_processes)
+        return function(*args, **kwargs)
 
 
 def is_child() -> bool:
@@ -33,10 +50,6 @@ def supervised() -> Iterator[None]:
     except BaseException as error:
         dismiss(patience=30 if isinstance(error, Preempted | Interrupted) else 5)
         raise
-
-
-def adopt(processes: Iterable["subprocess.Popen[bytes]"]) -> None:
-    _children.extend(processes)
 
 
 def lost_rank() -> str | None:

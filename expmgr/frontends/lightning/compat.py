@@ -11,46 +11,31 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
-    from lightning.pytorch.callbacks import RichProgressBar
-    from lightning.pytorch.loggers.csv_logs import ExperimentWriter
-    from lightning.pytorch.loggers.logger import DummyLogger, Logger
-    from lightning.pytorch.loops.evaluation_loop import _EvaluationLoop as EvaluationLoop
-    from lightning.pytorch.loops.fetchers import _DataFetcher as DataFetcher
-    from lightning.pytorch.loops.fit_loop import _FitLoop as FitLoop
-    from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop as EpochLoop
-    from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher as ScriptLauncher
-    from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector as CheckpointConnector
-    from lightning.pytorch.trainer.connectors.logger_connector.logger_connector import (
-        _LoggerConnector as LoggerConnector,
-    )
-    from lightning.pytorch.trainer.connectors.logger_connector.result import _Metadata as ResultMetadata
-    from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector as SignalConnector
+    import lightning.pytorch as pl
+    from lightning.pytorch.trainer.connectors import checkpoint_connector, logger_connector, signal_connector
+
+    Callback = pl.Callback
+    LightningDataModule = pl.LightningDataModule
+    LightningModule = pl.LightningModule
+    Trainer = pl.Trainer
+    RichProgressBar = pl.callbacks.RichProgressBar
+    Logger = pl.loggers.Logger
+    DummyLogger = pl.loggers.logger.DummyLogger
+    ExperimentWriter = pl.loggers.csv_logs.ExperimentWriter
+    FitLoop = pl.loops.fit_loop._FitLoop
+    EpochLoop = pl.loops.training_epoch_loop._TrainingEpochLoop
+    EvaluationLoop = pl.loops.evaluation_loop._EvaluationLoop
+    DataFetcher = pl.loops.fetchers._DataFetcher
+    ScriptLauncher = pl.strategies.launchers._SubprocessScriptLauncher
+    CheckpointConnector = checkpoint_connector._CheckpointConnector
+    SignalConnector = signal_connector._SignalConnector
+    LoggerConnector = logger_connector.logger_connector._LoggerConnector
+    ResultMetadata = logger_connector.result._Metadata
 else:
     Callback = LightningDataModule = LightningModule = Trainer = RichProgressBar = ExperimentWriter = object
     DummyLogger = EvaluationLoop = DataFetcher = FitLoop = EpochLoop = CheckpointConnector = object
     LoggerConnector = ResultMetadata = SignalConnector = object
     Logger = ScriptLauncher = ABC  # `recast` needs a mixin to descend from what the class itself does
-
-__all__ = [
-    "Callback",
-    "CheckpointConnector",
-    "DataFetcher",
-    "DummyLogger",
-    "EpochLoop",
-    "EvaluationLoop",
-    "ExperimentWriter",
-    "FitLoop",
-    "LightningDataModule",
-    "LightningModule",
-    "Logger",
-    "LoggerConnector",
-    "ResultMetadata",
-    "RichProgressBar",
-    "ScriptLauncher",
-    "SignalConnector",
-    "Trainer",
-]  # fmt: skip
 
 NEW, OLD = "lightning.pytorch", "pytorch_lightning"
 
@@ -84,13 +69,13 @@ def in_package(dotted_name: str, package: str) -> str:
     return package + dotted_name.removeprefix(other) if dotted_name.startswith(f"{other}.") else dotted_name
 
 
-def is_a(item: object, name: str) -> bool:
-    """Tell whether an object is an instance of the class of that name, in either Lightning package."""
-    return any(base.__name__ == name and package_name([base.__module__]) for base in type(item).__mro__)
+def is_a(item: object, *names: str) -> bool:
+    """Tell whether an object is an instance of a class with one of these names, in either Lightning package."""
+    return any(base.__name__ in names and package_name([base.__module__]) for base in type(item).__mro__)
 
 
 def overrides(item: object, hook: str) -> bool:
-    """Whether a module or a callback defines this hook itself."""
+    """Tell whether a module or a callback defines this hook itself."""
     return bool(package_of(item).utilities.model_helpers.is_overridden(hook, item))
 
 
@@ -98,6 +83,11 @@ def callbacks_of(trainer: Trainer) -> list[Callback]:
     """Return the trainer's own list of callbacks. A type checker does not know of it, as it is set from outside."""
     callbacks: list[Callback] = vars(trainer)["callbacks"]
     return callbacks
+
+
+def callbacks_among(trainer: Trainer, *kinds: str) -> list[Any]:
+    """List the trainer's callbacks that are instances of Lightning's classes with these names."""
+    return [callback for callback in callbacks_of(trainer) if is_a(callback, *kinds)]
 
 
 def datamodule_of(trainer: Trainer) -> "LightningDataModule | None":

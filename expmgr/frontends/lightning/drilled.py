@@ -4,15 +4,7 @@ import functools
 import os
 from typing import Any
 
-from expmgr.frontends.lightning.compat import (
-    Callback,
-    LightningModule,
-    Trainer,
-    callbacks_of,
-    fabric_of,
-    is_a,
-    package_of,
-)
+from expmgr.frontends.lightning.compat import Callback, Trainer, callbacks_of, fabric_of, is_a, package_of
 from expmgr.frontends.lightning.loggers import MuteLogger
 from expmgr.frontends.patching import extended
 from expmgr.session import DrillOrders, Probe, Session
@@ -33,22 +25,22 @@ class Drilled(Callback):
         assert self._session.start.probe
         return self._session.start.probe
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+    def setup(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         """Redirect checkpoint callbacks and profilers. The model has added its own by now, and none has written yet."""
         writers: list[Any] = [*callbacks_of(trainer), vars(trainer)["profiler"]]
         for number, writer in enumerate(writers):
-            if (is_a(writer, "Checkpoint") or is_a(writer, "Profiler")) and getattr(writer, "dirpath", None):
+            if is_a(writer, "Checkpoint", "Profiler") and getattr(writer, "dirpath", None):
                 writer.dirpath = os.path.join(self._folder, f"{type(writer).__name__}-{number}")
                 if hasattr(writer, "_fs"):
                     writer._fs = _files(trainer)
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
         self.probe.batch_begins(trainer.global_step, (trainer.current_epoch, batch_idx), batch)
 
     def on_before_optimizer_step(self, trainer: Trainer, *_: Any) -> None:
         self.probe.before_update(trainer.global_step)
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
         self.probe.batch_ends(trainer.global_step, {"": pl_module})
 
     def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
@@ -62,7 +54,7 @@ def confine_loggers(trainer: Trainer, orders: DrillOrders) -> None:
     mute = extended(package_of(trainer).loggers.logger.DummyLogger, MuteLogger)
 
     def confined(logger: Any) -> Any:
-        if not (is_a(logger, "CSVLogger") or is_a(logger, "TensorBoardLogger")):
+        if not is_a(logger, "CSVLogger", "TensorBoardLogger"):
             return mute(folder)
         name = "" if os.path.isabs(logger.name or "") else logger.name
         vars(logger).update(_root_dir=folder, _save_dir=folder, _name=name, _fs=_files(trainer), _experiment=None)

@@ -6,15 +6,8 @@ from typing import Any, Self
 from unittest import mock
 
 from expmgr.data.feed import Loaders
-from expmgr.frontends.lightning import connectors, hyperparameters, own_loggers, progress, support
-from expmgr.frontends.lightning.compat import (
-    Callback,
-    Trainer,
-    callbacks_of,
-    datamodule_of,
-    is_a,
-    package_of,
-)
+from expmgr.frontends.lightning import hyperparameters, own_loggers, progress, support
+from expmgr.frontends.lightning.compat import Callback, Trainer, callbacks_of, datamodule_of, is_a, package_of
 from expmgr.frontends.lightning.resizing import Resized
 from expmgr.frontends.lightning.training import LightningTraining
 from expmgr.session import Session, events
@@ -31,11 +24,11 @@ class Driver(Callback):
 
     belongs_to_expmgr = True
     # Lightning skips a hook that cannot be called. Calling these empty ones would cost a fast step 1%.
-    on_before_zero_grad = on_before_backward = on_after_backward = None  # type: ignore[assignment]
+    on_train_batch_start = on_before_zero_grad = on_before_backward = on_after_backward = None  # type: ignore[assignment]
 
     def __init__(self, trainer: Trainer, session: Session, data: Any) -> None:
         self._trainer, self.session, self._held = trainer, session, ExitStack()
-        self.training = connectors.of(trainer).training = LightningTraining(trainer, session, data)
+        self.training = LightningTraining(trainer, session, data)
         self.resuming: Stage | None = None  # the stage of a checkpoint that is loaded and not yet gone on from
         self._sanity_steps, self._named = trainer.num_sanity_val_steps, session.spec.id
         self._unlogged = self._held.enter_context(ExitStack())  # while the loggers may point at another run
@@ -91,8 +84,8 @@ class Driver(Callback):
     def epoch_starts(self) -> None:
         if self.resuming is None:
             self.session.at(events.TrainingBegins())
-        else:
-            self.training.restorer.epoch_starts_again()
+        elif self._trainer.current_epoch > 0:  # only the first epoch's hooks saw the weights as they were built
+            self.training.connector.load_deferred_weights()
         self.session.at(events.EpochStarts())
 
     def resume(self) -> bool:
@@ -122,7 +115,7 @@ class Driver(Callback):
         self.session.at(events.ValidationBegins(batches, at_boundary=self._is_boundary(window_ended)))
 
     def after_validation(self, window_ended: bool) -> None:
-        self.training.logged.validation_metrics |= progress.validation_metric_names(self._trainer)
+        self.training.logged.note_validation()
         self._has_validated = True
         self.session.at(events.ValidationEnds(at_boundary=self._is_boundary(window_ended)))
 
@@ -139,9 +132,6 @@ class Driver(Callback):
 
     def on_validation_start(self, *_: Any) -> None:
         self.session.at(events.NewObjects())
-
-    def on_train_batch_start(self, *_: Any) -> None:
-        self.training.batch_begins()
 
     def on_before_optimizer_step(self, *_: Any) -> None:
         self.session.at(events.UpdateBegins())
@@ -171,7 +161,7 @@ class Driver(Callback):
             self._held.enter_context(own_loggers.without_repeats(trainer))
         if session.start.is_claimed and not session.start.is_finished:
             self._note_objects()
-        checkpoint = self.training.restorer.first_checkpoint()
+        checkpoint = self.training.connector.first_checkpoint()
         self.resuming = session.now.loaded.stage if session.now.loaded else None
         trainer.num_sanity_val_steps = 0 if checkpoint else self._sanity_steps
         return checkpoint
@@ -187,7 +177,7 @@ class Driver(Callback):
         else:
             self._held_logs = self._unlogged.enter_context(own_loggers.held_back(trainer))
         if checkpoint := self._open_run():
-            connectors.of(trainer).restore_late(checkpoint)
+            self.training.connector.load_late(checkpoint)
         with package.utilities.seed.isolate_rng():
             trainer._run_sanity_check()
 
@@ -204,7 +194,7 @@ class Driver(Callback):
             bar.on_train_end(trainer, trainer.lightning_module)
         trainer.lightning_module.zero_grad()
         progress.drop_loaders(trainer)
-        connectors.of(trainer).restore_late(self._open_run())
+        self.training.connector.load_late(self._open_run())
         self.session.at(events.StateLoaded())
 
     def _note_objects(self) -> None:
@@ -215,6 +205,4 @@ class Driver(Callback):
 
     def _is_boundary(self, between_windows: bool) -> bool:
         """Tell whether this is a boundary. Under manual optimization only the step count tells."""
-        return (
-            between_windows if self._trainer.lightning_module.automatic_optimization else self.session.now.has_stepped
-        )
+        return between_windows if self.training.module.automatic_optimization else self.session.now.has_stepped

@@ -12,10 +12,9 @@ from typing import Any
 
 from expmgr.checkpoints.reading import loading, read_from_a_run
 from expmgr.errors import ExpmgrError
-from expmgr.frontends.lightning import connectors, loggers, own_loggers
+from expmgr.frontends.lightning import loggers, own_loggers, restoring
 from expmgr.frontends.lightning.compat import CheckpointConnector, Trainer, callbacks_of, is_a, package_of
-from expmgr.frontends.lightning.patches import patch_while_alive
-from expmgr.frontends.patching import recast
+from expmgr.frontends.patching import patch_while_alive, recast
 from expmgr.session import Experiment, Outputs
 from expmgr.state.training import Fsdp1, Partitions
 from expmgr.state.trees import first_unequal_path, to_device
@@ -60,7 +59,7 @@ def _recording(plain: Any, stage: str) -> Any:
             for callback in callbacks_of(trainer):
                 if isinstance(experiment := vars(callback).get("_experiment"), Experiment):  # a CheckpointCallback's
                     _subjects[trainer] = _Subject(experiment, is_named=False)
-        if trainer not in _subjects or isinstance(trainer._checkpoint_connector, connectors.RunCheckpoints):
+        if trainer not in _subjects or isinstance(trainer._checkpoint_connector, restoring.RunCheckpoints):
             return plain(trainer, *args, **kwargs)
         subject, call = _subjects[trainer], inspect.signature(plain).bind(trainer, *args, **kwargs)
         holder, model = None, call.arguments.get("model")
@@ -144,7 +143,7 @@ class _NotingTheStep(CheckpointConnector):
     def resume_start(self, checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
         if self.from_a_run and checkpoint_path and not is_a(self.trainer.strategy, "ModelParallelStrategy"):
             state = read_from_a_run(path := os.fspath(checkpoint_path), self.subject.experiment.spec)
-            self._ckpt_path, self._loaded_checkpoint = checkpoint_path, connectors.migrated(self.trainer, state, path)
+            self._ckpt_path, self._loaded_checkpoint = checkpoint_path, restoring.migrated(self.trainer, state, path)
         else:
             is_trusted = self.subject.experiment.spec.settings.resume.trust_pickle or not self.from_a_run
             with loading(trust_pickle=is_trusted):
@@ -155,8 +154,8 @@ class _NotingTheStep(CheckpointConnector):
         super().restore_model()
         trainer, checkpoint = self.trainer, self._loaded_checkpoint
         if self.from_a_run and is_a(trainer.strategy, "DeepSpeedStrategy"):
-            connectors.load_weights(trainer, checkpoint, Partitions())
+            restoring.load_weights(trainer, checkpoint, Partitions())
         elif self.from_a_run and is_a(trainer.strategy, "FSDPStrategy"):
-            fsdp = Fsdp1({"state_dict": connectors.model_of(trainer)})
-            weights = fsdp.split(connectors.model_of(trainer), checkpoint["state_dict"])
-            connectors.load_weights(trainer, {"state_dict": weights}, fsdp)
+            fsdp = Fsdp1({"state_dict": restoring.model_of(trainer)})
+            weights = fsdp.split(restoring.model_of(trainer), checkpoint["state_dict"])
+            restoring.load_weights(trainer, {"state_dict": weights}, fsdp)

@@ -74,16 +74,3 @@ def journaled(trainer: Trainer, outputs: Outputs) -> Iterator[JournalLogger]:
     finally:
         journal.record = None
         trainer.loggers = [logger for logger in trainer.loggers if logger is not journal]
-
-
-@contextmanager
-def logged_hyperparameters(owner: Any, change: Callable[[Any], Any]) -> Iterator[None]:
-    """For the block, change the copy of a module's hyperparameters that loggers are given."""
-    original = vars(owner).get("_hparams_initial") if owner is not None else None
-    if original:
-        owner._hparams_initial = change(original)
-    try:
-        yield
-    finally:
-        if original:
-            owner._hparams_initial = original

@@ -79,19 +79,9 @@ def held_back(trainer: Trainer) -> Iterator[list[Callable[[], None]]]:
 def without_repeats(trainer: Trainer) -> Iterator[None]:
     """Keep the CSV and TensorBoard loggers from logging a step twice. As in the journal, the first value is kept."""
     with ExitStack() as stack:
-        if trainer.is_global_zero:
-            for logger in trainer.loggers:
-                if (
-                    read := _csv_values
-                    if is_a(logger, "CSVLogger")
-                    else is_a(logger, "TensorBoardLogger") and _tb_values
-                ):
-                    last_steps: dict[str, int] = {}
-                    for name, step in read(logger):
-                        if step < last_steps.get(name, step):  # what came before was another run's, in the same folder
-                            last_steps.clear()
-                        last_steps[name] = step
-                    stack.enter_context(recast(logger, _OnlyNewSteps, last_steps=last_steps))
+        for logger in trainer.loggers if trainer.is_global_zero else ():
+            if is_a(logger, "CSVLogger", "TensorBoardLogger"):
+                stack.enter_context(recast(logger, _OnlyNewSteps, last_steps=_last_steps(logger)))
         yield
 
 
@@ -103,7 +93,7 @@ def flush(trainer: Trainer) -> None:
 
 
 def _continue(logger: Any, experiment: Experiment) -> None:
-    if (is_a(logger, "CSVLogger") or is_a(logger, "TensorBoardLogger")) and logger._version is None:
+    if is_a(logger, "CSVLogger", "TensorBoardLogger") and logger._version is None:
         logger._version = experiment.spec.id
     if is_a(logger, "CSVLogger") and logger._experiment is None:
         writer = extended(package_of(logger).loggers.csv_logs.ExperimentWriter, _ContinuedCsv)
@@ -130,6 +120,16 @@ class _OnlyNewSteps(Logger):
             if "epoch" in metrics and is_a(self, "CSVLogger"):
                 new["epoch"] = metrics["epoch"]
             super().log_metrics(new, step)  # type: ignore[safe-super]
+
+
+def _last_steps(logger: Any) -> dict[str, int]:
+    """Return the last step at which a logger's files have each name."""
+    last: dict[str, int] = {}
+    for name, step in _csv_values(logger) if is_a(logger, "CSVLogger") else _tb_values(logger):
+        if step < last.get(name, step):  # what came before was another run's, in the same folder
+            last.clear()
+        last[name] = step
+    return last
 
 
 def _csv_values(logger: Any) -> Iterator[tuple[str, int]]:

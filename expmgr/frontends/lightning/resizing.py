@@ -7,13 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 from expmgr.data.feed import BatchFeed
-from expmgr.frontends.lightning.compat import Trainer, callbacks_of, is_a, package_of
+from expmgr.frontends.lightning.compat import Trainer, callbacks_among, package_of
 from expmgr.session import Experiment, Session
 
 
 def offer_accumulation(experiment: Experiment, trainer: Trainer, model: Any = None) -> None:
     """Tell the run's spec how the ranks share batches, and the accumulation if it can keep the global batch."""
-    is_scheduled = any(is_a(callback, "GradientAccumulationScheduler") for callback in callbacks_of(trainer))
+    is_scheduled = callbacks_among(trainer, "GradientAccumulationScheduler")
     size = getattr(trainer.strategy, "_tensor_parallel_size", 1)
     together = trainer.num_devices if size == "auto" else int(size)
     experiment.spec = replace(experiment.spec, ranks_per_replica=min(together, trainer.world_size))

@@ -1,15 +1,18 @@
 """Names a Trainer's objects for the session. Its dump is Lightning's own checkpoint."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
 from unittest import mock
 
 import torch
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import DataLoader
 
 from expmgr.checkpoints.reading import LightningShards
-from expmgr.frontends.lightning import audited, connectors, hyperparameters, own_loggers, progress
+from expmgr.frontends.lightning import hyperparameters, own_loggers, progress
 from expmgr.frontends.lightning.compat import (
     Trainer,
     callbacks_of,
@@ -20,12 +23,17 @@ from expmgr.frontends.lightning.compat import (
     reloads_loaders,
 )
 from expmgr.frontends.lightning.parts import DataPlace, LoggedValues, LoopCounters
-from expmgr.frontends.lightning.restoring import Restorer
+from expmgr.frontends.lightning.restoring import RunCheckpoints, model_of
 from expmgr.session import Session
 from expmgr.state.rollback import CannotRollBackError, copy_sample
 from expmgr.state.training import Fsdp1, Loaded, Part, Stage, Training, Value, Zero, is_an_engine
 from expmgr.state.trees import Copy, Tree, copy_leaf, first_unequal_path, map_leaves
 
+# These callbacks show, time or store the run, and keep much that is the process's own.
+_ONLY_WATCHING = (
+    *("ProgressBar", "ModelSummary", "Timer"),
+    *("DeviceStatsMonitor", "ThroughputMonitor", "SaveConfigCallback"),
+)
 _LIGHTNINGS_KEYS = {
     *("epoch", "global_step", "pytorch-lightning_version", "state_dict", "loops", "callbacks", "optimizer_states"),
     *("lr_schedulers", "hparams_name", "datamodule_hparams_name", *hyperparameters.KEYS, *hyperparameters.TYPE_KEYS),
@@ -47,17 +55,20 @@ class LightningTraining(Training):
 
     def __init__(self, trainer: Trainer, session: Session, given_data: Any) -> None:
         strategy, flattening = trainer.strategy, None
-        if is_a(strategy, "DeepSpeedStrategy") or is_a(strategy, "FSDPStrategy"):
+        if is_a(strategy, "DeepSpeedStrategy", "FSDPStrategy"):
             model: Any = strategy.model
             flattening = Zero(model, "trainer.strategy") if is_an_engine(model) else Fsdp1({"state_dict": model})
         super().__init__({"": trainer.lightning_module}, strategy.root_device, flattening)
         self._weight_names: list[str] = []  # in the last dump of a flattened model, before the hooks edited it
         self._trainer, self._session, self._given_data, spec = trainer, session, given_data, session.spec
+        assert isinstance(trainer._checkpoint_connector, RunCheckpoints)
+        self.connector, self.module = trainer._checkpoint_connector, trainer.lightning_module
+        self.connector.training = self
         self.place = self.loaders = DataPlace(trainer, session)
-        self.logged, self.restorer = LoggedValues(trainer, self), Restorer(trainer, self, session)
-        self._hparams = hyperparameters.StoredHyperparameters(trainer.lightning_module, spec.settings, spec.secrets)
+        self.logged = LoggedValues(trainer, self)
+        self._hparams = hyperparameters.StoredHyperparameters(self.module, spec.settings, spec.secrets)
         self._hook_state: Tree = {}  # a sample of what the save hooks added at the last ordinary save
-        self._hook_state_may_have_moved = self._hook_state_is_marked = False
+        self._hook_state_is_marked = False
 
     @property
     def step(self) -> int:
@@ -89,20 +100,20 @@ class LightningTraining(Training):
         return ("optimizer_states",)
 
     def metrics(self, *, scored: bool = True) -> dict[str, float]:
-        latest = progress.latest_metrics(self._trainer).items()
+        latest = self.logged.latest().items()
         return {name: value for name, value in latest if scored or name not in self.logged.validation_metrics}
 
     def audited(self) -> dict[str, object]:
-        """Return the objects to audit.
-
-        Datasets come first, so their paths are the same with a datamodule or without.
-        """
-        trainer = self._trainer
-        objects = {"model": trainer.lightning_module, **audited.datasets(trainer)}
+        """Return the objects to audit. Datasets precede the datamodule, so their paths are the same without one."""
+        trainer, loaded = self._trainer, self._session.now.loaded
+        loaders = _loaders_in({"datasets.train": trainer.train_dataloader, "datasets.val": trainer.val_dataloaders})
+        objects = {"model": self.module, **{name: loader.dataset for name, loader in loaders.items()}}
         if (datamodule := datamodule_of(trainer)) is not None:
             objects["datamodule"] = datamodule
             _ = datamodule.hparams  # made on first use, which a save is and a resume is not
-        callbacks = audited.callbacks(trainer, with_savers=not self.restorer.is_loading_a_source)
+        left_out = (*_ONLY_WATCHING, "Checkpoint") if loaded and loaded.forks else _ONLY_WATCHING
+        theirs = (each for each in callbacks_of(trainer) if not getattr(each, "belongs_to_expmgr", False))
+        callbacks = _numbered((f"callbacks.{type(c).__name__}", c) for c in theirs if not is_a(c, *left_out))
         return objects | self.optimizers | self.schedulers | callbacks | self.hook_states()
 
     def wrappers(self) -> list[object]:
@@ -112,7 +123,7 @@ class LightningTraining(Training):
         if is_a(self._trainer.strategy, "ModelParallelStrategy"):  # whose loading reads straight into the live tensors
             return {}
         optimizers = {("optimizer_states", number): each for number, each in enumerate(self.optimizers.values())}
-        return {("state_dict",): connectors.model_of(self._trainer), **optimizers}
+        return {("state_dict",): model_of(self._trainer), **optimizers}
 
     def others(self) -> dict[str, Any]:
         # Only rank 0's ModelCheckpoint saves, and the others are given its state.
@@ -130,26 +141,22 @@ class LightningTraining(Training):
         return LoopCounters(trainer), self.logged, Value("loader_epochs", lambda: progress.loader_epochs(trainer))
 
     def data(self) -> dict[str, object] | None:
-        trainer, owners = self._trainer, (self._trainer.lightning_module, datamodule_of(self._trainer))
+        trainer, owners = self._trainer, (self.module, datamodule_of(self._trainer))
         if self._asks_for_loaders_anew() or (self._session.now.loaded and any(map(self.saves_itself, owners))):
             return None
-        given = {"train_dataloader": trainer.train_dataloader, "val_dataloader": trainer.val_dataloaders}
-        return audited.numbered((name, loader) for name, each in given.items() for loader in audited.loaders_in(each))
+        return _loaders_in({"train_dataloader": trainer.train_dataloader, "val_dataloader": trainer.val_dataloaders})
 
     def sources(self) -> list[object]:
         data = self._given_data
-        return [self._trainer.lightning_module, data, getattr(data, "dataset", None), *callbacks_of(self._trainer)]
+        return [self.module, data, getattr(data, "dataset", None), *callbacks_of(self._trainer)]
 
     def is_training_code(self, method: str) -> bool:
         return not method.startswith(("test_", "on_test_", "predict_", "on_predict_", "on_fit_end", "teardown"))
 
     def saves_itself(self, item: object) -> bool:
-        if package_name_of(item) and (is_a(item, "Callback") or is_a(item, "CheckpointHooks")):
+        if package_name_of(item) and is_a(item, "Callback", "CheckpointHooks"):
             return any(overrides(item, hook) for hook in ("on_save_checkpoint", "state_dict") if hasattr(item, hook))
         return overrides(item, "state_dict") if is_a(item, "LightningDataModule") else super().saves_itself(item)
-
-    def batch_begins(self) -> None:
-        self._hook_state_may_have_moved = not self._hook_state_is_marked
 
     def dump(self) -> Tree:
         own_loggers.flush(self._trainer)
@@ -167,7 +174,7 @@ class LightningTraining(Training):
 
     def pending_gradients(self, *, from_mark: bool) -> dict[str, torch.Tensor]:
         # Under manual optimization the user decides when they are cleared. An engine saves its own.
-        if self._trainer.lightning_module.automatic_optimization or self.zero:
+        if self.module.automatic_optimization or self.zero:
             return {}
         return {name: p.grad for name, p in self.index.parameters.items() if type(p.grad) is torch.Tensor}
 
@@ -195,16 +202,17 @@ class LightningTraining(Training):
         if (datamodule := datamodule_of(trainer)) and (data_state := datamodule.state_dict()):
             states[type(datamodule).__qualname__] = data_state
         # Save hooks can be slow and have effects of their own, so they are not called at every step.
-        owners = (trainer.lightning_module, *callbacks_of(trainer))
+        owners = (self.module, *callbacks_of(trainer))
         self._hook_state_is_marked = validating and any(overrides(owner, "on_save_checkpoint") for owner in owners)
-        self._hook_state_may_have_moved = False
         if self._hook_state_is_marked:
             states |= self._added_by_hooks(self._dump())
         return dict(map_leaves(states, keep), loops={"fit_loop": progress.capture_loop(trainer.fit_loop)})
 
     def dump_marked(self, marked: Tree, *, weights_have_moved: bool) -> Tree:
         checkpoint = self._dump()
-        may_have_moved = self._hook_state_may_have_moved and not weights_have_moved
+        begun = self._trainer.fit_loop.epoch_loop.batch_progress.total.ready
+        has_begun_a_batch = begun != marked["loops"]["fit_loop"]["epoch_loop.batch_progress"]["total"]["ready"]
+        may_have_moved = has_begun_a_batch and not (self._hook_state_is_marked or weights_have_moved)
         if may_have_moved and (key := first_unequal_path(self._hook_state, self._sample_hook_state(checkpoint))):
             raise CannotRollBackError(f"{key!r}, which on_save_checkpoint adds, may have changed since the last step")
         return checkpoint | marked | {"loops": checkpoint["loops"] | marked["loops"]}
@@ -216,7 +224,7 @@ class LightningTraining(Training):
         return self._asks_for_loaders_anew()
 
     def load(self, loaded: Loaded) -> None:
-        self.restorer.load_again(loaded)
+        self.connector.load_again(loaded)
 
     def scheduler_steps(self, loaded: Loaded) -> list[int]:
         trainer, epoch_loop = self._trainer, self._trainer.fit_loop.epoch_loop
@@ -228,7 +236,7 @@ class LightningTraining(Training):
         for index, config in enumerate(configs):
             if config.reduce_on_plateau:  # it goes by scores that are no longer known, and so starts afresh
                 steps.append(0)
-            elif not trainer.lightning_module.automatic_optimization:  # only the module knows when it steps them
+            elif not self.module.automatic_optimization:  # only the module knows when it steps them
                 steps.append((saved[index].get("last_epoch") or 0) if len(saved) == len(configs) else 0)
             else:
                 steps.append((trainer.global_step if config.interval == "step" else epochs) // config.frequency)
@@ -258,7 +266,7 @@ class LightningTraining(Training):
     def _steps_predictably(self) -> bool:
         """Tell whether weights and optimizer stay unchanged from a boundary until ``on_before_optimizer_step``."""
         uses_lbfgs = any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in self._trainer.optimizers)
-        return self._trainer.lightning_module.automatic_optimization and not uses_lbfgs
+        return self.module.automatic_optimization and not uses_lbfgs
 
     def _dump(self) -> Tree:
         own_ways = {
@@ -266,10 +274,10 @@ class LightningTraining(Training):
             "optimizer_state": self._flattened_optimizer,
         }
         with mock.patch.dict(vars(self._trainer.strategy), own_ways) if self.flattening.layout else nullcontext():
-            return self._hparams.put_into(connectors.unmasked_checkpoint(self._trainer))
+            return self._hparams.put_into(self.connector.unmasked_checkpoint())
 
     def _flattened_weights(self) -> Any:
-        state = self.flattening.state_of(connectors.model_of(self._trainer))
+        state = self.flattening.state_of(model_of(self._trainer))
         self._weight_names = list(state)
         return state
 
@@ -283,3 +291,18 @@ class LightningTraining(Training):
     def _sample_hook_state(self, checkpoint: Tree) -> Tree:
         added = self._added_by_hooks(checkpoint)
         return dict(map_leaves(added, lambda leaf: copy_sample(leaf) if torch.is_tensor(leaf) else copy_leaf(leaf)))
+
+
+def _loaders_in(given: dict[str, Any]) -> dict[str, Any]:
+    """Find the DataLoaders in each of these values, which may be a list, a dict or a ``CombinedLoader``."""
+    leaves = ((name, leaf) for name, each in given.items() for leaf in tree_leaves(getattr(each, "iterables", each)))
+    return _numbered((name, leaf) for name, leaf in leaves if isinstance(leaf, DataLoader))
+
+
+def _numbered(named: Iterable[tuple[str, object]]) -> dict[str, object]:
+    """Tell equal names apart: the second of a name gets a 2 after it."""
+    found, counts = dict[str, object](), Counter[str]()
+    for name, item in named:
+        counts[name] += 1
+        found[name if counts[name] == 1 else f"{name}{counts[name]}"] = item
+    return found

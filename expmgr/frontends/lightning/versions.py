@@ -1,40 +1,35 @@
 """Holds every difference between the versions of Lightning, and checks that this one has what expmgr builds on."""
 
 import inspect
-import re
 from collections.abc import Callable
 from importlib import metadata
-from operator import attrgetter
 from typing import Any
 
-from expmgr.errors import ExpmgrError
 from expmgr.frontends.lightning.compat import Trainer, fabric_of, is_a, package_of
-from expmgr.frontends.patching import missing_names
+from expmgr.frontends.patching import missing_names, refuse_unknown_release, release_of
 
 OLDEST, NEWEST = (2, 4), (2, 6)
 
-# By where they lie in a trainer. To override or to set a name that is gone would do nothing, and raise nothing.
+# By their module or class in the trainer's package. A leading "fabric" stands for that package's Fabric.
 PRIVATE_NAMES = {
-    "fit_loop": """run done setup_data on_advance_start on_advance_end on_save_checkpoint _load_combined_loader_states
-        _combined_loader _combined_loader_states_to_load _data_fetcher _last_train_dl_reload_epoch _restarting""",
-    "fit_loop.epoch_loop": """reset on_run_start advance on_advance_end update_lr_schedulers _should_check_val_fx
-        _should_accumulate _accumulated_batches_reached _num_ready_batches_reached _results _restarting
-        _on_before_fetch _on_after_fetch _should_check_val_epoch""",
-    "fit_loop.epoch_loop.val_loop": """setup_data reset _combined_loader _last_val_dl_reload_epoch _results
+    "loops.fit_loop:_FitLoop": """run done setup_data on_advance_start on_advance_end on_save_checkpoint
+        _load_combined_loader_states _combined_loader _combined_loader_states_to_load _data_fetcher
+        _last_train_dl_reload_epoch _restarting""",
+    "loops.training_epoch_loop:_TrainingEpochLoop": """reset on_run_start advance on_advance_end update_lr_schedulers
+        _should_check_val_fx _should_accumulate _accumulated_batches_reached _num_ready_batches_reached _results
+        _restarting _on_before_fetch _on_after_fetch _should_check_val_epoch""",
+    "loops.evaluation_loop:_EvaluationLoop": """setup_data reset _combined_loader _last_val_dl_reload_epoch _results
         _seen_batches_per_dataloader""",
-    "_checkpoint_connector": """dump_checkpoint resume_start restore_model restore_callbacks restore_optimizers
-        restore_training_state restore_datamodule restore_optimizers_and_schedulers restore_lr_schedulers
-        _select_ckpt_path _loaded_checkpoint
-        _ckpt_path _user_managed""",
-    "_signal_connector": "register_signal_handlers",
-    "_logger_connector": """update_train_step_metrics _callback_metrics _logged_metrics _progress_bar_metrics
-        _first_loop_iter _current_fx""",
-    "_accelerator_connector": "_layer_sync",
-    "fit_loop.trainer": "_default_root_dir",
-}
-# The others, by their module or class in the trainer's package. A leading "fabric" stands for that package's Fabric.
-OTHER_NAMES = {
-    "trainer.trainer:Trainer": "_run_sanity_check",
+    "trainer.trainer:Trainer": """_run_sanity_check _checkpoint_connector _signal_connector _logger_connector
+        _accelerator_connector""",
+    "trainer.connectors.checkpoint_connector:_CheckpointConnector": """dump_checkpoint resume_start restore_model
+        restore_callbacks restore_optimizers restore_training_state restore_datamodule restore_lr_schedulers
+        restore_optimizers_and_schedulers _select_ckpt_path _loaded_checkpoint _ckpt_path _user_managed""",
+    "trainer.connectors.callback_connector:_CallbackConnector": "_default_root_dir",
+    "trainer.connectors.signal_connector:_SignalConnector": "register_signal_handlers",
+    "trainer.connectors.accelerator_connector:_AcceleratorConnector": "_layer_sync",
+    "trainer.connectors.logger_connector:_LoggerConnector": """update_train_step_metrics _callback_metrics
+        _logged_metrics _progress_bar_metrics _first_loop_iter _current_fx""",
     "trainer.call": "_call_lightning_module_hook",
     "trainer.connectors.logger_connector.result": "_Sync",
     "trainer.connectors.logger_connector.result:_Metadata": "_sync sync reduce_fx metric_attribute",
@@ -70,27 +65,20 @@ OTHER_NAMES = {
 }
 # Those that came later, by the first release that has them.
 _LATER_NAMES = {
-    (2, 5, 0): ("fit_loop", "_loaded_from_state_dict"),
-    (2, 5, 2): ("fit_loop.epoch_loop", "_broadcast_sigterm_tensor"),
-    (2, 5, 3): ("fit_loop", "_resuming_from_checkpoint"),
-    (2, 6, 0): ("fit_loop.trainer", "_val_check_time_interval"),
+    (2, 5, 0): {"loops.fit_loop:_FitLoop": "_loaded_from_state_dict"},
+    (2, 5, 2): {"loops.training_epoch_loop:_TrainingEpochLoop": "_broadcast_sigterm_tensor"},
+    (2, 5, 3): {"loops.fit_loop:_FitLoop": "_resuming_from_checkpoint"},
+    (2, 6, 0): {"trainer.setup:_init_debugging_flags": "_val_check_time_interval"},
 }
 
 
 def refuse_unknown_lightning(trainer: Trainer) -> None:
     package = package_of(trainer)
-    version = _numbers(package.__version__)
-    names = [(owner, name) for owner, listed in PRIVATE_NAMES.items() for name in listed.split()]
-    names += [entry for since, entry in _LATER_NAMES.items() if version >= since]
-    missing = [f"{owner}.{name}" for owner, name in names if not _has(trainer, owner, name)]
-    missing += missing_names({_full_path(trainer, owner): listed for owner, listed in OTHER_NAMES.items()})
-    if missing or not OLDEST <= version[:2] <= NEWEST:
-        project = package.__name__.partition(".")[0].replace("_", "-")
-        problem = f"lacks {', '.join(missing)}" if missing else "has loops that expmgr is not tested with"
-        raise ExpmgrError(
-            f"{project} {package.__version__} {problem}, so a resumed run could silently differ. Install a "
-            f"release from {OLDEST[0]}.{OLDEST[1]} to {NEWEST[0]}.{NEWEST[1]}, or upgrade expmgr."
-        )
+    project, version = package.__name__.partition(".")[0].replace("_", "-"), package.__version__
+    missing = []
+    for table in [PRIVATE_NAMES, *(table for since, table in _LATER_NAMES.items() if release_of(version) >= since)]:
+        missing += missing_names({_full_path(trainer, owner): names for owner, names in table.items()})
+    refuse_unknown_release(project, version, missing, OLDEST, NEWEST)
 
 
 def switch_off_restart(loop: Any) -> None:
@@ -122,21 +110,9 @@ def validates_by_the_clock(trainer: Trainer) -> bool:
 
 def rich_bar_works(package: Any) -> bool:
     """Tell whether Lightning's rich bar works. Before 2.5.3 it raises an IndexError with rich 14.1 or later."""
-    return _numbers(package.__version__) >= (2, 5, 3) or _numbers(metadata.version("rich")) < (14, 1)
-
-
-def _numbers(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", version)[:3]))
+    return release_of(package.__version__) >= (2, 5, 3) or release_of(metadata.version("rich")) < (14, 1)
 
 
 def _full_path(trainer: Trainer, owner: str) -> str:
     package = fabric_of(trainer) if owner.startswith("fabric.") else package_of(trainer)
     return f"{package.__name__}.{owner.removeprefix('fabric.')}"
-
-
-def _has(trainer: Trainer, owner: str, name: str) -> bool:
-    try:
-        inspect.getattr_static(attrgetter(owner)(trainer), name)
-    except AttributeError:
-        return False
-    return True

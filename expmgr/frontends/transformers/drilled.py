@@ -1,11 +1,9 @@
 """Shortens a Trainer's epochs and evaluations in a drill, and tells the probe of each batch."""
 
-from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-import wrapt
-
+from expmgr.frontends.transformers.loaders import Iterated
 from expmgr.frontends.transformers.training import TrainerTraining
 from expmgr.session import Probe
 
@@ -37,13 +35,4 @@ class Drilled:
         self._probe.in_validation(self._training.step)
 
     def shortened(self, loader: Any) -> Any:
-        return _Shortened(loader, self._probe.orders.validation_batches)
-
-
-class _Shortened(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    def __init__(self, loader: Any, batches: int) -> None:
-        super().__init__(loader)
-        self._self_batches = batches
-
-    def __iter__(self) -> Iterator[Any]:
-        return islice(self.__wrapped__, self._self_batches)
+        return Iterated(loader, lambda batches: islice(batches, self._probe.orders.validation_batches))

@@ -9,7 +9,7 @@ import math
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any, Self
 from unittest import mock
@@ -22,14 +22,12 @@ from expmgr.data.feed import VerbatimReader
 from expmgr.errors import ExpmgrError
 from expmgr.frontends.transformers import folders, naming, support
 from expmgr.frontends.transformers.drilled import Drilled
-from expmgr.frontends.transformers.evaluation import EvaluationLoaders, inside
+from expmgr.frontends.transformers.loaders import EvaluationLoaders, Iterated, Regrouped, deals_by_itself, inside
 from expmgr.frontends.transformers.mirrors import Mirrors
-from expmgr.frontends.transformers.models import model_of, overrides, pretrained_sample
+from expmgr.frontends.transformers.models import is_subclassed, model_of, overrides, pretrained_sample
 from expmgr.frontends.transformers.naming import keeps_every_save
 from expmgr.frontends.transformers.progress import Place, Progress
-from expmgr.frontends.transformers.reporters import Reporters
-from expmgr.frontends.transformers.resizing import Regrouped, deals_by_itself
-from expmgr.frontends.transformers.results import numbers_among
+from expmgr.frontends.transformers.reporters import Reporters, numbers_among
 from expmgr.frontends.transformers.training import TrainerTraining, named_callbacks
 from expmgr.interpreter.frames import assign_locals
 from expmgr.session import Session, events
@@ -37,6 +35,7 @@ from expmgr.state.training import Loaded, Stage
 
 log = logging.getLogger(__name__)
 
+_START_HOOKS = ("on_train_begin", "on_epoch_begin")
 _SAVING_METHODS = ("_save_checkpoint", "save_model", "_save", "_save_optimizer_and_scheduler", "_save_rng_state")
 
 
@@ -72,9 +71,9 @@ class Driver:
     def _place(self) -> Place:
         return self._progress.place
 
-    def training_loader(self, make: Callable[[], Any]) -> Any:
-        """Make the loader as configured. On other ranks, regroup its batches and change the accumulation to match."""
-        trainer, session, self.loader = self.trainer, self._session, make()
+    def training_loader(self, loader: Any) -> Iterated:
+        """Wrap the configured loader. On other ranks, regroup its batches and change the accumulation to match."""
+        trainer, session, self.loader = self.trainer, self._session, loader
         if session.ranks.are_resized:
             inner, window = inside(self.loader), session.ranks.accumulation * trainer.args.world_size
             self._held.enter_context(
@@ -86,7 +85,7 @@ class Driver:
                 vars(inner)["batch_sampler"] = regrouped if self._is_regrouped else inner.batch_sampler
             else:  # a dispatcher deals out one stream in turns by itself
                 self._is_regrouped = type(self.loader).__name__ == "DataLoaderDispatcher"
-        return self.loader
+        return Iterated(loader, self._pass_over)
 
     def before_train_begin(self) -> None:
         trainer, session, frame = self.trainer, self._session, support.frame_of_the_loop(self.trainer)
@@ -114,7 +113,7 @@ class Driver:
             self._drilled = Drilled(session.start.probe, trainer, training)
         self._arrange_folders()
         if loaded := session.now.loaded:
-            training.load(loaded, is_repeated=loaded.stage is not None)  # by `restore`
+            training.load_first(loaded, may_change=self._has_start_hooks)
         session.at(events.StateLoaded())
         if loaded and loaded.load != "weights":
             assign_locals(frame, self._way_back(loaded) | {"resume_from_checkpoint": loaded.name})
@@ -134,17 +133,6 @@ class Driver:
 
     def after_epoch_begin(self) -> None:
         self._is_pass_due = True
-
-    def pass_begins(self) -> bool:
-        """Tell whether the Trainer's own loop is now iterating over the loader. If so, begin or resume a pass."""
-        if not self._is_pass_due:
-            return False
-        self._is_pass_due = False
-        if self.is_on_its_way_back:
-            self._resume()
-        else:
-            self._reader.begin(self._place.epoch)
-        return True
 
     @contextmanager
     def window(self) -> Iterator[Iterator[Any]]:
@@ -198,7 +186,7 @@ class Driver:
         if self._has_repeated_a_step and not self.has_ended:
             assert self._session.now.loaded
             self._progress.loss, self.is_on_its_way_back = loss, True
-            self._training.load(self._session.now.loaded)
+            self._training.load_first(self._session.now.loaded, may_change=self._mirrors.has_blocks)
             self._session.at(events.StateLoaded())
             self._restore()
             self._end()
@@ -230,9 +218,9 @@ class Driver:
             return
         # The ranks gather after each batch, so all of them have as many.
         self._session.at(events.ValidationBegins(sys.maxsize, at_boundary=not self._is_inside_a_step))
-        self._training.is_evaluating = True
+        self._training.is_validating = True
         yield
-        self._training.is_evaluating = False
+        self._training.is_validating = False
         self._session.at(events.ValidationEnds(at_boundary=not self._is_inside_a_step))
 
     def evaluation_loader(self, loader: Any) -> Any:
@@ -241,7 +229,7 @@ class Driver:
 
     def after_prediction_step(self) -> None:
         self._session.at(events.Alive())
-        if self._training.is_evaluating:
+        if self._training.is_validating:
             self._session.at(events.ValidationBatch())
         if self._drilled:
             self._drilled.in_validation()
@@ -317,6 +305,24 @@ class Driver:
     @property
     def _accumulation(self) -> int:
         return int(self.trainer.args.gradient_accumulation_steps)
+
+    @property
+    def _has_start_hooks(self) -> bool:
+        """Whether any code of the user's runs between the first load of a resume and its restore."""
+        callbacks = self.trainer.callback_handler.callbacks
+        has_hooks = any(overrides(each, *_START_HOOKS) or vars(each).keys() & _START_HOOKS for each in callbacks)
+        return has_hooks or is_subclassed(self.trainer) or self._mirrors.has_blocks
+
+    def _pass_over(self, loader: Iterable[Any]) -> Iterator[Any]:
+        """Begin or resume a pass if it is the Trainer's loop that iterates, which gets its batches from ``window``."""
+        if not self._is_pass_due:
+            return iter(loader)
+        self._is_pass_due = False
+        if self.is_on_its_way_back:
+            self._resume()
+        else:
+            self._reader.begin(self._place.epoch)
+        return iter(())
 
     def _way_back(self, loaded: Loaded) -> dict[str, int]:
         """Return the values of the loop's local variables that make it start at the saved position."""

@@ -1,18 +1,15 @@
 """Runs one ``trainer.train`` under expmgr, with a mixin on the Trainer and one on its callback handler."""
 
 import inspect
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 from unittest import mock
 
 import transformers
-import wrapt
 
 from expmgr.frontends.patching import recast
 from expmgr.frontends.transformers import folders, naming, support
 from expmgr.frontends.transformers.driver import Driver
-from expmgr.frontends.transformers.results import Results
+from expmgr.frontends.transformers.reporters import Results
 from expmgr.interpreter.selftest import FOR_THE_TRAINER
 from expmgr.session import Experiment, open_session
 
@@ -35,7 +32,14 @@ def fit(experiment: Experiment, trainer: Any, /, *arguments: Any, **options: Any
     handler.callbacks[:] = [c for c in handler.callbacks if type(c).__name__ not in replaced and type(c) is not Results]
     ranks = {"world_size": args.world_size, "local_rank": args.local_process_index}
     with open_session(experiment, **ranks, needs=FOR_THE_TRAINER) as session:
-        with Driver(trainer, session) as driver, _driven(trainer, driver):
+        with (
+            Driver(trainer, session) as driver,
+            recast(trainer, ManagedTrainer, _expmgr=driver),
+            recast(handler, _Handler, _expmgr=driver),
+            # The reader restores its own position.
+            mock.patch.object(transformers.trainer, "skip_first_batches", lambda loader, _: loader),
+            mock.patch.object(args, "ignore_data_skip", False),
+        ):
             try:
                 result = trainer.train(*arguments, **options)
             except BaseException as error:
@@ -66,18 +70,9 @@ def _without_the_checkpoint(
     return None, arguments, options
 
 
-@contextmanager
-def _driven(trainer: Any, driver: Driver) -> Iterator[None]:
-    with ExitStack() as stack:
-        stack.enter_context(recast(trainer, ManagedTrainer, _expmgr=driver))
-        stack.enter_context(recast(trainer.callback_handler, _Handler, _expmgr=driver))
-        # The reader restores its own position.
-        stack.enter_context(mock.patch.object(transformers.trainer, "skip_first_batches", lambda loader, _: loader))
-        stack.enter_context(mock.patch.object(trainer.args, "ignore_data_skip", False))
-        yield
-
-
 class _Handler(_Base):  # type: ignore[misc]
+    """Surrounds each event ``on_X`` with the driver's ``before_X`` and ``after_X``, where it has them."""
+
     _expmgr: Driver
 
     def call_event(self, event: str, args: Any, state: Any, control: Any, **given: Any) -> Any:
@@ -96,7 +91,7 @@ class ManagedTrainer(_Base):  # type: ignore[misc]
     _expmgr: Driver
 
     def get_train_dataloader(self) -> Any:
-        return _Announcing(self._expmgr.training_loader(super().get_train_dataloader), self._expmgr)
+        return self._expmgr.training_loader(super().get_train_dataloader())
 
     def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
         return self._expmgr.evaluation_loader(super().get_eval_dataloader(*args, **kwargs))
@@ -142,14 +137,3 @@ class ManagedTrainer(_Base):  # type: ignore[misc]
         if self._expmgr.has_ended and "train_runtime" in logs:
             self._expmgr.count_earlier_attempts(logs)
         super().log(logs, *args, **kwargs)
-
-
-class _Announcing(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    """Stands in for the training loader, to tell the driver when the Trainer begins an epoch's pass over it."""
-
-    def __init__(self, loader: Any, driver: Driver) -> None:
-        super().__init__(loader)
-        self._self_driver = driver
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(() if self._self_driver.pass_begins() else self.__wrapped__)

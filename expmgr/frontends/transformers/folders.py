@@ -12,12 +12,12 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import torch
 import transformers
-import wrapt
 from transformers import Trainer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 
@@ -48,12 +48,13 @@ class ModelFolders:
     def rotating(self) -> Iterator[None]:
         """In this block, ``save_total_limit`` deletes a folder atomically, and sees only those that it may delete."""
         modules = transformers.trainer, transformers.trainer_utils
+        atomic_shutil = SimpleNamespace(**vars(shutil) | {"rmtree": lambda folder, **_: self._discard(folder)})
         with ExitStack() as stack:
             for owner in (Trainer, *modules):  # the listing is a method in 4.57, and later a function
                 for name in vars(owner).keys() & {"_sorted_checkpoints", "sort_checkpoints"}:
                     stack.enter_context(mock.patch.object(owner, name, self._listing(getattr(owner, name))))
                 if "shutil" in vars(owner):
-                    stack.enter_context(mock.patch.object(owner, "shutil", _Shutil(self._discard)))
+                    stack.enter_context(mock.patch.object(owner, "shutil", atomic_shutil))
             stack.callback(self._remove_drafts)
             yield
 
@@ -204,17 +205,6 @@ def refuse_to_fork_from_a_model_folder(experiment: Experiment) -> None:
             f"{source} has no optimizer, since that is in the run's own checkpoint. Fork from there with "
             f"resume.checkpoint=RUN@{max(0, _step_of(str(source)))}, or add resume.load=weights.",
         )
-
-
-class _Shutil(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    """Stands in for the module where the Trainer uses it, to delete folders in another way."""
-
-    def __init__(self, discard: Callable[[str], None]) -> None:
-        super().__init__(shutil)
-        self._self_discard = discard
-
-    def rmtree(self, folder: str, **_: Any) -> None:
-        self._self_discard(folder)
 
 
 def _move_into_place(draft: Path, folder: Path) -> None:

@@ -157,6 +157,11 @@ def export_layout(trainer: Trainer, flattening: Flattening, secrets: Secrets) ->
             return {"problem": f"{type(error).__name__}: {error}", "sources": []}
 
 
+def is_subclassed(trainer: Trainer) -> bool:
+    """Tell whether one of the trainer's classes is the user's own."""
+    return any(_package_of(kind) not in (*_LIBRARIES, "expmgr", "builtins") for kind in type(trainer).__mro__)
+
+
 def overrides(owner: object, *names: str, but_for: Collection[str] = ("transformers",)) -> list[str]:
     """Name the classes' own definitions of these methods, leaving out the classes of some packages."""
     kinds = (kind for kind in type(owner).__mro__ if _package_of(kind) not in (*but_for, "expmgr"))
@@ -183,11 +188,12 @@ def _leaving_no_trace(trainer: Trainer, secrets: Secrets) -> Iterator[None]:
     modules, args = list(model_of(trainer).modules()), trainer.args
     configs = [vars(each).get("config") for each in modules]
     configs += [config for each in modules for config in vars(each).get("peft_config", {}).values()]
-    tables = {id(each): (vars(each), dict(vars(each))) for each in configs if hasattr(each, "to_dict")}
     modes, generators = [each.training for each in modules], capture_rng(args.device)
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.enter_context(mock.patch("transformers.utils.logging._tqdm_active", False))
+        for config in {id(each): each for each in configs if hasattr(each, "to_dict")}.values():
+            stack.enter_context(mock.patch.dict(vars(config)))
         texts = {name: value for name, value in vars(args).items() if value and type(value) in (str, dict)}
         for name, masked in secrets.mask_config(texts, {}).items():
             if masked != texts[name]:
@@ -196,6 +202,3 @@ def _leaving_no_trace(trainer: Trainer, secrets: Secrets) -> Iterator[None]:
     restore_rng(generators, args.device)
     for module, mode in zip(modules, modes, strict=True):
         module.training = mode
-    for table, before in tables.values():
-        table.clear()
-        table.update(before)

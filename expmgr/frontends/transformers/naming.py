@@ -8,13 +8,12 @@ from typing import Any
 
 from transformers import Trainer
 from transformers.trainer import TRAINER_STATE_NAME
-from transformers.trainer_utils import get_last_checkpoint
 
 from expmgr.config import plain
 from expmgr.config.schema import KeepConfig
 from expmgr.config.tree import flatten
 from expmgr.errors import ConfigError
-from expmgr.frontends.transformers.resizing import ranks_per_replica
+from expmgr.frontends.transformers.loaders import ranks_per_replica
 from expmgr.session import Experiment, Session
 
 SECTION = "training_arguments"
@@ -36,10 +35,6 @@ _OPERATING = re.compile(
 def name_run(experiment: Experiment, trainer: Trainer, resume_from_checkpoint: Any) -> None:
     args, config = trainer.args, experiment.config
     sections = {SECTION: _deciding(args) | {name: getattr(args, name) for name in LIMITS}}
-    if resume_from_checkpoint is True:
-        resume_from_checkpoint = None
-        with suppress(FileNotFoundError):
-            resume_from_checkpoint = get_last_checkpoint(args.output_dir)
     if resume_from_checkpoint:
         sections |= experiment.fork_from("resume_from_checkpoint", resume_from_checkpoint)
     # A Hydra config has the arguments too, under keys of the app's choosing.

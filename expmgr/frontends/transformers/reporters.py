@@ -1,17 +1,25 @@
-"""Keeps W&B to one run over all attempts, and every reporter out of a drill or a run that has finished."""
+"""Manages the callbacks that report on a Trainer, and adds one that records its scores after training."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 from unittest import mock
 
+import torch
+from transformers import PrinterCallback, ProgressCallback, TrainerCallback
 from transformers.trainer_callback import CallbackHandler
 
-from expmgr.frontends.transformers.training import reports
-from expmgr.session import Session
+from expmgr.session import Outputs, Session
+
+# These differ in each launch, and the run keeps one value of a result.
+_TIMES = ("_runtime", "_per_second", "_preparation_time")
 
 
 class Reporters:
-    """Manages the Trainer's bars and reporters for one fit. They are also held back until the run is known."""
+    """Keeps W&B to one run over all attempts, and the Trainer's bars and reporters out of a drill or a finished run.
+
+    They are also held back while it is not yet known whether the run has finished.
+    """
 
     def __init__(self, trainer: Any, session: Session) -> None:
         self._trainer, self._session, self._variables = trainer, session, list[str]()
@@ -46,3 +54,35 @@ class Reporters:
             variables = {"WANDB_RUN_ID": self._session.experiment.stored_uid() or "", "WANDB_RESUME": "allow"}
             os.environ.update(variables)
             self._variables = list(variables)
+
+
+class Results(TrainerCallback):
+    """Records in the run what ``trainer.evaluate`` and ``trainer.predict`` measure after training."""
+
+    def __init__(self, outputs: Outputs, step: int) -> None:
+        self._outputs, self._step, self._has_the_runs_weights = outputs, step, True
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self._has_the_runs_weights = False
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        self._record("validate", state, given["metrics"])
+
+    def on_predict(self, args: Any, state: Any, control: Any, metrics: Any, **_: Any) -> None:
+        self._record("test", state, metrics)
+
+    def _record(self, stage: str, state: Any, metrics: Mapping[str, Any]) -> None:
+        scores = {name: value for name, value in numbers_among(metrics).items() if not name.endswith(_TIMES)}
+        if scores and self._has_the_runs_weights and state.is_world_process_zero:
+            self._outputs.record(stage, self._step, scores)
+            self._outputs.publish()
+
+
+def numbers_among(logs: Mapping[str, Any]) -> dict[str, float]:
+    values = {name: v.item() if torch.is_tensor(v) and v.numel() == 1 else v for name, v in logs.items()}
+    return {name: float(value) for name, value in values.items() if isinstance(value, int | float) and name != "epoch"}
+
+
+def reports(callback: TrainerCallback) -> bool:
+    is_a_bar = type(callback) in (ProgressCallback, PrinterCallback)
+    return is_a_bar or type(callback).__module__.startswith("transformers.integrations")

@@ -8,9 +8,9 @@ import transformers
 from transformers import Trainer
 
 from expmgr.errors import ConfigError, ExpmgrError
-from expmgr.frontends.patching import missing_names
+from expmgr.frontends.patching import missing_names, refuse_unknown_release, release_of
 
-OLDEST, NEWEST_MAJOR = (4, 57), 5
+OLDEST, NEWEST = (4, 57), (5,)
 
 # All that this front end overrides, replaces, sets or reads, and that transformers and accelerate do not document.
 PRIVATE_NAMES = {
@@ -48,7 +48,7 @@ _LOCALS = {
 
 
 def refuse_unsupported(trainer: Trainer, *, saves: bool) -> None:
-    _refuse_unknown_release()
+    refuse_unknown_release("transformers", transformers.__version__, _missing_names(), OLDEST, NEWEST)
     if trainer.args.auto_find_batch_size:
         problem = "lets each machine's free memory choose the batch size, so a resume would be another run"
         raise ConfigError("auto_find_batch_size", f"{problem}. Turn it off, and set per_device_train_batch_size.")
@@ -76,18 +76,10 @@ def has_its_own_loop(trainer: Trainer) -> ExpmgrError:
     return ExpmgrError(f"{name} does not train with the Trainer's own loop, so use manager.loop inside it.")
 
 
-def _refuse_unknown_release() -> None:
-    version = transformers.__version__
-    numbers = tuple(map(int, version.split(".")[:2]))
+def _missing_names() -> list[str]:
     if not (missing := missing_names(PRIVATE_NAMES)):
         variables = set(inspect.unwrap(Trainer._inner_training_loop).__code__.co_varnames)
         tables = [names for old, names in _RENAMED.items() if old not in variables and not hasattr(Trainer, old)]
-        tables += [names for since, names in _LATER_NAMES.items() if numbers >= since]
+        tables += [names for since, names in _LATER_NAMES.items() if release_of(transformers.__version__) >= since]
         missing = [*sorted(_LOCALS - variables), *(name for names in tables for name in missing_names(names))]
-    missing = [name.removeprefix("Trainer.") for name in missing]
-    if missing or numbers < OLDEST or numbers[0] > NEWEST_MAJOR:
-        problem = f"lacks {', '.join(missing)}" if missing else "has a loop that expmgr is not tested with"
-        raise ExpmgrError(
-            f"transformers {version} {problem}, so a resumed run could silently differ. Install "
-            f"{OLDEST[0]}.{OLDEST[1]} or a release of {NEWEST_MAJOR}, or upgrade expmgr."
-        )
+    return [name.removeprefix("Trainer.") for name in missing]

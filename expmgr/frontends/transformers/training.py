@@ -20,6 +20,7 @@ from expmgr.data.feed import VerbatimReader, is_stateful, is_table
 from expmgr.errors import ExpmgrError
 from expmgr.frontends.transformers.models import MODEL, BaseWeights, export_layout, load_state, models_of, state_of
 from expmgr.frontends.transformers.progress import Progress
+from expmgr.frontends.transformers.reporters import reports
 from expmgr.session import Session
 from expmgr.state.randomness import derive_seed
 from expmgr.state.training import KEY, Loaded, Part, Training, Zero
@@ -40,6 +41,7 @@ class TrainerTraining(Training):
         r"|transformers\.(tokenization\w+|processing_utils|training_args|modeling_utils|integrations\.integration_utils)"
     )
     loaders: VerbatimReader
+    is_validating = False  # which the driver sets
 
     def __init__(
         self, trainer: Trainer, session: Session, parts: tuple[Progress, Part], pretrained: torch.Tensor | None
@@ -55,12 +57,13 @@ class TrainerTraining(Training):
             trained = {id(weights) for weights in self.modules[MODEL].parameters() if weights.requires_grad}
         self._base = BaseWeights(self.modules, trained)
         self._layout: Tree = {"sources": []}
+        self._loads_twice = True
         # The Trainer clears only the model's gradients.
         self._uncleared = {
             n: p for n, p in self.index.parameters.items() if id(p) in trained and not n.startswith(f"{MODEL}.")
         }
         self.sees_updates = not hasattr(self._optimizer, "train")  # a schedule-free one moves the weights in that
-        self._is_sharded, self.is_evaluating = self.is_sharded, False
+        self._is_sharded = self.is_sharded
         self._attributes = Namespace()  # the trainer's, which has expmgr's mixin and so would count as a service
         self._attributes.__dict__ = vars(trainer)
         self.callbacks = named_callbacks(trainer.callback_handler.callbacks)
@@ -72,10 +75,6 @@ class TrainerTraining(Training):
     @property
     def epoch(self) -> int:
         return max(0, self.progress.place.epoch)
-
-    @property
-    def is_validating(self) -> bool:
-        return self.is_evaluating
 
     @property
     def optimizers(self) -> dict[str, torch.optim.Optimizer]:
@@ -189,21 +188,23 @@ class TrainerTraining(Training):
         """Restore attributes early only if ``Mirrors`` has blocks to run again, since those may read them."""
         return bool(loaded.parts[self.progress.name].get("mirrors"))
 
-    def load(self, loaded: Loaded, *, is_repeated: bool = False) -> None:
+    def load_first(self, loaded: Loaded, *, may_change: bool) -> None:
+        """Load the state dicts for the start hooks to see. The session's restore then calls ``load``.
+
+        That loads the models and the optimizer once more only if some code ``may_change`` them in between.
+        """
         if folder := loaded.header.get("folder"):
             return self._load_folder(folder, weights_only=loaded.load == "weights")
-        self.load_weights(loaded.checkpoint, loaded.name)
         if loaded.load == "weights":
-            return None
-        self.regroup(loaded)
-        loading = self.loading_optimizers([loaded.checkpoint["optimizer"]], is_repeated=is_repeated)
-        with loading, self.fitting("optimizer", loaded):
-            self.flattening.load(self._optimizer, loaded.checkpoint["optimizer"])
-        for name, state in copied(self.states_of_others(loaded.checkpoint)).items():
-            if not (loaded.load == "state" and name in self.schedulers):  # the new one may be of another kind
-                with self.fitting(name, loaded):
-                    self.others()[name].load_state_dict(state)
-        return None
+            return self.load_weights(loaded.checkpoint, loaded.name)
+        self._loads_twice = may_change
+        self._load_models_and_optimizer(loaded, is_repeated=may_change and loaded.stage is not None)
+        return self._load_others(loaded)
+
+    def load(self, loaded: Loaded) -> None:
+        if self._loads_twice:
+            self._load_models_and_optimizer(loaded, is_repeated=False)
+        self._load_others(loaded)
 
     def load_weights(self, checkpoint: Tree, name: str) -> None:
         header = checkpoint[KEY]
@@ -231,6 +232,19 @@ class TrainerTraining(Training):
     def scheduler_steps(self, loaded: Loaded) -> list[int]:
         return [0 if "metrics" in inspect.signature(self.schedulers["scheduler"].step).parameters else self.step]
 
+    def _load_models_and_optimizer(self, loaded: Loaded, *, is_repeated: bool) -> None:
+        self.load_weights(loaded.checkpoint, loaded.name)
+        self.regroup(loaded)
+        loading = self.loading_optimizers([loaded.checkpoint["optimizer"]], is_repeated=is_repeated)
+        with loading, self.fitting("optimizer", loaded):
+            self.flattening.load(self._optimizer, loaded.checkpoint["optimizer"])
+
+    def _load_others(self, loaded: Loaded) -> None:
+        for name, state in copied(self.states_of_others(loaded.checkpoint)).items():
+            if not (loaded.load == "state" and name in self.schedulers):  # the new one may be of another kind
+                with self.fitting(name, loaded):
+                    self.others()[name].load_state_dict(state)
+
     def _load_folder(self, folder: str, *, weights_only: bool) -> None:
         model = self.modules[MODEL]
         through_the_engine = {"load_state_dict": partial(self.zero.load, model)} if self.zero else {}
@@ -246,15 +260,11 @@ def named_callbacks(callbacks: Sequence[TrainerCallback]) -> dict[str, Any]:
     """Name the callbacks that can affect training. The Trainer's bars and reporters come and go with the arguments."""
     named: dict[str, Any] = {}
     for callback in callbacks:
-        if not (reports(callback) or type(callback).__module__.endswith(("model_card", "notebook", ".results"))):
+        module = type(callback).__module__
+        if not (reports(callback) or module == "transformers.utils.notebook" or module.endswith(".model_card")):
             name = f"callbacks.{type(callback).__name__}"
             named[f"{name}_{len(named)}" if name in named else name] = callback
     return named
-
-
-def reports(callback: TrainerCallback) -> bool:
-    is_a_bar = type(callback) in (transformers.ProgressCallback, transformers.PrinterCallback)
-    return is_a_bar or type(callback).__module__.startswith("transformers.integrations")
 
 
 @cache

@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from lightning.pytorch.loggers import CSVLogger
 from safetensors.torch import load_file
 
 import expmgr
@@ -80,3 +81,14 @@ def test_without_keep_objects_start_up_says_what_is_left_out(tmp_path, caplog):
     (said,) = [record.message for record in caplog.records if "checkpoint.keep_objects=true" in record.message]
     assert "leave out act, head and keep only the plain values of sizes" in said
     assert "act" not in torch.load(run.latest_checkpoint.path, weights_only=True)["hyper_parameters"]
+
+
+def test_a_compiled_models_secrets_do_not_reach_the_users_logger(tmp_path):
+    manager = expmgr.ExperimentManager("compiled", root=tmp_path / "runs", mlflow={"enabled": False})
+    model, logger = WithObjects(api_key=SECRET), CSVLogger(tmp_path / "logs")
+    trainer = manager.trainer(**TRAINER | {"max_steps": 1, "logger": logger})
+    with torch.compiler.set_stance("force_eager"):
+        manager.fit(trainer, torch.compile(model, backend="eager"), datamodule=tiny.Data())
+    (file,) = tmp_path.glob("logs/**/hparams.yaml")
+    assert "api_key" in file.read_text() and SECRET not in file.read_text()
+    assert model.hparams_initial.api_key == SECRET

@@ -8,34 +8,34 @@ import pytest
 from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 
 import expmgr
-from expmgr.frontends.lightning import connectors, evaluation, loops, own_loggers, versions
+from expmgr.frontends.lightning import children, evaluation, fit, loops, own_loggers, restoring, versions
 from tests.helpers.in_process import attempt, plain
 from tests.helpers.private_names import private_names_in
 
 MIXINS = {
-    "fit_loop": loops._DrivenFitLoop,
-    "fit_loop.epoch_loop": loops._DrivenEpochLoop,
-    "fit_loop.epoch_loop.val_loop": loops._DrivenValidationLoop,
-    "_logger_connector": loops._DrivenLogging,
-    "_checkpoint_connector": connectors.RunCheckpoints,
-    "_signal_connector": connectors._NoSignals,
+    "_FitLoop": [loops._DrivenFitLoop],
+    "_TrainingEpochLoop": [loops._DrivenEpochLoop],
+    "_EvaluationLoop": [loops._DrivenValidationLoop],
+    "_LoggerConnector": [loops._DrivenLogging],
+    "_CheckpointConnector": [restoring.RunCheckpoints, evaluation._NotingTheStep],
+    "_SignalConnector": [fit._NoSignals],
+    "_SubprocessScriptLauncher": [children.Launcher],
+    "ExperimentWriter": [own_loggers._ContinuedCsv],
 }
-OUR_OWN = {"_skip_batches", "_perhaps_too_early", "load_deferred_weights", "restore_late", "restore_again"}
+OUR_OWN = {
+    *("_skip_batches", "first_checkpoint", "load_deferred_weights", "load_late", "load_again", "unmasked_checkpoint"),
+    *("_restoring", "_fitting", "_for_lightning", "_load_into_shards", "_may_defer_weights", "_has_start_hooks"),
+}
 PYTHONS = {"__annotate_func__"}  # which 3.14 adds to a class with annotations
+TABLES = [versions.PRIVATE_NAMES, *versions._LATER_NAMES.values()]
 
 
-@pytest.mark.parametrize("owner", MIXINS)
-def test_every_override_is_checked(owner):
-    defined = {
-        name for name, item in vars(MIXINS[owner]).items() if inspect.isfunction(item) or isinstance(item, property)
-    }
-    later = {name for place, name in versions._LATER_NAMES.values() if place == owner}
-    assert defined - OUR_OWN - PYTHONS <= {*versions.PRIVATE_NAMES[owner].split(), *later}
-
-
-@pytest.mark.parametrize("mixin", [connectors._Launcher, evaluation._NotingTheStep, own_loggers._ContinuedCsv])
-def test_every_other_override_is_checked(mixin):
-    assert {name for name, item in vars(mixin).items() if inspect.isfunction(item)} - PYTHONS <= checked_names()
+@pytest.mark.parametrize("kind", MIXINS)
+def test_every_override_is_checked(kind):
+    members = (member for mixin in MIXINS[kind] for member in vars(mixin).items())
+    defined = {name for name, item in members if inspect.isfunction(item) or isinstance(item, property)}
+    checked = " ".join(names for table in TABLES for owner, names in table.items() if owner.endswith(f":{kind}"))
+    assert defined - OUR_OWN - PYTHONS <= set(checked.split())
 
 
 def test_every_private_name_that_is_used_is_checked():
@@ -46,9 +46,8 @@ def test_every_private_name_that_is_used_is_checked():
 
 
 def checked_names():
-    listed = " ".join([*versions.PRIVATE_NAMES.values(), *versions.OTHER_NAMES.values()]).split()
-    classes = (owner.partition(":")[2] for owner in versions.OTHER_NAMES)
-    return {*listed, *classes, *versions.PRIVATE_NAMES, *(name for _, name in versions._LATER_NAMES.values())}
+    owners = [(owner.partition(":")[2], names) for table in TABLES for owner, names in table.items()]
+    return {name for kind, names in owners for name in (kind, *names.split())}
 
 
 @pytest.mark.parametrize(
@@ -68,7 +67,7 @@ def test_a_method_an_attribute_or_a_function_outside_the_loops_is_missed(monkeyp
 
 def test_a_name_that_is_gone_is_refused_before_anything_is_written(tmp_path, monkeypatch):
     monkeypatch.delattr(_TrainingEpochLoop, "on_advance_end")
-    with pytest.raises(expmgr.ExpmgrError, match=r"lacks fit_loop\.epoch_loop\.on_advance_end.* 2\.4 to 2\.6"):
+    with pytest.raises(expmgr.ExpmgrError, match=r"lacks _TrainingEpochLoop\.on_advance_end.* 2\.4 to 2\.6"):
         attempt(tmp_path, plain())
     assert not list(tmp_path.rglob("run.json"))
 
