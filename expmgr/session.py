@@ -12,10 +12,9 @@ from functools import partial
 
 from expmgr.checkpoints.reading import CheckpointFile
 from expmgr.console import count
-from expmgr.data.feed import BatchFeed, Loaders, VerbatimReader
+from expmgr.data.feed import END, BatchFeed, Loaders, VerbatimReader
 from expmgr.distributed import ddp
 from expmgr.engine import events
-from expmgr.engine.advice import advise_on_size
 from expmgr.engine.checks import Checks
 from expmgr.engine.core import Engine, joined
 from expmgr.engine.events import IN_TRAINING, ONCE_CHOSEN, Event, Status
@@ -61,7 +60,6 @@ class Session:
         self._writers = Group()
         self._early_metrics: list[tuple[Mapping[str, float], int | None]] = []  # of a step that chooses the run
         self._is_first_step_due = self._has_settled_ddp = False
-        self._may_round = False  # whatever the hardware is
         self._has_final_base, self._last_step, self._renews_cudnn_dropout = False, 0, False
 
     @property
@@ -89,7 +87,8 @@ class Session:
         self._state = TrainingState(training, rules, spec.config["seed"], self.checks.warn)
         self.checks.audit_with(self._state.auditor, rules)
         self._judge, self._opening = Judge(self._state, rules, group), Opening(self._scope, training, group)
-        self._reconciler, self.now.status = Reconciler(self._state, rules, self._opening, self.checks), Status.OPEN
+        self._reconciler = Reconciler(self._state, rules, self._opening, self.checks, is_leader=group.is_leader)
+        self.now.status = Status.OPEN
         if not spec.settings.resume.exact:
             self.checks.inexact("resume.exact is false, so the loaders do not keep their place", is_expected=True)
         plan = self._opening.claim_if_clear()
@@ -168,9 +167,18 @@ class Session:
         return Loaders(seed, replica, ranks.replicas, self.checks.for_data(), ranks.configured)
 
     def skip(self, feed: BatchFeed | VerbatimReader, most: float = math.inf) -> int:
-        """Skip what ``resume.skip_batches`` asks for, as far as this epoch goes, and return how many that were."""
+        """Skip what ``resume.skip_batches`` asks for, as far as this epoch goes, and return how many that were.
+
+        They are read, so this works for any loader.
+        """
         self.now.require("skip", IN_TRAINING)
-        return self.now.engine.departure.skip(feed, most)
+        first = feed.done
+        while self.now.batches_to_skip and feed.done - first < most and feed.next() is not END:
+            self.now.batches_to_skip -= 1
+            self._watchdog.activity.beat()
+        if (skipped := feed.done - first) and self.ranks.group.is_leader:
+            logger.info("Skipped %s, from number %d of this epoch.", count(skipped, "batch", "batches"), first)
+        return skipped
 
     def log(self, values: Mapping[str, float], step: int | None) -> None:
         """Record metrics in the journal. Any one rank may call it at any time."""
@@ -222,12 +230,11 @@ class Session:
         if self.now.status is Status.OPEN and (plan := self._opening.choose_and_claim()):
             self._adopt(plan)
         elif self.now.status is Status.OPEN:  # a finished run's first step is repeated, and nothing is claimed
-            self._start_engine(StartPlan("", 0), is_claimed=False)
+            self._start_engine(StartPlan("", 0))
 
-    def _start_engine(self, plan: StartPlan, *, is_claimed: bool) -> Engine:
-        engine = Engine(self._watchdog, plan, self._state, self._judge, self.ranks.group, self._writers)
+    def _start_engine(self, plan: StartPlan) -> Engine:
+        engine = Engine(self._watchdog, plan, self._state, self._judge, self.checks, self.ranks.group, self._writers)
         self.now.engine, self.now.status = engine, Status.CHOSEN
-        self.checks.report_to(engine, is_claimed=is_claimed)
         return engine
 
     def _adopt(self, plan: StartPlan) -> None:
@@ -237,7 +244,9 @@ class Session:
             fetch = partial(fetch_shard, self.spec, plan.checkpoint) if plan.checkpoint else None
             sources = self._training.sources()
             file = CheckpointFile(plan.state, name, settings.trust_pickle, sources, fetch, settings.may_resize)
-        self.start = self.start.claimed(self._start_engine(plan, is_claimed=True), file)
+        self.start = self.start.claimed(self._start_engine(plan), file)
+        self.checks.note_claim(plan)
+        self.now.batches_to_skip = settings.skip_batches if plan.forks else 0
         if file:
             read, load = partial(file.read_for, self._training, group), settings.load if plan.forks else None
             self.now.resume = Resume(self._state, read, group, name=name, load=load, finished=not plan.attempt)
@@ -248,7 +257,7 @@ class Session:
             self._has_settled_ddp = True
             for wrapper in self._training.wrappers():
                 if not ddp.settle_gradient_buckets(wrapper, self.ranks.group.size):
-                    self._may_round = True
+                    self.checks.may_round = True
                     self.checks.inexact(ddp.STATIC_GRAPH_IS_INEXACT)
         if now.resume:
             self._reconciler.after_loading(now.engine, now.resume.loaded, self.spec)
@@ -284,14 +293,13 @@ class Session:
         engine, ranks = self.now.engine, self.ranks
         self._scope.training_begins()
         if ranks.group.is_leader:
-            advise_on_size(self.spec.settings.checkpoint, self._training.index)
+            engine.checkpointer.advise_on_size()
         if ranks.group.is_leader and ranks.are_resized:
             message = "Keeping the global batch of %s, by accumulating %s on each of these %d."
             batches = count(ranks.accumulation, "batch", "batches")
             logger.info(message, count(ranks.configured, "rank"), batches, ranks.group.size)
         self._opening.record(engine.role, has_departed=self.checks.has_departed)
         engine.coordinator.training_begins(self._last_step)
-        engine.verifier.may_round |= self._may_round
         engine.verifier.training_begins()
 
     def _boundary(self, event: events.Boundary) -> None:

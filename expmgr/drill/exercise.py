@@ -3,15 +3,14 @@
 How a launch went is read from its run folder. Its exit status may be a launcher's: torchrun turns every other into 1.
 """
 
-from collections.abc import Callable
+import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from expmgr.config.checks import parse_signals
 from expmgr.drill import launching
-from expmgr.drill.endings import difference_at_the_end
-from expmgr.drill.trace import Difference, first_divergence, read_trace
+from expmgr.drill.trace import Difference, first_difference, read_trace
 from expmgr.errors import ExpmgrError
 from expmgr.lifecycle.drill_orders import END_NOTICE, DrillOrders, Strike
 from expmgr.platforms import detect_platform
@@ -49,10 +48,8 @@ class Drill:
     Each run is trained at the same path and then moved, since a script may use its path.
     """
 
-    def __init__(
-        self, arguments: list[str], steps: int, scratch: Path, launch: launching.Launcher, say: Callable[[str], None]
-    ) -> None:
-        self._scratch, self._root, self._launch, self._say = scratch, scratch / "runs", launch, say
+    def __init__(self, arguments: list[str], steps: int, scratch: Path, launch: launching.Launcher) -> None:
+        self._scratch, self._root, self._launch = scratch, scratch / "runs", launch
         given = launching.overrides_in(arguments)
         if (own_length := given.get("trainer.max_steps", "")).isdecimal():
             steps = max(int(own_length), 1)
@@ -62,19 +59,19 @@ class Drill:
         self._strikes: list[Strike] = []
 
     def run(self) -> Findings:
-        self._say("Training it undisturbed")
+        _say("Training it undisturbed")
         first = self._first = self._set_aside(self._train(), "first")
         if not read_trace(first).batches:
             raise ExpmgrError("The run ended without a training batch. In a loop, call loop.step after each update.")
         self._orders = replace(self._orders, last_step=first.step if _was_cut_short(first) else first.step + 1)
-        self._say("Training it undisturbed again")
+        _say("Training it undisturbed again")
         second = self._set_aside(self._train(), "second")
-        if difference := _difference(first, second):
+        if difference := first_difference(first, second):
             return self._findings("not-deterministic", difference, first, first)
         disturbed = self._disturb(first)
         if not self._interruptions(disturbed):
             raise ExpmgrError("The run ended before it could be interrupted. Let it train for more steps.")
-        difference = _difference(first, disturbed)
+        difference = first_difference(first, disturbed)
         return self._findings("resume-differs" if difference else "bit-identical", difference, first, disturbed)
 
     def _disturb(self, first: RunFolder) -> RunFolder:
@@ -96,13 +93,13 @@ class Drill:
             ahead = [step for step in steps if step > max(run.step, turn)][:2] or steps[-1:]
             run = self._strike("SIGKILL", "update", ahead[-1], save_step=ahead[0] or None)
         if not self._is_over(run):
-            self._say("Finishing")
+            _say("Finishing")
             run = self._train()
         return run
 
     def _strike(self, signal: str, moment: str, step: int, save_step: int | None = None) -> RunFolder:
         self._strikes.append(strike := Strike(signal, moment, step, str(self._scratch / f"strike{len(self._strikes)}")))
-        self._say(f"Sending {strike}")
+        _say(f"Sending {strike}")
         return self._train(strike, save_step)
 
     def _train(self, strike: Strike | None = None, save_step: int | None = None) -> RunFolder:
@@ -193,5 +190,5 @@ def _was_cut_short(run: RunFolder) -> bool:
     return _has_left(run) and run.attempts[-1].notice == END_NOTICE
 
 
-def _difference(expected: RunFolder, found: RunFolder) -> Difference | None:
-    return first_divergence(read_trace(expected), read_trace(found)) or difference_at_the_end(expected, found)
+def _say(news: str) -> None:
+    print(f"{news}...", file=sys.stderr)

@@ -1,7 +1,6 @@
 """Runs a drill, and reports its result for a person or a CI job."""
 
 import json
-import sys
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
@@ -40,7 +39,7 @@ def _drill(arguments: list[str], steps: int, root: str | None, launch: Launcher)
             raise ConfigError("--root", "a drill needs a folder on this machine for its scratch runs. Name one.")
         parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".expmgr-drill-", dir=parent) as scratch:
-        return Drill(arguments, steps, Path(scratch), launch, lambda news: print(f"{news}...", file=sys.stderr)).run()
+        return Drill(arguments, steps, Path(scratch), launch).run()
 
 
 def _describe(findings: Findings) -> str:

@@ -1,4 +1,4 @@
-"""Reads the traces that the probe writes, and finds the first point at which two of them differ."""
+"""Reads the traces that the probe writes, and finds the first point at which two runs differ."""
 
 import json
 from collections import defaultdict
@@ -6,10 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from expmgr.checkpoints.reading import CheckpointFile
 from expmgr.engine.probe import TRACE_FOLDER
 from expmgr.runs.folder import RunFolder
+from expmgr.state.training import KEY
+from expmgr.state.trees import first_unequal_path
 
 Batch = dict[str, Any]
+
+# A Trainer's callbacks are left out, since a path or a time in them differs with no fault of the resume.
+_COMPARED = {"lightning": ("global_step", "state_dict", "optimizer_states", "lr_schedulers")}
 
 
 @dataclass(frozen=True)
@@ -58,7 +64,23 @@ def read_trace(run: RunFolder) -> Trace:
     return Trace(sorted((line for line in lines if "place" in line), key=_key), sorted(validations))
 
 
-def first_divergence(expected: Trace, found: Trace) -> Difference | None:
+def first_difference(expected: RunFolder, found: RunFolder) -> Difference | None:
+    """Compare two runs' traces, and then what a trace does not show: the final state of the optimizer and schedule."""
+    if difference := _first_divergence(read_trace(expected), read_trace(found)):
+        return difference
+    path = first_unequal_path(_final_state(expected), _final_state(found))
+    return Difference(None, "state", f"{path} in the final checkpoint") if path else None
+
+
+def _final_state(run: RunFolder) -> dict[str, Any]:
+    assert run.latest_checkpoint and run.latest_checkpoint.path
+    path = Path(run.latest_checkpoint.path)
+    state = CheckpointFile(path, path.name, trust_pickle=True).read_without_shards()  # the drill has just written it
+    keys = _COMPARED.get(state[KEY]["frontend"], state.keys() - {KEY})
+    return {key: value for key, value in state.items() if key in keys}
+
+
+def _first_divergence(expected: Trace, found: Trace) -> Difference | None:
     by_place = {_key(batch): batch for batch in expected.batches}
     for batch in found.batches:
         if difference := _compare(by_place.get(_key(batch)), batch):

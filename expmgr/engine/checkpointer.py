@@ -6,13 +6,14 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from rich.filesize import decimal
+
 from expmgr.checkpoints.files import collector_paused
 from expmgr.checkpoints.formats.base import Written, among_living_ranks
 from expmgr.checkpoints.formats.torch_shards import TorchShards
 from expmgr.checkpoints.formats.whole import Whole
 from expmgr.checkpoints.formats.zero_shards import ZeroShards
 from expmgr.checkpoints.snapshot import AtRest, NoRoomError, StateMovedError
-from expmgr.config.schema import CheckpointConfig
 from expmgr.engine.activity import Phase
 from expmgr.engine.device_fence import DeviceFence
 from expmgr.engine.role import Role
@@ -20,13 +21,15 @@ from expmgr.engine.step_timer import StepTimer
 from expmgr.lifecycle.acquire import StartPlan
 from expmgr.lifecycle.group import Group
 from expmgr.runs.format.manifest import Manifest, Position, Stage
+from expmgr.runs.identity.spec import RunSpec
 from expmgr.state.capture import CapturedState, TrainingState
 from expmgr.state.optimizers import own_table
 from expmgr.state.rollback import CannotRollBackError
-from expmgr.state.trees import Tree, portable, tensors_in
-from expmgr.storage import Storage
+from expmgr.state.trees import Tree, portable, size_of, tensors_in
 
 log = logging.getLogger(__name__)
+
+_LEAST_ADVISED_BYTES = 100_000
 
 
 class SaveRequest(NamedTuple):
@@ -49,16 +52,19 @@ class Checkpointer:
         role: Role,
         timer: StepTimer,
         plan: StartPlan,
-        storage: Storage,
-        config: CheckpointConfig,
-        writers: Group | None = None,
+        spec: RunSpec,
+        writers: Group,
     ) -> None:
         """``writers`` is a second group of the same ranks, which writes shards while training uses ``group``."""
-        self._writers, self._said_no_room = writers or group, False
-        self._state, self._training, self._group, self._role, self._timer = state, state.training, group, role, timer
+        self._writers, self._said_no_room = writers, False
+        self.state, self._training, self._group, self._role, self.timer = state, state.training, group, role, timer
         self.unproven: int | None = None  # the step of a checkpoint whose next step is still to be recorded
-        self._plan, self._storage, self._config = plan, storage, config
+        self._plan, self._storage, self._config = plan, spec.storage, spec.settings.checkpoint
         self._fence = DeviceFence(state.training.device)
+
+    @property
+    def save_seconds(self) -> float:
+        return self._role.save_seconds
 
     def draft(self, request: SaveRequest) -> Manifest:
         assert self._plan.attempt is not None
@@ -83,17 +89,32 @@ class Checkpointer:
 
     def save_and_go_on(self, request: SaveRequest, captured: CapturedState | None = None) -> None:
         """Save, in the background if so configured. The writer reports a failed write, and the save policy retries."""
-        with self._timer.paused(), collector_paused():
+        with self.timer.paused(), collector_paused():
             if self._is_needed(request.position):
-                self._timer.save_begins()
+                self.timer.save_begins()
                 self._save(request, captured, background=self._config.background)
 
     def save_for_certain(self, request: SaveRequest, captured: CapturedState | None = None) -> None:
         """Return once the position has a durable checkpoint, or raise on every rank."""
-        with self._timer.paused(), collector_paused():
+        with self.timer.paused(), collector_paused():
             while self._is_needed(request.position):
                 self._save(request, captured, background=False)
                 self.raise_if_failed()
+
+    def advise_on_size(self) -> None:
+        """Log where ``checkpoint.incremental`` would save much space, or cannot save any."""
+        weights = list(self._training.index.parameters.values())
+        frozen, total = size_of([each for each in weights if not each.requires_grad]), size_of(weights)
+        if any(hasattr(each, "to_local") for each in weights):
+            if self._config.incremental:
+                log.warning("checkpoint.incremental does not apply to shards, so every checkpoint is whole.")
+        elif self._config.enabled and not self._config.incremental and 2 * frozen > total > _LEAST_ADVISED_BYTES:
+            log.info(
+                "%d%% of the weights (%s) are frozen. With checkpoint.incremental=true they are stored once, and not "
+                "in every checkpoint.",
+                100 * frozen // total,
+                decimal(frozen),
+            )
 
     def prepare_buffers(self) -> None:
         """Begin to pin the memory for a background save, so that the first one need not wait for that."""
@@ -107,48 +128,35 @@ class Checkpointer:
             self._role.snapshot.prepare(tensors, self._group if training.is_sharded else Group())
 
     def mark(self, position: Position) -> None:
-        self._state.mark(position)
+        self.state.mark(position)
         self._fence.record()
 
     def capture_marked(self) -> CapturedState | None:
         """Capture the state as it was at the last boundary. Return None unless every rank still has its snapshot."""
         captured = None
-        if self._state.marked:  # the same on all ranks
+        if self.state.marked:  # the same on all ranks
             with suppress(CannotRollBackError):
-                captured = self._state.capture_marked(self._group.size)
+                captured = self.state.capture_marked(self._group.size)
         return None if self._group.all_reduce_max([captured is None])[0] else captured
 
-    def save_marked(self, group: Group, reason: str) -> None:
-        """Save the last boundary while no rank trains, or raise ``CannotRollBackError`` on all.
+    def save_last_boundary(self, group: Group | str, reason: str) -> None:
+        """Save the last boundary's snapshot, once training has raised or is stuck.
 
-        ``group`` takes the place of the ranks' own, in which some may be waiting. One rank that still has the weights
-        is enough: where a rank has raised, the others have often begun their update, above all on GPUs.
+        A string in place of ``group`` says why the ranks cannot act together. A failure is only a warning, so that it
+        cannot hide the user's exception.
         """
-        marks = group.all_gather(self._state.marked)
-        position = max(filter(None, marks), default=None)
-        if position and not group.broadcast(self._role.needs(position)):
-            return
-        led, problem = group.led_by(marks.index(position)), None
-        with self._fence.beside_training():
-            try:
-                captured = self._capture_for(position, led)
-            except Exception as error:
-                problem = f"on rank {group.rank} {error}" if group.size > 1 else str(error)
-            if problem := next(filter(None, group.all_gather(problem)), None):
-                raise CannotRollBackError(problem)
-            assert position
-            checkpoint = self._state.assemble(captured, position, led)
-            draft = replace(led.broadcast(self.draft(SaveRequest(position, reason))), exact=self._role.is_exact)
-            with self._timer.activity.doing(Phase.WRITING):
-                if led.leader != group.leader:
-                    write = partial(self._write_on_leader, led, draft, checkpoint)
-                    self._role.write_together(draft, checkpoint, self._timer.trained, write)
-                elif group.size > 1:
-                    self._role.write(draft, checkpoint, self._timer.trained, None)
-                else:
-                    self._write(draft, checkpoint, None)
-        if failure := group.broadcast(self._role.failure()):
-            raise failure
+        self._role.record_progress(self._training.step, self.timer.trained)
+        wanted = self._config.enabled and (reason == "notice" or (reason == "crash" and self._config.on_crash))
+        try:
+            if not isinstance(group, str):  # a background save is committed before the attempt ends
+                with self.timer.activity.doing(Phase.WRITING):
+                    self._role.wait_until_written()
+            if wanted and not self._role.has_ended:
+                if isinstance(group, str):
+                    raise CannotRollBackError(group)
+                self._save_marked(group, reason)
+        except Exception as problem:
+            self._role.warn(f"Nothing is saved on this {reason}, because {problem}.")
 
     def check_finite(self, step: int, is_finite_here: bool) -> bool:
         """Tell whether the weights are finite on all ranks. If not, raise on all under ``checkpoint.on_nan=stop``."""
@@ -164,14 +172,46 @@ class Checkpointer:
     def _is_needed(self, position: Position) -> bool:
         return self._config.enabled and self._group.broadcast(self._role.needs(position))
 
+    def _save_marked(self, group: Group, reason: str) -> None:
+        """Save the last boundary while no rank trains, or raise ``CannotRollBackError`` on all.
+
+        ``group`` takes the place of the ranks' own, in which some may be waiting. One rank that still has the weights
+        is enough: where a rank has raised, the others have often begun their update, above all on GPUs.
+        """
+        marks = group.all_gather(self.state.marked)
+        position = max(filter(None, marks), default=None)
+        if position and not group.broadcast(self._role.needs(position)):
+            return
+        led, problem = group.led_by(marks.index(position)), None
+        with self._fence.beside_training():
+            try:
+                captured = self._capture_for(position, led)
+            except Exception as error:
+                problem = f"on rank {group.rank} {error}" if group.size > 1 else str(error)
+            if problem := next(filter(None, group.all_gather(problem)), None):
+                raise CannotRollBackError(problem)
+            assert position
+            checkpoint = self.state.assemble(captured, position, led)
+            draft = replace(led.broadcast(self.draft(SaveRequest(position, reason))), exact=self._role.is_exact)
+            with self.timer.activity.doing(Phase.WRITING):
+                if led.leader != group.leader:
+                    write = partial(self._write_on_leader, led, draft, checkpoint)
+                    self._role.write_together(draft, checkpoint, self.timer.trained, write)
+                elif group.size > 1:
+                    self._role.write(draft, checkpoint, self.timer.trained, None)
+                else:
+                    self._write(draft, checkpoint, None)
+        if failure := group.broadcast(self._role.failure()):
+            raise failure
+
     def _capture_for(self, position: Position | None, group: Group) -> CapturedState:
         if group.size > 1 and self._training.is_sharded:
             raise CannotRollBackError("the state is sharded, and the shards of a step that was cut short may not match")
-        if position and self._state.last_marked != position:
+        if position and self.state.last_marked != position:
             raise CannotRollBackError(f"training had not stopped at step {position.step}, as it had on another rank")
         self._fence.check_reached()
-        have_moved = position is not None and not self._state.marked
-        captured = self._state.capture_marked(group.size, weights_have_moved=have_moved)
+        have_moved = position is not None and not self.state.marked
+        captured = self.state.capture_marked(group.size, weights_have_moved=have_moved)
         if not captured.finite:
             raise CannotRollBackError("the weights are not finite")
         return captured
@@ -181,20 +221,20 @@ class Checkpointer:
         # A late copy fails if its tensor changes after all, so it is only for a save that a later one can replace.
         is_replaceable = request.reason == "periodic" and not (request.scored or request.milestone or request.pinned)
         keys = self._training.keys_at_rest() if is_replaceable and not (captured or self._training.zero) else []
-        captured = captured or self._state.capture(self._group.size)
+        captured = captured or self.state.capture(self._group.size)
         draft = replace(self.draft(request), finite=self.check_finite(request.position.step, captured.finite))
-        checkpoint = self._state.assemble(captured, request.position, self._group)
+        checkpoint = self.state.assemble(captured, request.position, self._group)
         self.unproven = request.position.step if request.position.stage is not Stage.FINAL else None
         weights = list(self._training.index.parameters.values()) if keys else []
         at_rest = AtRest(tensors_in([checkpoint.get(key) for key in keys]), weights)
-        with self._timer.activity.doing(Phase.WRITING):
+        with self.timer.activity.doing(Phase.WRITING):
             self._write(draft, checkpoint, at_rest if background else None)
 
     def _write(self, draft: Manifest, checkpoint: Tree, at_rest: AtRest | None) -> None:
         shards = ZeroShards() if self._training.zero else self._training.own_format(checkpoint)
         shards = shards or TorchShards.if_needed(checkpoint)
         if shards is None:
-            return self._role.write(draft, checkpoint, self._timer.trained, at_rest)
+            return self._role.write(draft, checkpoint, self.timer.trained, at_rest)
         self._role.wait_until_written()
         draft, share = replace(draft, layout=shards.layout), shards.share_of(checkpoint, self._training, self._group)
         copy = None if at_rest is None else self._copy_of(share, at_rest)
@@ -205,7 +245,7 @@ class Checkpointer:
                 self._fill_together()
             return shards.save(self._storage, draft.name, share, self._writers, lambda _: None)
 
-        return self._role.write_together(draft, share["rest"], self._timer.trained, write, background=bool(copy))
+        return self._role.write_together(draft, share["rest"], self.timer.trained, write, background=bool(copy))
 
     def _copy_of(self, share: Tree, at_rest: AtRest) -> Tree | None:
         """Copy this rank's share for a background write. None unless every rank has the memory for its copy."""

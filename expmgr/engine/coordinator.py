@@ -2,29 +2,27 @@
 
 import logging
 import math
-from collections.abc import Callable
 from enum import IntEnum
 from functools import partial
 from typing import NoReturn
 
-from expmgr.config.schema import Settings
 from expmgr.engine import save_policy
 from expmgr.engine.activity import Phase
 from expmgr.engine.ballot import Ballot, Vote, stride_for
 from expmgr.engine.checkpointer import Checkpointer, SaveRequest
+from expmgr.engine.checks import Checks
 from expmgr.engine.health import spare_seconds
 from expmgr.engine.mark_budget import FIRST_BOUNDARIES, MarkBudget
 from expmgr.engine.role import Role
-from expmgr.engine.step_timer import StepTimer
 from expmgr.lifecycle.agreement import agree_on_notice
 from expmgr.lifecycle.drill_orders import END_NOTICE
 from expmgr.lifecycle.group import Group
-from expmgr.platforms.monitor import PreemptionMonitor
+from expmgr.lifecycle.scope import AttemptScope
 from expmgr.platforms.notices import NoticeReceived
 from expmgr.runs.format.manifest import Position, Stage
 from expmgr.runs.history import cadence
 from expmgr.runs.history.cadence import CAUTION
-from expmgr.state.capture import CapturedState, TrainingState
+from expmgr.state.capture import CapturedState
 
 log = logging.getLogger(__name__)
 
@@ -50,21 +48,12 @@ class StepCoordinator:
     """Decides when to save or leave. A front end reports where training is, with the same calls on every rank."""
 
     def __init__(
-        self,
-        state: TrainingState,
-        checkpointer: Checkpointer,
-        group: Group,
-        role: Role,
-        monitor: PreemptionMonitor,
-        timer: StepTimer,
-        settings: Settings,
-        note_saved: Callable[[], None],
+        self, scope: AttemptScope, checkpointer: Checkpointer, checks: Checks, group: Group, role: Role
     ) -> None:
-        """``note_saved`` is called once a notice's checkpoint is committed."""
-        self._state, self._training, self._checkpointer = state, state.training, checkpointer
-        self._group, self._role, self._note_saved = group, role, note_saved
+        self._scope, self._checkpointer, self._checks, self._group = scope, checkpointer, checks, group
+        self._state, self._training, self._timer = checkpointer.state, checkpointer.state.training, checkpointer.timer
+        self._role, self._monitor, self._settings = role, scope.monitor, scope.spec.settings
         self.is_leaving = False  # the notice's checkpoint is committed, and one more step is taken for its proof
-        self._monitor, self._timer, self._settings = monitor, timer, settings
         self._first_step = self._previous_step = 0  # where this attempt began, and at the last boundary
         self._boundaries, self._decided_at = 0, -math.inf
         self._ballot, self._agreed, self._marks = Ballot(group), Vote(), MarkBudget()
@@ -248,8 +237,8 @@ class StepCoordinator:
         self._note_progress()
         self._warn_if_no_monitor()
         self._role.record("result", metrics=self._training.metrics())
-        if self._group.all_reduce_max([bool(self._role.undelivered)])[0]:
-            self._deliver_reasons()
+        if self._group.all_reduce_max([self._checks.has_undelivered])[0]:
+            self._checks.deliver(self._group)
         self._checkpointer.raise_if_failed()  # a check may have failed in the last step
         if not self._settings.checkpoint.enabled:  # otherwise the save looks
             self._checkpointer.check_finite(self._training.step, self._state.is_finite())
@@ -299,7 +288,7 @@ class StepCoordinator:
         return self._state.unmark(f"steps are so short that only one in {stride} can be rolled back")
 
     def _vote(self, due: Verdict, urgent: bool) -> Vote:
-        own, undelivered, long_window = due, bool(self._role.undelivered), self._window_may_be_too_long()
+        own, undelivered, long_window = due, self._checks.has_undelivered, self._window_may_be_too_long()
         if self._monitor.inbox.notice:
             own = Verdict.LEAVE_NOW if urgent else Verdict.LEAVE
         if self._role.failure():
@@ -320,7 +309,7 @@ class StepCoordinator:
         monitor.check_deadline(CAUTION * (ahead + self._role.save_seconds))
         self._agreed = self._ballot.cast(partial(self._vote, due, urgent), at_once=at_once)
         if self._agreed.undelivered:
-            self._deliver_reasons()
+            self._checks.deliver(self._group)
         verdict = Verdict(self._agreed.verdict)
         if verdict is Verdict.FAIL:
             self._checkpointer.raise_if_failed()
@@ -329,14 +318,6 @@ class StepCoordinator:
             notice = agree_on_notice(self._group, monitor)
             self._role.record_notice(notice, monitor.kill_time(notice))
         return verdict
-
-    def _deliver_reasons(self) -> None:
-        """Send the other ranks' reasons for inexactness to rank 0, which alone has a journal."""
-        reasons, self._role.undelivered = self._role.undelivered, []
-        for rank, theirs in enumerate(self._group.gather(reasons)):
-            if self._group.is_leader:
-                for reason in theirs:
-                    self._role.inexact_on_rank(rank, reason)
 
     def _is_too_long(self, seconds: float) -> bool:
         return seconds + self._role.save_seconds >= self._monitor.seconds_left() / CAUTION
@@ -390,7 +371,7 @@ class StepCoordinator:
         self._role.make_way(position, self._monitor.seconds_left())
         self._checkpointer.save_for_certain(self._request(position, "notice"), captured)
         self._noticed_step = position.step
-        self._note_saved()
+        self._scope.is_saved = True
 
     def _request(self, position: Position, reason: str) -> SaveRequest:
         milestone = cadence.crosses(self._settings.checkpoint.keep.every_steps, self._previous_step, position.step)

@@ -4,17 +4,12 @@ import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 
-import torch
-
-from expmgr.console import count
 from expmgr.distributed.group import RankGroup
 from expmgr.engine.checkpointer import Checkpointer
+from expmgr.engine.checks import Checks
 from expmgr.engine.coordinator import StepCoordinator
-from expmgr.engine.forking import Departure
 from expmgr.engine.judge import Judge
-from expmgr.engine.last_boundary import LastBoundary
 from expmgr.engine.leader import Leader
 from expmgr.engine.probe import Probe
 from expmgr.engine.role import Role
@@ -30,26 +25,23 @@ class Engine:
     """Builds and holds the objects that run one attempt on this rank, such as its checkpointer and verifier."""
 
     def __init__(
-        self, watchdog: Watchdog, plan: StartPlan, state: TrainingState, judge: Judge, group: Group, writers: Group
+        self,
+        watchdog: Watchdog,
+        plan: StartPlan,
+        state: TrainingState,
+        judge: Judge,
+        checks: Checks,
+        group: Group,
+        writers: Group,
     ) -> None:
-        scope, settings = watchdog.scope, watchdog.scope.spec.settings
+        scope, spec, training = watchdog.scope, watchdog.scope.spec, state.training
         self.plan, self.timer = plan, StepTimer(activity=watchdog.activity)
-        objects = state.training.sources()
-        self.role = role = Leader(scope.attempt, plan, settings, objects) if scope.attempt else Role(settings)
-        role.spec = scope.spec
-        self.checkpointer = Checkpointer(
-            state, group, role, self.timer, plan, scope.spec.storage, settings.checkpoint, writers
-        )
-        note_saved = partial(setattr, scope, "is_saved", True)
-        self.coordinator = StepCoordinator(
-            state, self.checkpointer, group, role, scope.monitor, self.timer, settings, note_saved
-        )
-        self.verifier = Verifier(state, judge, group, role, plan)
-        to_skip = settings.resume.skip_batches if plan.forks else 0
-        self.departure = Departure(role, watchdog.activity, to_skip=to_skip, is_leader=group.is_leader)
-        device = state.training.device
-        self.probe = Probe(scope.drill, scope, group, role, plan.attempt, device) if scope.drill else None
-        watchdog.check.training = LastBoundary(state, self.checkpointer, role, self.timer, settings.checkpoint)
+        self.role = role = Leader(scope.attempt, plan, spec.settings, training.sources()) if scope.attempt else Role()
+        self.checkpointer = Checkpointer(state, group, role, self.timer, plan, spec, writers)
+        self.coordinator = StepCoordinator(scope, self.checkpointer, checks, group, role)
+        self.verifier = Verifier(state, judge, checks, group, role, plan)
+        self.probe = Probe(scope.drill, scope, group, role, training.device) if scope.drill else None
+        watchdog.check.checkpointer = self.checkpointer
 
 
 @contextmanager
@@ -70,9 +62,3 @@ def joined(watchdog: Watchdog) -> Iterator[tuple[RankGroup, RankGroup]]:
                 each.close()
         elif watchdog.rescued_together:
             its_group.close()
-
-
-def describe_hardware(device: torch.device) -> str:
-    if device.type == "cpu":
-        return f"{torch.backends.cpu.get_cpu_capability()} CPU with {count(torch.get_num_threads(), 'thread')}"
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type

@@ -3,10 +3,10 @@
 import math
 import time
 from enum import Enum, auto
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from expmgr.engine.activity import Activity, Phase
-from expmgr.lifecycle.group import Group
+from expmgr.engine.checkpointer import Checkpointer
 from expmgr.platforms.monitor import PreemptionMonitor
 from expmgr.runs.history.cadence import CAUTION
 
@@ -17,28 +17,6 @@ _MOST_SPARE_SECONDS = 5.0  # of the grace, for the journal, the requeue and the 
 
 def spare_seconds(monitor: PreemptionMonitor) -> float:
     return min(_MOST_SPARE_SECONDS, monitor.grace_seconds / 4)
-
-
-class Progress(Protocol):
-    """Gives the watchdog the facts about training that it reads from its own thread."""
-
-    @property
-    def step(self) -> int: ...
-
-    @property
-    def batch_seconds(self) -> float: ...
-
-    @property
-    def save_seconds(self) -> float: ...
-
-    @property
-    def is_validating(self) -> bool: ...
-
-    @property
-    def is_marked(self) -> bool: ...
-
-    def save_last_boundary(self, group: Group | str, reason: str) -> None:
-        """Save the last boundary, or warn why that fails. A string as ``group`` says why the ranks cannot cooperate."""
 
 
 class Trouble(Enum):
@@ -78,7 +56,7 @@ class HealthCheck:
 
     def __init__(self, activity: Activity, monitor: PreemptionMonitor, stall_seconds: float | None) -> None:
         self._activity, self._monitor, self._limit = activity, monitor, stall_seconds or math.inf
-        self.training: Progress | None = None
+        self.checkpointer: Checkpointer | None = None  # once the run is chosen
         self._compiled = -math.inf
 
     @property
@@ -86,15 +64,15 @@ class HealthCheck:
         return min(self._activity.idle_seconds, time.monotonic() - self._compiled)
 
     def examine(self) -> Health:
-        activity, monitor, training = self._activity, self._monitor, self.training
-        batch, save = (training.batch_seconds, CAUTION * training.save_seconds) if training else (0.0, 0.0)
+        activity, monitor, saver = self._activity, self._monitor, self.checkpointer
+        batch, save = (saver.timer.batch_seconds, CAUTION * saver.save_seconds) if saver else (0.0, 0.0)
         monitor.poll()
         busy = activity.is_saving or activity.phase is Phase.OVER or activity.idle_seconds < _STUCK_SECONDS
         if not busy:
             monitor.check_deadline(save)
         if not busy and activity.is_compiling():
             self._compiled = time.monotonic()
-        validating, idle = bool(training and training.is_validating), self.idle_seconds
+        validating, idle = bool(saver and saver.state.training.is_validating), self.idle_seconds
         worth_a_warning = min(max(_LEAST_WARNING_SECONDS, 10 * batch), self._limit)
         moves = idle < activity.allowance(worth_a_warning, validating=validating)
         notice, left = monitor.inbox.notice, monitor.seconds_left()
@@ -110,7 +88,7 @@ class HealthCheck:
             noticed=notice is not None,
             busy=busy,
             writes=activity.phase is Phase.WRITING,
-            marked=bool(training and training.is_marked),
+            marked=bool(saver and saver.state.marked),
             must_save=must_save,
             must_leave=must_leave,
         )

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 TOLERANCE, WIDE_TOLERANCE = 1e-3, 0.1
 # Of each kind of tensor, rank 0 samples about the first number of values, and any other rank the second.
 _VALUES, _FEWER_VALUES = 4096, 512
+_OTHER_DRAWS = "this machine draws other random numbers from a seed"
 
 
 class Comparison(NamedTuple):
@@ -30,7 +31,7 @@ class Comparison(NamedTuple):
     share: float = 0.0
     difference: str = ""  # as in "model.weight is off by 3 times the size of the update"
     has_other_settings: bool = False  # the optimizer's, after the step
-    has_other_draws: bool = False  # so that the same code would not give the same step
+    why_not_comparable: str | None = None  # a cause for which the same code would not give the same step
 
 
 class _Finding(NamedTuple):
@@ -96,9 +97,10 @@ class Judge:
                 # One kernel's rounding shows in the gradients first. Other hardware may round the update too.
                 is_rounding = may_round or not differing or not measured.gradient_carriers.isdisjoint(differing)
                 tolerance = (WIDE_TOLERANCE if is_wide else TOLERANCE) if is_rounding else -1.0
+                has_other_draws = may_round and not draws_are_as_before(expected.draws, training.device)
                 found = self._weigh(expected, ranks, differing, tolerance)._replace(
                     has_other_settings=SETTINGS in differing,
-                    has_other_draws=may_round and not draws_are_as_before(expected.draws, training.device),
+                    why_not_comparable=_OTHER_DRAWS if has_other_draws else None,
                 )
         return self._group.broadcast(found)
 

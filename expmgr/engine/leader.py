@@ -31,9 +31,9 @@ class Leader(Role):
     """Acts for rank 0, which owns the attempt's journal and its checkpoint writer."""
 
     def __init__(self, attempt: ActiveAttempt, plan: StartPlan, settings: Settings, objects: Sequence[object]) -> None:
-        super().__init__(settings)
+        super().__init__()
         self._objects = objects  # as they are before training, like those of a resume
-        self._attempt, self._plan = attempt, plan
+        self._attempt, self._plan, self._settings = attempt, plan, settings
         self._writer = CheckpointWriter(attempt, plan.checkpoint, plan.state, plan.last_save_seconds)
         self.snapshot, self._began = self._writer.snapshot, time.monotonic()
         self._first_position = Position(0)
@@ -63,15 +63,6 @@ class Leader(Role):
 
     def warn(self, message: str) -> None:
         self._attempt.warn(message)
-
-    def inexact(self, reason: str, *, quietly: bool = False) -> None:
-        self._told.add(reason)
-        self._attempt.inexact(reason, quietly=quietly)
-
-    def inexact_on_rank(self, rank: int, reason: str) -> None:
-        if reason not in self._told:  # what all ranks find is said once
-            self._told.add(reason)
-            self._attempt.inexact(f"on rank {rank}, {reason}")
 
     def diverged(self, step: int) -> ExpmgrError | None:
         self._writer.wait()  # the save that is under way may be the newest finite one

@@ -5,8 +5,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from functools import cached_property
 
+import torch
+
+from expmgr.console import count
 from expmgr.engine import same_launch
-from expmgr.engine.core import describe_hardware
 from expmgr.engine.facts import Facts
 from expmgr.engine.judge import Judge
 from expmgr.engine.role import Role
@@ -35,7 +37,7 @@ class Opening:
 
     def __init__(self, scope: AttemptScope, training: Training, group: Group) -> None:
         self._scope, self._training, self._group, self._script = scope, training, group, Script.current()
-        self._hardware = ", ".join(sorted(set(group.all_gather(describe_hardware(training.device)))))
+        self._hardware = ", ".join(sorted(set(group.all_gather(_describe_hardware(training.device)))))
         self._named, self._taken = scope.spec, self._script.finished_runs(scope.spec)
         self._facts = Facts(training, scope.spec, self._script) if group.is_leader else None
         self._sources = [*training.sources(), *(self._facts.modules if self._facts else ())]
@@ -95,8 +97,7 @@ class Opening:
         steps, self._first_steps = self._first_steps, {}
         found = {run_id: judge.compare(step, may_round=step.may_round) for run_id, step in steps.items()}
         run_id = min(found, key=lambda each: (found[each].verdict == "differs", found[each].share))
-        best, choice = found[run_id], Choice(run_id)
-        why_not = "this machine draws other random numbers from a seed" if best.has_other_draws else None
+        best, choice, why_not = found[run_id], Choice(run_id), found[run_id].why_not_comparable
         if self._group.all_reduce_max([self._scope.experiment.has_drawn_unseeded])[0]:
             why_not = "the script draws random numbers before it sets a seed"
         if best.verdict == "differs" and not why_not:
@@ -190,3 +191,9 @@ class Opening:
             trials.prune_again(scope.spec, announce=self._group.is_leader)
         plan, self.refusal = self.claim(), choice.refusal
         return plan
+
+
+def _describe_hardware(device: torch.device) -> str:
+    if device.type == "cpu":
+        return f"{torch.backends.cpu.get_cpu_capability()} CPU with {count(torch.get_num_threads(), 'thread')}"
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type

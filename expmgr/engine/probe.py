@@ -34,15 +34,9 @@ class Probe:
     """
 
     def __init__(
-        self,
-        orders: DrillOrders,
-        scope: AttemptScope,
-        group: Group,
-        role: Role,
-        attempt: int | None,
-        device: torch.device,
+        self, orders: DrillOrders, scope: AttemptScope, group: Group, role: Role, device: torch.device
     ) -> None:
-        self.orders, self._group, self._role, self._attempt, self._device = orders, group, role, attempt, device
+        self.orders, self._group, self._role, self._attempt, self._device = orders, group, role, scope.number, device
         self._inbox = scope.monitor.inbox
         self._trace = Path(scope.spec.storage.url, TRACE_FOLDER, f"rank{group.rank}.jsonl")
         self._trace.parent.mkdir(exist_ok=True)

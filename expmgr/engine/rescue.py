@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Self
 
-from expmgr.engine.health import Progress
+from expmgr.engine.checkpointer import Checkpointer
 from expmgr.errors import ConfigError, Diverged, ExpmgrError, MismatchError, TakenOverError
 from expmgr.lifecycle import trials
 from expmgr.lifecycle.group import Group
@@ -59,7 +59,7 @@ def keep_traceback(scope: AttemptScope, rank: int, error: BaseException) -> None
 def rescue(
     scope: AttemptScope,
     group: Group,
-    training: Progress | None,
+    checkpointer: Checkpointer | None,
     *,
     own: Failure | None,
     cause: Failure | None = None,
@@ -74,8 +74,8 @@ def rescue(
     if scope.is_saved:  # only the proof is lost
         return scope.finalize_notice(group)
     if errors and not cause and (reports := errors[0].reports) is not None:
-        if training and scope.training:
-            training.save_last_boundary(apart or group, "pruning")
+        if checkpointer and scope.training:
+            checkpointer.save_last_boundary(apart or group, "pruning")
         return scope.finalize_pruned(reports, group)
     for error in errors:
         if error.is_crash and error.rank is not None:
@@ -89,8 +89,8 @@ def rescue(
         log.warning("Rank %d leaves, since %s.", scope.rank, apart)
     elif scope.is_leader:
         log.warning("The grace period is running out during a step or a validation, so the attempt stops now.")
-    if training and scope.training and all(error.is_crash for error in errors):
-        training.save_last_boundary(apart or group, "crash" if first else "notice")
+    if checkpointer and scope.training and all(error.is_crash for error in errors):
+        checkpointer.save_last_boundary(apart or group, "crash" if first else "notice")
     if first:
         message = where + first.message
         return scope.finalize_failure(message, restartable=first.restartable, refused=first.is_mismatch, group=group)

@@ -7,25 +7,17 @@ from typing import Any
 
 from expmgr.checkpoints.snapshot import AtRest, Snapshot, StateMovedError
 from expmgr.checkpoints.writer import Write
-from expmgr.config.schema import Settings
 from expmgr.errors import ExpmgrError
 from expmgr.platforms.notices import Notice
 from expmgr.runs.format.manifest import Manifest, Position
 from expmgr.runs.format.proofs import Proof
-from expmgr.runs.identity.resolution import refusal
-from expmgr.runs.identity.spec import RunSpec
 
 
 class Role:
     """Acts for a rank that does not own the attempt. It records and decides nothing, and writes only its own shards."""
 
-    spec: RunSpec  # of the run that a refusal names
-
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self.undelivered: list[str] = []  # this rank's reasons for inexactness, until rank 0 has been told
+    def __init__(self) -> None:
         self.has_ended, self.snapshot = False, Snapshot()
-        self._told: set[str] = set()
         self._writing: threading.Thread | None = None
 
     @property
@@ -41,24 +33,6 @@ class Role:
         """The error that must end the attempt on all ranks."""
 
     def warn(self, message: str) -> None: ...
-
-    def inexact(self, reason: str, *, quietly: bool = False) -> None:
-        """Report a reason why this run may end differently from an uninterrupted one.
-
-        Any rank may call it at any time.
-        """
-        if reason not in self._told:
-            self._told.add(reason)
-            self.undelivered.append(reason)
-
-    def inexact_on_rank(self, rank: int, reason: str) -> None: ...
-
-    def mismatch(self, *reasons: str) -> None:
-        """Report checks of the resume that have failed. This raises, unless ``resume.on_mismatch`` is ``warn``."""
-        for reason in reasons:
-            self.inexact(reason, quietly=self._settings.resume.on_mismatch != "warn")
-        if reasons and self._settings.resume.on_mismatch != "warn":
-            raise refusal(self.spec, reasons)
 
     def diverged(self, step: int) -> ExpmgrError | None:
         """Report that the weights are not finite. Return an error if they must not be saved."""

@@ -70,13 +70,14 @@ class Start:
 
 
 class Now:
-    """Tells where the attempt stands. The session sets its attributes, and a front end reads its properties."""
+    """Tells where the attempt stands. Only the session sets its attributes."""
 
     engine: Engine  # once the run is chosen
 
     def __init__(self) -> None:
         self.status = Status.NEW
         self.resume: Resume | None = None
+        self.batches_to_skip = 0  # no boundary comes before the last of these, so no checkpoint has any left
 
     def require(self, call: str, statuses: Collection[Status]) -> None:
         if self.status not in statuses:
@@ -109,7 +110,3 @@ class Now:
     def checks_this_step(self) -> bool:
         """Whether the next ``StepEnds`` records or checks a proof."""
         return self.engine.verifier.is_waiting or self.engine.checkpointer.unproven is not None
-
-    @property
-    def batches_to_skip(self) -> int:
-        return self.engine.departure.to_skip

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 
 from expmgr.console import count
+from expmgr.engine.checks import Checks
 from expmgr.engine.judge import Judge
 from expmgr.engine.role import Role
 from expmgr.lifecycle.acquire import StartPlan
@@ -23,11 +24,11 @@ _MOST_NAMED, _MOST_RECORDED = 5, 200
 class Verifier:
     """Records the proof of each checkpoint, and checks a resume. Every public method is a collective."""
 
-    def __init__(self, state: TrainingState, judge: Judge, group: Group, role: Role, plan: StartPlan) -> None:
+    def __init__(
+        self, state: TrainingState, judge: Judge, checks: Checks, group: Group, role: Role, plan: StartPlan
+    ) -> None:
         self._state, self._training, self._judge, self._group, self._role = state, state.training, judge, group, role
-        self._plan, self._extends = plan, False
-        self.may_round = bool(plan.departures)  # so the proof is judged with the wide tolerance
-        self.why_no_proof: str | None = None  # a known cause for which the same code would take another step
+        self._checks, self._plan, self._extends = checks, plan, False
         self._expected: Proof | None = None
         self._checked, self._fresh = 0, list[Difference]()
         self.is_waiting = False  # for the first step after a resume
@@ -54,23 +55,27 @@ class Verifier:
             why = "the run is being extended"
         elif plan.proof:
             self._expected, self.is_waiting = plan.proof, True
-            self.may_round |= plan.proof.may_round
+            self._checks.may_round |= plan.proof.may_round
             return self._judge.before_step()
         if self._group.is_leader:
             log.info("This resume has no proof, since %s.", why)
             for each in (each for each in self._fresh if "[" in each.was):  # an array, and so no clock or path
-                self._role.inexact(f"{each.path} {each.change}, as this launch has built it")
+                self._checks.inexact(f"{each.path} {each.change}, as this launch has built it")
         return None
 
     def training_begins(self) -> None:
         if self._expected:
             self._role.hold_records()
         if self._expected and self._plan.checkpoint:  # for a save that this attempt makes before it has taken the step
-            self._role.store_proof(self._plan.checkpoint.step, replace(self._expected, may_round=self.may_round))
+            self._role.store_proof(
+                self._plan.checkpoint.step, replace(self._expected, may_round=self._checks.may_round)
+            )
 
     def training_ends(self) -> None:
         if self._expected and self._plan.edits:
-            self._role.mismatch(f"{self._edits}, and training now ends before the step that would prove that harmless")
+            self._checks.mismatch(
+                f"{self._edits}, and training now ends before the step that would prove that harmless"
+            )
         if self.is_waiting:  # no step has followed the resume
             self._role.release_records()
 
@@ -111,11 +116,11 @@ class Verifier:
         log.info("Checked %s against the checkpoint%s: %s.", count(self._checked, "value"), put_back, verdict)
         self._role.record("audit", checked=self._checked, differs=[])
         if any(findings.cut_short for findings in ranks):
-            self._role.inexact(
+            self._checks.inexact(
                 "an object held more values than a save checks. List those that do not matter in resume.unchecked"
             )
         if too_large := sorted({path for findings in ranks for path in findings.too_large}):
-            self._role.inexact(
+            self._checks.inexact(
                 f"{_some(too_large, ', ')} could be compared only by a sample, since a save reads at most "
                 f"{MOST_HASHED_BYTES >> 30} GiB. If training does not change it, list it in resume.unchecked"
             )
@@ -125,10 +130,10 @@ class Verifier:
 
     def _verdict(self, expected: Proof) -> list[str]:
         """Record how the first step compares, and return the reason if it fails."""
-        found, step = self._judge.compare(expected, may_round=self.may_round), f"step {self._training.step}"
+        found, step = self._judge.compare(expected, may_round=self._checks.may_round), f"step {self._training.step}"
         if not self._group.is_leader:
             return []
-        why_not = "this machine draws other random numbers from a seed" if found.has_other_draws else self.why_no_proof
+        why_not = found.why_not_comparable or self._checks.why_no_proof
         is_rescheduled = self._extends and found.has_other_settings
         if found.verdict == "differs" and (why_not or is_rescheduled):
             if self._plan.edits and not is_rescheduled:
@@ -141,8 +146,8 @@ class Verifier:
         elif found.verdict == "close" and self._plan.departures:  # for which the resume is not called exact
             log.info("Proof: %s gave what it gave before the interruption, within rounding.", step)
         elif found.verdict == "close":
-            cause = "" if self.may_round else ", so a kernel is not deterministic"
-            self._role.inexact(f"{step} differs from before by no more than rounding{cause}")
+            cause = "" if self._checks.may_round else ", so a kernel is not deterministic"
+            self._checks.inexact(f"{step} differs from before by no more than rounding{cause}")
         else:
             cause = "The script reads something that has changed, or keeps state where no checkpoint sees it"
             cause = f"Since then {self._edits}" if self._plan.edits else cause
@@ -161,7 +166,7 @@ class Verifier:
         named = [*reasons.values()][:_MOST_NAMED]
         if len(reasons) > _MOST_NAMED:
             named.append(f"{len(reasons) - _MOST_NAMED} more values differ, which `expmgr show --json` lists")
-        self._role.mismatch(*self._group.broadcast([*named, *others] if self._group.is_leader else []))
+        self._checks.mismatch(*self._group.broadcast([*named, *others] if self._group.is_leader else []))
 
     def _listed_fresh(self) -> str:
         return _some([each.path + f": {each.was} -> {each.now}" * (each.was != each.now) for each in self._fresh], "; ")

@@ -84,7 +84,7 @@ class Watchdog:
         keep_traceback(self.scope, self.group.rank, error)
         failure = Failure.of(error, self.group.rank, self._step)
         if self.group.size == 1:
-            rescue(self.scope, self.group, self.check.training, own=failure)
+            rescue(self.scope, self.group, self.check.checkpointer, own=failure)
         else:
             self._failure = failure
             self._wake.set()
@@ -108,7 +108,8 @@ class Watchdog:
 
     @property
     def _step(self) -> int | None:
-        return self.check.training.step if self.check.training and self.scope.training else None
+        checkpointer = self.check.checkpointer
+        return checkpointer.state.training.step if checkpointer and self.scope.training else None
 
     def _run(self) -> None:
         try:
@@ -206,7 +207,7 @@ class Watchdog:
             if halted := self._runs:
                 self.activity.halt()
         ending = partial(rescue, self.scope, own=self._failure, cause=cause)
-        done, began = _in_thread(partial(ending, group, self.check.training, apart=apart)), time.monotonic()
+        done, began = _in_thread(partial(ending, group, self.check.checkpointer, apart=apart)), time.monotonic()
         while not wait([done], _TICK_SECONDS).done:
             if time.monotonic() - began > (
                 _WRITE_SECONDS if self.activity.phase is Phase.WRITING else _CAPTURE_SECONDS
@@ -214,7 +215,7 @@ class Watchdog:
                 break
         if not done.done() or done.exception():
             why = f"of {done.exception()!r}" if done.done() else "the save is stuck too"
-            wait([_in_thread(partial(ending, Group(), self.check.training, apart=why))], _RECORD_SECONDS)
+            wait([_in_thread(partial(ending, Group(), self.check.checkpointer, apart=why))], _RECORD_SECONDS)
         else:
             self.rescued_together = group.size > 1
         if halted:

@@ -115,7 +115,7 @@ def saves(results: Results, scratch: Path, size: str, rounds: int) -> None:
 
         title = f"{size} ({nbytes / 1e6:.0f} MB in {len(tensors_in(state))} tensors)"
         results.interleave(f"Durable save, {title}", "s", rounds, {n: lambda n=n: alone(timed, n) for n in rows})
-        auditor, saving = checkpointer._state.auditor, Saving(state, ranks=1)
+        auditor, saving = checkpointer.state.auditor, Saving(state, ranks=1)
         audit = {"expmgr, the audit alone": lambda: timed(lambda: auditor.capture(None, saving))}
         results.interleave(f"Within that save, {title}", "s", rounds, audit)
         verifier = trainer.fit_loop.driver.session.now.engine.verifier

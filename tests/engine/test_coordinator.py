@@ -1,6 +1,7 @@
 """The step coordinator's decisions, with a fake state, group, role and clock."""
 
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,8 +9,8 @@ import torch
 from expmgr.config.checks import parse_settings
 from expmgr.engine.ballot import Vote
 from expmgr.engine.checkpointer import Checkpointer
+from expmgr.engine.checks import Checks
 from expmgr.engine.coordinator import StepCoordinator, Verdict
-from expmgr.engine.last_boundary import LastBoundary
 from expmgr.engine.role import Role
 from expmgr.engine.step_timer import StepTimer
 from expmgr.errors import ExpmgrError
@@ -85,7 +86,7 @@ class FakeRole(Role):
     save_seconds, error, best = 1.0, None, False
 
     def __init__(self):
-        super().__init__(parse_settings({}))
+        super().__init__()
         self.due, self.saved, self.warnings, self.notices = set(), [], [], []
 
     def failure(self):
@@ -116,13 +117,11 @@ class Rig:
         settings, timer = parse_settings(config), StepTimer(lambda: self.now)
         self.monitor = PreemptionMonitor(settings.preemption, Platform(), 0.0, lambda: self.now)
         self.monitor.learn_deadline()
-        parts = self.group, self.role
-        checkpointer = Checkpointer(self.state, *parts, timer, StartPlan("uid", 1), None, settings.checkpoint)
-        checkpointer.prepare_buffers = lambda: None
-        self.coordinator = StepCoordinator(
-            self.state, checkpointer, *parts, self.monitor, timer, settings, lambda: None
-        )
-        self.last_boundary = LastBoundary(self.state, checkpointer, self.role, timer, settings.checkpoint)
+        spec, plan = SimpleNamespace(settings=settings, storage=None), StartPlan("uid", 1)
+        scope = SimpleNamespace(spec=spec, monitor=self.monitor)
+        self.checkpointer = Checkpointer(self.state, self.group, self.role, timer, plan, spec, self.group)
+        self.checkpointer.prepare_buffers = lambda: None
+        self.coordinator = StepCoordinator(scope, self.checkpointer, Checks(scope), self.group, self.role)
         self.coordinator.training_begins(0)
 
     def steps(self, count, window=1, batch_seconds=1.0, notice_in=None):
@@ -252,12 +251,12 @@ def test_the_leaders_failure_ends_the_attempt():
 def test_a_crash_saves_the_mark_or_says_why_not():
     rig = Rig()
     rig.steps(2)
-    rig.last_boundary.save_last_boundary(rig.group, "crash")
+    rig.checkpointer.save_last_boundary(rig.group, "crash")
     assert rig.role.warnings == [
         "Nothing is saved on this crash, because the optimizer had begun to change the weights."
     ]
     rig.coordinator.at_boundary()
-    rig.last_boundary.save_last_boundary(rig.group, "crash")
+    rig.checkpointer.save_last_boundary(rig.group, "crash")
     assert rig.saves == [(2, "ready", "crash", "marked", "foreground")]
 
 

@@ -13,11 +13,9 @@ class Wrapper:
 
     def __init__(self, loader: Any) -> None:
         self._loader = self.inner = loader
-        self._library = sys.modules.get(type(loader).__module__)
+        self._library: Any = sys.modules.get(type(loader).__module__)
 
     def set_epoch(self, epoch: int) -> None: ...
-
-    def share_generator(self) -> None: ...
 
     @contextmanager
     def being_read(self) -> Iterator[None]:
@@ -28,8 +26,6 @@ class Wrapper:
 
 
 class _Fabrics(Wrapper):
-    _library: Any
-
     def __init__(self, loader: Any) -> None:
         super().__init__(loader)
         self.inner = loader._dataloader
@@ -44,19 +40,16 @@ class _Fabrics(Wrapper):
 class _Accelerates(Wrapper):
     """Tells the accelerator of the last batch, at which ``accumulate`` ends a short window."""
 
-    _library: Any
     deals_out_one_order = True
 
     def __init__(self, loader: Any) -> None:
         super().__init__(loader)
         self.inner = loader.base_dataloader
+        if (generator := getattr(loader, "synchronized_generator", None)) is not None:
+            self._library.synchronize_rng_states(["generator"], generator)
 
     def set_epoch(self, epoch: int) -> None:
         self._loader.set_epoch(epoch)
-
-    def share_generator(self) -> None:
-        if (generator := getattr(self._loader, "synchronized_generator", None)) is not None:
-            self._library.synchronize_rng_states(["generator"], generator)
 
     @contextmanager
     def being_read(self) -> Iterator[None]:
@@ -96,6 +89,8 @@ class _Dispatchers(_Accelerates):
 
 
 class PreparedStream:
+    """Shows only the batches of a loader, so that it is read as a plain stream."""
+
     def __init__(self, loader: Any) -> None:
         self._read: Callable[[], Iterator[Any]] = lambda: iter(loader)  # which hides its state_dict
 
@@ -113,8 +108,6 @@ class Wrappers:
         self._each = [_KINDS.get(type(loader).__name__, Wrapper)(loader) for loader in given]
         self.inner = [each.inner for each in self._each]
         self.deal_out_one_order = any(each.deals_out_one_order for each in self._each)
-        for each in self._each:
-            each.share_generator()
 
     def set_epoch(self, epoch: int) -> None:
         for each in self._each:
