@@ -305,11 +305,13 @@ class Session:
     def _boundary(self, event: events.Boundary) -> None:
         if not self._has_final_base:  # the start hooks have run by now
             self._has_final_base = True
+            if event.refresh:
+                event.refresh()
             self._state.auditor.set_base()
         if self._renews_cudnn_dropout:
             self._state.generators.renew_derived_states()
         coordinator = self.now.engine.coordinator
-        coordinator.at_boundary(event.window, may_have_scored=event.may_have_scored)
+        coordinator.at_boundary(event)
         if coordinator.is_leaving:
             self.now.status = Status.LEAVING
 

@@ -26,7 +26,7 @@ _OUTPUT_LINES = 30
 
 @dataclass(frozen=True)
 class Findings:
-    """A drill's verdict, and the evidence for it."""
+    """Holds a drill's verdict, and the evidence for it."""
 
     verdict: str  # bit-identical, not-deterministic or resume-differs
     run: str

@@ -20,7 +20,7 @@ _WITHHELD = ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID")
 
 
 def is_command(arguments: list[str]) -> bool:
-    """Whether the arguments are a command to run, as opposed to Hydra options and overrides for ``expmgr.train``."""
+    """Tell whether the arguments are a command to run, and not Hydra options and overrides for ``expmgr.train``."""
     return bool(arguments and (shutil.which(arguments[0]) or not _OPTION_OR_OVERRIDE.match(arguments[0])))
 
 

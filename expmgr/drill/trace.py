@@ -20,7 +20,7 @@ _COMPARED = {"lightning": ("global_step", "state_dict", "optimizer_states", "lr_
 
 @dataclass(frozen=True)
 class Difference:
-    """The first thing that differs between two of a drill's runs."""
+    """Describes the first thing that differs between two of a drill's runs."""
 
     step: int | None  # optimizer steps done before the batch that differs; None for the state at the end
     kind: str  # batch, rng, tensor, order or state
@@ -29,7 +29,7 @@ class Difference:
 
 @dataclass(frozen=True)
 class Trace:
-    """What the probe recorded in one run, over all its attempts and ranks."""
+    """Holds what the probe recorded in one run, over all its attempts and ranks."""
 
     batches: list[Batch]  # of all ranks, in training order. One that was trained again after a kill is there twice
     validations: list[int]  # the steps at which the last rank, which is the one that strikes, validated

@@ -17,7 +17,7 @@ _LEAST_SAVE_SECONDS = 600.0
 
 
 class Phase(Enum):
-    """What the training thread is doing, which decides how long it may go without progress."""
+    """Names what the training thread is doing, which decides how long it may go without progress."""
 
     STARTING = auto()  # preparing data or loading, which may take any time
     STEP = auto()

@@ -11,7 +11,7 @@ _MOST_STRIDE = 8  # which bounds the delay where steps suddenly slow down
 
 
 class Vote(NamedTuple):
-    """What one rank tells the others. The maximum of each field over all ranks is the agreed vote."""
+    """Holds what one rank tells the others. The maximum of each field over all ranks is the agreed vote."""
 
     verdict: int = 0
     undelivered: int = False  # has something for rank 0's journal

@@ -33,7 +33,7 @@ _LEAST_ADVISED_BYTES = 100_000
 
 
 class SaveRequest(NamedTuple):
-    """Which position to save, and why."""
+    """Says which position to save, and why."""
 
     position: Position
     reason: str

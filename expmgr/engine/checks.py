@@ -24,7 +24,7 @@ class Checks:
         self._known: set[str] = set()  # each reason for inexactness is recorded once, even if all ranks find it
         self._unrecorded: list[str] = []  # of those, until the run is claimed and rank 0 has been told
         self.why_no_proof: str | None = None  # a known cause for which the same code would take another step
-        self.may_round = False  # so the proof is judged with the wide tolerance
+        self.may_round = False  # in another way than before the resume, so the proof gets the wide tolerance
         self.loaded_by_datasets: set[tuple[type, str]] = set()
         self.has_departed = False  # from the run's start, so that this launch would not repeat its first step
 

@@ -11,6 +11,7 @@ from expmgr.engine.activity import Phase
 from expmgr.engine.ballot import Ballot, Vote, stride_for
 from expmgr.engine.checkpointer import Checkpointer, SaveRequest
 from expmgr.engine.checks import Checks
+from expmgr.engine.events import Boundary
 from expmgr.engine.health import spare_seconds
 from expmgr.engine.mark_budget import FIRST_BOUNDARIES, MarkBudget
 from expmgr.engine.role import Role
@@ -33,7 +34,7 @@ _SECONDS_BETWEEN_DECISIONS = 0.05
 
 
 class Verdict(IntEnum):
-    """What a rank wants to do next. All ranks follow the highest."""
+    """Names what a rank wants to do next. All ranks follow the highest."""
 
     GO_ON = 0
     CHECK = 1  # that the weights are finite, which a save does too
@@ -81,30 +82,30 @@ class StepCoordinator:
         self._timer.activity.beat(Phase.SLOW)
         self._role.training_begins(self._first_step)
 
-    def at_boundary(self, window: int = 1, *, may_have_scored: bool = False) -> None:
-        """Save or leave if that is due. Call it before the first of the ``window`` batches of an optimizer step.
-
-        ``may_have_scored`` is for a front end in which rank 0 alone can call ``scored``, at any step.
-        """
+    def at_boundary(self, event: Boundary) -> None:
+        """Save or leave if that is due. Call it before the first batch of an optimizer step."""
         if self.is_leaving:  # an epoch has ended in between
             return self._leave_if_late()
-        position, config = Position(self._training.step), self._settings.checkpoint
+        position, config, window = Position(self._training.step), self._settings.checkpoint, event.window
         if self._scored_step == position.step and not self.has_stepped:  # an earlier boundary had no score yet
             position = Position(position.step, Stage.SCORED)
         self._timer.batch_starts(trains=True)
-        self._role.record_progress(position.step, self._timer.batch_began)
         self._boundaries, self._window, self._window_left = self._boundaries + 1, window, window
         self._marks.at_boundary(window * self._timer.usual_seconds)
         # These saves belong to this very step, and every rank can see them coming.
-        on_time = self._is_save_requested
-        if config.every_steps or config.keep.every_steps:
-            on_time |= save_policy.is_scheduled(config, self._previous_step, position.step)
-        on_time |= bool(config.keep.monitor) and (may_have_scored or self._may_have_scored)
+        on_time = self._is_save_requested or save_policy.is_scheduled(config, self._previous_step, position.step)
+        on_time |= bool(config.keep.monitor) and (event.may_have_scored or self._may_have_scored)
         self._may_have_scored, verdict = False, Verdict.GO_ON
         if on_time or self._must_decide():
+            self._role.record_progress(position.step, self._timer.batch_began)
             self._warn_if_slow()
             self._due, self._decided_at = max(self._due, self._save_due(position)), self._timer.batch_began
             verdict = self._agree(self._due, at_once=on_time)
+        # A snapshot that only a crash would use is taken as often as `MarkBudget` allows.
+        is_needed = window > 1 and (self._agreed.long_window or config.keep.monitor)
+        marks = is_needed or self._boundaries % self._agreed.mark_stride == 0
+        if event.refresh and (verdict or marks):
+            event.refresh()
         if verdict >= Verdict.LEAVE:
             return self._leave_after_a_step(position)
         if verdict:
@@ -116,8 +117,10 @@ class StepCoordinator:
         self._previous_step = position.step
         if self._boundaries == _PIN_AT_BOUNDARY:
             self._checkpointer.prepare_buffers()
-        if config.enabled and (config.on_crash or window > 1):
-            self._mark(position)
+        if not marks:
+            self._go_without_a_mark()
+        elif config.enabled and (config.on_crash or window > 1):
+            self._marks.spend(partial(self._checkpointer.mark, position))
         return None
 
     def inside_window(self) -> None:
@@ -206,10 +209,7 @@ class StepCoordinator:
         return None
 
     def save_if_best(self) -> None:
-        """Save now if the score is among the best.
-
-        Call it between boundaries, as the weights change before the next.
-        """
+        """Save now if the score is among the best, since the weights will have changed by the next boundary."""
         position = Position(self._training.step, Stage.SCORED)
         is_wanted = self._settings.checkpoint.keep.monitor and not self.is_leaving
         if is_wanted and self._group.broadcast(self._is_among_best(position)):
@@ -271,13 +271,9 @@ class StepCoordinator:
                     self._leave(position, marked)
                 self._stuck_at = position
 
-    def _mark(self, position: Position) -> None:
-        """Take a snapshot of this boundary. If only a crash would use it, do so as often as ``MarkBudget`` allows."""
+    def _go_without_a_mark(self) -> None:
         stride = self._agreed.mark_stride
-        is_needed = self._window > 1 and (self._agreed.long_window or self._settings.checkpoint.keep.monitor)
-        if is_needed or self._boundaries % stride == 0:
-            return self._marks.spend(partial(self._checkpointer.mark, position))
-        if self._group.is_leader and not self._told_marks:
+        if not self._told_marks and self._group.is_leader:
             self._told_marks = True
             log.info(
                 "Being ready to save after a crash costs %.2g ms a step, which is too much for steps this short. It is "
@@ -285,7 +281,7 @@ class StepCoordinator:
                 1000 * self._marks.seconds,
                 stride,
             )
-        return self._state.unmark(f"steps are so short that only one in {stride} can be rolled back")
+        self._state.unmark(f"steps are so short that only one in {stride} can be rolled back")
 
     def _vote(self, due: Verdict, urgent: bool) -> Vote:
         own, undelivered, long_window = due, self._checks.has_undelivered, self._window_may_be_too_long()

@@ -3,13 +3,14 @@
 Every rank reports the same events in the same order, unless an event's docstring says otherwise.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Flag, auto
 from typing import ClassVar
 
 
 class Status(Flag):
-    """How far an attempt has come. Each comment names the call that leads on."""
+    """Tells how far an attempt has come. Each comment names the call that leads on."""
 
     NEW = auto()  # Session.open
     OPEN = auto()  # DataBuilt, from which the run is chosen
@@ -86,6 +87,8 @@ class Boundary(Event):
 
     window: int = 1
     may_have_scored: bool = False  # for a front end in which rank 0 alone can report `Scored`, at any step
+    # Brings the front end's `Training` up to date. It is left out where short steps get no save and no snapshot.
+    refresh: Callable[[], None] | None = None
 
 
 class InsideWindow(Event):

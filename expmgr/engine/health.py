@@ -20,7 +20,7 @@ def spare_seconds(monitor: PreemptionMonitor) -> float:
 
 
 class Trouble(Enum):
-    """Why the watchdog ends an attempt."""
+    """Names why the watchdog ends an attempt."""
 
     FAILURE = auto()
     LATE = auto()  # after a notice, the next boundary will not come in time
@@ -28,7 +28,7 @@ class Trouble(Enum):
 
 
 class Health(NamedTuple):
-    """One rank's condition. The maximum of each field over all ranks is the condition of the job."""
+    """Describes one rank's condition. The maximum of each field over all ranks is the condition of the job."""
 
     stays: int = True  # has not left the attempt's block
     failed: int = False

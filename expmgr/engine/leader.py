@@ -98,9 +98,12 @@ class Leader(Role):
         elif journal.step is not None and values:  # what a start hook logs as it runs again on a resume is not new
             journal.metrics(values, journal.step if step is None else step)
             # A value that turns NaN brings a look at the weights. It is on the host already, unlike them.
-            not_finite = {name for name, value in values.items() if not math.isfinite(value)}
-            self._must_look |= self._settings.checkpoint.on_nan == "stop" and not not_finite <= self._not_finite
-            self._not_finite = self._not_finite - values.keys() | not_finite
+            for name, value in values.items():
+                if math.isfinite(value):
+                    self._not_finite.discard(name)
+                elif name not in self._not_finite:
+                    self._not_finite.add(name)
+                    self._must_look = self._settings.checkpoint.on_nan == "stop"
 
     def record_notice(self, notice: Notice, kill_time: float | None) -> None:
         self._attempt.note_notice(notice.source, notice.received)

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Failure:
-    """Why one rank cannot go on."""
+    """Says why one rank cannot go on."""
 
     message: str
     rank: int | None = None  # None where no rank has raised
@@ -32,7 +32,7 @@ class Failure:
 
     @classmethod
     def of(cls, error: BaseException, rank: int, step: int | None) -> Self:
-        """``step`` is None before training has begun."""
+        """Describe an exception. ``step`` is None before training has begun."""
         if trials.is_pruning(error):
             return cls("The trial was pruned.", rank, step, restartable=False, is_crash=False, reports=trials.reports())
         if not isinstance(error, ExpmgrError):
@@ -67,8 +67,8 @@ def rescue(
 ) -> None:
     """Record the ranks' errors, save the last boundary if possible, and record the attempt's outcome.
 
-    A collective, made while no rank trains. ``own`` is this rank's error, and ``cause`` one that explains it. With
-    neither on any rank, training was stuck after a notice. ``apart`` tells why the other ranks take no part.
+    This is a collective, made while no rank trains. ``own`` is this rank's error, and ``cause`` one that explains
+    it. With neither on any rank, training was stuck after a notice. ``apart`` tells why the other ranks take no part.
     """
     errors = sorted(filter(None, group.all_gather(own)), key=lambda error: error.time)
     if scope.is_saved:  # only the proof is lost

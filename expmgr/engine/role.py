@@ -30,7 +30,7 @@ class Role:
         return True
 
     def failure(self) -> ExpmgrError | None:
-        """The error that must end the attempt on all ranks."""
+        """Return the error that must end the attempt on all ranks, if there is one."""
 
     def warn(self, message: str) -> None: ...
 
@@ -72,10 +72,11 @@ class Role:
         return False
 
     def needs(self, position: Position) -> bool:
-        """Whether the position has no checkpoint yet. Waits for a save that is under way."""
+        """Tell whether the position has no checkpoint yet. This waits for a save that is under way."""
         return False
 
-    def make_way(self, position: Position, seconds_left: float) -> None: ...
+    def make_way(self, position: Position, seconds_left: float) -> None:
+        """Finish or cancel the save that is under way, so that a notice's save of ``position`` can begin."""
 
     def write(self, draft: Manifest, checkpoint: dict[str, Any], trained: float, at_rest: AtRest | None) -> None:
         """Write a checkpoint, in the background unless ``at_rest`` is None."""

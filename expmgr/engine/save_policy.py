@@ -11,7 +11,7 @@ from expmgr.runs.retention import best_rule
 
 
 class SaveContext(NamedTuple):
-    """What ``is_due`` needs to know at a boundary."""
+    """Holds what ``is_due`` needs to know at a boundary."""
 
     previous_step: int  # at the boundary before this one
     step: int
@@ -23,7 +23,7 @@ class SaveContext(NamedTuple):
 
 
 def is_scheduled(config: CheckpointConfig, previous_step: int, step: int) -> bool:
-    """Whether an ``every_steps`` rule asks for a save. It depends only on the step, so every rank can tell."""
+    """Tell whether an ``every_steps`` rule asks for a save. It depends only on the step, so every rank can tell."""
     return crosses(config.every_steps, previous_step, step) or crosses(config.keep.every_steps, previous_step, step)
 
 

@@ -11,6 +11,7 @@ from expmgr.engine.ballot import Vote
 from expmgr.engine.checkpointer import Checkpointer
 from expmgr.engine.checks import Checks
 from expmgr.engine.coordinator import StepCoordinator, Verdict
+from expmgr.engine.events import Boundary
 from expmgr.engine.role import Role
 from expmgr.engine.step_timer import StepTimer
 from expmgr.errors import ExpmgrError
@@ -127,7 +128,7 @@ class Rig:
     def steps(self, count, window=1, batch_seconds=1.0, notice_in=None):
         for _ in range(count):
             for batch in range(window):
-                self.coordinator.inside_window() if batch else self.coordinator.at_boundary(window)
+                self.coordinator.inside_window() if batch else self.coordinator.at_boundary(Boundary(window))
                 self.now += batch_seconds
                 if batch == notice_in:
                     self.notice()
@@ -234,7 +235,7 @@ def test_a_score_among_the_best_is_saved_with_the_weights_that_earned_it():
     rig = Rig(checkpoint={"keep": {"monitor": "val_loss"}})
     rig.role.best = True
     rig.steps(1)
-    rig.coordinator.at_boundary(2)
+    rig.coordinator.at_boundary(Boundary(2))
     rig.coordinator.before_validation(1, at_boundary=False)
     rig.coordinator.after_validation(at_boundary=False)
     assert rig.saves == [(1, "scored", "best", "marked", "background")]
@@ -255,7 +256,7 @@ def test_a_crash_saves_the_mark_or_says_why_not():
     assert rig.role.warnings == [
         "Nothing is saved on this crash, because the optimizer had begun to change the weights."
     ]
-    rig.coordinator.at_boundary()
+    rig.coordinator.at_boundary(Boundary())
     rig.checkpointer.save_last_boundary(rig.group, "crash")
     assert rig.saves == [(2, "ready", "crash", "marked", "foreground")]
 

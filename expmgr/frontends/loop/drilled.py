@@ -12,13 +12,10 @@ _NO_PASS = -1
 
 
 class Drilled:
-    """Reports a loop's batches and updates to the probe, and decides where a shortened pass ends."""
+    """Reports a loop's batches to the probe, and decides where a shortened pass ends."""
 
     def __init__(self, probe: Probe, training: LoopTraining) -> None:
         self._probe, self._training = probe, training
-
-    def before_update(self) -> None:
-        self._probe.before_update(self._training.step)
 
     def ends_pass(self, batches_done: int, *, trains: bool, stepped: bool) -> bool:
         """Tell whether to cut the pass here. It uses only saved state, so a resumed pass ends at the same batch."""

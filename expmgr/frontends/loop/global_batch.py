@@ -9,6 +9,8 @@ from expmgr.state.trees import first_unequal_path
 
 
 class GlobalBatch:
+    """Records the samples in a step, and refuses a resume on other ranks whose first whole step has another number."""
+
     def __init__(self, training: Training, session: Session) -> None:
         self._training, self._session = training, session
         self._samples: int | None = 0  # in this step, on this rank. None if a loader has no batch size

@@ -21,18 +21,17 @@ class Logbook:
         self._read_at = time.monotonic()
 
     def add(self, step: int, metrics: Mapping[str, Any]) -> None:
-        values = dict(zip(metrics, map(_scalar, metrics, metrics.values()), strict=True))
+        values = {name: _scalar(name, value) for name, value in metrics.items()}
         self._unread.append((step, values))
-        if set(map(type, values.values())) == {float} or time.monotonic() - self._read_at > _READ_SECONDS:
+        if all(type(value) is float for value in values.values()) or time.monotonic() - self._read_at > _READ_SECONDS:
             self.flush()
 
     def flush(self) -> None:
         unread, self._unread, self._read_at = self._unread, [], time.monotonic()
         for step, values in unread:
-            for name, value in values.items():
-                values[name] = float(value)
-                self._latest[name] = step, values[name]
-            self._record(values, step)
+            numbers = {name: float(value) for name, value in values.items()}
+            self._latest |= {name: (step, number) for name, number in numbers.items()}
+            self._record(numbers, step)
 
     def state(self) -> dict[str, tuple[int, float]]:
         """Return each metric's last step, and its value there."""
@@ -48,12 +47,11 @@ def as_numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
 
 
 def _scalar(name: str, value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        value = value.detach()
-        if value.numel() == 1 and not value.is_cpu:
-            return value.clone()
+    """Return the value as a float or, if it is on a GPU, a copy of it to be read later."""
     try:
-        return float(value)
+        if not isinstance(value, torch.Tensor):
+            return float(value)
+        return value.detach().clone() if not value.is_cpu and value.numel() == 1 else float(value.item())
     except (TypeError, ValueError, RuntimeError):
         kind = f"{type(value).__name__} of shape {tuple(value.shape)}" if hasattr(value, "shape") else repr(value)
         raise ExpmgrError(f"The metric {name} is {kind}. Log one number, such as its mean.") from None

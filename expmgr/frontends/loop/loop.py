@@ -33,7 +33,7 @@ from expmgr.frontends.loop.parts import Cursor
 from expmgr.frontends.loop.passes import Slot
 from expmgr.frontends.loop.read_ahead import ReadAhead, is_behind_a_generator
 from expmgr.frontends.loop.training import LoopTraining
-from expmgr.frontends.loop.updates import HooklessUpdates, optimizer_hooks
+from expmgr.frontends.loop.updates import Updates
 from expmgr.interpreter.frames import Frame, jump, jump_out_of_handler, on_reaching, shorten_next_range
 from expmgr.interpreter.iterators import advance_enumerates
 from expmgr.interpreter.selftest import FOR_A_LOOP
@@ -63,10 +63,8 @@ class Loop:
     def __init__(self, objects: StatefulObjects, session: Session, block: FrameType) -> None:
         self._session, self._training = session, LoopTraining(objects, session, block)
         self._place, self._variables = self._training.place, self._training.frame
-        self._omissions, self._updates = (
-            Omissions(self._training, session.checks.inexact),
-            HooklessUpdates(self._training),
-        )
+        self._omissions = Omissions(self._training, session.checks.inexact)
+        self._updates = Updates(self._training, session)
         self.state, self.batch_index = self._training.script_values.values, 0
         self._forms, self._block = Forms(block), block
         self._global_batch, self._is_last_batch = GlobalBatch(self._training, session), False
@@ -191,8 +189,9 @@ class Loop:
             self._count_step({}, inside_iterators=True)
 
     def _count_step(self, metrics: Mapping[str, Any], *, inside_iterators: bool) -> None:
-        self._training.sees_updates = self._omissions.has_uncounted_step
-        self._omissions.check_step(inside_iterators=inside_iterators)
+        stepped, self._updates.stepped = self._updates.stepped, []
+        self._training.sees_updates = bool(stepped)
+        self._omissions.check_step(stepped, inside_iterators=inside_iterators)
         if self._slot:
             self._slot.stepped()
         if self._session.now.checks_this_step:
@@ -236,9 +235,9 @@ class Loop:
             try:
                 yield batch
             except GeneratorExit:  # in which nothing can be raised to the script, so the step is counted later
-                self._owes_a_step = not self._finished and self._omissions.has_uncounted_step
+                self._owes_a_step = not self._finished and bool(self._updates.stepped)
                 raise
-            if self._updates.has_stepped(by_an_optimizer=self._omissions.has_uncounted_step):
+            if self._updates.has_stepped():
                 self.step()
 
     def _batches(self, given: Sequence[Any], made_at: Mapping[FrameType, int]) -> Generator[Any, None, None]:
@@ -384,8 +383,7 @@ class Loop:
         slot = self._training.slots[call]
         target = self._saved.call if self._saved else None
         if target is not None and call < target:  # a validation is run again, since the script may need its result
-            yield from () if slot.trains else self._validation(given)
-            return
+            return iter(()) if slot.trains else self._validation(given)
         place.cursor = place.cursor._replace(call=call)
         trains = target is not None or (self._training.is_in_training_mode() if slot.trains is None else slot.trains)
         if trains:
@@ -393,7 +391,7 @@ class Loop:
             self._training.trains_on(call, given)
             self._variables.read()
             self._session.at(events.NewObjects())
-        yield from self._read(slot, given, resumed=target is not None, trains=trains)
+        return self._read(slot, given, resumed=target is not None, trains=trains)
 
     def _validation(self, given: Sequence[Any]) -> Iterator[Any]:
         batches = self._training.slots.validation_batches(given, self.global_step)
@@ -422,12 +420,14 @@ class Loop:
     def _read_batches(self, slot: Slot, feed: BatchFeed) -> Iterator[Any]:
         training, session, drilled = self._training, self._session, self._drilled
         first_step, first_batch = self.global_step, feed.done
+        # Reading the variables at each of many short steps is slow, so the session says when it needs them.
+        boundary = events.Boundary(may_have_scored=True, refresh=partial(self._variables.read, loop_goes_on=True))
         while not feed.exhausted:
             if drilled and drilled.ends_pass(feed.done, trains=bool(slot.trains), stepped=session.now.has_stepped):
                 break
             feed.next_is_due = True
             if slot.trains and session.now.has_stepped and not (slot.ahead and not slot.ahead.is_known):
-                self._boundary(loop_goes_on=True)
+                self._report_boundary(boundary)
             slot.batch_is_due()
             if (batches := feed.next()) is END:
                 break
@@ -446,12 +446,15 @@ class Loop:
                 drilled.batch_ends()
             slot.trains = slot.trains or self.global_step > first_step
 
-    def _boundary(self, *, loop_goes_on: bool = False) -> None:
-        self._variables.read(loop_goes_on=loop_goes_on)
+    def _boundary(self) -> None:
+        self._variables.read()
+        self._report_boundary(events.Boundary(may_have_scored=True))
+
+    def _report_boundary(self, boundary: events.Boundary) -> None:
         if self._pass_ended is not None:
             self._between_passes = max(time.monotonic() - self._pass_ended, self._between_passes or 0.0)
         self._pass_ended, self._steps_outside_passes = None, 0
-        self._session.at(events.Boundary(may_have_scored=True))
+        self._session.at(boundary)
 
     def _boundary_of_a_free_loop(self) -> None:
         """Mark the boundary now or, if code follows ``loop.step`` in the body, when the body starts again."""
@@ -476,8 +479,9 @@ class Loop:
 
         ``astray`` means that the script has got past that position without reaching it, which fails the resume's check.
         """
-        if not self._session.now.is_training:
-            self._training.limits = self._forms.limits()
+        if self._session.now.is_training:
+            return
+        self._training.limits = self._forms.limits()
         if self._saved:
             if not self._has_checked_counts:
                 lengths = [self.global_step, self._saved.epochs_done + 1]
@@ -486,9 +490,8 @@ class Loop:
             if astray:
                 self._session.checks.mismatch("the script did not come back to the place at which it was saved")
             self._restore()
-        if not self._session.now.is_training:
-            self._variables.read()
-            self._session.at(events.TrainingBegins())
+        self._variables.read()
+        self._session.at(events.TrainingBegins())
 
     def _restore(self) -> None:
         loaded, self._has_first_weights = self._session.now.loaded, False
@@ -567,7 +570,7 @@ class Loop:
         with ExitStack() as stack:
             stack.callback(self._variables.release)
             stack.callback(training.slots.close)
-            stack.enter_context(optimizer_hooks(training, session, self._omissions, self._drilled))
+            stack.enter_context(self._updates.watched())
             self._enter()
             try:
                 with self._waiting, suppress(_LeaveTheBlock):

@@ -16,7 +16,7 @@ _MOST_BYTES = 1 << 30
 
 
 class Rollouts(Part):
-    """Watches the code that starts an epoch, and keeps the new rows of its datasets if a model has run there."""
+    """Keeps the rows of a dataset that the model has generated at an epoch's start, as in reinforcement learning."""
 
     name = "rollouts"
 

@@ -153,9 +153,9 @@ class LoopTraining(Training):
         self._updated.clear()
 
     def updated(self, optimizer: torch.optim.Optimizer) -> None:
-        used = self._updated[id(optimizer)] = {}
-        for key, grad in _gradients(optimizer) if len(self.optimizers) > 1 else ():
-            used[key] = weakref.ref(grad), grad._version
+        """Note the gradients that an optimizer has used up. Those of a lone optimizer are known to be all of them."""
+        gradients = _gradients(optimizer) if len(self.optimizers) > 1 else ()
+        self._updated[id(optimizer)] = {key: (weakref.ref(grad), grad._version) for key, grad in gradients}
 
     def dump(self) -> Tree:
         states = {}

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+from expmgr.engine.mark_budget import MarkBudget
 from tests.frontends.loop.test_loop import after_stops, launch
 from tests.helpers import trouble
 from tests.helpers.harness import assert_same_run
@@ -32,6 +33,20 @@ def test_what_is_not_handed_over_is_named_once(tmp_path, omitted):
             loop.step()
     reasons = [reason.split(",")[0].split(".")[0] for reason in manager.run.attempts[0].inexact]
     assert reasons == ([OMISSIONS[omitted]] if omitted else [])
+
+
+def test_an_optimizer_that_is_made_between_two_snapshots_is_found(tmp_path, monkeypatch):
+    monkeypatch.setattr(MarkBudget, "at_boundary", lambda budget, _: setattr(budget, "stride", 1000))
+    manager, model = manager_in(tmp_path), network()
+    optimizer = torch.optim.Adam(model.parameters())
+    with manager.loop(model=model) as loop:
+        for _, x in loop.batches(DataLoader(Rows(32), 4)):
+            loss_of(model, x).backward()
+            optimizer.step()
+            loop.step()
+            if loop.global_step == 4:
+                optimizer = torch.optim.RMSprop(model.parameters())
+    assert manager.run.attempts[0].inexact == []
 
 
 def test_a_gan_with_gradients_left_over_a_group_added_late_and_a_baseline(tmp_path):

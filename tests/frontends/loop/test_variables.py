@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 import expmgr
+from expmgr.engine.mark_budget import MarkBudget
 from expmgr.frontends.loop.forms import Forms
 from tests.helpers import toy
 from tests.helpers.loops import manager_in
@@ -82,6 +83,21 @@ def test_locals_closures_and_globals_go_on_and_reach_the_code_after_training(tmp
         return toy.weights(model), history, calls, tally.rows
 
     assert_exact(script, tmp_path)
+
+
+def test_a_boundary_without_a_snapshot_still_saves_the_variables_as_they_are(tmp_path, monkeypatch):
+    def script(root, stop):
+        manager, model, optimizer, loader = parts(root)
+        with manager.loop(model=model, optimizer=optimizer) as loop:
+            total = 0.0
+            for _ in loop.epochs(3):
+                for (x,) in loop.steps(loader):
+                    total += train_on(model, optimizer, x)
+                    stop_if(loop.global_step + 1 == stop)
+        return toy.weights(model), total
+
+    monkeypatch.setattr(MarkBudget, "at_boundary", lambda budget, _: setattr(budget, "stride", 1000))
+    assert_exact(script, tmp_path, stops=(3, 7))
 
 
 def test_the_totals_of_a_helper_go_on(tmp_path):
