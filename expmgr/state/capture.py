@@ -89,7 +89,9 @@ class TrainingState:
         """Take a snapshot of this boundary, if possible, so that ``capture_marked`` can return its state later."""
         training, validating = self.training, position.stage is Stage.PREVAL
         self._rollback.clear()
-        if why := training.why_no_mark(validating=validating):
+        if training.flattening.layout:
+            self.unmark("the state is sharded")
+        elif why := training.why_no_mark(validating=validating):
             self.unmark(why)
         elif self._rollback.is_possible():
 

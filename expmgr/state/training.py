@@ -335,15 +335,15 @@ class Training(ABC):
         return optimizers.with_inner(self.optimizers)
 
     @contextmanager
-    def loading_optimizers(self, states: Any, *, is_repeated: bool = False) -> Iterator[None]:
-        """Wrap the loading of these ``states`` into the optimizers. With ``is_repeated``, another load will follow."""
+    def loading_optimizers(self, states: Any) -> Iterator[None]:
+        """Wrap the loading of these ``states`` into the optimizers."""
         inner = self.inner_optimizers().values()
         self.borrowed.add(states)
         try:
             with optimizers.loading(inner):
                 yield
         finally:
-            if not (is_repeated or self.borrowed.awaits_restore):
+            if not self.borrowed.awaits_restore:
                 self.borrowed.release(inner)
 
     @contextmanager

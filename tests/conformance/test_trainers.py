@@ -504,14 +504,6 @@ def test_refuses_and_stays_resumable(lab, edited, message):
     assert "gave exactly" in script(lab, adapted + "plain(adapted)").wait(0).output
 
 
-@pytest.mark.parametrize(("kind", "loads"), [("Trainer", 1), ("OwnLoader", 2)])
-def test_a_resume_loads_the_weights_again_only_after_code_of_the_users(lab, kind, loads):
-    trainer = f"plain(kind={kind}); trainer.model.register_load_state_dict_post_hook(lambda *_: print('a load'))"
-    script(lab, trainer, stop="step:2=SIGTERM").wait(75)
-    assert script(lab, trainer).wait(0).output.count("a load\n") == loads
-    assert lab.run().attempts[1].proof == "exact"
-
-
 @pytest.mark.parametrize("module", ["app.results", "my_notebook"])
 def test_a_users_callback_is_saved_whatever_its_module_is_called(module):
     callback = type("Counting", (transformers.TrainerCallback,), {"__module__": module})()

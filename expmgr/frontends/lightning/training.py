@@ -190,8 +190,6 @@ class LightningTraining(Training):
         return LightningShards() if self._session.ranks.group.broadcast(is_sharded) else None
 
     def why_no_mark(self, *, validating: bool) -> str | None:
-        if self.flattening.layout:
-            return "the state is sharded"
         if validating or self._steps_predictably():
             return None
         return "with manual optimization or LBFGS the weights can move at any time"

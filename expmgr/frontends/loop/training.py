@@ -188,7 +188,7 @@ class LoopTraining(Training):
         return {name: local_part(p.grad) for name, p in parameters if id(p) not in spent and p.grad is not None}
 
     def why_no_mark(self, *, validating: bool) -> str | None:
-        if self.flattening.layout or (self._is_sharded and self._session.ranks.group.size > 1):
+        if self._is_sharded and self._session.ranks.group.size > 1:
             return "the state is sharded"
         if self.pending_gradients(from_mark=False):
             return "gradients were pending when this step began, and have been added to since"

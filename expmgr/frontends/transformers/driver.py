@@ -24,7 +24,7 @@ from expmgr.frontends.transformers import folders, naming, support
 from expmgr.frontends.transformers.drilled import Drilled
 from expmgr.frontends.transformers.loaders import EvaluationLoaders, Iterated, Regrouped, deals_by_itself, inside
 from expmgr.frontends.transformers.mirrors import Mirrors
-from expmgr.frontends.transformers.models import is_subclassed, model_of, overrides, pretrained_sample
+from expmgr.frontends.transformers.models import model_of, overrides, pretrained_sample
 from expmgr.frontends.transformers.naming import keeps_every_save
 from expmgr.frontends.transformers.progress import Place, Progress
 from expmgr.frontends.transformers.reporters import Reporters, numbers_among
@@ -35,7 +35,6 @@ from expmgr.state.training import Loaded, Stage
 
 log = logging.getLogger(__name__)
 
-_START_HOOKS = ("on_train_begin", "on_epoch_begin")
 _SAVING_METHODS = ("_save_checkpoint", "save_model", "_save", "_save_optimizer_and_scheduler", "_save_rng_state")
 
 
@@ -113,7 +112,7 @@ class Driver:
             self._drilled = Drilled(session.start.probe, trainer, training)
         self._arrange_folders()
         if loaded := session.now.loaded:
-            training.load_first(loaded, may_change=self._has_start_hooks)
+            training.load(loaded)
         session.at(events.StateLoaded())
         if loaded and loaded.load != "weights":
             assign_locals(frame, self._way_back(loaded) | {"resume_from_checkpoint": loaded.name})
@@ -186,7 +185,7 @@ class Driver:
         if self._has_repeated_a_step and not self.has_ended:
             assert self._session.now.loaded
             self._progress.loss, self.is_on_its_way_back = loss, True
-            self._training.load_first(self._session.now.loaded, may_change=self._mirrors.has_blocks)
+            self._training.load(self._session.now.loaded)
             self._session.at(events.StateLoaded())
             self._restore()
             self._end()
@@ -305,13 +304,6 @@ class Driver:
     @property
     def _accumulation(self) -> int:
         return int(self.trainer.args.gradient_accumulation_steps)
-
-    @property
-    def _has_start_hooks(self) -> bool:
-        """Whether any code of the user's runs between the first load of a resume and its restore."""
-        callbacks = self.trainer.callback_handler.callbacks
-        has_hooks = any(overrides(each, *_START_HOOKS) or vars(each).keys() & _START_HOOKS for each in callbacks)
-        return has_hooks or is_subclassed(self.trainer) or self._mirrors.has_blocks
 
     def _pass_over(self, loader: Iterable[Any]) -> Iterator[Any]:
         """Begin or resume a pass if it is the Trainer's loop that iterates, which gets its batches from ``window``."""

@@ -48,7 +48,6 @@ class Mirrors:
                     block = _Block(owner, attribute, function, statements)
                     if _free_names(statements) <= self._variables(block).keys() | vars(builtins).keys():
                         self._blocks.setdefault(f"{name}.{attribute}", block)
-        self.has_blocks = bool(self._blocks)
 
     def up_to_date(self) -> list[str]:
         """Name the blocks that have already run at the present step. This runs at every step."""

@@ -157,11 +157,6 @@ def export_layout(trainer: Trainer, flattening: Flattening, secrets: Secrets) ->
             return {"problem": f"{type(error).__name__}: {error}", "sources": []}
 
 
-def is_subclassed(trainer: Trainer) -> bool:
-    """Tell whether one of the trainer's classes is the user's own."""
-    return any(_package_of(kind) not in (*_LIBRARIES, "expmgr", "builtins") for kind in type(trainer).__mro__)
-
-
 def overrides(owner: object, *names: str, but_for: Collection[str] = ("transformers",)) -> list[str]:
     """Name the classes' own definitions of these methods, leaving out the classes of some packages."""
     kinds = (kind for kind in type(owner).__mro__ if _package_of(kind) not in (*but_for, "expmgr"))

@@ -57,7 +57,6 @@ class TrainerTraining(Training):
             trained = {id(weights) for weights in self.modules[MODEL].parameters() if weights.requires_grad}
         self._base = BaseWeights(self.modules, trained)
         self._layout: Tree = {"sources": []}
-        self._loads_twice = True
         # The Trainer clears only the model's gradients.
         self._uncleared = {
             n: p for n, p in self.index.parameters.items() if id(p) in trained and not n.startswith(f"{MODEL}.")
@@ -174,7 +173,7 @@ class TrainerTraining(Training):
         return {name: local_part(p.grad) for name, p in self._uncleared.items() if p.grad is not None and not from_mark}
 
     def why_no_mark(self, *, validating: bool) -> str | None:
-        if self.flattening.layout or (self._is_sharded and self._session.ranks.group.size > 1):
+        if self._is_sharded and self._session.ranks.group.size > 1:
             return "the state is sharded"
         return "the Trainer leaves gradients outside the model" if self.pending_gradients(from_mark=False) else None
 
@@ -188,23 +187,20 @@ class TrainerTraining(Training):
         """Restore attributes early only if ``Mirrors`` has blocks to run again, since those may read them."""
         return bool(loaded.parts[self.progress.name].get("mirrors"))
 
-    def load_first(self, loaded: Loaded, *, may_change: bool) -> None:
-        """Load the state dicts for the start hooks to see. The session's restore then calls ``load``.
-
-        That loads the models and the optimizer once more only if some code ``may_change`` them in between.
-        """
+    def load(self, loaded: Loaded) -> None:
         if folder := loaded.header.get("folder"):
             return self._load_folder(folder, weights_only=loaded.load == "weights")
+        self.load_weights(loaded.checkpoint, loaded.name)
         if loaded.load == "weights":
-            return self.load_weights(loaded.checkpoint, loaded.name)
-        self._loads_twice = may_change
-        self._load_models_and_optimizer(loaded, is_repeated=may_change and loaded.stage is not None)
-        return self._load_others(loaded)
-
-    def load(self, loaded: Loaded) -> None:
-        if self._loads_twice:
-            self._load_models_and_optimizer(loaded, is_repeated=False)
-        self._load_others(loaded)
+            return None
+        self.regroup(loaded)
+        with self.loading_optimizers([loaded.checkpoint["optimizer"]]), self.fitting("optimizer", loaded):
+            self.flattening.load(self._optimizer, loaded.checkpoint["optimizer"])
+        for name, state in copied(self.states_of_others(loaded.checkpoint)).items():
+            if not (loaded.load == "state" and name in self.schedulers):  # the new one may be of another kind
+                with self.fitting(name, loaded):
+                    self.others()[name].load_state_dict(state)
+        return None
 
     def load_weights(self, checkpoint: Tree, name: str) -> None:
         header = checkpoint[KEY]
@@ -231,19 +227,6 @@ class TrainerTraining(Training):
 
     def scheduler_steps(self, loaded: Loaded) -> list[int]:
         return [0 if "metrics" in inspect.signature(self.schedulers["scheduler"].step).parameters else self.step]
-
-    def _load_models_and_optimizer(self, loaded: Loaded, *, is_repeated: bool) -> None:
-        self.load_weights(loaded.checkpoint, loaded.name)
-        self.regroup(loaded)
-        loading = self.loading_optimizers([loaded.checkpoint["optimizer"]], is_repeated=is_repeated)
-        with loading, self.fitting("optimizer", loaded):
-            self.flattening.load(self._optimizer, loaded.checkpoint["optimizer"])
-
-    def _load_others(self, loaded: Loaded) -> None:
-        for name, state in copied(self.states_of_others(loaded.checkpoint)).items():
-            if not (loaded.load == "state" and name in self.schedulers):  # the new one may be of another kind
-                with self.fitting(name, loaded):
-                    self.others()[name].load_state_dict(state)
 
     def _load_folder(self, folder: str, *, weights_only: bool) -> None:
         model = self.modules[MODEL]
