@@ -1,11 +1,46 @@
-"""Checks checkpoints against their digests, while the run's owner may remove one at any time."""
+"""Implements ``expmgr verify``. The run's owner may remove a checkpoint while it is being checked."""
 
+import click
+
+from expmgr.cli.options import RUN_HELP, exit_unless, json_option, root_option, run_argument
+from expmgr.cli.output import print_json, print_table, say
 from expmgr.errors import DamagedCheckpointError
+from expmgr.runs import finding
 from expmgr.runs.folder import RunFolder
 from expmgr.runs.format.catalog import CHECKPOINTS, GONE
 from expmgr.runs.format.digests import verified_copy
 from expmgr.runs.format.manifest import Manifest
 from expmgr.runs.history import history
+from expmgr.storage import Storage
+
+
+@click.command(epilog=RUN_HELP)
+@run_argument
+@root_option
+@json_option
+def verify(name: str, root: Storage, as_json: bool) -> None:
+    """Check every checkpoint against its digests.
+
+    Exits with 1 if any is damaged.
+    """
+    run = finding.find(name, root)
+    problems = check_all(run)
+    good = [checkpoint for checkpoint, problem in problems.items() if problem is None]
+    ok = len(good) == len(problems)
+    if as_json:
+        checkpoints = [{"name": key, "ok": not problem, "problem": problem} for key, problem in problems.items()]
+        print_json({"id": run.id, "ok": ok, "resume_from": good[-1] if good else None, "checkpoints": checkpoints})
+    elif problems:
+        rows = [(key, "damaged" if problem else "good", problem or "") for key, problem in sorted(problems.items())]
+        print_table(("CHECKPOINT", "RESULT", "PROBLEM"), rows)
+        say(
+            f"The newest good one is {good[-1]}."
+            if good
+            else "None is good. Restore one, or set run.tag to start anew."
+        )
+    else:
+        say(f"{run.label} has no checkpoints.")
+    exit_unless(ok)
 
 
 def problem_with(run: RunFolder, manifest: Manifest) -> str | None:

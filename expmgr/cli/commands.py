@@ -1,24 +1,35 @@
-"""Registers the commands, in the order of the help. Each imports MLflow, OmegaConf or torch only when it runs."""
+"""Registers the commands. Each imports MLflow, OmegaConf or torch only when it runs."""
 
-import typer
+import sys
+from typing import Any
 
+import click
+
+from expmgr.cli.checking import verify
 from expmgr.cli.exporting import export
-from expmgr.cli.looking import diff, ls, show, verify
+from expmgr.cli.looking import diff, ls, show
 from expmgr.cli.pruning import prune
 from expmgr.cli.publishing import sync
 from expmgr.cli.removal import rm
-from expmgr.cli.resuming import resume
-from expmgr.cli.training import drill, stop
+from expmgr.cli.training import drill, resume, stop
+from expmgr.errors import EXIT_INTERRUPTED
 
-app = typer.Typer(
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        """List the commands in the order in which they were given, and not by name."""
+        return list(self.commands)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:  # click would exit with 1, which means a failure
+            sys.exit(EXIT_INTERRUPTED)
+
+
+app = _Commands(
+    "expmgr",
+    [ls, show, diff, verify, stop, resume, sync, export, prune, rm, drill],
     help="Look at and look after runs. Train with `python -m expmgr.train`.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-for command in (ls, show, diff, verify, stop, resume, sync, export, prune, rm):
-    app.command()(command)
-app.command(context_settings={"ignore_unknown_options": True})(drill)

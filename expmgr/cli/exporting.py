@@ -3,41 +3,37 @@
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
-from expmgr.cli.options import AsJson, Root, open_root
+from expmgr.cli.options import RUN_HELP, json_option, root_option
 from expmgr.cli.output import print_json, say, working
 from expmgr.errors import DamagedCheckpointError, ExpmgrError
 from expmgr.reports import wording
 from expmgr.runs import finding
-from expmgr.runs.folder import PRUNES, RunFolder
-from expmgr.runs.format.artifacts import REPLACED_FILE
+from expmgr.runs.folder import RESERVED_NAMES, RunFolder
 from expmgr.runs.format.catalog import CHECKPOINTS, read_manifest
 from expmgr.runs.format.digests import verified_copy
 from expmgr.runs.format.manifest import MANIFEST_FILE, STATE_FILE, parse_name
-from expmgr.runs.format.mlflow_link import LINK_FILE
-from expmgr.runs.format.packs import PACKS
-from expmgr.runs.format.records import ATTEMPTS, RUN_FILE
-from expmgr.runs.format.results import RESULTS
+from expmgr.runs.format.records import RUN_FILE
 from expmgr.runs.history.history import Checkpoint
-from expmgr.runs.history.summary import SUMMARY_FILE
-
-_TARGETS = "A checkpoint, with .safetensors the weights alone, or for a transformers Trainer's run a folder."
-_KEPT_BY_A_RUN = (RUN_FILE, LINK_FILE, SUMMARY_FILE, REPLACED_FILE, ATTEMPTS, CHECKPOINTS, PACKS, PRUNES, RESULTS)
+from expmgr.storage import Storage
 
 
-def export(
-    name: Annotated[str, typer.Argument(metavar="RUN[@WHICH]", help="WHICH is latest (the default), best or a step.")],
-    file: Annotated[Path, typer.Argument(metavar="FILE", help=_TARGETS)],
-    force: Annotated[bool, typer.Option("--force", help="Replace FILE if it exists.")] = False,
-    trust_pickle: Annotated[bool, typer.Option("--trust-pickle", help="Load objects, which can run code.")] = False,
-    root: Root = None,
-    as_json: AsJson = False,
-) -> None:
-    """Write one whole, verified file or model folder from any checkpoint."""
-    run, checkpoint = finding.find_checkpoint(name, open_root(root))
+@click.command(epilog=RUN_HELP)
+@click.argument("name", metavar="RUN[@WHICH]")
+@click.argument("file", type=Path)
+@click.option("--force", is_flag=True, help="Replace FILE if it exists.")
+@click.option("--trust-pickle", is_flag=True, help="Load objects, which can run code.")
+@root_option
+@json_option
+def export(name: str, file: Path, force: bool, trust_pickle: bool, root: Storage, as_json: bool) -> None:
+    """Write one whole, verified file or model folder from any checkpoint.
+
+    WHICH is latest (the default), best or a step. FILE is a checkpoint, with .safetensors the weights alone, or for a
+    transformers Trainer's run a folder.
+    """
+    run, checkpoint = finding.find_checkpoint(name, root)
     target = target_file(file, force=force)
     with working(f"Exporting {checkpoint.name}"):
         write(run, checkpoint, target, trust_pickle=trust_pickle, force=force)
@@ -60,7 +56,7 @@ def target_file(given: Path, *, force: bool) -> Path:
     file = typed.parent.resolve() / typed.name
     for path in (Path(os.path.abspath(typed)), file):
         for folder in path.parents:
-            is_record = os.path.isfile(folder / RUN_FILE) and path.relative_to(folder).parts[0] in _KEPT_BY_A_RUN
+            is_record = os.path.isfile(folder / RUN_FILE) and path.relative_to(folder).parts[0] in RESERVED_NAMES
             if is_record or (parse_name(folder.name) and os.path.isfile(folder / MANIFEST_FILE)):
                 raise ExpmgrError(f"{given} is among the run's own checkpoints and records. Name a file elsewhere.")
     if os.path.lexists(file) and not (force or file.is_dir()):

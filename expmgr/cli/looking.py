@@ -1,32 +1,46 @@
-"""Implements the commands that only read runs."""
+"""Implements the commands that show runs: ``ls``, ``diff`` and ``show``."""
 
-from typing import Annotated
+from collections.abc import Sequence
 
-import typer
+import click
 
-from expmgr.cli import checking, listing, tables
-from expmgr.cli.options import AsJson, Root, RunName, exit_unless, open_root, readable_runs
-from expmgr.cli.output import complain, print_json, print_table, say
+from expmgr.cli import listing, tables
+from expmgr.cli.options import (
+    RUN_HELP,
+    exit_unless,
+    json_option,
+    readable_runs,
+    root_option,
+    run_argument,
+)
+from expmgr.cli.output import complain, print_json
 from expmgr.console import count
 from expmgr.reports import comparison, report
 from expmgr.runs import finding
+from expmgr.storage import Storage
 
 
+@click.command()
+@click.option("--metric", multiple=True, help="Show this metric, in place of the monitored one.")
+@click.option("--sort", default="updated", show_default=True, help="A metric, a setting, best or step. -KEY descends.")
+@click.option("--name", help="Only runs of this name, or pattern.")
+@click.option("--state", help="Only runs in this state.")
+@click.option("--where", multiple=True, help="As in model.lr=1e-3 or 'val_loss<0.5'.")
+@root_option
+@json_option
 def ls(
-    metric: Annotated[list[str] | None, typer.Option(help="Show this metric, in place of the monitored one.")] = None,
-    sort: Annotated[
-        str, typer.Option(help="A metric, a setting, best or step. -KEY puts the highest first.")
-    ] = "updated",
-    name: Annotated[str | None, typer.Option(help="Only runs of this name, or pattern.")] = None,
-    state: Annotated[str | None, typer.Option(help="Only runs in this state.")] = None,
-    where: Annotated[list[str] | None, typer.Option(help="As in model.lr=1e-3 or 'val_loss<0.5'.")] = None,
-    root: Root = None,
-    as_json: AsJson = False,
+    metric: Sequence[str],
+    sort: str,
+    name: str | None,
+    state: str | None,
+    where: Sequence[str],
+    root: Storage,
+    as_json: bool,
 ) -> None:
     """List and compare the runs, the last active at the bottom."""
-    runs, all_read = readable_runs(open_root(root), listing.read_entries)
-    conditions = [*(where or []), *(f"{key}={value}" for key, value in (("name", name), ("state", state)) if value)]
-    entries = listing.select(runs, conditions, sort, metric or [])
+    runs, all_read = readable_runs(root, listing.read_entries)
+    conditions = [*where, *(f"{key}={value}" for key, value in (("name", name), ("state", state)) if value)]
+    entries = listing.select(runs, conditions, sort, metric)
     keys = comparison.differing_keys([(entry.facts["name"], entry.settings) for entry in entries])
     settings = [{key: entry.settings[key] for key in keys if key in entry.settings} for entry in entries]
     if as_json:
@@ -35,50 +49,34 @@ def ls(
         )
     elif entries:
         sorted_by = [key for key in [sort.removeprefix("-")] if any(key in entry.metrics for entry in entries)]
-        tables.print_runs(entries, settings, list(dict.fromkeys([*(metric or []), *sorted_by])))
+        tables.print_runs(entries, settings, list(dict.fromkeys([*metric, *sorted_by])))
     elif runs:
         complain(f"None of the {count(len(runs), 'run')} matches.")
     exit_unless(all_read)
 
 
-def diff(first: RunName, second: RunName, root: Root = None, as_json: AsJson = False) -> None:
+@click.command(epilog=RUN_HELP)
+@click.argument("first", metavar="RUN")
+@click.argument("second", metavar="RUN")
+@root_option
+@json_option
+def diff(first: str, second: str, root: Storage, as_json: bool) -> None:
     """Compare two runs' config, code, versions and results."""
-    one, other = (finding.find(name, open_root(root)) for name in (first, second))
+    one, other = (finding.find(name, root) for name in (first, second))
     if as_json:
         print_json({"runs": [report.overview(one), report.overview(other)]} | comparison.compare(one, other))
     else:
         tables.print_comparison(one, other)
 
 
-def show(name: RunName, root: Root = None, as_json: AsJson = False) -> None:
+@click.command(epilog=RUN_HELP)
+@run_argument
+@root_option
+@json_option
+def show(name: str, root: Storage, as_json: bool) -> None:
     """Show a run's attempts and checkpoints."""
-    run = finding.find(name, open_root(root))
+    run = finding.find(name, root)
     if as_json:
         print_json(report.full_report(run))
     else:
         tables.print_run(run)
-
-
-def verify(name: RunName, root: Root = None, as_json: AsJson = False) -> None:
-    """Check every checkpoint against its digests.
-
-    Exits with 1 if any is damaged.
-    """
-    run = finding.find(name, open_root(root))
-    problems = checking.check_all(run)
-    good = [checkpoint for checkpoint, problem in problems.items() if problem is None]
-    ok = len(good) == len(problems)
-    if as_json:
-        checkpoints = [{"name": key, "ok": not problem, "problem": problem} for key, problem in problems.items()]
-        print_json({"id": run.id, "ok": ok, "resume_from": good[-1] if good else None, "checkpoints": checkpoints})
-    elif problems:
-        rows = [(key, "damaged" if problem else "good", problem or "") for key, problem in sorted(problems.items())]
-        print_table(("CHECKPOINT", "RESULT", "PROBLEM"), rows)
-        say(
-            f"The newest good one is {good[-1]}."
-            if good
-            else "None is good. Restore one, or set run.tag to start anew."
-        )
-    else:
-        say(f"{run.label} has no checkpoints.")
-    exit_unless(ok)

@@ -1,9 +1,10 @@
 """Defines what the commands share: their common options, and the runs that those name."""
 
+import sys
 from collections.abc import Callable, Iterable
-from typing import Annotated, TypeVar
+from typing import TypeVar
 
-import typer
+import click
 
 from expmgr.cli.output import complain
 from expmgr.console import printable
@@ -13,15 +14,15 @@ from expmgr.storage import Storage, open_storage
 
 T = TypeVar("T")
 
-RUN_HELP = "A run's folder, its id, NAME/ID, or the start of an id."
+RUN_HELP = "RUN is a run's folder, its id, NAME/ID, or the start of an id."
 
-RunName = Annotated[str, typer.Argument(metavar="RUN", help=RUN_HELP)]
-Root = Annotated[str | None, typer.Option(help="The runs' folder or bucket, as in run.root.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-
-
-def open_root(root: str | None) -> Storage:
-    return open_storage(root or detect_platform().default_root)
+run_argument = click.argument("name", metavar="RUN")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+root_option = click.option(
+    "--root",
+    callback=lambda _context, _option, given: open_storage(given or detect_platform().default_root),
+    help="The runs' folder or bucket, as in run.root.",
+)
 
 
 def readable_runs(root: Storage, read: Callable[[Storage], Iterable[T | ExpmgrError]]) -> tuple[list[T], bool]:
@@ -37,14 +38,14 @@ def readable_runs(root: Storage, read: Callable[[Storage], Iterable[T | ExpmgrEr
 
 def exit_unless(ok: bool) -> None:
     if not ok:
-        raise typer.Exit(EXIT_FAILED)
+        sys.exit(EXIT_FAILED)
 
 
 def confirm(question: str, otherwise: str) -> None:
     """Raise unless the user answers yes. ``otherwise`` tells what to do where nobody can answer."""
     try:
-        agreed = typer.confirm(printable(question), err=True)
-    except typer.Abort:
+        agreed = click.confirm(printable(question), err=True)
+    except click.Abort:
         raise ExpmgrError(f"Nothing was deleted, since the prompt got no answer. To skip it, {otherwise}.") from None
     if not agreed:
         raise ExpmgrError("Nothing was deleted.")

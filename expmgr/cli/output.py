@@ -1,16 +1,13 @@
 """Prints to a terminal or a pipe. A user's text is never read as markup, or sent to the terminal as a control."""
 
+import os
+import shutil
 import sys
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Literal
 
 from rich.cells import cell_len
-from rich.console import Console
-from rich.segment import Segment, Segments
 from rich.style import Style
-from rich.table import Table
-from rich.text import Text
 
 from expmgr.console import printable
 from expmgr.reports.report import to_json
@@ -22,20 +19,23 @@ _STYLES = {
     "running": "cyan",
     "pruned": "dim",
 }
-_UNLIMITED, _GAP = 100_000, "  "
+_GAP = "  "
 
 
 def say(text: str = "", style: str = "") -> None:
-    _console().print(_plain(text, style), soft_wrap=True)
+    print(_styled(printable(text), style if _has_colours() else ""), flush=True)
 
 
 def complain(text: str) -> None:
-    _console(stderr=True).print(_plain(f"expmgr: {text}"), soft_wrap=True)
+    print(printable(f"expmgr: {text}"), file=sys.stderr, flush=True)
 
 
 def working(text: str) -> AbstractContextManager[object]:
     """Return a context that shows a spinner, on a terminal only."""
-    return _console(stderr=True).status(_plain(text)) if sys.stderr.isatty() else nullcontext()
+    from rich.console import Console
+    from rich.text import Text
+
+    return Console(stderr=True).status(Text(printable(text))) if sys.stderr.isatty() else nullcontext()
 
 
 def print_json(content: object) -> None:
@@ -45,52 +45,57 @@ def print_json(content: object) -> None:
 def print_table(
     columns: Sequence[str], rows: Iterable[Sequence[str]], *, right: Collection[str] = (), spare: Sequence[str] = ()
 ) -> None:
-    """Print a table. Empty columns are left out, and so are the ``spare`` ones, in order, until the rest fits."""
-    console, lines = _console(), [[printable(_one_line(cell)) for cell in row] for row in (columns, *rows)]
+    """Print a table. Empty columns are left out, and so are the ``spare`` ones, in order, until the rest fits.
+
+    A pipe gets one line for each row, however long.
+    """
+    lines = [[printable(cell.replace("\n", "\\n")) for cell in row] for row in (columns, *rows)]
     # By position, since a metric may have the name of another column.
     widths = {
         number: max(map(cell_len, column)) for number, column in enumerate(zip(*lines, strict=True)) if any(column[1:])
     }
     for name in spare:
-        if _total(widths) > console.width:
+        if _is_too_wide(widths):
             widths.pop(columns.index(name), None)
-    if _total(widths) > console.width:
-        table = Table(box=None, pad_edge=False, header_style="bold")
-        for number in widths:
-            justify: Literal["left", "right"] = "right" if columns[number] in right else "left"
-            table.add_column(Text(lines[0][number]), justify=justify, overflow="fold")
-        for row in lines[1:]:
-            table.add_row(*(Text(row[number], _style(row[number])) for number in widths))
-        return console.print(table)
+    to_the_right, has_colours = {number for number in widths if columns[number] in right}, _has_colours()
+    if _is_too_wide(widths):
+        return _print_folded(lines, widths, to_the_right)
 
     # Where nothing has to be folded, padding the cells is many times quicker than rich's layout.
-    def laid_out(row: list[str]) -> Iterator[Segment]:
-        for place, (number, width) in enumerate(widths.items()):
-            cell, padding = row[number], " " * (width - cell_len(row[number]))
-            text = padding + cell if columns[number] in right else cell + padding
-            yield Segment(f"{_GAP if place else ''}{text}", Style.parse("bold" if row is lines[0] else _style(cell)))
-        yield Segment.line()
+    def padded(row: list[str], number: int) -> str:
+        cell, padding = row[number], " " * (widths[number] - cell_len(row[number]))
+        text = padding + cell if number in to_the_right else cell + padding
+        return _styled(text, "bold" if row is lines[0] else _style(cell)) if has_colours else text
 
-    return console.print(Segments(segment for row in lines for segment in laid_out(row)), crop=False)
+    return print("\n".join(_GAP.join([padded(row, number) for number in widths]) for row in lines), flush=True)
 
 
-def _total(widths: dict[int, int]) -> int:
-    return sum(widths.values()) + len(_GAP) * (len(widths) - 1)
+def _print_folded(lines: list[list[str]], shown: Collection[int], right: Collection[int]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for number in shown:
+        table.add_column(Text(lines[0][number]), justify="right" if number in right else "left", overflow="fold")
+    for row in lines[1:]:
+        table.add_row(*(Text(row[number], _style(row[number])) for number in shown))
+    Console().print(table)
+
+
+def _is_too_wide(widths: dict[int, int]) -> bool:
+    total = sum(widths.values()) + len(_GAP) * (len(widths) - 1)
+    return sys.stdout.isatty() and total > shutil.get_terminal_size().columns
 
 
 def _style(cell: str) -> str:
     return "red" if cell.startswith("stalled ") else _STYLES.get(cell, "")
 
 
-def _one_line(text: str) -> str:
-    return text.replace("\n", "\\n")
+def _styled(text: str, style: str) -> str:
+    return Style.parse(style).render(text) if style else text
 
 
-def _plain(text: str, style: str = "") -> Text:
-    return Text(printable(text), style)
-
-
-def _console(*, stderr: bool = False) -> Console:
-    """Return a console for stdout or stderr. A pipe gets one line for each row, however long."""
-    stream = sys.stderr if stderr else sys.stdout
-    return Console(file=stream, width=None if stream.isatty() else _UNLIMITED)
+def _has_colours() -> bool:
+    is_terminal = sys.stdout.isatty() or bool(os.environ.get("FORCE_COLOR"))
+    return is_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"

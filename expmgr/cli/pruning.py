@@ -7,12 +7,17 @@ import logging
 import time
 import uuid
 from dataclasses import dataclass, replace
-from typing import Annotated
 
-import typer
+import click
 
 from expmgr.cli.checking import problem_with, without_pruned
-from expmgr.cli.options import AsJson, Root, RunName, confirm, open_root
+from expmgr.cli.options import (
+    RUN_HELP,
+    confirm,
+    json_option,
+    root_option,
+    run_argument,
+)
 from expmgr.cli.output import print_json, print_table, say
 from expmgr.cli.publishing import refresh_mlflow
 from expmgr.console import count
@@ -28,7 +33,7 @@ from expmgr.runs.format.proofs import newest_with_a_proof
 from expmgr.runs.format.records import ACCEPTS_FILE, attempt_folder, encode
 from expmgr.runs.history import history
 from expmgr.runs.retention import KeepProven, KeepUploaded, rules_for, superseded
-from expmgr.storage import NO_ROOM
+from expmgr.storage import NO_ROOM, Storage
 
 log = logging.getLogger(__name__)
 
@@ -42,27 +47,28 @@ class PrunePlan:
     packs: dict[str, int]  # that nothing kept needs, with their sizes
 
 
+@click.command(epilog=RUN_HELP)
+@run_argument
+@click.option("--dry-run", is_flag=True, help="Only say what would be removed.")
+@click.option("--keep-last", "last", type=click.IntRange(min=1), help="In place of checkpoint.keep.last.")
+@click.option("--keep-best", "best", type=click.IntRange(min=0), help="In place of checkpoint.keep.best.")
+@click.option("--drop-milestones", is_flag=True, help="Delete milestones too.")
+@root_option
+@json_option
 def prune(
-    name: RunName,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be removed.")] = False,
-    keep_last: Annotated[int | None, typer.Option(min=1, help="In place of checkpoint.keep.last.")] = None,
-    keep_best: Annotated[int | None, typer.Option(min=0, help="In place of checkpoint.keep.best.")] = None,
-    drop_milestones: Annotated[bool, typer.Option("--drop-milestones", help="Delete milestones too.")] = False,
-    root: Root = None,
-    as_json: AsJson = False,
+    name: str, dry_run: bool, last: int | None, best: int | None, drop_milestones: bool, root: Storage, as_json: bool
 ) -> None:
     """Remove the checkpoints that retention does not keep.
 
     The newest good one always stays. Safe while the run trains.
     """
-    run = finding.find(name, storage := open_root(root))
+    run = finding.find(name, root)
     if target := run.storage.link_target(CHECKPOINTS):
         raise ExpmgrError(f"The checkpoints of {run.label} are in {target}, and expmgr deletes nothing outside a run.")
-    upload_seconds = detect_platform().upload_seconds
-    chosen = plan(run, last=keep_last, best=keep_best, milestones=not drop_milestones, uploads=upload_seconds)
+    chosen = plan(run, last=last, best=best, milestones=not drop_milestones, uploads=detect_platform().upload_seconds)
     if not dry_run:
         doomed = [*(manifest.name for manifest in chosen.remove), *chosen.debris, *chosen.packs]
-        if doomed and not finding.is_named_exactly(run, name, storage):
+        if doomed and not finding.is_named_exactly(run, name, root):
             confirm(f"Delete {', '.join(doomed)} from {run.path}?", "give the run's whole id")
         carry_out(run, chosen)
         if chosen.remove and run.state != "running":
@@ -70,16 +76,8 @@ def prune(
     freed = sum(manifest.size for manifest in chosen.remove) + sum(chosen.packs.values())
     if as_json:
         names = {"removed": [m.name for m in chosen.remove], "kept": [m.name for m in chosen.keep]}
-        print_json(
-            {
-                "id": run.id,
-                "dry_run": dry_run,
-                **names,
-                "debris": chosen.debris,
-                "damaged": chosen.damaged,
-                "bytes": freed,
-            }
-        )
+        left = {"debris": chosen.debris, "damaged": chosen.damaged}
+        print_json({"id": run.id, "dry_run": dry_run, **names, **left, "bytes": freed})
         return
     verb = "would remove" if dry_run else "removed"
     rows = [(m.name, verb, wording.size(m.size), f"saved as {m.reason}") for m in chosen.remove]

@@ -2,40 +2,48 @@
 
 import os
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 
-from expmgr.cli.options import RUN_HELP, AsJson, Root, exit_unless, open_root, readable_runs
+from expmgr.cli.options import (
+    RUN_HELP,
+    exit_unless,
+    json_option,
+    readable_runs,
+    root_option,
+)
 from expmgr.cli.output import complain, print_json, say, working
 from expmgr.config.secret_forms import MASK
 from expmgr.errors import ExpmgrError
 from expmgr.runs import finding
 from expmgr.runs.folder import RunFolder
 from expmgr.runs.format.mlflow_link import MlflowLink, read_link
+from expmgr.storage import Storage
 from expmgr.tracking.trouble import advised
 
 _DEFAULT_STORE = "mlflow.db"
 
 
-def sync(
-    name: Annotated[str | None, typer.Argument(metavar="[RUN]", help=f"{RUN_HELP} All runs if left out.")] = None,
-    tracking_uri: Annotated[str | None, typer.Option(help="Where to publish, if not where the run did.")] = None,
-    restore: Annotated[bool, typer.Option("--restore", help="First restore an experiment that was deleted.")] = False,
-    root: Root = None,
-    as_json: AsJson = False,
-) -> None:
-    """Bring MLflow up to date, without doubling anything."""
+@click.command(epilog=RUN_HELP)
+@click.argument("name", metavar="[RUN]", required=False)
+@click.option("--tracking-uri", help="Where to publish, if not where the run did.")
+@click.option("--restore", is_flag=True, help="First restore an experiment that was deleted.")
+@root_option
+@json_option
+def sync(name: str | None, tracking_uri: str | None, restore: bool, root: Storage, as_json: bool) -> None:
+    """Bring MLflow up to date, without doubling anything.
+
+    Without RUN, it publishes all runs.
+    """
     from expmgr.tracking.projection import Projection
 
-    storage = open_root(root)
-    runs, ok = readable_runs(storage, finding.all_runs) if name is None else ([finding.find(name, storage)], True)
+    runs, ok = readable_runs(root, finding.all_runs) if name is None else ([finding.find(name, root)], True)
     results = []
     for run in runs:
-        label = run.label
         result: dict[str, Any] = {"name": run.name, "id": run.id, "tracking_uri": None, "mlflow_run_id": None}
         try:
-            with working(f"Publishing {label}"):
+            with working(f"Publishing {run.label}"):
                 projection = Projection(run.path, tracking_uri or configured_uri(run))
                 result["tracking_uri"] = projection.destination
                 if restore:
@@ -43,10 +51,10 @@ def sync(
                 result |= {"mlflow_run_id": projection.publish(), "error": None}
         except ExpmgrError as error:
             ok, result["error"] = False, str(error)
-            complain(f"{label}: {advised(error, 'Run this again once that is put right, or pass --tracking-uri.')}")
+            complain(f"{run.label}: {advised(error, 'Run this again once that is put right, or pass --tracking-uri.')}")
         else:
             if not as_json:
-                say(f"{label} is up to date in {result['tracking_uri']}, as run {result['mlflow_run_id']}.")
+                say(f"{run.label} is up to date in {result['tracking_uri']}, as run {result['mlflow_run_id']}.")
         results.append(result)
     if as_json:
         print_json(results)

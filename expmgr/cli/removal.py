@@ -3,12 +3,17 @@
 import os
 import shutil
 from contextlib import suppress
-from typing import Annotated
 
-import typer
+import click
 
 from expmgr.cli import publishing, tables
-from expmgr.cli.options import AsJson, Root, RunName, confirm, open_root
+from expmgr.cli.options import (
+    RUN_HELP,
+    confirm,
+    json_option,
+    root_option,
+    run_argument,
+)
 from expmgr.cli.output import print_json, say, working
 from expmgr.errors import ExpmgrError
 from expmgr.pins.store import Store
@@ -19,25 +24,22 @@ from expmgr.runs.format.records import RUN_FILE
 from expmgr.storage import Storage
 
 
-def rm(
-    name: RunName,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
-    keep_mlflow: Annotated[bool, typer.Option("--keep-mlflow", help="Leave the MLflow run as it is.")] = False,
-    tracking_uri: Annotated[
-        str | None, typer.Option(help="The store that has the run, if not the one it names.")
-    ] = None,
-    root: Root = None,
-    as_json: AsJson = False,
-) -> None:
+@click.command(epilog=RUN_HELP)
+@run_argument
+@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+@click.option("--keep-mlflow", is_flag=True, help="Leave the MLflow run as it is.")
+@click.option("--tracking-uri", help="The store that has the run, if not the one it names.")
+@root_option
+@json_option
+def rm(name: str, yes: bool, keep_mlflow: bool, tracking_uri: str | None, root: Storage, as_json: bool) -> None:
     """Delete a run's folder and its MLflow run.
 
     Asks first, and refuses a run that is training.
     """
     from expmgr.tracking.projection import Projection
 
-    storage = open_root(root)
-    run = finding.find(name, storage)
-    if yes and not finding.is_named_exactly(run, name, storage):
+    run = finding.find(name, root)
+    if yes and not finding.is_named_exactly(run, name, root):
         raise ExpmgrError(
             f"Nothing was deleted: with --yes a run must be named exactly, and {name!r} only leads to {run.path}. "
             "Give that folder or its whole id, or leave out --yes to be asked."
@@ -53,7 +55,7 @@ def rm(
         return
 
     refuse_if_live(run)
-    others, size = neighbours_of(run, storage), sum(run.storage.files("").values())
+    others, size = neighbours_of(run, root), sum(run.storage.files("").values())
     forks = [other for other in others if other.origin and other.origin.run_uid == run.record.uid]
     if not (as_json and yes):
         tables.print_removal(run, size, forks, stderr=as_json)
@@ -69,7 +71,7 @@ def rm(
         fix = "Run this again once that is put right, or pass --keep-mlflow."
         raise ExpmgrError(f"{run.label} was not deleted: {str(error).rstrip('.')}. {fix}") from None
     refuse_if_live(as_it_is_now(run))
-    remove(run, storage)
+    remove(run, root)
     with suppress(OSError):  # the daily clean-up follows
         Store().forget(run.path, run.stored.uid)
         Store().clean(deleted=run.path)

@@ -12,17 +12,11 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from expmgr.runs.folder import PRUNES
-from expmgr.runs.format.catalog import CHECKPOINTS
-from expmgr.runs.format.mlflow_link import LINK_FILE
-from expmgr.runs.format.packs import PACKS
-from expmgr.runs.format.records import ATTEMPTS, RUN_FILE
-from expmgr.runs.format.results import RESULTS
+from expmgr.runs.folder import RESERVED_NAMES
 
 log = logging.getLogger(__name__)
 
 LINKS = ".launches"
-_OURS = (RUN_FILE, LINK_FILE, ATTEMPTS, CHECKPOINTS, PACKS, PRUNES, RESULTS)
 _MOST_COPIED_BYTES = 256 << 20
 
 
@@ -69,7 +63,7 @@ def point(link: Path, folder: Path) -> None:
 def _walk(run: Path) -> Iterator[tuple[Path, list[str]]]:
     for folder, inner, files in os.walk(run):
         if (name := Path(folder).relative_to(run)) == Path():
-            inner[:], files = [each for each in inner if each not in _OURS], [f for f in files if f not in _OURS]
+            inner[:], files = ([each for each in names if each not in RESERVED_NAMES] for names in (inner, files))
         yield name, files
 
 

@@ -11,10 +11,14 @@ from typing import Any, NamedTuple
 from expmgr.config.schema import KeepConfig
 from expmgr.config.tree import flatten
 from expmgr.errors import ExpmgrError
+from expmgr.runs.format.artifacts import REPLACED_FILE
 from expmgr.runs.format.catalog import CHECKPOINTS, Catalog, read_catalog
 from expmgr.runs.format.journal import METRICS, JournalReader
 from expmgr.runs.format.manifest import STATE_FILE, Manifest
+from expmgr.runs.format.mlflow_link import LINK_FILE
+from expmgr.runs.format.packs import PACKS
 from expmgr.runs.format.records import (
+    ATTEMPTS,
     RUN_FILE,
     Origin,
     Owner,
@@ -24,17 +28,24 @@ from expmgr.runs.format.records import (
     read_json,
     sound_settings,
 )
-from expmgr.runs.format.results import Result, distinct_values, read_results
+from expmgr.runs.format.refusals import REFUSALS_FILE
+from expmgr.runs.format.results import RESULTS, Result, distinct_values, read_results
 from expmgr.runs.format.run_record import check_uid, read_run_record
 from expmgr.runs.history import history, summary
 from expmgr.runs.history.attempt_reader import AttemptReader
 from expmgr.runs.history.curves import FirstValues
 from expmgr.runs.history.history import Attempt, AttemptFiles, Checkpoint
+from expmgr.runs.history.summary import SUMMARY_FILE
 from expmgr.runs.retention import KeepBest
 from expmgr.storage import Storage, open_storage, read_each
 
 # What `expmgr prune` has removed, one file a time: only an attempt may write to a journal.
 PRUNES = "prunes"
+# What expmgr keeps at the top of a run folder. Any other name there is the user's.
+RESERVED_NAMES = (
+    *(RUN_FILE, LINK_FILE, REFUSALS_FILE, REPLACED_FILE, SUMMARY_FILE),
+    *(ATTEMPTS, CHECKPOINTS, PACKS, PRUNES, RESULTS),
+)
 
 
 class Point(NamedTuple):

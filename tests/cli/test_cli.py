@@ -14,7 +14,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 from expmgr.cli import checking, commands, pruning
 from expmgr.reports import report
@@ -141,7 +141,7 @@ def test_run_is_a_path_an_id_or_a_unique_prefix(tmp_path):
 def test_looking_imports_neither_torch_nor_mlflow(command, night):
     imports = expmgr(*command.replace("RUN", night.id).split(), PYTHONPROFILEIMPORTTIME="1").stderr
     modules = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
-    assert "typer" in modules and not modules & {"torch", "mlflow", "lightning", "numpy", "s3fs"}
+    assert "click" in modules and not modules & {"torch", "mlflow", "lightning", "numpy", "s3fs", "rich.console"}
 
 
 def test_a_report_reads_only_the_end_of_a_long_journal(tmp_path, monkeypatch):

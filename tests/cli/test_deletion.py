@@ -2,13 +2,14 @@
 
 import os
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from typer.testing import CliRunner
 
 from expmgr.cli.commands import app
 from tests.helpers.scripted_runs import ScriptedRun
@@ -127,3 +128,15 @@ def test_prune_releases_a_best_checkpoint_or_a_milestone_when_told_to(tmp_path, 
     go_on(run, {"last": 1})
     assert command("prune", run.url, *release).exit_code == 0
     assert len({1, 2} & {checkpoint.step for checkpoint in run.open().checkpoints}) == 1
+
+
+@pytest.mark.parametrize("name", ["run.json", "refusals.json", "summary.json.gz", "attempts/model.ckpt"])
+def test_an_export_replaces_none_of_a_runs_records(tmp_path, name):
+    run = ScriptedRun(tmp_path)
+    run.launch().train(1).finish()
+    assert "among the run's own" in str(command("export", run.url, f"{run.url}/{name}", "--force").exception)
+
+
+def test_ctrl_c_ends_a_command_with_130(monkeypatch):
+    monkeypatch.setattr("expmgr.runs.finding.find", lambda *_: signal.default_int_handler(signal.SIGINT, None))
+    assert command("show", "any").exit_code == 130

@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import yaml
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 from expmgr import ExpmgrError, drill
 from expmgr.cli import commands

@@ -3,7 +3,7 @@
 import json
 import time
 
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 from expmgr.cli import commands
 from expmgr.reports import wording

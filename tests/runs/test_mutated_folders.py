@@ -13,7 +13,6 @@ from unittest import mock
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from typer.main import get_command
 
 from expmgr.cli import commands
 from expmgr.errors import ExpmgrError
@@ -36,7 +35,7 @@ from expmgr.tracking.views import attempt_view, run_view
 from tests.helpers.scripted_runs import ScriptedRun
 
 EXAMPLES = int(os.environ.get("MUTATED_FOLDERS", "40"))
-COMMAND = get_command(commands.app)
+COMMAND = commands.app
 BEST, NEWEST = "step-000000002-a0001", "step-000000008-a0002"
 OWNER, ACCEPTS = "attempts/0003/owner.json", "attempts/0003/accepts.json"
 

@@ -6,7 +6,7 @@ import shlex
 import shutil
 
 import pytest
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 from expmgr.cli import commands
 from expmgr.errors import ExpmgrError
