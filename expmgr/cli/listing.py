@@ -8,7 +8,7 @@ import signal
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from expmgr.errors import ExpmgrError, did_you_mean
@@ -37,8 +37,13 @@ class Entry:
             "monitor": run.keep.monitor,
             "best": comparison.best_score(run),
         }
+        self._sweep = run.owner and run.owner.sweep
+
+    @cached_property
+    def values(self) -> dict[str, Any]:
+        """All that a key may name. A setting also goes by the last part of its key."""
         short = {key.rpartition(".")[2]: value for key, value in reversed(self.settings.items())}
-        self.values = short | self.settings | self.metrics | self.facts | {"sweep": run.owner and run.owner.sweep}
+        return short | self.settings | self.metrics | self.facts | {"sweep": self._sweep}
 
     def matches(self, key: str, sign: str, wanted: str) -> bool:
         value = self.values.get(key)

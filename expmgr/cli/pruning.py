@@ -32,7 +32,7 @@ from expmgr.runs.format.packs import remove_packs, unused_packs
 from expmgr.runs.format.proofs import newest_with_a_proof
 from expmgr.runs.format.records import ACCEPTS_FILE, attempt_folder, encode
 from expmgr.runs.history import history
-from expmgr.runs.retention import KeepProven, KeepUploaded, rules_for, superseded
+from expmgr.runs.retention import keep_proven, keep_uploaded, rules_for, superseded
 from expmgr.storage import NO_ROOM, Storage
 
 log = logging.getLogger(__name__)
@@ -98,14 +98,14 @@ def plan(run: RunFolder, *, last: int | None, best: int | None, milestones: bool
     earlier = run.keep_history if best is None else []
     checked_rules, rules = rules_for(keep, earlier, milestones=False), rules_for(keep, earlier, milestones=milestones)
     if proven := newest_with_a_proof(run.storage, run.catalog.accepted):
-        rules.append(KeepProven([(proven.attempt, proven.step)]))
+        rules.append(keep_proven([(proven.attempt, proven.step)]))
     if uploads:
-        rules.append(KeepUploaded(time.time() - uploads))
+        rules.append(keep_uploaded(time.time() - uploads))
 
     # A checkpoint may push out an older one only once it has been found good.
     candidates, problems = list(run.catalog.accepted), dict[str, str | None]()
     while remove := superseded(candidates, rules):
-        relied_on = {manifest.name: manifest for rule in checked_rules for manifest in rule.keep(candidates)}
+        relied_on = {manifest.name: manifest for rule in checked_rules for manifest in rule(candidates)}
         problems |= {name: problem_with(run, manifest) for name, manifest in relied_on.items() if name not in problems}
         if not any(problems[name] for name in relied_on):
             break

@@ -19,7 +19,7 @@ from expmgr.errors import ExpmgrError
 from expmgr.pins.store import Store
 from expmgr.reports import wording
 from expmgr.runs import finding
-from expmgr.runs.folder import RunFolder, find_folder, run_folders
+from expmgr.runs.folder import RunFolder, find_folder, readable_folders, run_folders
 from expmgr.runs.format.records import RUN_FILE
 from expmgr.storage import Storage
 
@@ -97,15 +97,11 @@ def refuse_if_live(run: RunFolder) -> None:
 
 def neighbours_of(run: RunFolder, root: Storage) -> list[RunFolder]:
     """Return the other runs under this root and under the run's own. A link to the run itself is none."""
-    others = []
+    others: list[RunFolder] = []
     for top in {each.url: each for each in (root, run.storage.parent().parent())}.values():
         with suppress(OSError):
-            for folder in run_folders(top):
-                with suppress(ExpmgrError, OSError):  # another run's trouble is not this one's
-                    other = find_folder(top.child(folder))
-                    if other and os.path.realpath(other.path) != os.path.realpath(run.path):
-                        others.append(other)
-    return others
+            others += readable_folders(top, run_folders(top), skipping=OSError)
+    return [other for other in others if os.path.realpath(other.path) != os.path.realpath(run.path)]
 
 
 def remove(run: RunFolder, root: Storage) -> None:

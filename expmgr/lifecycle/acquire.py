@@ -21,7 +21,6 @@ from expmgr.runs.format.manifest import Manifest
 from expmgr.runs.format.proofs import Proof, first_step_of, proof_of
 from expmgr.runs.format.records import Origin, Owner
 from expmgr.runs.format.run_record import amend_run_record
-from expmgr.runs.history import history
 from expmgr.runs.history.history import Attempt
 from expmgr.runs.identity import resolution
 from expmgr.runs.identity.code_diff import record_uncommitted_changes
@@ -90,8 +89,7 @@ def acquire(
     if attempt is None:
         return _open_finished(spec, run, copies, group)
     earlier = [other for other in run.attempts if other.number != number]
-    saves = [line for files in run.files for line in history.events(files, "checkpoint")]
-    save_seconds = saves[-1]["seconds"] if saves else 0.0
+    save_seconds = run.saves[-1]["seconds"] if run.saves else 0.0
     edits = Edits(spec, run, owner.world_size)
     point, skipped = claim.choose_resume_point(spec, run, attempt, copies, edits, group)
     step = point.manifest.step if point else (origin.step if origin and origin.load != "weights" else 0)

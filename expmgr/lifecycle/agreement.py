@@ -7,15 +7,17 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from expmgr.errors import ConfigError, ExpmgrError, explained_io_errors
+from expmgr.errors import ConfigError, DamagedCheckpointError, ExpmgrError, RankError, explained_io_errors
 from expmgr.lifecycle.acquire import StartPlan
-from expmgr.lifecycle.downloading import fetch_shards, is_fetched_together
-from expmgr.lifecycle.fetching import state_for_rank
+from expmgr.lifecycle.claim import open_checkpoint
+from expmgr.lifecycle.downloading import fetch_shards, is_fetched_together, once_per_machine
 from expmgr.lifecycle.group import Group
 from expmgr.platforms.monitor import PreemptionMonitor
 from expmgr.platforms.notices import Notice, NoticeReceived
 from expmgr.runs.format.manifest import Manifest
+from expmgr.runs.identity.forks import open_origin
 from expmgr.runs.identity.spec import RunSpec
+from expmgr.storage.downloads import is_download
 
 
 def agree_on_plan(
@@ -45,7 +47,7 @@ def agree_on_plan(
     assert isinstance(plan, StartPlan)
     if plan.checkpoint and is_fetched_together(spec, plan.checkpoint, group):
         return replace(plan, state=fetched or plan.state)
-    return replace(plan, state=state_for_rank(spec, plan, group, copies)) if plan.state else plan
+    return replace(plan, state=_state_for_rank(spec, plan, group, copies)) if plan.state else plan
 
 
 def check_shared_root(spec: RunSpec, group: Group) -> None:
@@ -84,3 +86,30 @@ def _leave_if_noticed(group: Group, monitor: PreemptionMonitor) -> None:
     if group.all_reduce_max([monitor.inbox.notice is not None])[0]:
         agree_on_notice(group, monitor)
         raise NoticeReceived
+
+
+def _state_for_rank(spec: RunSpec, plan: StartPlan, group: Group, copies: ExitStack) -> Path:
+    """Return this rank's copy of the state, given rank 0's in ``plan.state``. This is a collective."""
+    leaders = plan.state
+    assert leaders
+
+    def fetch() -> Path:
+        if group.is_leader:
+            return leaders
+        if plan.checkpoint is None:
+            return open_origin(str(plan.source), spec.settings.resume.load, spec, copies)[1]
+        try:
+            return open_checkpoint(spec, plan.checkpoint, copies).state
+        except DamagedCheckpointError as error:
+            raise RankError(f"Rank {group.rank} fetched {plan.checkpoint.name}, and {error}. Launch again.") from None
+
+    if is_download(leaders):
+        return once_per_machine(lambda _: fetch(), group, copies)
+    if group.is_leader or plan.checkpoint is None:
+        return fetch()
+    # Rank 0 has checked the checkpoint where it lies.
+    assert spec.storage.local_path
+    path = spec.storage.local_path.joinpath(*leaders.parts[-3:])
+    if not path.exists():
+        raise RankError(f"Rank {group.rank} cannot see {path} yet. Launch the same command again.")
+    return path

@@ -1,9 +1,9 @@
-"""Downloads a checkpoint of shards from a bucket, so that each machine fetches only what its own ranks read."""
+"""Downloads a checkpoint from a bucket once for each machine. Of shards, it fetches only what its own ranks read."""
 
 import re
 import shutil
 import socket
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -29,24 +29,39 @@ def is_fetched_together(spec: RunSpec, manifest: Manifest, group: Group) -> bool
 def fetch_shards(spec: RunSpec, manifest: Manifest, group: Group, copies: ExitStack) -> Path:
     """Have each machine's first rank download the shards of that machine's ranks, and the files that all ranks read.
 
-    All ranks call this together, and all raise if one fails. Some machine checks every file, so that damage shows
-    while an earlier checkpoint can still be chosen.
+    Some machine checks every file, so that damage shows while an earlier checkpoint can still be chosen.
+    """
+
+    def download(neighbours: Collection[int]) -> Path:
+        readers = {name: _READER.search(name) for name in manifest.files}
+        return _download(
+            spec, manifest, [name for name, at in readers.items() if not at or int(at[1]) in neighbours], copies
+        )
+
+    return once_per_machine(download, group, copies)
+
+
+def once_per_machine(download: Callable[[Collection[int]], Path], group: Group, copies: ExitStack) -> Path:
+    """Have each machine's first rank call ``download`` with that machine's ranks, and return this rank's copy.
+
+    The others link to its files, so each can delete its copy at any time. All ranks call this together, and all raise
+    if one fails.
     """
     hosts = group.all_gather(socket.gethostname())
-    first, readers = hosts.index(hosts[group.rank]), {name: _READER.search(name) for name in manifest.files}
-    names = [name for name, at in readers.items() if not at or hosts[int(at[1])] == hosts[first]]
+    neighbours = [rank for rank, host in enumerate(hosts) if host == hosts[group.rank]]
 
-    def download() -> Path | Exception:
+    def tried() -> Path | Exception:
         try:
-            return _download(spec, manifest, names, copies)
+            return download(neighbours)
         except (ExpmgrError, OSError) as error:
             return error
 
-    own = download() if group.rank == first else None
-    if isinstance(theirs := group.all_gather(own)[first], Path) and own is None:
+    own = tried() if group.rank == neighbours[0] else None
+    if isinstance(theirs := group.all_gather(own)[neighbours[0]], Path) and own is None:
         with suppress(OSError):  # containers may share a host's name and not its TMPDIR
             own = copies.enter_context(linked_download(theirs))
-        own = own or download()
+        own = own or tried()
+    # After this exchange all have made their links, and a copy may go.
     if error := next((each for each in group.all_gather(own) if isinstance(each, Exception)), None):
         raise error
     assert isinstance(own, Path)
@@ -65,6 +80,5 @@ def fetch_shard(spec: RunSpec, manifest: Manifest, path: Path) -> None:
 
 def _download(spec: RunSpec, manifest: Manifest, names: Collection[str], copies: ExitStack) -> Path:
     wanted = replace(manifest, files={name: manifest.files[name] for name in names})
-    return (
-        copies.enter_context(verified_copy(spec.storage.child(f"{CHECKPOINTS}/{manifest.name}"), wanted)) / STATE_FILE
-    )
+    checkpoint = spec.storage.child(f"{CHECKPOINTS}/{manifest.name}")
+    return copies.enter_context(verified_copy(checkpoint, wanted)) / STATE_FILE

@@ -50,7 +50,7 @@ class Experiment:
         self._unresolved, self._ignore = unresolved, tuple(ignore)
         self._default_name = hydra_job.experiment_choice() or "default"
         self.config = plain.decoded(with_overrides({**resolved, "seed": seed}))  # with its secrets, so never stored
-        self._last_seen: RunFolder | None = None
+        self.last_seen: RunFolder | None = None  # as `check_launch` read it
         self._is_chosen = False  # the run that was last named
         self._handed_out: dict[str, Path | None] = {}  # by a run that was in doubt, the link that the script was given
         self._watched: dict[Path, provisional.WatchedFiles] = {}
@@ -105,17 +105,13 @@ class Experiment:
     def check_launch(self, world_size: int) -> RunFolder | None:
         """Refuse a launch that may not go on with the run that it names. Returns that run, if it exists."""
         with explained_io_errors(self.spec.storage.url):
-            run = self._last_seen = find_folder(self.spec.storage, self._last_seen)
+            run = self.last_seen = find_folder(self.spec.storage, self.last_seen)
             resolution.check_launch(self.spec, run, world_size)
         return run
 
-    @property
-    def last_seen(self) -> RunFolder | None:
-        return self._last_seen
-
     def take_last_seen(self) -> RunFolder | None:
         """Return the run as ``check_launch`` read it, and forget it, so that a later attempt reads the run anew."""
-        run, self._last_seen = self._last_seen, None
+        run, self.last_seen = self.last_seen, None
         return run
 
     def is_finished(self, world_size: int, *, announce: bool) -> bool:
@@ -154,7 +150,7 @@ class Experiment:
         """Return the run's location for the script to use. Until the run is chosen for certain, it is a link."""
         spec = self.spec
         with explained_io_errors(spec.storage.url):
-            if self._is_chosen or not self.is_in_doubt(find_folder(spec.storage, self._last_seen)):
+            if self._is_chosen or not self.is_in_doubt(find_folder(spec.storage, self.last_seen)):
                 return spec.storage.url
         if spec.label not in self._handed_out:
             self._handed_out[spec.label] = self._new_link()

@@ -1,15 +1,16 @@
 """Records how an attempt has ended, and asks the scheduler for the next one. Only rank 0 does this."""
 
 import logging
+import re
 import socket
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import takewhile
+from typing import NamedTuple, Self
 
 from expmgr.config.schema import Settings
 from expmgr.errors import ExpmgrError
-from expmgr.lifecycle import restart_policy
 from expmgr.platforms.base import Platform
 from expmgr.platforms.notices import Notice
 from expmgr.runs.attempt import ActiveAttempt
@@ -22,6 +23,18 @@ log = logging.getLogger(__name__)
 
 # In an outcome's place: preempted, and so often without progress that the same command should not follow.
 STUCK = "stuck"
+_MOST_FRUITLESS_ATTEMPTS = 3
+
+
+class Fault(NamedTuple):
+    """Holds a failed attempt's error, without the details that vary when it recurs: ranks, addresses and amounts."""
+
+    step: int | None
+    error: str
+
+    @classmethod
+    def of(cls, step: int | None, message: str) -> Self:
+        return cls(step, re.sub(r"^On rank \d+: |0x[0-9a-f]+|\d+\.\d+|\d{3,}", "", message))
 
 
 def finished(attempt: ActiveAttempt, label: str) -> None:
@@ -46,7 +59,7 @@ def failed(attempt: ActiveAttempt, message: str, platform: Platform, settings: S
     if outcome == "failed" and restartable and settings.preemption.max_restarts:
         restarts = _restart(attempt, platform, settings)
     else:
-        _restart_context(attempt, outcome, settings)
+        _warn_if_stuck(attempt, settings)
     attempt.close()
     return restarts
 
@@ -81,9 +94,8 @@ def refused_unclaimed(spec: RunSpec, message: str) -> bool:
 
 def refuse_forced_restart(run: RunFolder, platform: Platform, settings: Settings) -> None:
     """Refuse a restart that the restart policy forbids. torchrun restarts its workers whatever their exit status."""
-    context = _failure_context(run.attempts, settings)
-    forced = platform.torchrun and platform.torchrun.restarts and context.max_restarts and context.faults
-    if forced and (why := restart_policy.why_no_restart(context)):
+    faults, most = _faults(run.attempts), settings.preemption.max_restarts
+    if platform.torchrun and platform.torchrun.restarts and most and faults and (why := why_no_restart(faults, most)):
         raise ExpmgrError(f"{why} Launch the command again to try once more. The error was: {run.attempts[-1].error}")
 
 
@@ -97,10 +109,9 @@ def noticed(attempt: ActiveAttempt | None, notice: Notice, platform: Platform, s
     follows = "Launch the same command to go on."
     if not settings.checkpoint.enabled:
         saved, follows = "checkpoint.enabled is false", "The same command starts from the beginning."
-    context = _restart_context(attempt, outcome, settings) if outcome == "preempted" else None
-    if is_stuck := bool(context and restart_policy.is_stuck(context)):
+    if is_stuck := bool(attempt and outcome == "preempted" and _warn_if_stuck(attempt, settings)):
         follows = "It exits with 1, so that nothing launches it again."
-    elif context and restart_policy.should_requeue(context) and _ask_for_requeue(attempt, platform):
+    elif requeue(outcome, platform, settings, attempt):
         follows = "The job is requeued."
     log.info("%s (%s): %s. %s", outcome.capitalize(), notice.source, saved, follows)
     if attempt:
@@ -120,72 +131,66 @@ def outcome_of(notice: Notice, platform: Platform) -> str:
     return "interrupted" if notice.deliberate or platform.was_cancelled(notice) else "preempted"
 
 
-def requeue(outcome: str, platform: Platform, settings: Settings) -> bool:
-    """Outside an attempt, have the job run again if the restart policy allows it, and tell whether it will."""
-    return restart_policy.should_requeue(_restart_context(None, outcome, settings)) and _ask_for_requeue(None, platform)
+def requeue(outcome: str, platform: Platform, settings: Settings, attempt: ActiveAttempt | None = None) -> bool:
+    """Have a preempted job run again, and tell whether it will. One that never saves would restart for ever."""
+    return outcome == "preempted" and settings.checkpoint.enabled and _ask_for_requeue(attempt, platform, settings)
+
+
+def why_no_restart(faults: Sequence[Fault], max_restarts: int) -> str | None:
+    """Return why the last of these failures in a row is not tried again, or None if it is."""
+    if faults[-1] in faults[:-1]:
+        return "The same error has come at the same step twice, so it is taken for a bug, and not tried again."
+    if len(faults) > max_restarts:
+        return f"{len(faults)} attempts in a row have failed, and preemption.max_restarts allows no more."
+    return None
 
 
 def _restart(attempt: ActiveAttempt, platform: Platform, settings: Settings) -> bool:
-    try:
-        context = _failure_context(_attempts(attempt), settings)
-    except (OSError, ExpmgrError):  # the storage may be what has failed
-        context = None
-    if not (context and context.faults):  # without a count there might be no end to it
+    faults, most = _faults(_recorded_attempts(attempt)), settings.preemption.max_restarts
+    if not faults:  # without a count there might be no end to it
         log.warning("This attempt is not tried again, since its failure is not on record.")
         return False
-    if why := restart_policy.why_no_restart(context):
+    if why := why_no_restart(faults, most):
         attempt.warn(why)
         return False
     follows = "Launch the same command to go on."
     if platform.torchrun and platform.torchrun.will_restart:
         follows = "torchrun starts it again."
-    elif restart_policy.should_requeue(context) and _ask_for_requeue(attempt, platform):
+    elif _ask_for_requeue(attempt, platform, settings):
         follows = "The job is requeued."
-    log.info("Failed, and leaving with 75 for restart %d of %d. %s", len(context.faults), context.max_restarts, follows)
+    log.info("Failed, and leaving with 75 for restart %d of %d. %s", len(faults), most, follows)
     return True
 
 
-def _failure_context(attempts: Sequence[history.Attempt], settings: Settings) -> restart_policy.RestartContext:
+def _faults(attempts: Sequence[history.Attempt]) -> list[Fault]:
+    """List the errors of the latest attempts in a row that have failed, oldest first."""
     row = takewhile(lambda attempt: attempt.outcome == "failed", reversed(attempts))
-    return restart_policy.RestartContext(
-        "failed",
-        settings.preemption.requeue is not False,
-        settings.checkpoint.enabled,
-        max_restarts=settings.preemption.max_restarts,
-        faults=tuple(restart_policy.Fault.of(attempt.last_step, attempt.error or "") for attempt in row)[::-1],
-    )
+    return [Fault.of(attempt.last_step, attempt.error or "") for attempt in row][::-1]
 
 
-def _ask_for_requeue(attempt: ActiveAttempt | None, platform: Platform) -> bool:
+def _ask_for_requeue(attempt: ActiveAttempt | None, platform: Platform, settings: Settings) -> bool:
     try:
-        return platform.requeue()
+        return settings.preemption.requeue is not False and platform.requeue()
     except ExpmgrError as error:
         (attempt.warn if attempt else log.warning)(str(error))
         return False
 
 
-def _restart_context(attempt: ActiveAttempt | None, outcome: str, settings: Settings) -> restart_policy.RestartContext:
-    """Collect the facts for the restart policy, and warn if the run is stuck."""
-    streak = _fruitless_streak(attempt) if attempt and settings.checkpoint.enabled else 0
-    context = restart_policy.RestartContext(
-        outcome, settings.preemption.requeue is not False, settings.checkpoint.enabled, streak
-    )
-    if attempt and restart_policy.is_stuck(context):
+def _warn_if_stuck(attempt: ActiveAttempt, settings: Settings) -> bool:
+    """Warn if too many attempts in a row have kept no progress, and tell whether that is so."""
+    if attempt.has_committed or not settings.checkpoint.enabled:
+        return False
+    if (streak := history.fruitless_streak(_recorded_attempts(attempt))) >= _MOST_FRUITLESS_ATTEMPTS:
         attempt.warn(
             f"{streak} attempts in a row began training and made no progress, so this one is not requeued. "
             "`expmgr show` tells how each ended."
         )
-    return context
+    return streak >= _MOST_FRUITLESS_ATTEMPTS
 
 
-def _fruitless_streak(attempt: ActiveAttempt) -> int:
-    try:
-        return 0 if attempt.has_committed else history.fruitless_streak(_attempts(attempt))
-    except (OSError, ExpmgrError):  # the storage may be what has failed
-        return 0
-
-
-def _attempts(attempt: ActiveAttempt) -> list[history.Attempt]:
+def _recorded_attempts(attempt: ActiveAttempt) -> list[history.Attempt]:
     """Read the run's attempts through this attempt's own storage, which knows when the grace period ends."""
-    run = find_folder(attempt.storage)
-    return run.attempts if run else []
+    with suppress(OSError, ExpmgrError):  # the storage may be what has failed
+        if run := find_folder(attempt.storage):
+            return run.attempts
+    return []

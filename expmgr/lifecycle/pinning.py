@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
 
@@ -39,6 +40,11 @@ class Pinning:
         wanted, now = (each.shared_by_ranks if each else [] for each in (then, self._command))
         self._repeated = pin if self._is_first and wanted and now[: len(wanted)] == wanted else None
         self._configs = own_files.note_launch(self._command, hydra_job.config_files()) if self._command else {}
+
+    @cached_property
+    def git_commit(self) -> str | None:
+        """The commit of the code that runs. Like the files, it is read only once."""
+        return provenance.git_commit()
 
     def seed(self, given: int) -> int:
         """Return the seed to use: that of the run which this launch continues, if the script has drawn another."""
@@ -77,7 +83,7 @@ class Pinning:
                 store.point(seed_refs)
             if not plan.attempt:
                 return
-            pin, contents = _pin_of(spec, self._command, self._configs, seed if is_first else None)
+            pin, contents = self._pin_of(spec, self._command, seed if is_first else None)
             store.keep(pin, contents, refs := [*refs, run_ref(location, plan.run_uid, plan.attempt)])
             _drop_what_is_written(pin, refs)
         except OSError as error:
@@ -89,6 +95,29 @@ class Pinning:
             # This attempt may yet be refused, so the pin of the one that it goes on from stays.
             store.forget(location, plan.run_uid, before=plan.checkpoint.attempt if plan.checkpoint else plan.attempt)
             store.clean_daily()
+
+    def _pin_of(self, spec: RunSpec, command: Command, seed: int | None) -> tuple[Pin, list[bytes]]:
+        callers = Script.current().callers()  # submitit brings a script's function without importing the script
+        given = (Path(frame.f_code.co_filename) for frame in callers)
+        contents = own_files.own_files(given, self._configs, Path(command.folder))
+        files = {str(path): digest_of(content) for path, content in contents.items()}
+        files |= {os.path.realpath(path): digest for path, digest in files.items()}
+        names = (overrides.VARIABLE, "PYTHONPATH", *variables_behind(spec.identity, spec.unresolved))
+        pin = Pin(
+            label=spec.label,
+            location=spec.storage.url,
+            python=sys.executable,
+            folder=command.folder,
+            files=(startup.pin.files if startup.pin else {}) | files,
+            command=_command_of_the_run(command),
+            torchrun=(agent := agent_command()) and startup.as_given(agent),
+            variables={name: os.environ.get(name) for name in names},
+            secrets=spec.settings.run.secrets,
+            git_commit=self.git_commit,
+            slurm_start=jobs.slurm_start(),
+            seed=seed,
+        )
+        return pin, list(contents.values())
 
 
 def check_ranks(group: Group) -> None:
@@ -134,29 +163,6 @@ def _own_command() -> Command | None:
         return None
     program = ["-m", main["__spec__"].name] if main.get("__spec__") else [main["__file__"]]
     return startup.command or Command.parse([*program, *sys.argv[1:]], str(hydra_job.launch_folder()))
-
-
-def _pin_of(spec: RunSpec, command: Command, configs: dict[Path, bytes], seed: int | None) -> tuple[Pin, list[bytes]]:
-    callers = Script.current().callers()  # submitit brings a script's function without importing the script
-    contents = own_files.own_files((Path(frame.f_code.co_filename) for frame in callers), configs, Path(command.folder))
-    files = {str(path): digest_of(content) for path, content in contents.items()}
-    files |= {os.path.realpath(path): digest for path, digest in files.items()}
-    words, names = _command_of_the_run(command), (overrides.VARIABLE, "PYTHONPATH")
-    pin = Pin(
-        label=spec.label,
-        location=spec.storage.url,
-        python=sys.executable,
-        folder=command.folder,
-        files=(startup.pin.files if startup.pin else {}) | files,
-        command=words,
-        torchrun=(agent := agent_command()) and startup.as_given(agent),
-        variables={name: os.environ.get(name) for name in (*names, *variables_behind(spec.identity, spec.unresolved))},
-        secrets=spec.settings.run.secrets,
-        git_commit=provenance.git_commit(),
-        slurm_start=jobs.slurm_start(),
-        seed=seed,
-    )
-    return pin, list(contents.values())
 
 
 def _command_of_the_run(command: Command) -> list[str] | None:

@@ -1,6 +1,7 @@
 """Compares runs side by side: their scores, and the settings in which they differ."""
 
-from collections import defaultdict
+import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,6 @@ import xxhash
 from expmgr.runs.folder import RunFolder
 from expmgr.runs.format.records import Owner
 from expmgr.runs.format.results import distinct_values
-from expmgr.runs.history import history
 from expmgr.runs.identity.code_diff import read_changes, read_diff
 from expmgr.runs.identity.ids import differences
 
@@ -22,7 +22,8 @@ def latest_metrics(run: RunFolder) -> dict[str, float]:
     latest: dict[str, float] = {}
     for files in run.files:
         for line in files.events:
-            latest |= line["metrics"] if line.get("event") in ("checkpoint", "result") else {}
+            if line["event"] in ("checkpoint", "result"):
+                latest |= line["metrics"]
         latest |= (files.last_progress or {}).get("values", {})
     # A test of earlier weights, such as the best, counts only where training has no value of that name.
     tested = {name: (value, result.step) for name, value, result in distinct_values(run.results)}
@@ -31,9 +32,8 @@ def latest_metrics(run: RunFolder) -> dict[str, float]:
 
 def best_score(run: RunFolder) -> float | None:
     """Return the best value of ``checkpoint.keep.monitor`` among the run's checkpoints."""
-    saves = (line["metrics"] for files in run.files for line in history.events(files, "checkpoint"))
-    scores = [score for metrics in saves if (score := metrics.get(run.keep.monitor)) is not None and score == score]
-    return (min if run.keep.mode == "min" else max)(scores, default=None)
+    scores = (line["metrics"].get(run.keep.monitor, math.nan) for line in run.saves)
+    return (min if run.keep.mode == "min" else max)((score for score in scores if score == score), default=None)
 
 
 def differing_keys(runs: Sequence[tuple[str, Mapping[str, Any]]]) -> list[str]:
@@ -41,18 +41,10 @@ def differing_keys(runs: Sequence[tuple[str, Mapping[str, Any]]]) -> list[str]:
 
     A key that only some runs have counts only among runs of one name, since other experiments have other keys anyway.
     """
-    values, holders, sizes = (
-        defaultdict[str, set[str]](set),
-        defaultdict[tuple[str, str], int](int),
-        defaultdict[str, int](int),
-    )
-    for name, settings in runs:
-        sizes[name] += 1
-        for key, value in settings.items():
-            values[key].add(repr(value))
-            holders[name, key] += 1
+    sizes, holders = Counter(name for name, _ in runs), Counter((name, key) for name, own in runs for key in own)
+    values = Counter(key for key, _ in {(key, repr(value)) for _, own in runs for key, value in own.items()})
     partial = {key for (name, key), number in holders.items() if number < sizes[name]}
-    return sorted(key for key, seen in values.items() if len(seen) > 1 or key in partial)
+    return sorted(key for key, number in values.items() if number > 1 or key in partial)
 
 
 def compare(first: RunFolder, second: RunFolder) -> dict[str, dict[str, list[Any]]]:

@@ -36,7 +36,7 @@ from expmgr.runs.format.records import (
 )
 from expmgr.runs.format.run_record import amend_run_record
 from expmgr.runs.identity.spec import RunSpec
-from expmgr.runs.retention import KeepProven, KeepUploaded, rules_for, superseded
+from expmgr.runs.retention import keep_proven, keep_uploaded, rules_for, superseded
 from expmgr.storage import Log
 
 log = logging.getLogger(__name__)
@@ -224,9 +224,9 @@ class ActiveAttempt:
 
     def _beaten(self) -> dict[str, Manifest]:
         rules = rules_for(self._spec.settings.checkpoint.keep, self._earlier_keep, milestones=False)
-        rules.append(KeepProven(self._proven))
+        rules.append(keep_proven(self._proven))
         if self._upload_seconds:
-            rules.append(KeepUploaded(time.time() - self._upload_seconds))
+            rules.append(keep_uploaded(time.time() - self._upload_seconds))
         return {manifest.name: manifest for manifest in superseded(self.contenders, rules)}
 
     def _prune(self) -> None:

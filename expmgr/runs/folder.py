@@ -1,7 +1,7 @@
 """Opens a run folder for reading."""
 
 import bisect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -13,7 +13,7 @@ from expmgr.config.tree import flatten
 from expmgr.errors import ExpmgrError
 from expmgr.runs.format.artifacts import REPLACED_FILE
 from expmgr.runs.format.catalog import CHECKPOINTS, Catalog, read_catalog
-from expmgr.runs.format.journal import METRICS, JournalReader
+from expmgr.runs.format.journal import METRICS, JournalReader, Line
 from expmgr.runs.format.manifest import STATE_FILE, Manifest
 from expmgr.runs.format.mlflow_link import LINK_FILE
 from expmgr.runs.format.packs import PACKS
@@ -23,7 +23,6 @@ from expmgr.runs.format.records import (
     Origin,
     Owner,
     RunRecord,
-    attempt_numbers,
     read_config,
     read_json,
     sound_settings,
@@ -31,13 +30,12 @@ from expmgr.runs.format.records import (
 from expmgr.runs.format.refusals import REFUSALS_FILE
 from expmgr.runs.format.results import RESULTS, Result, distinct_values, read_results
 from expmgr.runs.format.run_record import check_uid, read_run_record
-from expmgr.runs.history import history, summary
-from expmgr.runs.history.attempt_reader import AttemptReader
+from expmgr.runs.history import history
 from expmgr.runs.history.curves import FirstValues
 from expmgr.runs.history.history import Attempt, AttemptFiles, Checkpoint
-from expmgr.runs.history.summary import SUMMARY_FILE
+from expmgr.runs.history.reading import SUMMARY_FILE, AttemptsReader
 from expmgr.runs.retention import KeepBest
-from expmgr.storage import Storage, open_storage, read_each
+from expmgr.storage import Storage, open_storage
 
 # What `expmgr prune` has removed, one file a time: only an attempt may write to a journal.
 PRUNES = "prunes"
@@ -46,6 +44,7 @@ RESERVED_NAMES = (
     *(RUN_FILE, LINK_FILE, REFUSALS_FILE, REPLACED_FILE, SUMMARY_FILE),
     *(ATTEMPTS, CHECKPOINTS, PACKS, PRUNES, RESULTS),
 )
+_KEEP_KEYS = {f"checkpoint.keep.{name}": name for name in vars(KeepConfig())}
 
 
 class Point(NamedTuple):
@@ -60,11 +59,7 @@ class RunFolder:
 
     def __init__(self, storage: Storage, record: RunRecord) -> None:
         self.storage, self.stored = storage, record
-        # What `reopened` passes on.
-        self._settled: dict[int, AttemptFiles] = {}
-        self._readers: dict[int, AttemptReader] = {}
-        self._manifests: dict[str, Manifest] = {}
-        self._summarized = 0  # attempts
+        self._reader, self._manifests = AttemptsReader(storage), dict[str, Manifest]()  # `reopened` passes these on
         self.path: str = storage.url
         # By its place, since a folder that was copied or renamed still has its old name inside.
         parent, _, self.id = storage.url.rpartition("/")
@@ -86,11 +81,11 @@ class RunFolder:
     def attempts(self) -> list[Attempt]:
         return history.attempts_of(self.files)
 
-    @property
+    @cached_property
     def state(self) -> str:
         return history.state(self.attempts)
 
-    @property
+    @cached_property
     def step(self) -> int:
         """The step that training has reached; for a run that has stopped, the one it would go on from."""
         reached = (a.last_step - a.steps_lost for a in reversed(self.attempts) if a.last_step is not None)
@@ -101,7 +96,7 @@ class RunFolder:
         """The number of attempts that were preempted. Those killed without a notice have the outcome ``lost``."""
         return history.outcomes(self.attempts, "preempted")
 
-    @property
+    @cached_property
     def steps_lost(self) -> int:
         return sum(attempt.steps_lost for attempt in self.attempts)
 
@@ -172,16 +167,12 @@ class RunFolder:
 
     @cached_property
     def files(self) -> list[AttemptFiles]:
-        numbers = attempt_numbers(self.storage)
-        if not (self._settled or self.storage.is_local) and len(numbers) > summary.WORTHWHILE:
-            self._settled = summary.read_summary(self.storage)
-            self._summarized = len(self._settled)
-        last = None
-        while numbers and not last:  # a folder that holds no attempt does not end the one before it
-            last = self._settled.get(number := numbers.pop()) or self._read_attempt(number, is_last=True)
-        unread = [number for number in numbers if number not in self._settled]
-        found = self._settled | dict(zip(unread, read_each(self.storage, self._read_attempt, unread), strict=True))
-        return [files for files in (*map(found.get, numbers), last) if files]
+        return self._reader.read()
+
+    @cached_property
+    def saves(self) -> list[Line]:
+        """The journals' ``checkpoint`` events, oldest first."""
+        return [line for files in self.files for line in history.events(files, "checkpoint")]
 
     @cached_property
     def catalog(self) -> Catalog:
@@ -201,18 +192,12 @@ class RunFolder:
     def reopened(self, storage: Storage | None = None) -> "RunFolder":
         """Return the run as it stands now, without reading again what cannot have changed."""
         run = RunFolder(storage or self.storage, self.stored)
-        run.record, run._summarized = self.record, self._summarized
-        run._settled = self._settled | {files.number: files for files in _settled(vars(self).get("files", []))}
-        if run.storage is self.storage:  # another has its own deadline
-            run._readers = {number: reader for number, reader in self._readers.items() if number not in run._settled}
+        run.record, run._reader = self.record, self._reader.continued(run.storage, vars(self).get("files", []))
         run._manifests = {each.name: each for each in self.catalog.accepted} if "catalog" in vars(self) else {}
         return run
 
     def summarize(self) -> None:
-        """Write the summary of old attempts if that saves readers enough requests. Only the owner calls it."""
-        settled = _settled(self.files)
-        if not self.storage.is_local and len(settled) - self._summarized >= summary.WORTHWHILE:
-            summary.write_summary(self.storage, settled)
+        self._reader.summarize(self.files)
 
     @property
     def owner(self) -> Owner | None:
@@ -222,26 +207,22 @@ class RunFolder:
     @cached_property
     def keep_history(self) -> list[KeepConfig]:
         """Each attempt's ``checkpoint.keep``, oldest first. A damaged record is filled in from other files."""
-        keys = {name: f"checkpoint.keep.{name}" for name in vars(KeepConfig())}
-        found = [KeepConfig()]
+        found, values = [], dict[str, Any]()
         for files in self.files:
             settings = files.owner.settings
-            if not settings.keys() >= set(keys.values()):
+            if not settings.keys() >= _KEEP_KEYS.keys():
                 settings = sound_settings(flatten(read_config(self.storage, files.number) or {})) | settings
-            found.append(replace(found[-1], **{name: settings[key] for name, key in keys.items() if key in settings}))
-        return found[1:]
+            values |= {name: settings[key] for key, name in _KEEP_KEYS.items() if key in settings}
+            found.append(KeepConfig(**values))
+        return found
 
     @cached_property
     def keep(self) -> KeepConfig:
         """``checkpoint.keep`` as last set. If no checkpoint has its monitor, the last one that some have is used."""
         last = self.keep_history[-1] if self.keep_history else KeepConfig()
-        saves = (line for files in self.files for line in history.events(files, "checkpoint"))
-        logged = {name for line in saves for name in line["metrics"]}
+        logged = {name for line in self.saves for name in line["metrics"]}
         scoring = next((keep for keep in reversed(self.keep_history) if keep.monitor in logged), last)
-        return replace(scoring, last=last.last, every_steps=last.every_steps)
-
-    def _read_attempt(self, number: int, is_last: bool = False) -> AttemptFiles | None:
-        return self._readers.setdefault(number, AttemptReader(self.storage, number)).read(is_last=is_last)
+        return last if scoring is last else replace(scoring, last=last.last, every_steps=last.every_steps)
 
     def _describe(self, manifest: Manifest) -> Checkpoint:
         shared = ("name", "step", "attempt", "reason", "parent", "epoch", "metrics", "exact", "size", "created")
@@ -252,11 +233,6 @@ class RunFolder:
             incremental=manifest.layout == "incremental",
             **{key: getattr(manifest, key) for key in shared},
         )
-
-
-def _settled(attempts: list[AttemptFiles]) -> list[AttemptFiles]:
-    """Return the attempts whose journals cannot grow. A stale owner may still write to the last but one."""
-    return attempts[:-2]
 
 
 def open_folder(path: str | Path) -> RunFolder:
@@ -280,3 +256,13 @@ def run_folders(root: Storage) -> Iterator[str]:
     for name in root.folders(""):
         with suppress(PermissionError):  # lost+found, or another user's runs
             yield from [f"{name}/{run_id}" for run_id in root.folders(name)]
+
+
+def readable_folders(
+    root: Storage, folders: Iterable[str], *, skipping: type[Exception] = ExpmgrError
+) -> Iterator[RunFolder]:
+    """Yield the runs in these folders, without those that are damaged or raise ``skipping``."""
+    for folder in folders:
+        with suppress(ExpmgrError, skipping):  # another run's trouble is not this one's
+            if run := find_folder(root.child(folder)):
+                yield run

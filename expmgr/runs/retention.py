@@ -1,40 +1,13 @@
 """Decides which checkpoints stay: those that any rule keeps. Each is a pure function of the manifests, oldest first."""
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 from expmgr.config.schema import KeepConfig
 from expmgr.runs.format.manifest import Manifest
 
-
-class Rule(Protocol):
-    def keep(self, checkpoints: Sequence[Manifest]) -> Iterable[Manifest]: ...
-
-
-@dataclass(frozen=True)
-class KeepLast:
-    count: int
-
-    def keep(self, checkpoints: Sequence[Manifest]) -> Iterable[Manifest]:
-        return checkpoints[-self.count :]
-
-
-@dataclass(frozen=True)
-class KeepLastOrdinary:
-    """Keeps the last checkpoint that was not saved on a crash, since the state at a crash may be its cause."""
-
-    def keep(self, checkpoints: Sequence[Manifest]) -> Iterable[Manifest]:
-        return [checkpoint for checkpoint in checkpoints if checkpoint.reason != "crash"][-1:]
-
-
-@dataclass(frozen=True)
-class KeepLastFinite:
-    """Keeps the last checkpoint whose weights are finite, however long the run goes on after it has diverged."""
-
-    def keep(self, checkpoints: Sequence[Manifest]) -> Iterable[Manifest]:
-        return [checkpoint for checkpoint in checkpoints if checkpoint.finite][-1:]
+Rule = Callable[[Sequence[Manifest]], Iterable[Manifest]]
 
 
 @dataclass(frozen=True)
@@ -52,44 +25,33 @@ class KeepBest:
         return sorted(scored, key=lambda checkpoint: sign * checkpoint.metrics[monitor])[: self.count]
 
 
-@dataclass(frozen=True)
-class KeepMilestones:
-    """Keeps the milestones. They are flagged when saved, so a later change of the interval does not delete them."""
-
-    def keep(self, checkpoints: Sequence[Manifest]) -> Iterable[Manifest]:
-        return [checkpoint for checkpoint in checkpoints if checkpoint.milestone]
+def keep_newest(holds: Callable[[Manifest], bool]) -> Rule:
+    return lambda checkpoints: [checkpoint for checkpoint in checkpoints if holds(checkpoint)][-1:]
 
 
-@dataclass(frozen=True)
-class KeepPinned:
-    """Keeps the checkpoint that a front end will load at the end of training, whatever the other settings are."""
-
-    def keep(self, checkpoints: Sequence[Manifest]) -> list[Manifest]:
-        return [checkpoint for checkpoint in checkpoints if checkpoint.pinned][-1:]
+def keep_milestones(checkpoints: Sequence[Manifest]) -> list[Manifest]:
+    """Keep the milestones. They are flagged when saved, so a later change of the interval does not delete them."""
+    return [checkpoint for checkpoint in checkpoints if checkpoint.milestone]
 
 
-@dataclass(frozen=True)
-class KeepProven:
-    """Keeps the newest checkpoint that has a proof, for an edited script to resume from, until the run finishes."""
+def keep_proven(proven: Collection[tuple[int, int]]) -> Rule:
+    """Keep the newest checkpoint that has a proof, for an edited script to resume from, until the run finishes.
 
-    proven: Collection[tuple[int, int]]  # by attempt and step
-
-    def keep(self, checkpoints: Sequence[Manifest]) -> list[Manifest]:
-        if checkpoints and checkpoints[-1].reason == "final":
-            return []
-        return [checkpoint for checkpoint in checkpoints if (checkpoint.attempt, checkpoint.step) in self.proven][-1:]
+    ``proven`` has the attempt and the step of each that has one.
+    """
+    newest = keep_newest(lambda checkpoint: (checkpoint.attempt, checkpoint.step) in proven)
+    return lambda checkpoints: [] if checkpoints and checkpoints[-1].reason == "final" else newest(checkpoints)
 
 
-@dataclass(frozen=True)
-class KeepUploaded:
-    """Keeps the newest checkpoint that a platform has had time to upload, and the one that it will upload next."""
+def keep_uploaded(created_before: float) -> Rule:
+    """Keep the newest checkpoint that a platform has had time to upload, and the one that it will upload next."""
 
-    created_before: float
-
-    def keep(self, checkpoints: Sequence[Manifest]) -> Iterable[Manifest]:
-        uploaded = [checkpoint for checkpoint in checkpoints if checkpoint.created <= self.created_before]
-        on_their_way = [checkpoint for checkpoint in checkpoints if checkpoint.created > self.created_before]
+    def keep(checkpoints: Sequence[Manifest]) -> list[Manifest]:
+        uploaded = [checkpoint for checkpoint in checkpoints if checkpoint.created <= created_before]
+        on_their_way = [checkpoint for checkpoint in checkpoints if checkpoint.created > created_before]
         return uploaded[-1:] + on_their_way[:1]
+
+    return keep
 
 
 def best_rule(keep: KeepConfig) -> KeepBest:
@@ -112,12 +74,17 @@ def best_rules_in_force(settings: Iterable[KeepConfig]) -> list[KeepBest]:
 
 def rules_for(keep: KeepConfig, earlier: Iterable[KeepConfig] = (), *, milestones: bool = True) -> list[Rule]:
     """Return all the rules of a run whose settings are ``keep`` now, and were ``earlier`` before."""
-    rules: list[Rule] = [KeepLast(keep.last), KeepLastOrdinary(), KeepLastFinite(), KeepPinned()]
-    rules += best_rules_in_force([*earlier, keep])
-    return [*rules, KeepMilestones()] if milestones else rules
+    return [
+        lambda checkpoints: checkpoints[-keep.last :],
+        keep_newest(lambda checkpoint: checkpoint.reason != "crash"),  # the state at a crash may be its cause
+        keep_newest(lambda checkpoint: checkpoint.finite),  # however long the run goes on after it has diverged
+        keep_newest(lambda checkpoint: checkpoint.pinned),  # a front end will load it at the end of training
+        *(best.keep for best in best_rules_in_force([*earlier, keep])),
+        *([keep_milestones] if milestones else []),
+    ]
 
 
 def superseded(checkpoints: Iterable[Manifest], rules: Iterable[Rule]) -> list[Manifest]:
     ordered = sorted(checkpoints, key=lambda checkpoint: checkpoint.order)
-    kept = {checkpoint.name for rule in rules for checkpoint in rule.keep(ordered)}
+    kept = {checkpoint.name for rule in rules for checkpoint in rule(ordered)}
     return [checkpoint for checkpoint in ordered if checkpoint.name not in kept]

@@ -3,9 +3,8 @@
 from pathlib import Path
 
 from expmgr.errors import ExpmgrError
-from expmgr.storage.base import NO_ROOM, Log, Sink, Storage
+from expmgr.storage.base import NO_ROOM, Log, Sink, Storage, read_each
 from expmgr.storage.folder import Folder
-from expmgr.storage.parallel import read_each
 
 __all__ = ["NO_ROOM", "Log", "Sink", "Storage", "open_storage", "read_each"]
 

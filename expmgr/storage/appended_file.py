@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
-from expmgr.storage.deadline import Deadline
+from expmgr.storage.base import Deadline
 from expmgr.storage.nfs import retry_stale
 
 # A disk that keeps up is given a moment to take each line, so that a kill loses none. These bound what that may cost.

@@ -1,14 +1,40 @@
 """Defines what the rest of expmgr may ask of a storage, which is nothing that a bucket cannot do."""
 
 import errno
-from collections.abc import Callable, Mapping
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from expmgr.console import Advance
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_READERS = 16
+# Reads nest, as runs, their attempts and those attempts' segments do. This bounds the threads of all levels together.
+_pools = threading.Semaphore(16)
+
+
+class Deadline:
+    """Holds a deadline that any thread may move. It uses the monotonic clock, so setting the time does not move it."""
+
+    def __init__(self) -> None:
+        self._given: float | None = None
+        self._end = math.inf
+
+    def move_to(self, when: float | None) -> None:
+        """Set the deadline to ``when``, which is a ``time.time()``, or remove it if that is None."""
+        if when != self._given:
+            self._given, self._end = when, math.inf if when is None else time.monotonic() + when - time.time()
+
+    def seconds_left(self) -> float:
+        return self._end - time.monotonic()
 
 
 class Sink(Protocol):
@@ -58,9 +84,7 @@ class Storage(Protocol):
         """Unless a run can be kept here, raise an ``OSError`` whose text a user can act on. Leaves nothing behind."""
 
     def billing_warning(self, folder: str) -> str | None:
-        """Return a warning if files that are deleted here are still billed, with what to do.
-
-        It tries one in ``folder``.
+        """Return a warning if deleted files are still billed here, which a trial in ``folder`` shows.
 
         Only a process's first call for a location says anything.
         """
@@ -114,3 +138,15 @@ class Storage(Protocol):
 
     def seconds_left(self) -> float:
         """Return the seconds until the deadline that ``give_up_at`` has set, or infinity."""
+
+
+def read_each(storage: Storage, read: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+    """Yield the results in order. A bucket's reads overlap, since each waits for the network."""
+    if storage.is_local or len(items) < 2 or not _pools.acquire(blocking=False):
+        yield from map(read, items)
+        return
+    try:
+        with ThreadPoolExecutor(_READERS) as pool:
+            yield from pool.map(read, items)
+    finally:
+        _pools.release()

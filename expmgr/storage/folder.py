@@ -13,8 +13,7 @@ from typing import BinaryIO, TypeVar
 from expmgr.console import Advance
 from expmgr.storage import nfs
 from expmgr.storage.appended_file import AppendedFile
-from expmgr.storage.base import Sink
-from expmgr.storage.deadline import Deadline
+from expmgr.storage.base import Deadline, Sink
 from expmgr.storage.direct_file import BUFFER_BYTES, DirectFile
 from expmgr.storage.mounts import check_mount, partial_path, rename_if_absent, sync_folder
 
@@ -22,6 +21,7 @@ Result = TypeVar("Result")
 Publish = Callable[[Path, Path], None]
 
 _FIRST_READ_BYTES = 1 << 16
+_NORMAL = re.compile(r"(?:/[^/.][^/]*)+")  # a path that abspath, which is slower, would leave as it is
 _PARTIAL = re.compile(r"\..+\.[0-9a-f]{8}\.expmgr-partial")
 
 
@@ -29,7 +29,7 @@ class Folder:
     is_local = True
 
     def __init__(self, path: str | Path, deadline: Deadline | None = None) -> None:
-        self.url = os.path.abspath(path)
+        self.url = path if isinstance(path, str) and _NORMAL.fullmatch(path) else os.path.abspath(path)
         self._deadline = deadline or Deadline()
 
     @cached_property
@@ -37,7 +37,7 @@ class Folder:
         return Path(self.url)
 
     def child(self, key: str) -> "Folder":
-        return Folder(os.path.join(self.url, key), self._deadline)
+        return Folder(f"{self.url.rstrip('/')}/{key}", self._deadline)
 
     def parent(self) -> "Folder":
         return Folder(self.local_path.parent, self._deadline)

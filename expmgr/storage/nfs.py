@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from expmgr.storage.deadline import Deadline
+from expmgr.storage.base import Deadline
 
 Result = TypeVar("Result")
 
@@ -32,9 +32,11 @@ def retry_stale(operation: Callable[[], Result], deadline: Deadline | None = Non
         try:
             return operation()
         except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
             patience = _HIDDEN_SECONDS if isinstance(error, _HiddenError) else _STALE_SECONDS
             left = min(began + patience - time.monotonic(), (deadline or Deadline()).seconds_left())
-            if error.errno != errno.ESTALE or (pause and left < pause):  # one more try is free
+            if pause and left < pause:  # one more try is free
                 raise
         time.sleep(pause)
         pause = min(2 * pause or 0.01, _LONGEST_PAUSE)

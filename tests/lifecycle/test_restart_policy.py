@@ -1,28 +1,34 @@
-from dataclasses import replace
+from unittest import mock
 
 import pytest
 
-from expmgr.lifecycle.restart_policy import Fault, RestartContext, is_stuck, should_requeue, why_no_restart
-
-PREEMPTED = RestartContext("preempted", requeue=True, checkpointing=True)
+from expmgr.config.checks import parse_settings
+from expmgr.lifecycle import finalize
+from expmgr.lifecycle.finalize import Fault, why_no_restart
+from expmgr.platforms.notices import Notice
+from tests.helpers.scripted_runs import ScriptedRun
 
 
 @pytest.mark.parametrize(
-    ("change", "requeued", "stuck"),
+    ("config", "fruitless", "deliberate", "outcome", "requeued"),
     [
-        ({}, True, False),
-        ({"outcome": "interrupted"}, False, False),
-        ({"outcome": "failed"}, False, False),
-        ({"outcome": "finished"}, False, False),
-        ({"requeue": False}, False, False),
-        ({"checkpointing": False, "fruitless": 3}, False, False),
-        ({"fruitless": 2}, True, False),
-        ({"fruitless": 3}, False, True),
+        ({}, 1, False, "preempted", True),
+        ({}, 1, True, "interrupted", False),
+        ({"preemption": {"requeue": False}}, 1, False, "preempted", False),
+        ({"checkpoint": {"enabled": False}}, 3, False, "preempted", False),
+        ({}, 2, False, "preempted", True),
+        ({}, 3, False, finalize.STUCK, False),
     ],
 )
-def test_only_a_preempted_run_that_gets_somewhere_is_requeued(change, requeued, stuck):
-    context = replace(PREEMPTED, **change)
-    assert (should_requeue(context), is_stuck(context)) == (requeued, stuck)
+def test_only_a_preempted_run_that_gets_somewhere_is_requeued(
+    tmp_path, config, fruitless, deliberate, outcome, requeued
+):
+    run, platform = ScriptedRun(tmp_path), mock.Mock(**{"was_cancelled.return_value": False})
+    for _ in range(fruitless - 1):
+        run.launch().train(5).vanish()
+    attempt, notice = run.launch().train(5).writer, Notice("SIGTERM", deliberate=deliberate)
+    assert finalize.noticed(attempt, notice, platform, parse_settings(config)) == outcome
+    assert platform.requeue.called == requeued
 
 
 OUT_OF_MEMORY = "On rank {}: OutOfMemoryError: Tried to allocate 2.00 GiB, of which {} MiB is free"
@@ -40,9 +46,7 @@ OUT_OF_MEMORY = "On rank {}: OutOfMemoryError: Tried to allocate 2.00 GiB, of wh
     ],
 )
 def test_a_failure_is_tried_again_unless_it_repeats_or_is_one_too_many(failures, refusal):
-    context = replace(PREEMPTED, outcome="failed", max_restarts=2, faults=tuple(Fault.of(*each) for each in failures))
-    assert should_requeue(context) == (refusal is None)
-    assert (refusal or "None") in str(why_no_restart(context))
+    assert (refusal or "None") in str(why_no_restart([Fault.of(*each) for each in failures], 2))
 
 
 @pytest.mark.slow

@@ -7,8 +7,7 @@ import sys
 import pytest
 
 from expmgr.runs.identity import syntax
-from expmgr.runs.identity.command import changed_arguments
-from expmgr.runs.identity.script import Script
+from expmgr.runs.identity.script import Script, changed_arguments
 from expmgr.runs.identity.training_code import TrainingCode
 
 FILES = {

@@ -6,14 +6,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from expmgr.storage import mounted_buckets, open_storage
+from expmgr.storage import mounts, open_storage
 
 
 @pytest.fixture
 def mount(tmp_path, monkeypatch):
     """Enter a mount in the table, on top of those before it, and return its mount point."""
     table, device = tmp_path / "mountinfo", tmp_path.stat().st_dev
-    monkeypatch.setattr(mounted_buckets, "_MOUNT_TABLE", table)
+    monkeypatch.setattr(mounts, "_MOUNT_TABLE", table)
 
     def add(kind, source, inside="/", at="my mount"):
         (point := tmp_path / at).mkdir(exist_ok=True)

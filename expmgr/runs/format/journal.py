@@ -7,19 +7,20 @@ their last line. docs/reference/run-folder.md lists the lines.
 import json
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
 from expmgr.runs.format.lines import Line as Line
-from expmgr.runs.format.lines import event_lines, metric_lines
-from expmgr.runs.format.recap import Recap, RecapWriter, read_recap
-from expmgr.runs.format.records import attempt_folder
+from expmgr.runs.format.lines import checked_event, checked_metrics
+from expmgr.runs.format.recap import RECAP_FILE, Recap, RecapWriter
+from expmgr.runs.format.records import attempt_folder, checked, parse_object, read_object
 from expmgr.storage import Storage, read_each
 
 EVENTS, METRICS = "events", "metrics"
 
 _SUFFIX = ".jsonl"
+_NO_RECAP = Recap()
 _TAIL_BYTES = 1 << 16
 # After this many lines that tell only the step, one a second is enough to count what a kill has cost.
 _UNTHROTTLED_STEPS = 1000
@@ -71,16 +72,15 @@ class JournalReader:
     """Follows one stream of one attempt: each ``read`` yields what is new. Torn and garbled lines are skipped."""
 
     def __init__(self, run: Storage, attempt: int, stream: str) -> None:
-        self._attempt, self._stream = run.child(attempt_folder(attempt)), stream
-        self._storage = self._attempt.child(stream)
-        self._decode = event_lines if stream == EVENTS else metric_lines
+        self._run, self._attempt, self._stream = run, attempt, stream
+        self._storage = run.child(f"{attempt_folder(attempt)}/{stream}")
         self._offsets: dict[str, int] = {}
         self._unread: _Listing | None = None
         self._last: tuple[tuple[str, int], Line] | None = None  # the newest segment when asked, and the answer
 
     def read(self) -> Iterator[Line]:
         if self._unread is None:
-            recap = read_recap(self._attempt) if self._stream == EVENTS else Recap()
+            recap = self._recap_of(EVENTS)
             yield from self._decode(recap.events.encode().splitlines())
             self._unread = _Listing(self._storage, recap.event_segments)
         names = [name for name, size in self._unread.segments() if size > self._offsets.get(name, 0)]
@@ -97,8 +97,16 @@ class JournalReader:
 
     @cached_property
     def _newest(self) -> "_Listing":
-        known = read_recap(self._attempt).metric_segments if self._stream == METRICS else 0
-        return _Listing(self._storage, max(0, known - 1))
+        return _Listing(self._storage, max(0, self._recap_of(METRICS).metric_segments - 1))
+
+    def _recap_of(self, stream: str) -> Recap:
+        """Read the attempt's recap, if this reader follows that stream. Only a bucket has one."""
+        if self._storage.is_local or stream != self._stream:
+            return _NO_RECAP
+        return checked(read_object(self._run, f"{attempt_folder(self._attempt)}/{RECAP_FILE}"), Recap) or _NO_RECAP
+
+    def _decode(self, lines: Iterable[bytes]) -> Iterator[Line]:
+        return filter(None, map(checked_event if self._stream == EVENTS else checked_metrics, map(parse_object, lines)))
 
     def _last_in(self, segments: list[tuple[str, int]]) -> Line | None:
         if self._last and [self._last[0]] == segments[-1:]:
@@ -124,13 +132,11 @@ class _Listing:
 
     def segments(self) -> list[tuple[str, int]]:
         """List the segments. In a bucket only the new ones are fetched: they never change, and a week makes 40,000."""
-        if self._storage.is_local:
-            self._listed = []
         last = self._listed[-1][0] if self._listed else self._before
-        is_in_order = len(last) == len(f"{0:06d}{_SUFFIX}") and not last.startswith("999")
-        if not is_in_order:  # a longer number would sort before it
-            self._listed = []
-        found = self._storage.files("", after=last if is_in_order else "")
+        # A file grows, and a longer number would sort before the last.
+        if self._storage.is_local or len(last) != len(f"000000{_SUFFIX}") or last.startswith("999"):
+            self._listed, last = [], ""
+        found = self._storage.files("", after=last)
         names = (name for name in found if name.endswith(_SUFFIX) and _order(name) > _order(self._before))
         self._listed += [(name, found[name]) for name in sorted(names, key=_order)]
         return self._listed

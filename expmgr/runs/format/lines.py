@@ -1,12 +1,11 @@
 """Defines the journal's lines and their types. docs/reference/run-folder.md says what they mean."""
 
-from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
-from expmgr.runs.format.typed import Count, Seconds, Time, checked, parse_object
+from expmgr.runs.format.records import Count, Seconds, Time, checked
 
 Line = dict[str, Any]
 
@@ -118,24 +117,21 @@ _EVENTS: dict[str, type[_Line]] = {
 }
 
 
-def checked_event(content: Line) -> Line | None:
-    name = content.get("event")
-    return _with_defaults(content, _EVENTS.get(name, _Line)) if isinstance(name, str) else None
+def checked_event(content: Line | None) -> Line | None:
+    """Return a line of the events with its defaults filled in, or None if it is damaged."""
+    if content and isinstance(name := content.get("event"), str):
+        return _with_defaults(content, _EVENTS.get(name, _Line))
+    return None
 
 
-def checked_metrics(content: Line) -> Line | None:
-    return _with_defaults(content, _Metrics)
-
-
-def event_lines(lines: Iterable[bytes]) -> Iterator[Line]:
-    return filter(None, map(checked_event, filter(None, map(parse_object, lines))))
-
-
-def metric_lines(lines: Iterable[bytes]) -> Iterator[Line]:
-    return filter(None, map(checked_metrics, filter(None, map(parse_object, lines))))
+def checked_metrics(content: Line | None) -> Line | None:
+    return _with_defaults(content, _Metrics) if content else None
 
 
 def _with_defaults(content: Line, kind: type[_Line]) -> Line | None:
     if (line := checked(content, kind)) is None:
         return None
-    return {name: value for name, value in msgspec.structs.asdict(line).items() if value is not UNSET} | content
+    for name in kind.__struct_fields__:
+        if name not in content and (default := getattr(line, name)) is not UNSET:
+            content[name] = default
+    return content

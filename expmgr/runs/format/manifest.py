@@ -10,8 +10,7 @@ import xxhash
 
 from expmgr.errors import DamagedCheckpointError
 from expmgr.runs.format.packs import is_pack_name
-from expmgr.runs.format.records import FORMAT_VERSION, check_format, encode
-from expmgr.runs.format.typed import Count, Time, checked, parse_object
+from expmgr.runs.format.records import FORMAT_VERSION, Count, Time, check_format, checked, encode, parse_object
 
 MANIFEST_FILE = "manifest.json"
 STATE_FILE = "state.ckpt"

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from expmgr.runs.format.records import encode, read_object
-from expmgr.runs.format.typed import Count, checked
+from expmgr.runs.format.records import Count, checked, encode, read_object
 from expmgr.storage import Storage
 
 LINK_FILE = "mlflow.json"

@@ -6,8 +6,7 @@ from functools import cache, partial
 from typing import Any
 
 from expmgr.runs.format.manifest import Manifest, Stage
-from expmgr.runs.format.records import FIRST_STEP_FILE, PROOFS_FILE, attempt_folder, read_object
-from expmgr.runs.format.typed import checked
+from expmgr.runs.format.records import FIRST_STEP_FILE, PROOFS_FILE, attempt_folder, checked, read_object
 from expmgr.storage import Storage
 
 

@@ -4,14 +4,11 @@ In a bucket every sync adds a segment to the journal. The recap holds the events
 far the metrics had got. It is only a copy: where it is absent or damaged, the segments are read one by one.
 """
 
-import gzip
-import json
 import threading
-import zlib
 from contextlib import suppress
 from dataclasses import dataclass
 
-from expmgr.runs.format.typed import Count, checked, parse_object
+from expmgr.runs.format.records import Count, write_compressed
 from expmgr.storage import Storage
 
 RECAP_FILE = "recap.json.gz"
@@ -25,13 +22,6 @@ class Recap:
     event_segments: Count = 0
     metric_segments: Count = 0
     events: str = ""  # the lines of those segments
-
-
-def read_recap(attempt: Storage) -> Recap:
-    if not attempt.is_local:
-        with suppress(FileNotFoundError, gzip.BadGzipFile, zlib.error, EOFError):
-            return checked(parse_object(gzip.decompress(attempt.read(RECAP_FILE))) or {}, Recap) or Recap()
-    return Recap()
 
 
 class RecapWriter:
@@ -62,6 +52,6 @@ class RecapWriter:
             ):
                 self._written = recap = Recap(len(events), metric_segments, b"".join(events).decode())
                 with suppress(OSError):
-                    self._attempt.write(RECAP_FILE, gzip.compress(json.dumps(vars(recap)).encode(), compresslevel=1))
+                    write_compressed(self._attempt, RECAP_FILE, vars(recap))
         finally:
             self._writing.release()

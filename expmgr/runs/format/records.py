@@ -1,17 +1,27 @@
-"""Defines the small JSON files of a run folder. docs/reference/run-folder.md describes the format."""
+"""Defines the small JSON files of a run folder. docs/reference/run-folder.md describes the format.
 
+Each is read as its declared types, and one that does not fit them is damaged as a whole.
+"""
+
+import gzip
 import json
 import re
+import zlib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Annotated, Any, Literal, TypedDict
+from typing import Annotated, Any, Literal, TypedDict, TypeVar
 
 import msgspec
 
 from expmgr.errors import ConfigError, ExpmgrError
-from expmgr.runs.format.typed import Count, Time, checked, parse_object
 from expmgr.storage import Storage
 
+T = TypeVar("T")
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+# A time plus a duration is still in a year that can be printed.
+Time = Annotated[float, msgspec.Meta(ge=0, le=2**36)]
+Seconds = Time
 FORMAT_VERSION = 3
 RUN_FILE = "run.json"
 ATTEMPTS = "attempts"
@@ -23,7 +33,6 @@ STOP_FILE = "stop.json"
 LAUNCH_FILE = "launch.json"
 PROOFS_FILE = "proofs.json"
 FIRST_STEP_FILE = "first_step.json"
-
 
 _ATTEMPT_NAME = re.compile(r"(?!0000)[0-9]{4}|[1-9][0-9]{4,8}")
 # The settings of an earlier attempt that are acted on. The others are only shown.
@@ -70,9 +79,8 @@ class Origin:
 class RunRecord:
     name: str
     id: str
-    uid: Annotated[
-        str, msgspec.Meta(min_length=1)
-    ]  # random: tells this run from a deleted or distant one with the same id
+    # It is random, and tells this run from a deleted or distant one with the same id.
+    uid: Annotated[str, msgspec.Meta(min_length=1)]
     created: Time
     identity: dict[str, Any]
     origin: Origin | None = None
@@ -116,6 +124,26 @@ def encode(record: Any) -> bytes:
     return json.dumps(content, indent=1).encode() + b"\n"
 
 
+def parse_object(data: bytes) -> dict[str, Any] | None:
+    """Return the JSON object in ``data``, or None."""
+    try:
+        try:
+            content = msgspec.json.decode(data)
+        except (msgspec.DecodeError, ValueError):  # only Python's slower parser takes NaN, which a metric may be
+            content = json.loads(data)
+    except (ValueError, RecursionError):
+        return None
+    return content if isinstance(content, dict) else None
+
+
+def checked(content: object, kind: type[T]) -> T | None:
+    """Return ``content`` as a ``kind``, or None if it does not fit. Unknown fields are skipped."""
+    try:
+        return msgspec.convert(content, kind)
+    except (msgspec.ValidationError, ValueError, OverflowError):
+        return None
+
+
 def read_json(storage: Storage, key: str) -> SmallFile | None:
     """Read a small file, or return None if it is missing or damaged. An error while reading is raised."""
     return checked(read_object(storage, key), SmallFile)
@@ -151,10 +179,16 @@ def sound_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def read_object(storage: Storage, key: str) -> dict[str, Any] | None:
+    """Read a JSON object, or return None if it is missing or damaged. A ``.gz`` file is decompressed first."""
     try:
-        return parse_object(storage.read(key))
-    except FileNotFoundError:
+        data = storage.read(key)
+        return parse_object(gzip.decompress(data) if key.endswith(".gz") else data)
+    except (FileNotFoundError, gzip.BadGzipFile, zlib.error, EOFError):
         return None
+
+
+def write_compressed(storage: Storage, key: str, content: dict[str, Any]) -> None:
+    storage.write(key, gzip.compress(json.dumps(content).encode(), compresslevel=1))
 
 
 def check_format(version: int, location: str) -> None:

@@ -5,8 +5,7 @@ Such a launch owns nothing, so it writes to no journal and takes no attempt's nu
 
 from dataclasses import asdict, dataclass
 
-from expmgr.runs.format.records import encode, read_object
-from expmgr.runs.format.typed import Count, Time, checked
+from expmgr.runs.format.records import Count, Time, checked, encode, read_object
 from expmgr.storage import Storage
 
 REFUSALS_FILE = "refusals.json"

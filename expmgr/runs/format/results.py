@@ -6,8 +6,7 @@ import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from expmgr.runs.format.records import encode
-from expmgr.runs.format.typed import Count, Time, checked, parse_object
+from expmgr.runs.format.records import Count, Time, checked, encode, read_object
 from expmgr.storage import Storage
 
 RESULTS = "results"
@@ -26,7 +25,7 @@ class Result:
 
 def read_results(run: Storage) -> list[Result]:
     """Return the run's results, oldest first."""
-    contents = (parse_object(run.read(f"{RESULTS}/{key}")) for key in run.files(RESULTS) if _FILE.fullmatch(key))
+    contents = (read_object(run, f"{RESULTS}/{key}") for key in run.files(RESULTS) if _FILE.fullmatch(key))
     return sorted(filter(None, (checked(content, Result) for content in contents)), key=lambda result: result.time)
 
 

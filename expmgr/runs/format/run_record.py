@@ -6,8 +6,7 @@ from typing import Any
 
 from expmgr.errors import DamagedCheckpointError, ExpmgrError
 from expmgr.runs.format.catalog import CHECKPOINTS, read_manifest
-from expmgr.runs.format.records import RUN_FILE, RunRecord, check_format, encode, read_owner
-from expmgr.runs.format.typed import checked, parse_object
+from expmgr.runs.format.records import RUN_FILE, RunRecord, check_format, checked, encode, parse_object, read_owner
 from expmgr.storage import Storage
 
 

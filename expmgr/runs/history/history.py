@@ -1,5 +1,6 @@
 """Works out what happened to a run from its journals, without any I/O."""
 
+import marshal
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -13,6 +14,7 @@ from expmgr.runs.identity.ids import differences
 
 # An attempt of an earlier release lacks the later keys, which is no change of settings.
 _DEFAULTS = flatten(asdict(Settings()))
+_TROUBLE = {"warning", "stalled", "error"}  # the events that give a warning
 
 
 @dataclass(frozen=True)
@@ -210,13 +212,12 @@ def _with_all_losses(attempts: Sequence[Attempt], files: Sequence[AttemptFiles])
 def _attempt(files: AttemptFiles, previous: AttemptFiles | None) -> Attempt:
     owner, before = files.owner, (previous or files).owner
     last = {line.get("event"): line for line in files.events}
-    started, training, notice, ended, saved, audit = (
-        last.get(kind, {}) for kind in ("started", "training", "notice", "ended", "checkpoint", "audit")
-    )
+    started, training, ended = last.get("started", {}), last.get("training", {}), last.get("ended", {})
+    notice, saved, audit = last.get("notice", {}), last.get("checkpoint", {}), last.get("audit", {})
     progress = ended or files.last_progress or {}
     first_step = training.get("step", started.get("step"))
     steps = [step for step in (first_step, progress.get("step"), saved.get("step")) if step is not None]
-    heard = [owner.started, files.last_heartbeat, progress.get("time", 0), *(line["time"] for line in files.events)]
+    heard = [owner.started, files.last_heartbeat, progress.get("time", 0), *[line["time"] for line in files.events]]
     last_heard: float = ended["time"] if ended else max(heard)
     saved_after_notice = notice and saved and saved["time"] >= notice["received"]
     unended = "running" if files.alive else "finished" if saved.get("reason") == "final" else "lost"
@@ -247,7 +248,7 @@ def _attempt(files: AttemptFiles, previous: AttemptFiles | None) -> Attempt:
         changed_config=_changes(before.identity, owner.identity, {}),
         changed_settings=_changes(before.settings, owner.settings, _DEFAULTS),
         changed_code=changed_code(before.code, owner.code),
-        warnings=list(_warnings(files, ended.get("error") or "")),
+        warnings=list(_warnings(files, ended.get("error") or "")) if _TROUBLE & last.keys() else [],
         stalled_since=_stalled_since(files) if files.alive and not ended else None,
         refused="refused" in last and ended.get("outcome") == "failed",
         edits=last.get("edited", {}).get("edits", []),
@@ -256,7 +257,8 @@ def _attempt(files: AttemptFiles, previous: AttemptFiles | None) -> Attempt:
 
 def _changes(old: dict[str, Any], new: dict[str, Any], defaults: dict[str, Any]) -> list[str]:
     """Describe the differences between two records. If either is empty it was damaged, and none are reported."""
-    if not (old and new) or old is new or repr(old) == repr(new):  # by repr, since 1 == 1.0 == True
+    # Their bytes are compared, since 1 == 1.0 == True.
+    if not (old and new) or old is new or marshal.dumps(old, 2) == marshal.dumps(new, 2):
         return []
     return [str(change) for change in differences(defaults | old, defaults | new)]
 

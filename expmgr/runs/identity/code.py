@@ -39,12 +39,12 @@ def code_digests(parts: Iterable[object]) -> dict[str, str]:
     """Digest, by module name, the files of these objects' classes and the user's own files that they are built from."""
     parts = list(parts)
     classes = {base.__module__ for part in parts for base in type(part).__mro__}
-    digests = module_digests(filter(_may_matter, classes))
+    digests = module_digests(filter(may_matter, classes))
     pending = deque(sorted(classes) + sorted(_modules_behind(parts) - classes))
     seen, bytes_left = set(pending), _MOST_BYTES
     while pending and len(digests) < _MOST_FILES and bytes_left > 0:
         name = pending.popleft()
-        if _may_matter(name) and (file := file_of(name)) and _is_users_own(file):
+        if may_matter(name) and (file := file_of(name)) and _is_users_own(file):
             with suppress(OSError):
                 source = file.read_bytes()
                 digests[name], bytes_left = _digest(source), bytes_left - len(source)
@@ -68,16 +68,17 @@ def _digest(source: bytes) -> str:
     return xxhash.xxh3_64_hexdigest(b"\n".join(source.splitlines()))
 
 
-def _may_matter(name: object) -> bool:
-    if not isinstance(name, str) or name.partition(".")[0] in _LIBRARIES:
+def may_matter(name: object) -> bool:
+    """Tell whether a module's name is not that of a framework, of Python's library or of expmgr itself."""
+    if not isinstance(name, str) or (top := name.partition(".")[0]) in _LIBRARIES:
         return False
-    return name.partition(".")[0] != "expmgr" or name.startswith("expmgr.examples.")
+    return top != "expmgr" or name.startswith("expmgr.examples.")
 
 
 def is_users_file(filename: str, module: object) -> bool:
     """Tell whether code with this file name is the user's own. That of a notebook's cell names no file."""
     is_ours = filename.startswith(_PACKAGE) and not filename.startswith(f"{_PACKAGE}examples")  # it may be __main__
-    if is_ours or not _may_matter(module):
+    if is_ours or not may_matter(module):
         return False
     # A launch asks about thousands of installed files, and making a path for each would take most of the time.
     return not os.path.isfile(filename) or (
@@ -127,7 +128,7 @@ def definitions_behind(parts: Iterable[object]) -> Iterator[Any]:
 
 def is_users_module(name: object) -> bool:
     """Tell whether a module is the user's own: not installed, and no part of Python or of expmgr."""
-    return isinstance(name, str) and _may_matter(name) and ((file := file_of(name)) is None or _is_users_own(file))
+    return isinstance(name, str) and may_matter(name) and ((file := file_of(name)) is None or _is_users_own(file))
 
 
 def _modules_behind(parts: list[object]) -> set[str]:

@@ -9,11 +9,10 @@ from typing import Any
 import xxhash
 
 from expmgr.runs.folder import RunFolder, find_folder
-from expmgr.runs.format.records import LAUNCH_FILE, Owner, attempt_folder, read_object
-from expmgr.runs.format.typed import checked
+from expmgr.runs.format.records import LAUNCH_FILE, Owner, attempt_folder, checked, read_object
 from expmgr.runs.history.history import changed_code, events
 from expmgr.runs.identity.code import is_users_module, module_digests
-from expmgr.runs.identity.command import changed_arguments
+from expmgr.runs.identity.script import changed_arguments
 from expmgr.runs.identity.spec import Program, RunSpec
 
 _MOST_NAMED = 4

@@ -11,14 +11,14 @@ from pathlib import Path
 
 from expmgr.objects import attributes_of
 from expmgr.pins.command import Command
-from expmgr.runs.identity.code import file_of, imports_in, is_installed, is_users_file, package_of
+from expmgr.runs.identity.code import file_of, imports_in, is_installed, is_users_file, may_matter, package_of
 
 MOST_BYTES = 32 << 20
 _NAME = r"[\w./~+-]+\.(?:py|ya?ml|toml)"
 _QUOTED, _ARGUMENT = re.compile(rf"""["']({_NAME})["']"""), re.compile(r"(?:[-\w.+]+=)?(.+\.(?:py|ya?ml|toml))")
 
 _imported: dict[Path, bytes] = {}  # as each was first seen, since a later fit runs what was imported then
-_not_own: set[str] = set()  # the names of modules, of which torch alone brings thousands
+_not_own: set[str] = set()  # the names of modules
 
 
 def note_launch(command: Command, configs: Iterable[Path]) -> dict[Path, bytes]:
@@ -37,7 +37,7 @@ def note_launch(command: Command, configs: Iterable[Path]) -> dict[Path, bytes]:
 def note_imported() -> dict[Path, str]:
     """Read the user's modules that have been imported by now, and return the package of each."""
     found = {}
-    for name in sorted(set(sys.modules) - _not_own | {"__main__"}, key=str):
+    for name in sorted(filter(may_matter, set(sys.modules) - _not_own | {"__main__"})):
         file = attributes_of(sys.modules.get(name)).get("__file__")
         if not (isinstance(file, str) and _is_own_module(file, name)):
             _not_own.add(name)
@@ -88,9 +88,9 @@ def _names(source: bytes, package: str) -> tuple[set[str], list[str]]:
     return modules, _QUOTED.findall(source.decode(errors="replace"))
 
 
-@lru_cache(maxsize=1 << 15)
 def _is_own_module(file: str, name: str) -> bool:
-    return file.endswith(".py") and is_users_file(file, name)
+    # Thousands of modules are installed, and this spares each a look at the disk.
+    return file.endswith(".py") and "/site-packages/" not in file and is_users_file(file, name)
 
 
 def _is_own(path: Path) -> bool:

@@ -1,14 +1,14 @@
 """Decides whether a launch may continue the run that it names. It only reads."""
 
 import shlex
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
 from expmgr.config.overrides import override
 from expmgr.errors import ConfigError, ExpmgrError, MismatchError
-from expmgr.runs.folder import RunFolder, find_folder, run_folders
+from expmgr.runs.folder import RunFolder, find_folder, readable_folders, run_folders
+from expmgr.runs.format.manifest import Manifest
 from expmgr.runs.format.records import RUN_FILE, read_config
 from expmgr.runs.format.run_record import read_run_record
 from expmgr.runs.history.history import AttemptFiles, last_event
@@ -25,10 +25,9 @@ from expmgr.runs.identity.ids import (
 from expmgr.runs.identity.launches import is_beside
 from expmgr.runs.identity.spec import RunSpec
 from expmgr.runs.identity.ways_on import ways_on
-from expmgr.storage import Storage
+from expmgr.storage import Storage, read_each
 
 _FEW_KEYS = 3
-_BUCKET_READERS = 16
 
 
 def check_launch(spec: RunSpec, run: RunFolder | None, world_size: int) -> None:
@@ -47,18 +46,18 @@ def check_launch(spec: RunSpec, run: RunFolder | None, world_size: int) -> None:
     if changes and not ((spec.settings.run.id and is_longer(spec, changes)) or resume.on_mismatch == "warn"):
         raise changed_config(spec, changes)
     trained = last_trained(run)
-    # A manifest has a checksum, and so outranks owner.json.
-    saved = run.catalog.accepted[-1].world_size if run.catalog.accepted else None
-    size = saved or (trained.owner.world_size if trained and trained.owner.pid and is_finished(spec, run) else None)
-    is_counted = (
-        saved and run.catalog.accepted[-1].global_batch
-    )  # at the first step, or by the loaders if it has finished
-    is_kept = configured_ranks(spec, run, world_size) == _configured_ranks_of(run)
-    if size not in (None, world_size) and not (resume.may_resize or is_counted or is_kept):
+    newest = _newest(run)
+    # A global batch that was counted is compared at the first step, or by the loaders if the run has finished.
+    is_counted = newest and newest.global_batch
+    if resume.may_resize or is_counted or configured_ranks(spec, run, world_size) == _configured_ranks_of(run):
+        return
+    size = newest.world_size if newest else None  # a manifest has a checksum, and so outranks owner.json
+    if not size:
+        size = trained.owner.world_size if trained and trained.owner.pid and is_finished(spec, run) else None
+    if size not in (None, world_size):
         raise resize_refusal(spec, f"was trained at world size {size} and this launch has {world_size}")
-    was, now = saved and run.catalog.accepted[-1].replicas, replicas(spec, run, world_size)
-    if was not in (None, now) and not (resume.may_resize or is_counted or is_kept):
-        raise resize_refusal(spec, f"was trained at data-parallel size {was} and this launch has {now}")
+    if newest and newest.replicas not in (None, now := replicas(spec, run, world_size)):
+        raise resize_refusal(spec, f"was trained at data-parallel size {newest.replicas} and this launch has {now}")
 
 
 def replicas(spec: RunSpec, run: RunFolder | None, world_size: int) -> int:
@@ -66,7 +65,7 @@ def replicas(spec: RunSpec, run: RunFolder | None, world_size: int) -> int:
 
     Earlier releases gave every rank its own position in the data, and a run that they began continues that way.
     """
-    newest = run.catalog.accepted[-1] if run and run.catalog.accepted else None
+    newest = _newest(run)
     is_as_before = newest and newest.replicas is None and newest.world_size == world_size
     return world_size if is_as_before else world_size // spec.ranks_per_replica
 
@@ -105,7 +104,7 @@ def changed_config(spec: RunSpec, changes: list[Change]) -> ExpmgrError:
 
 def refuse_stray_requeue(spec: RunSpec, job_id: str) -> None:
     """Refuse to start a new run in a requeued job that has left another run unfinished."""
-    for run in _readable_runs(spec, run_folders(spec.root)):
+    for run in readable_folders(spec.root, run_folders(spec.root)):
         if run.state in ("preempted", "lost", "running") and run.attempts[-1].job_id == job_id:
             its_name = [override("run.name", run.name)] if run.name != spec.name else []
             raise ExpmgrError(
@@ -143,8 +142,7 @@ def stored_identities(runs: Storage) -> dict[str, Identity]:
         return None
 
     ids = runs.folders("")
-    with ThreadPoolExecutor(1 if runs.local_path else _BUCKET_READERS) as pool:
-        return {run_id: found for run_id, found in zip(ids, pool.map(read, ids), strict=True) if found is not None}
+    return {run_id: found for run_id, found in zip(ids, read_each(runs, read, ids), strict=True) if found is not None}
 
 
 def under_stored_id(spec: RunSpec, identities: Callable[[], Mapping[str, Identity]]) -> RunSpec:
@@ -152,7 +150,7 @@ def under_stored_id(spec: RunSpec, identities: Callable[[], Mapping[str, Identit
     if spec.settings.run.id or spec.storage.size(RUN_FILE) is not None:
         return spec
     alike = (f"{spec.name}/{other}" for other, old in identities().items() if not differences(old, spec.identity))
-    same = [run for run in _readable_runs(spec, alike) if _is_named_by_its_identity(run)]
+    same = [run for run in readable_folders(spec.root, alike) if _is_named_by_its_identity(run)]
     same = [run for run in same if not any(is_beside(run.id, other.id) for other in same)]
     return replace(spec, id=max(same, key=lambda run: run.updated).id) if same else spec
 
@@ -197,8 +195,12 @@ def neighbour_hint(spec: RunSpec) -> str | None:
     return f"Run {run.id} ({run.state} at step {run.step}) differs only in {'; '.join(map(str, changes))}. {advice}"
 
 
+def _newest(run: RunFolder | None) -> Manifest | None:
+    return run.catalog.accepted[-1] if run and run.catalog.accepted else None
+
+
 def _configured_ranks_of(run: RunFolder | None) -> int | None:
-    newest = run.catalog.accepted[-1] if run and run.catalog.accepted else None
+    newest = _newest(run)
     return newest.configured_ranks or newest.replicas or newest.world_size if newest else None
 
 
@@ -218,13 +220,6 @@ def _identity_in_config(run: RunFolder, trained: AttemptFiles | None) -> Identit
 def _is_named_by_its_identity(run: RunFolder) -> bool:
     """Tell whether a run can be found by its identity. One that was given an id, or copied under another, cannot."""
     return run.id == run.stored.id and not (run.files and run.files[0].owner.settings.get("run.id"))
-
-
-def _readable_runs(spec: RunSpec, folders: Iterator[str]) -> Iterator[RunFolder]:
-    for folder in folders:
-        with suppress(ExpmgrError):  # another run's trouble is not this one's
-            if run := find_folder(spec.root.child(folder)):
-                yield run
 
 
 def _listed(changes: list[Change]) -> str:

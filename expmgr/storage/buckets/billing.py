@@ -2,7 +2,6 @@
 
 import json
 
-from expmgr.storage.buckets import transfer
 from expmgr.storage.buckets.client import Client
 from expmgr.storage.buckets.connection import Request
 from expmgr.storage.buckets.provider import Body
@@ -23,8 +22,8 @@ def warning_about(client: Client, prefix: str, probe: str) -> str | None:
         return None
     _checked.add(root)
     try:
-        transfer.put(client, probe, Body(b"probe"))
-        transfer.delete(client, probe)
+        client.put(probe, Body(b"probe"))
+        client.delete(probe)
     except OSError:  # the first save reports this
         return None
     if is_known(lambda provider: provider.is_versioned(probe)):

@@ -13,10 +13,10 @@ from pathlib import Path, PurePosixPath
 from expmgr.console import Advance
 from expmgr.errors import ExpmgrError
 from expmgr.storage.base import NO_ROOM
-from expmgr.storage.buckets import billing, transfer
+from expmgr.storage.buckets import billing
 from expmgr.storage.buckets.client import Client
 from expmgr.storage.buckets.provider import PARTIAL, Body, Page, Provider
-from expmgr.storage.buckets.transfer import MARKER, Upload, clear_marked, download, is_signed, new_signature
+from expmgr.storage.buckets.transfer import MARKER, Upload, clear_marked, download, new_signature
 from expmgr.storage.downloads import download_folder
 
 _PAGE = 1000
@@ -126,14 +126,14 @@ class Bucket:
             yield path
 
     def write(self, key: str, data: bytes) -> None:
-        transfer.put(self._client, self._prefix + key, Body(data))
+        self._client.put(self._prefix + key, Body(data))
 
     def create(self, key: str, data: bytes) -> None:
         key, signature = self._prefix + key, new_signature()
         try:
-            transfer.put(self._client, key, Body(data), signature)
+            self._client.put(key, Body(data), signature)
         except FileExistsError:  # which is also what a retry hears if the first try went through
-            if not self._client.run(is_signed(self._client, key, signature)):
+            if not self._client.run(self._client.is_signed(key, signature)):
                 raise
 
     @contextmanager
@@ -149,7 +149,7 @@ class Bucket:
         """Return None, since a bucket has no links."""
 
     def delete(self, key: str) -> None:
-        transfer.delete(self._client, self._prefix + key)
+        self._client.delete(self._prefix + key)
         if self._client.kind.keeps_folders:
             for parent in PurePosixPath(key).parents[:-1]:
                 if not self._delete_folder(f"{self._prefix}{parent}/"):
@@ -162,7 +162,7 @@ class Bucket:
             if MARKER.fullmatch(key):
                 clear_marked(self._client, key)
             elif key.endswith(PARTIAL):  # a part that arrived after its upload had been cleared
-                transfer.delete(self._client, key)
+                self._client.delete(key)
         files = (key for key in keys if not key.endswith(("/", PARTIAL)))
         in_use = {f"{parent}/" for key in files for parent in PurePosixPath(key).parents}
         for key in sorted((key for key in keys if key.endswith("/") and key not in in_use), reverse=True):

@@ -6,14 +6,14 @@ import random
 import re
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import tenacity
 
-from expmgr.storage.base import NO_ROOM
+from expmgr.storage.base import NO_ROOM, Deadline
 from expmgr.storage.buckets.connection import Connection, Request, connection_to, event_loop, provider_class
 from expmgr.storage.buckets.provider import Body, Fault
-from expmgr.storage.deadline import Deadline
 
 Result = TypeVar("Result")
 OnSilence = Callable[[], None] | None
@@ -61,8 +61,18 @@ class Client:
         finally:
             future.cancel()  # where a signal handler has raised
 
-    def call(self, key: str, request: Request[Result], body: Body | None = None) -> Result:
-        return self.run(self.request(key, request, body))
+    def call(self, key: str, request: Request[Result]) -> Result:
+        return self.run(self.request(key, request))
+
+    def put(self, key: str, body: Body, signature: str | None = None) -> None:
+        self.run(self.request(key, lambda provider: provider.put(key, body, signature), body))
+
+    def delete(self, key: str) -> None:
+        with suppress(FileNotFoundError):
+            self.call(key, lambda provider: provider.delete(key))
+
+    async def is_signed(self, key: str, signature: str) -> bool:
+        return await self.request(key, lambda provider: provider.signature_of(key)) == signature
 
     async def download(self, key: str, start: int, end: int | None, put: Callable[[bytes, int], object]) -> int:
         """Call ``put(data, offset)`` up to ``end``, and return the offset reached. A retry begins at ``start``."""

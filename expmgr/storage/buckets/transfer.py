@@ -37,19 +37,6 @@ def new_signature() -> str:
     return secrets.token_hex(16)
 
 
-async def is_signed(client: Client, key: str, signature: str) -> bool:
-    return await client.request(key, lambda provider: provider.signature_of(key)) == signature
-
-
-def put(client: Client, key: str, body: Body, signature: str | None = None) -> None:
-    client.call(key, lambda provider: provider.put(key, body, signature), body)
-
-
-def delete(client: Client, key: str) -> None:
-    with suppress(FileNotFoundError):
-        client.call(key, lambda provider: provider.delete(key))
-
-
 class Upload:
     """Uploads an object in parts, a few of which it holds in reused buffers. The object appears in ``finish``."""
 
@@ -75,7 +62,7 @@ class Upload:
 
     def finish(self) -> None:
         if not self._parts:
-            put(self._client, self._key, self._buffer)
+            self._client.put(self._key, self._buffer)
             return
         self._send_part()
         self._client.run(self._complete([part.result() for part in self._parts]))
@@ -101,7 +88,7 @@ class Upload:
                 await self._client.request(key, lambda p: p.complete(key, upload, parts, signature), None, silent.set)
             except (NoSuchUploadError, FileNotFoundError):  # as a later request hears if an earlier one went through
                 with suppress(OSError):
-                    if await is_signed(self._client, key, signature):
+                    if await self._client.is_signed(key, signature):
                         return
                 raise
 
@@ -123,7 +110,7 @@ class Upload:
         if not self._id:
             folder, name = posixpath.split(key)
             self._marker = posixpath.join(folder, f".{name}.{secrets.token_hex(4)}{PARTIAL}")
-            put(self._client, self._marker, Body())
+            self._client.put(self._marker, Body())
             self._id = self._client.call(key, lambda provider: provider.begin_upload(key, self._signature))
         body.truncate()
         part = self._client.start(self._client.request(key, lambda p: p.put_part(key, self._id, number, body), body))
@@ -149,7 +136,7 @@ def clear_marked(client: Client, marker: str) -> None:
         client.call(key, lambda provider: provider.clear_uploads(key))
     except PermissionError as error:
         log.warning("Unfinished uploads cannot be cleared, and are billed until they are: %s", error)
-    delete(client, marker)
+    client.delete(marker)
 
 
 async def download(client: Client, prefix: str, sizes: Mapping[str, int], folder: Path, advance: Advance) -> None:
