@@ -1,8 +1,6 @@
 """Implements ``expmgr verify``. The run's owner may remove a checkpoint while it is being checked."""
 
-import click
-
-from expmgr.cli.options import RUN_HELP, exit_unless, json_option, root_option, run_argument
+from expmgr.cli.options import exit_unless, run_argument, runs_command
 from expmgr.cli.output import print_json, print_table, say
 from expmgr.errors import DamagedCheckpointError
 from expmgr.runs import finding
@@ -14,10 +12,8 @@ from expmgr.runs.history import history
 from expmgr.storage import Storage
 
 
-@click.command(epilog=RUN_HELP)
+@runs_command
 @run_argument
-@root_option
-@json_option
 def verify(name: str, root: Storage, as_json: bool) -> None:
     """Check every checkpoint against its digests.
 
@@ -33,11 +29,8 @@ def verify(name: str, root: Storage, as_json: bool) -> None:
     elif problems:
         rows = [(key, "damaged" if problem else "good", problem or "") for key, problem in sorted(problems.items())]
         print_table(("CHECKPOINT", "RESULT", "PROBLEM"), rows)
-        say(
-            f"The newest good one is {good[-1]}."
-            if good
-            else "None is good. Restore one, or set run.tag to start anew."
-        )
+        none = "None is good. Restore one, or set run.tag to start anew."
+        say(f"The newest good one is {good[-1]}." if good else none)
     else:
         say(f"{run.label} has no checkpoints.")
     exit_unless(ok)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from expmgr.cli.options import RUN_HELP, json_option, root_option
+from expmgr.cli.options import runs_command
 from expmgr.cli.output import print_json, say, working
 from expmgr.errors import DamagedCheckpointError, ExpmgrError
 from expmgr.reports import wording
@@ -20,13 +20,11 @@ from expmgr.runs.history.history import Checkpoint
 from expmgr.storage import Storage
 
 
-@click.command(epilog=RUN_HELP)
+@runs_command
 @click.argument("name", metavar="RUN[@WHICH]")
 @click.argument("file", type=Path)
 @click.option("--force", is_flag=True, help="Replace FILE if it exists.")
 @click.option("--trust-pickle", is_flag=True, help="Load objects, which can run code.")
-@root_option
-@json_option
 def export(name: str, file: Path, force: bool, trust_pickle: bool, root: Storage, as_json: bool) -> None:
     """Write one whole, verified file or model folder from any checkpoint.
 

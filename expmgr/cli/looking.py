@@ -5,14 +5,7 @@ from collections.abc import Sequence
 import click
 
 from expmgr.cli import listing, tables
-from expmgr.cli.options import (
-    RUN_HELP,
-    exit_unless,
-    json_option,
-    readable_runs,
-    root_option,
-    run_argument,
-)
+from expmgr.cli.options import exit_unless, readable_runs, run_argument, runs_command
 from expmgr.cli.output import complain, print_json
 from expmgr.console import count
 from expmgr.reports import comparison, report
@@ -20,14 +13,12 @@ from expmgr.runs import finding
 from expmgr.storage import Storage
 
 
-@click.command()
+@runs_command
 @click.option("--metric", multiple=True, help="Show this metric, in place of the monitored one.")
 @click.option("--sort", default="updated", show_default=True, help="A metric, a setting, best or step. -KEY descends.")
 @click.option("--name", help="Only runs of this name, or pattern.")
 @click.option("--state", help="Only runs in this state.")
 @click.option("--where", multiple=True, help="As in model.lr=1e-3 or 'val_loss<0.5'.")
-@root_option
-@json_option
 def ls(
     metric: Sequence[str],
     sort: str,
@@ -44,9 +35,8 @@ def ls(
     keys = comparison.differing_keys([(entry.facts["name"], entry.settings) for entry in entries])
     settings = [{key: entry.settings[key] for key in keys if key in entry.settings} for entry in entries]
     if as_json:
-        print_json(
-            [e.facts | {"metrics": e.metrics, "settings": own} for e, own in zip(entries, settings, strict=True)]
-        )
+        pairs = zip(entries, settings, strict=True)
+        print_json([entry.facts | {"metrics": entry.metrics, "settings": own} for entry, own in pairs])
     elif entries:
         sorted_by = [key for key in [sort.removeprefix("-")] if any(key in entry.metrics for entry in entries)]
         tables.print_runs(entries, settings, list(dict.fromkeys([*metric, *sorted_by])))
@@ -55,11 +45,9 @@ def ls(
     exit_unless(all_read)
 
 
-@click.command(epilog=RUN_HELP)
+@runs_command
 @click.argument("first", metavar="RUN")
 @click.argument("second", metavar="RUN")
-@root_option
-@json_option
 def diff(first: str, second: str, root: Storage, as_json: bool) -> None:
     """Compare two runs' config, code, versions and results."""
     one, other = (finding.find(name, root) for name in (first, second))
@@ -69,10 +57,8 @@ def diff(first: str, second: str, root: Storage, as_json: bool) -> None:
         tables.print_comparison(one, other)
 
 
-@click.command(epilog=RUN_HELP)
+@runs_command
 @run_argument
-@root_option
-@json_option
 def show(name: str, root: Storage, as_json: bool) -> None:
     """Show a run's attempts and checkpoints."""
     run = finding.find(name, root)

@@ -25,6 +25,13 @@ root_option = click.option(
 )
 
 
+def runs_command(function: Callable[..., None]) -> click.Command:
+    """Make a command that takes ``--root`` and ``--json`` after its own options."""
+    command = json_option(root_option(click.command()(function)))
+    command.epilog = RUN_HELP if any(isinstance(each, click.Argument) for each in command.params) else None
+    return command
+
+
 def readable_runs(root: Storage, read: Callable[[Storage], Iterable[T | ExpmgrError]]) -> tuple[list[T], bool]:
     """Return the runs that can be read, and whether those are all. The others' errors are printed."""
     found = list(read(root))

@@ -11,13 +11,7 @@ from dataclasses import dataclass, replace
 import click
 
 from expmgr.cli.checking import problem_with, without_pruned
-from expmgr.cli.options import (
-    RUN_HELP,
-    confirm,
-    json_option,
-    root_option,
-    run_argument,
-)
+from expmgr.cli.options import confirm, run_argument, runs_command
 from expmgr.cli.output import print_json, print_table, say
 from expmgr.cli.publishing import refresh_mlflow
 from expmgr.console import count
@@ -47,14 +41,12 @@ class PrunePlan:
     packs: dict[str, int]  # that nothing kept needs, with their sizes
 
 
-@click.command(epilog=RUN_HELP)
+@runs_command
 @run_argument
 @click.option("--dry-run", is_flag=True, help="Only say what would be removed.")
 @click.option("--keep-last", "last", type=click.IntRange(min=1), help="In place of checkpoint.keep.last.")
 @click.option("--keep-best", "best", type=click.IntRange(min=0), help="In place of checkpoint.keep.best.")
 @click.option("--drop-milestones", is_flag=True, help="Delete milestones too.")
-@root_option
-@json_option
 def prune(
     name: str, dry_run: bool, last: int | None, best: int | None, drop_milestones: bool, root: Storage, as_json: bool
 ) -> None:

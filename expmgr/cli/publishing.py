@@ -6,13 +6,7 @@ from typing import Any
 
 import click
 
-from expmgr.cli.options import (
-    RUN_HELP,
-    exit_unless,
-    json_option,
-    readable_runs,
-    root_option,
-)
+from expmgr.cli.options import exit_unless, readable_runs, runs_command
 from expmgr.cli.output import complain, print_json, say, working
 from expmgr.config.secret_forms import MASK
 from expmgr.errors import ExpmgrError
@@ -25,12 +19,10 @@ from expmgr.tracking.trouble import advised
 _DEFAULT_STORE = "mlflow.db"
 
 
-@click.command(epilog=RUN_HELP)
+@runs_command
 @click.argument("name", metavar="[RUN]", required=False)
 @click.option("--tracking-uri", help="Where to publish, if not where the run did.")
 @click.option("--restore", is_flag=True, help="First restore an experiment that was deleted.")
-@root_option
-@json_option
 def sync(name: str | None, tracking_uri: str | None, restore: bool, root: Storage, as_json: bool) -> None:
     """Bring MLflow up to date, without doubling anything.
 

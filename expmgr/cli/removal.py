@@ -7,13 +7,7 @@ from contextlib import suppress
 import click
 
 from expmgr.cli import publishing, tables
-from expmgr.cli.options import (
-    RUN_HELP,
-    confirm,
-    json_option,
-    root_option,
-    run_argument,
-)
+from expmgr.cli.options import confirm, run_argument, runs_command
 from expmgr.cli.output import print_json, say, working
 from expmgr.errors import ExpmgrError
 from expmgr.pins.store import Store
@@ -24,13 +18,11 @@ from expmgr.runs.format.records import RUN_FILE
 from expmgr.storage import Storage
 
 
-@click.command(epilog=RUN_HELP)
+@runs_command
 @run_argument
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 @click.option("--keep-mlflow", is_flag=True, help="Leave the MLflow run as it is.")
 @click.option("--tracking-uri", help="The store that has the run, if not the one it names.")
-@root_option
-@json_option
 def rm(name: str, yes: bool, keep_mlflow: bool, tracking_uri: str | None, root: Storage, as_json: bool) -> None:
     """Delete a run's folder and its MLflow run.
 

@@ -113,9 +113,8 @@ def _print_attempts(run: RunFolder) -> None:
     print_table(columns, rows, right=("#", "LOST", "TIME"), spare=("STARTED (UTC)", "HOST", "TIME"))
     remarks = []
     for attempt in run.attempts:
-        audit = (
-            [f"Proof: {wording.proof(attempt)}. Audit: {wording.audit(attempt)}"] if attempt.audit else []
-        )  # too wide for a column
+        # These are too wide for a column.
+        audit = [f"Proof: {wording.proof(attempt)}. Audit: {wording.audit(attempt)}"] if attempt.audit else []
         remarks += [f"Attempt {attempt.number}. {remark}" for remark in (*audit, *wording.remarks(attempt))]
     if remarks := [*remarks, *wording.earlier_refusals(run)]:
         say("\n".join(["", *remarks]))

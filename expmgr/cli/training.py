@@ -7,7 +7,7 @@ import time
 
 import click
 
-from expmgr.cli.options import RUN_HELP, json_option, root_option, run_argument
+from expmgr.cli.options import RUN_HELP, json_option, root_option, run_argument, runs_command
 from expmgr.cli.output import complain, print_json, say
 from expmgr.errors import ExpmgrError
 from expmgr.pins import startup
@@ -22,11 +22,9 @@ from expmgr.storage import Storage
 _BY_HAND = "Launch it by hand. `expmgr show` has its command."
 
 
-@click.command(epilog=RUN_HELP)
+@runs_command
 @run_argument
 @click.option("--wait", is_flag=True, help="Return once the attempt has ended.")
-@root_option
-@json_option
 def stop(name: str, wait: bool, root: Storage, as_json: bool) -> None:
     """Have a running attempt save and leave.
 

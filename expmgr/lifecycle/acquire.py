@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class StartPlan:
-    """Where this attempt starts, as rank 0 has decided for all ranks."""
+    """Says where this attempt starts, as rank 0 has decided for all ranks."""
 
     run_uid: str
     attempt: int | None  # None: the run has finished, and only its final state is loaded
@@ -75,10 +75,17 @@ def acquire(
         finalize.refuse_forced_restart(run, platform, spec.settings)
     hint = resolution.neighbour_hint(spec) if run is None and not spec.settings.resume.checkpoint else None
     origin, origin_state = _open_origin(spec, run, copies)
-    attempt = None
+    attempt, opened = None, list[claim.ResumePoint]()
+
+    def open_final(final: Manifest) -> None:
+        opened.append(claim.open_checkpoint(spec, final, copies, group))
+
     with monitor.reacting(None):  # a claim is never left half made
         record = run.record if run else claim.ensure_run(spec, origin)
-        if number := claim.claim(spec, owner, seen=run, patience=monitor.grace_seconds, check_notice=monitor.check):
+        patience = monitor.grace_seconds
+        if number := claim.claim(
+            spec, owner, seen=run, patience=patience, check_notice=monitor.check, verify=open_final
+        ):
             attempt = ActiveAttempt(spec, record.uid, number, platform.upload_seconds if spec.storage.local_path else 0)
             on_claim(attempt)
             attempt.open(lambda: monitor.inbox.post(Notice("expmgr stop", deliberate=True)))
@@ -87,7 +94,7 @@ def acquire(
     run = find_folder(spec.storage, run)
     assert run
     if attempt is None:
-        return _open_finished(spec, run, copies, group)
+        return _plan_of_finished(spec, run, opened[-1] if opened else None)
     earlier = [other for other in run.attempts if other.number != number]
     save_seconds = run.saves[-1]["seconds"] if run.saves else 0.0
     edits = Edits(spec, run, owner.world_size)
@@ -137,16 +144,14 @@ def _open_origin(spec: RunSpec, run: RunFolder | None, copies: ExitStack) -> tup
     return origin, state
 
 
-def _open_finished(spec: RunSpec, run: RunFolder, copies: ExitStack, group: Group) -> StartPlan:
+def _plan_of_finished(spec: RunSpec, run: RunFolder, final: claim.ResumePoint | None) -> StartPlan:
     announce_finished(run)
-    kept = run.catalog.accepted
-    if not kept or kept[-1].reason != "final":
+    if final is None or final.manifest.reason != "final":
         raise ExpmgrError(
             f"Run {spec.label} has finished, but has no final checkpoint to load its weights from. "
             "Set run.tag to train it again."
         )
-    point = claim.open_checkpoint(spec, kept[-1], copies, group)
-    return StartPlan(run.record.uid, None, point.manifest, state=point.state)
+    return StartPlan(run.record.uid, None, final.manifest, state=final.state)
 
 
 def _announce_start(spec: RunSpec, origin: Origin | None, *, again: bool) -> None:

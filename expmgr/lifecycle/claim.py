@@ -45,7 +45,13 @@ def ensure_run(spec: RunSpec, origin: Origin | None) -> RunRecord:
 
 
 def claim(
-    spec: RunSpec, owner: Owner, *, seen: RunFolder | None = None, patience: float, check_notice: Callable[[], None]
+    spec: RunSpec,
+    owner: Owner,
+    *,
+    seen: RunFolder | None = None,
+    patience: float,
+    check_notice: Callable[[], None],
+    verify: Callable[[Manifest], object] | None = None,
 ) -> int | None:
     """Become the run's owner and return the attempt's number, or return None if the run turns out to be finished."""
     refused: dict[int, float] = {}  # since when, by the attempt's number
@@ -55,7 +61,7 @@ def claim(
         assert run
         if run.attempts or refused:  # another launch may have changed the run while this one waited
             resolution.check_launch(spec, run, owner.world_size)
-            if is_complete(spec, run, thorough=True):
+            if is_complete(spec, run, thorough=True, verify=verify):
                 return None
         if ownership.try_claim(spec.storage, number, owner):
             return number
@@ -65,10 +71,13 @@ def claim(
         time.sleep(_RETRY_SECONDS)
 
 
-def is_complete(spec: RunSpec, run: RunFolder, *, thorough: bool) -> bool:
+def is_complete(
+    spec: RunSpec, run: RunFolder, *, thorough: bool, verify: Callable[[Manifest], object] | None = None
+) -> bool:
     """Tell whether the run is finished with nothing to train again. A damaged final checkpoint must be made anew.
 
     Unless ``thorough``, a checkpoint in a bucket is checked by size: a download costs too much for a skipped job.
+    ``verify`` checks it instead, for a caller that goes on to load it.
     """
     if not resolution.is_finished(spec, run):
         return False
@@ -81,17 +90,21 @@ def is_complete(spec: RunSpec, run: RunFolder, *, thorough: bool) -> bool:
             f"Run {spec.label} ended at step {final.step} with weights that are not finite. Fix the cause and set "
             "run.tag for a new run, or set checkpoint.on_nan=warn to load them all the same."
         )
+    trained = resolution.last_trained(run)
+    if final.reason != "final" and not (trained and trained.owner.settings.get("checkpoint.enabled") is False):
+        return False
     checkpoint = spec.storage.child(f"{CHECKPOINTS}/{final.name}")
     try:
-        if checkpoint.local_path or thorough:
+        if verify:
+            verify(final)
+        elif checkpoint.local_path or thorough:
             with verified_copy(checkpoint, final):
                 pass
         else:
             check_sizes(checkpoint, final)
     except DamagedCheckpointError:
         return False
-    trained = resolution.last_trained(run)
-    return final.reason == "final" or bool(trained and trained.owner.settings.get("checkpoint.enabled") is False)
+    return True
 
 
 def choose_resume_point(

@@ -1,7 +1,4 @@
-"""Defines what ``expmgr drill`` tells a launch.
-
-It is passed in the environment, which reaches every script and rank.
-"""
+"""Defines what ``expmgr drill`` tells a launch, through the environment, which reaches every script and rank."""
 
 import json
 import math
@@ -17,7 +14,7 @@ END_NOTICE = "the end of the drill"
 
 @dataclass(frozen=True)
 class Strike:
-    """A signal that the last rank sends to itself, the first time that ``moment`` comes at or after ``step``."""
+    """Has the last rank send itself a signal, the first time that ``moment`` comes at or after ``step``."""
 
     signal: str
     moment: str  # batch, validation or update

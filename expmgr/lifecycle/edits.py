@@ -20,7 +20,9 @@ class Edits:
     def __init__(self, spec: RunSpec, run: RunFolder, world_size: int) -> None:
         self._spec, self._run, self._world_size = spec, run, world_size
         self._since: dict[int, list[str] | None] = {}  # by attempt, and None where its record does not tell
-        self.starts_again_after: Manifest | None = None  # the only checkpoint, which the run goes back behind
+        self.starts_again_after: Manifest | None = (
+            None  # the run's only checkpoint, if the run starts over in spite of it
+        )
 
     def since(self, checkpoint: Manifest) -> list[str]:
         if (number := checkpoint.attempt) not in self._since:

@@ -223,7 +223,7 @@ class Experiment:
         """
         script, root, folder = Script.current(), self.spec.root.local_path, self.spec.storage.local_path
         if root and folder:
-            with suppress(OSError):  # nor have some file systems
+            with suppress(OSError):  # some file systems have no links either
                 link = root / provisional.LINKS / script.key(self.spec) / self.spec.label
                 if not link.exists():
                     provisional.point(link, folder)

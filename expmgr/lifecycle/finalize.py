@@ -21,7 +21,7 @@ from expmgr.runs.identity.spec import RunSpec
 
 log = logging.getLogger(__name__)
 
-# In an outcome's place: preempted, and so often without progress that the same command should not follow.
+# Returned in place of `preempted` once so many attempts have made no progress that no other should follow.
 STUCK = "stuck"
 _MOST_FRUITLESS_ATTEMPTS = 3
 

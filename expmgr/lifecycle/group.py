@@ -8,10 +8,7 @@ T = TypeVar("T")
 
 
 class Group:
-    """Implements the collectives for a lone process, or one that has not met the others.
-
-    ``RankGroup`` is for several.
-    """
+    """Implements the collectives for a process that is alone or has not met the others. ``RankGroup`` is for more."""
 
     rank = 0
     size = 1

@@ -32,10 +32,7 @@ class WatchedFiles:
                 self._copied[name] = shutil.copy2(folder / name, f"{self._copies.name}/{len(self._copied)}")
 
     def move_changes(self, target: Path) -> None:
-        """Move each file written since the start to ``target``, and put back what it replaced.
-
-        Open files stay usable.
-        """
+        """Move each file written since the start to ``target``, and put back what it replaced. Open files stay open."""
         with self._copies:
             if target.resolve() == self._folder.resolve():
                 return

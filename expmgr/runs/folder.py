@@ -37,7 +37,7 @@ from expmgr.runs.history.reading import SUMMARY_FILE, AttemptsReader
 from expmgr.runs.retention import KeepBest
 from expmgr.storage import Storage, open_storage
 
-# What `expmgr prune` has removed, one file a time: only an attempt may write to a journal.
+# Each `expmgr prune` records what it has removed in a file here, since only an attempt may write to a journal.
 PRUNES = "prunes"
 # What expmgr keeps at the top of a run folder. Any other name there is the user's.
 RESERVED_NAMES = (

@@ -123,7 +123,7 @@ def is_taken_over(run: Storage, number: int) -> bool:
 
 
 def is_claim_gone(run: Storage, number: int, owner: Owner | None) -> bool:
-    """Whether the attempt's owner file was deleted, or is now that of a new run in the same place.
+    """Tell whether the attempt's owner file was deleted, or is now that of a new run in the same place.
 
     A file that is only garbled still counts as the claim.
     """

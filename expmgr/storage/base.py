@@ -22,16 +22,21 @@ _pools = threading.Semaphore(16)
 
 
 class Deadline:
-    """Holds a deadline that any thread may move. It uses the monotonic clock, so setting the time does not move it."""
+    """Holds the end of the grace period, which bounds every wait for a storage, and which any thread may move.
+
+    It uses the monotonic clock, so setting the time does not move it.
+    """
 
     def __init__(self) -> None:
         self._given: float | None = None
         self._end = math.inf
+        self.was_missed = False  # the storage was still failing when it passed
 
     def move_to(self, when: float | None) -> None:
         """Set the deadline to ``when``, which is a ``time.time()``, or remove it if that is None."""
         if when != self._given:
             self._given, self._end = when, math.inf if when is None else time.monotonic() + when - time.time()
+        self.was_missed &= self.seconds_left() <= 0
 
     def seconds_left(self) -> float:
         return self._end - time.monotonic()
@@ -43,7 +48,7 @@ class Sink(Protocol):
 
 
 class Log(Protocol):
-    """An append-only stream, stored as the segments ``000001<suffix>``, ``000002<suffix>``... Thread-safe."""
+    """Appends to the segments ``000001<suffix>``, ``000002<suffix>`` and so on. Any thread may use it."""
 
     def append(self, data: bytes) -> None:
         """Append data without waiting for a slow storage. One call's data is not split between segments."""
@@ -59,19 +64,15 @@ class Log(Protocol):
 
 
 class Storage(Protocol):
-    """A tree of files under one location. Keys are relative, with ``/`` between their parts.
+    """Holds a tree of files under one location. Keys are relative, with ``/`` between their parts.
 
     ``FileNotFoundError`` and empty listings mean that the storage answered and has no such thing. Every other
     failure is another ``OSError``, so that an outage is never taken for a run without checkpoints.
     """
 
-    @property
-    def url(self) -> str:
-        """The absolute location, which ``open_storage`` accepts."""
-
-    @property
-    def is_local(self) -> bool:
-        """Whether there is a ``local_path``. Making that path takes longer than reading a small file."""
+    url: str  # the absolute location, which `open_storage` accepts
+    is_local: bool  # whether it has a `local_path`. Making that takes longer than reading a small file
+    _deadline: Deadline
 
     @property
     def local_path(self) -> Path | None: ...
@@ -88,6 +89,7 @@ class Storage(Protocol):
 
         Only a process's first call for a location says anything.
         """
+        return None
 
     def read(self, key: str, start: int = 0) -> bytes:
         """Read a file from byte ``start``, which is 0 or below its size, to its end."""
@@ -123,6 +125,7 @@ class Storage(Protocol):
 
     def link_target(self, key: str = "") -> str | None:
         """Return where a symbolic link leads, or None if ``key`` is not a link."""
+        return None
 
     def delete(self, key: str) -> None:
         """Remove a file or a link, if it is there, and the folders that this leaves empty.
@@ -135,9 +138,11 @@ class Storage(Protocol):
 
     def give_up_at(self, deadline: float | None) -> None:
         """Bound every retry and wait, those under way too, by this ``time.time()``. Shared with all children."""
+        self._deadline.move_to(deadline)
 
     def seconds_left(self) -> float:
         """Return the seconds until the deadline that ``give_up_at`` has set, or infinity."""
+        return self._deadline.seconds_left()
 
 
 def read_each(storage: Storage, read: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:

@@ -70,7 +70,7 @@ def _remove(folder: Path) -> None:
 
 
 def _machine_names() -> list[str]:
-    """Return two names for this machine: its host name, which outlasts a reboot, and its boot id, a container."""
+    """Name this machine in two ways, since its host name outlasts a reboot and its boot id outlasts a container."""
     names = [os.fsencode(socket.gethostname())]
     with suppress(OSError):
         names.append(Path("/proc/sys/kernel/random/boot_id").read_bytes())

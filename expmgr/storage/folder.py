@@ -13,7 +13,7 @@ from typing import BinaryIO, TypeVar
 from expmgr.console import Advance
 from expmgr.storage import nfs
 from expmgr.storage.appended_file import AppendedFile
-from expmgr.storage.base import Deadline, Sink
+from expmgr.storage.base import Deadline, Sink, Storage
 from expmgr.storage.direct_file import BUFFER_BYTES, DirectFile
 from expmgr.storage.mounts import check_mount, partial_path, rename_if_absent, sync_folder
 
@@ -25,7 +25,7 @@ _NORMAL = re.compile(r"(?:/[^/.][^/]*)+")  # a path that abspath, which is slowe
 _PARTIAL = re.compile(r"\..+\.[0-9a-f]{8}\.expmgr-partial")
 
 
-class Folder:
+class Folder(Storage):
     is_local = True
 
     def __init__(self, path: str | Path, deadline: Deadline | None = None) -> None:
@@ -45,9 +45,6 @@ class Folder:
     def check_writable(self) -> None:
         existing = next(path for path in (self.local_path, *self.local_path.parents) if os.path.lexists(path))
         check_mount(existing, self._deadline)
-
-    def billing_warning(self, folder: str) -> None:
-        """Return None, since a deleted file costs nothing."""
 
     def read(self, key: str, start: int = 0) -> bytes:
         def read_from_start(path: str) -> bytes:
@@ -124,12 +121,6 @@ class Folder:
                 self.clear_partial(f"{folder}/{entry.name}")
             elif _PARTIAL.fullmatch(entry.name):
                 self.delete(f"{folder}/{entry.name}".lstrip("/"))
-
-    def give_up_at(self, deadline: float | None) -> None:
-        self._deadline.move_to(deadline)
-
-    def seconds_left(self) -> float:
-        return self._deadline.seconds_left()
 
     def _unlink(self, key: str) -> None:
         self._retry(lambda: (self.local_path / key).unlink(missing_ok=True))

@@ -6,7 +6,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from expmgr.runs.format.recap import RECAP_FILE, RecapWriter
+from expmgr.runs.format.journal import RECAP_FILE, RecapWriter
 from expmgr.runs.format.records import attempt_folder
 from expmgr.storage import Storage, open_storage
 from expmgr.tracking.projection import Projection

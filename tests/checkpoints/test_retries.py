@@ -15,7 +15,7 @@ from expmgr.checkpoints.formats import whole
 from expmgr.errors import RunDeletedError
 from expmgr.lifecycle.group import Group
 from expmgr.runs.format.manifest import Manifest
-from expmgr.storage import deadline
+from expmgr.storage import base
 from tests.helpers.scripted_runs import ScriptedRun
 
 SECRET = "hunter2-very-secret"
@@ -27,7 +27,7 @@ class Saving:
     def __init__(self, root, monkeypatch):
         self.now, self.heals_at, self.tries, self.on_sleep = 0.0, 0.0, [], lambda: None
         clock = SimpleNamespace(time=lambda: self.now, monotonic=lambda: self.now, sleep=self._sleep)
-        for module in (writing, deadline):
+        for module in (writing, base):
             monkeypatch.setattr(module, "time", clock)
         self._write_state = whole.write_state
         monkeypatch.setattr(whole, "write_state", self._write_or_fail)

@@ -5,7 +5,8 @@ import json
 import pytest
 
 from expmgr.storage import open_storage
-from expmgr.storage.buckets import billing, transfer
+from expmgr.storage.buckets import transfer
+from expmgr.storage.buckets.bucket import _billing_checked
 from tests.helpers.clouds import ask_google, azure_connection
 from tests.helpers.faulty_proxy import Handler, faulty_proxy
 from tests.helpers.servers import require
@@ -14,7 +15,7 @@ from tests.storage.test_s3 import TWO_PARTS, upload
 
 def warning(url):
     """As a new process hears it."""
-    billing._checked.clear()
+    _billing_checked.clear()
     return open_storage(f"{url}/runs").billing_warning("demo")
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from expmgr.runs.folder import open_folder
-from expmgr.runs.format import recap
+from expmgr.runs.format import journal
 from expmgr.runs.format.manifest import Manifest
 from expmgr.storage import open_storage
 from expmgr.storage.buckets import bucket
@@ -42,8 +42,8 @@ def test_a_launch_and_show_do_not_read_old_attempts(bucket_url, proxy, lab, undi
 
 
 def test_a_history_takes_as_many_requests_after_many_steps_as_after_few(bucket_url, proxy, monkeypatch):
-    monkeypatch.setattr(recap, "_EVENT_SEGMENTS", 4)
-    monkeypatch.setattr(recap, "_METRIC_SEGMENTS", 4)
+    monkeypatch.setattr(journal, "_EVENT_SEGMENTS", 4)
+    monkeypatch.setattr(journal, "_METRIC_SEGMENTS", 4)
     monkeypatch.setattr(bucket, "_PAGE", 8)
     run = ScriptedRun(bucket_url)
     attempt = run.launch()
@@ -66,7 +66,7 @@ def test_a_history_takes_as_many_requests_after_many_steps_as_after_few(bucket_u
     assert count <= counts[1] <= counts[0]
     assert (history[0][0].last_step, len(history[1])) == (46, 26)
 
-    key = f"attempts/0001/{recap.RECAP_FILE}"
+    key = f"attempts/0001/{journal.RECAP_FILE}"
     run.spec.storage.write(key, run.spec.storage.read(key)[:-9])
     without, many = look()
     assert without == history and many > count + 20

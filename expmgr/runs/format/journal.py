@@ -2,30 +2,45 @@
 
 Events are few and metrics are many, so they are separate streams: history never reads more of the metrics than
 their last line. docs/reference/run-folder.md lists the lines.
+
+In a bucket every sync adds a segment to each stream. The *recap* repeats the events of the first so many in one object,
+and tells how far the metrics had got. Where it is absent or damaged, the segments are read one by one.
 """
 
 import json
 import math
+import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from expmgr.runs.format.lines import Line as Line
 from expmgr.runs.format.lines import checked_event, checked_metrics
-from expmgr.runs.format.recap import RECAP_FILE, Recap, RecapWriter
-from expmgr.runs.format.records import attempt_folder, checked, parse_object, read_object
+from expmgr.runs.format.records import Count, attempt_folder, checked, parse_object, read_object, write_compressed
 from expmgr.storage import Storage, read_each
 
 EVENTS, METRICS = "events", "metrics"
 
 _SUFFIX = ".jsonl"
-_NO_RECAP = Recap()
 _TAIL_BYTES = 1 << 16
 # After this many lines that tell only the step, one a second is enough to count what a kill has cost.
 _UNTHROTTLED_STEPS = 1000
 
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
+RECAP_FILE = "recap.json.gz"
+
+# The recap is written anew once readers would have to fetch, or to list, so many segments beyond it.
+_EVENT_SEGMENTS, _METRIC_SEGMENTS = 16, 500
+
+
+@dataclass(frozen=True)
+class Recap:
+    event_segments: Count = 0
+    metric_segments: Count = 0
+    events: str = ""  # the lines of those segments
 
 
 class Journal:
@@ -102,8 +117,8 @@ class JournalReader:
     def _recap_of(self, stream: str) -> Recap:
         """Read the attempt's recap, if this reader follows that stream. Only a bucket has one."""
         if self._storage.is_local or stream != self._stream:
-            return _NO_RECAP
-        return checked(read_object(self._run, f"{attempt_folder(self._attempt)}/{RECAP_FILE}"), Recap) or _NO_RECAP
+            return Recap()
+        return checked(read_object(self._run, f"{attempt_folder(self._attempt)}/{RECAP_FILE}"), Recap) or Recap()
 
     def _decode(self, lines: Iterable[bytes]) -> Iterator[Line]:
         return filter(None, map(checked_event if self._stream == EVENTS else checked_metrics, map(parse_object, lines)))
@@ -144,3 +159,36 @@ class _Listing:
 
 def _order(name: str) -> tuple[int, str]:
     return len(name), name
+
+
+class RecapWriter:
+    """Writes the recap. It hears of a segment only once that is stored, so it never gets ahead of the journal."""
+
+    def __init__(self, attempt: Storage) -> None:
+        self._attempt, self._written = attempt, Recap()
+        self._events: list[bytes] = []
+        self._metric_segments = 0
+        self._writing = threading.Lock()
+
+    def add_events(self, number: int, data: bytes) -> None:
+        if number == len(self._events) + 1:  # or another writer has stored segments that this one has not seen
+            self._events.append(data)
+
+    def add_metrics(self, number: int, data: bytes) -> None:
+        self._metric_segments = number
+
+    def write_if_due(self, *, has_ended: bool) -> None:
+        """Write the recap if enough segments are new. A failure is not raised, since nothing depends on it."""
+        if not self._writing.acquire(blocking=False):
+            return
+        try:
+            events, metric_segments = list(self._events), self._metric_segments
+            if (
+                len(events) - self._written.event_segments >= (2 if has_ended else _EVENT_SEGMENTS)
+                or metric_segments - self._written.metric_segments >= _METRIC_SEGMENTS
+            ):
+                self._written = recap = Recap(len(events), metric_segments, b"".join(events).decode())
+                with suppress(OSError):
+                    write_compressed(self._attempt, RECAP_FILE, vars(recap))
+        finally:
+            self._writing.release()

@@ -21,100 +21,41 @@ class _Metrics(_Line):
     values: dict[str, float | bool] | UnsetType = UNSET
 
 
-class _Started(_Line):
-    resumed_from: str | None = None
-    skipped: dict[str, str] = {}
-
-
-class _Checkpoint(_Line):
-    name: str
-    step: Count
-    epoch: Count = 0
-    reason: str = "periodic"
-    parent: str | None = None
-    metrics: dict[str, float] = {}
-    exact: bool = True
-    finite: bool = True
-    size: Count = 0
-    seconds: Seconds = 0.0
-    trained: Seconds = 0.0
-
-
-class _Pruned(_Line):
-    names: list[str]
-
-
-class _Notice(_Line):
-    source: str
-    received: Time
-
-
-class _Audit(_Line):
-    checked: Count
-    differs: list[str]
-
-
-class _Proof(_Line):
-    verdict: Literal["exact", "close", "differs"]
-
-
-class _Edited(_Line):
-    edits: list[str]
-
-
-class _Inexact(_Line):
-    reason: str = "the record of why is damaged"
-
-
-class _Warning(_Line):
-    message: str
-
-
-class _Stalled(_Line):
-    since: Time
-    seconds: Seconds
-
-
-class _Error(_Line):
-    rank: Count
-    message: str
-
-
-class _InEffect(_Line):
-    settings: dict[str, Any]
-
-
-class _Result(_Line):
-    metrics: dict[str, float]
-
-
-class _Reported(_Line):
-    values: dict[Annotated[str, msgspec.Meta(pattern=r"^[0-9]{1,18}$")], float]
-
-
-class _Ended(_Line):
-    outcome: Literal["finished", "preempted", "interrupted", "failed", "lost", "pruned"]
-    error: str | None = None
-    trained: Seconds = 0.0
-
-
-_EVENTS: dict[str, type[_Line]] = {
-    "started": _Started,
-    "checkpoint": _Checkpoint,
-    "pruned": _Pruned,
-    "notice": _Notice,
-    "audit": _Audit,
-    "proof": _Proof,
-    "edited": _Edited,
-    "inexact": _Inexact,
-    "warning": _Warning,
-    "stalled": _Stalled,
-    "error": _Error,
-    "in_effect": _InEffect,
-    "result": _Result,
-    "reported": _Reported,
-    "ended": _Ended,
+# The further fields of each event, as a name, a type and any default. An event that is not here has none.
+_FIELDS: dict[str, list[Any]] = {
+    "started": [("resumed_from", str | None, None), ("skipped", dict[str, str], {})],
+    "checkpoint": [
+        ("name", str),
+        ("step", Count),
+        ("epoch", Count, 0),
+        ("reason", str, "periodic"),
+        ("parent", str | None, None),
+        ("metrics", dict[str, float], {}),
+        ("exact", bool, True),
+        ("finite", bool, True),
+        ("size", Count, 0),
+        ("seconds", Seconds, 0.0),
+        ("trained", Seconds, 0.0),
+    ],
+    "pruned": [("names", list[str])],
+    "notice": [("source", str), ("received", Time)],
+    "audit": [("checked", Count), ("differs", list[str])],
+    "proof": [("verdict", Literal["exact", "close", "differs"])],
+    "edited": [("edits", list[str])],
+    "inexact": [("reason", str, "the record of why is damaged")],
+    "warning": [("message", str)],
+    "stalled": [("since", Time), ("seconds", Seconds)],
+    "error": [("rank", Count), ("message", str)],
+    "in_effect": [("settings", dict[str, Any])],
+    "result": [("metrics", dict[str, float])],
+    "reported": [("values", dict[Annotated[str, msgspec.Meta(pattern=r"^[0-9]{1,18}$")], float])],
+    "ended": [
+        ("outcome", Literal["finished", "preempted", "interrupted", "failed", "lost", "pruned"]),
+        ("error", str | None, None),
+        ("trained", Seconds, 0.0),
+    ],
 }
+_EVENTS = {event: msgspec.defstruct(event, fields, bases=(_Line,)) for event, fields in _FIELDS.items()}
 
 
 def checked_event(content: Line | None) -> Line | None:
@@ -128,7 +69,7 @@ def checked_metrics(content: Line | None) -> Line | None:
     return _with_defaults(content, _Metrics) if content else None
 
 
-def _with_defaults(content: Line, kind: type[_Line]) -> Line | None:
+def _with_defaults(content: Line, kind: type[Struct]) -> Line | None:
     if (line := checked(content, kind)) is None:
         return None
     for name in kind.__struct_fields__:

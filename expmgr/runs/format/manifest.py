@@ -19,7 +19,7 @@ _NAME = re.compile(r"step-([0-9]{9,})-a([0-9]{4,})(?:-(preval|scored|final))?")
 
 
 class Stage(IntEnum):
-    """Where, between one optimizer step and the next, a state was taken."""
+    """Tells where, between one optimizer step and the next, a state was taken."""
 
     PREVAL = 0  # the step's validation is still to run
     READY = 1  # ready for the next batch

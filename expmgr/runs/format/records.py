@@ -53,7 +53,7 @@ _SettingsRead = TypedDict(
 
 
 class SmallFile(TypedDict, total=False):
-    """The fields of heartbeat.json, stop.json, accepts.json and a prune's record."""
+    """Declares the fields of heartbeat.json, stop.json, accepts.json and a prune's record."""
 
     time: Time
     checkpoints: list[str]
@@ -62,7 +62,7 @@ class SmallFile(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Origin:
-    """The checkpoint that a fork started from. The run's fields are None for a plain Lightning file."""
+    """Names the checkpoint that a fork started from. The run's fields are None for a plain Lightning file."""
 
     path: str
     load: str
@@ -89,7 +89,7 @@ class RunRecord:
 
 @dataclass(frozen=True)
 class Owner:
-    """Who launched an attempt, and with what. Whoever creates this file owns the run."""
+    """Records who launched an attempt, and with what. Whoever creates this file owns the run."""
 
     started: Time
     host: str

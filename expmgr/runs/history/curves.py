@@ -9,7 +9,7 @@ from expmgr.runs.history.history import Attempt
 
 
 class Discarded(NamedTuple):
-    """Steps that an attempt lost and a later one did not repeat exactly. The curves keep the first one's values."""
+    """Names steps that an attempt lost and no later one repeated exactly. The curves keep the lost values."""
 
     attempt: int
     first_step: int

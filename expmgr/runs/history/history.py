@@ -19,7 +19,7 @@ _TROUBLE = {"warning", "stalled", "error"}  # the events that give a warning
 
 @dataclass(frozen=True)
 class AttemptFiles:
-    """One attempt as read from its folder."""
+    """Holds one attempt's records, as read from its folder."""
 
     number: int
     owner: Owner
@@ -31,7 +31,7 @@ class AttemptFiles:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A checkpoint that was committed. ``path`` is its ``state.ckpt``, and None once it is no longer kept."""
+    """Describes a committed checkpoint. ``path`` is its ``state.ckpt``, and None once it is no longer kept."""
 
     name: str
     step: int
@@ -50,7 +50,7 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class Attempt:
-    """One launch. Times are seconds since the epoch, and steps are None where training was never reached."""
+    """Describes one launch. Times are seconds since the epoch, and steps are None if training was never reached."""
 
     number: int
     outcome: str  # running, finished, preempted, interrupted, failed, pruned or lost

@@ -41,9 +41,9 @@ class RunSpec:
     folder_marker: str | None = None  # the file by which a checkpoint folder that the framework wrote is known
     is_extended: bool = False  # the script asks for more training than the finished run had
     program: Program | None = None  # known once the objects are built
-    # By the name of the trainer's class, its arguments that are no edit. Then those that count beside the identity.
+    # By the name of a trainer's class, the arguments that may change without that being an edit.
     operating: Mapping[str, Collection[str]] = field(default_factory=lambda: _OPERATING)
-    deciding: Mapping[str, Any] = field(default_factory=dict)
+    deciding: Mapping[str, Any] = field(default_factory=dict)  # its arguments that count, and that the identity lacks
     # For the run if it turns out to be new. Loggers that go by the uid are opened before the run is made.
     fresh_uid: str = field(default_factory=lambda: uuid.uuid4().hex, compare=False)
 

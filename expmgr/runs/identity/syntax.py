@@ -35,7 +35,7 @@ class Source:
         with suppress(SyntaxError, ValueError):  # it has been edited since it was imported
             self.tree = ast.parse(text)
         self.imports, self._functions = defaultdict[str, set[Imported]](set), list[Function]()
-        for node in ast.walk(self.tree):
+        for node in statements_in(self.tree.body, with_definitions=True):
             if isinstance(node, Function):
                 self._functions.append(node)
             elif isinstance(node, Import):
@@ -51,12 +51,13 @@ class Source:
 parsed = lru_cache(maxsize=256)(Source)
 
 
-def statements_in(body: Iterable[Any]) -> Iterator[Any]:
-    """Yield the statements of a scope, with those inside its branches and loops."""
-    for statement in body:
-        yield statement
-        if not isinstance(statement, Definition):
-            yield from statements_in(inner for field in _BODIES for inner in getattr(statement, field, ()))
+def statements_in(body: Iterable[Any], *, with_definitions: bool = False) -> Iterator[Any]:
+    """Yield the statements of a scope, with those inside its branches and loops, and if asked its definitions."""
+    pending = list(body)[::-1]  # not by recursion, since each `elif` lies inside the one before
+    while pending:
+        yield (statement := pending.pop())
+        if with_definitions or not isinstance(statement, Definition):
+            pending += reversed([inner for field in _BODIES for inner in getattr(statement, field, ())])
 
 
 def with_at(body: Iterable[ast.stmt], line: int) -> ast.With | None:

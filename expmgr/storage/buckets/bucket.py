@@ -1,6 +1,7 @@
 """Provides ``Storage`` in a bucket of any cloud."""
 
 import copy
+import json
 import os
 import re
 import secrets
@@ -12,19 +13,20 @@ from pathlib import Path, PurePosixPath
 
 from expmgr.console import Advance
 from expmgr.errors import ExpmgrError
-from expmgr.storage.base import NO_ROOM
-from expmgr.storage.buckets import billing
+from expmgr.storage.base import NO_ROOM, Deadline, Storage
 from expmgr.storage.buckets.client import Client
+from expmgr.storage.buckets.connection import Request
 from expmgr.storage.buckets.provider import PARTIAL, Body, Page, Provider
 from expmgr.storage.buckets.transfer import MARKER, Upload, clear_marked, download, new_signature
 from expmgr.storage.downloads import download_folder
 
 _PAGE = 1000
+_billing_checked: set[str] = set()  # the roots of this process's launches, of which a sweep has many
 
 
-class Bucket:
+class Bucket(Storage):
     is_local = False
-    local_path: Path | None = None
+    local_path = None
 
     def __init__(self, url: str) -> None:
         scheme, _, rest = url.partition("://")
@@ -41,22 +43,15 @@ class Bucket:
                 f"{name} is an S3 Express bucket, which lacks the ordered listings that expmgr needs. "
                 "Use a general purpose bucket."
             )
-        self._client = Client(scheme, name)
-        self._prefix = _as_prefix(prefix)
-
-    @property
-    def url(self) -> str:
-        return f"{self._client.url}/{self._prefix}".removesuffix("/")
+        self._deadline = Deadline()
+        self._client, self._prefix = Client(scheme, name, self._deadline), _as_prefix(prefix)
+        self.url = f"{self._client.url}/{self._prefix}".removesuffix("/")
 
     def child(self, key: str) -> "Bucket":
-        child = copy.copy(self)
-        child._prefix += _as_prefix(key)
-        return child
+        return self._at(self._prefix + _as_prefix(key))
 
     def parent(self) -> "Bucket":
-        parent = copy.copy(self)
-        parent._prefix = _as_prefix(self._prefix.removesuffix("/").rpartition("/")[0])
-        return parent
+        return self._at(_as_prefix(self._prefix.removesuffix("/").rpartition("/")[0]))
 
     def check_writable(self) -> None:
         next(self._pages("", most=1))  # without the right to list, a missing file cannot be told from a refusal
@@ -74,7 +69,7 @@ class Bucket:
 
     def billing_warning(self, folder: str) -> str | None:
         probe = self._prefix + _as_prefix(folder) + _probe_name()
-        return billing.warning_about(self._client, self._prefix, probe)
+        return _billing_warning(self._client, self._prefix, probe)
 
     def read(self, key: str, start: int = 0) -> bytes:
         content = bytearray()
@@ -145,9 +140,6 @@ class Bucket:
     def open_log(self, folder: str, suffix: str) -> "_Segments":
         return _Segments(self.child(folder), suffix)
 
-    def link_target(self, key: str = "") -> None:
-        """Return None, since a bucket has no links."""
-
     def delete(self, key: str) -> None:
         self._client.delete(self._prefix + key)
         if self._client.kind.keeps_folders:
@@ -168,11 +160,10 @@ class Bucket:
         for key in sorted((key for key in keys if key.endswith("/") and key not in in_use), reverse=True):
             self._delete_folder(key)
 
-    def give_up_at(self, deadline: float | None) -> None:
-        self._client.give_up_at(deadline)
-
-    def seconds_left(self) -> float:
-        return self._client.seconds_left()
+    def _at(self, prefix: str) -> "Bucket":
+        other = copy.copy(self)
+        other._prefix, other.url = prefix, f"{self._client.url}/{prefix}".removesuffix("/")
+        return other
 
     def _delete_folder(self, prefix: str) -> bool:
         """Delete a folder's marker, and tell whether that worked. One that stays holds files or costs a request."""
@@ -248,3 +239,35 @@ def _probe_name() -> str:
 
 def _as_prefix(folder: str) -> str:
     return "".join(f"{part}/" for part in folder.split("/") if part)
+
+
+def _billing_warning(client: Client, prefix: str, probe: str) -> str | None:
+    """Write and delete ``probe``, and warn if the bucket keeps it. A training role can seldom read its settings."""
+
+    def is_known(request: Request[bool]) -> bool:
+        try:
+            return client.call(probe, request)
+        except OSError:  # a bucket without the feature may refuse the question
+            return False
+
+    if (root := f"{client.url}/{prefix}") in _billing_checked:
+        return None
+    _billing_checked.add(root)
+    try:
+        client.put(probe, Body(b"probe"))
+        client.delete(probe)
+    except OSError:  # the first save reports this
+        return None
+    if is_known(lambda provider: provider.is_versioned(probe)):
+        if is_known(lambda provider: provider.expires_versions(prefix)):
+            return None
+        return (
+            f"{client.url} keeps old versions, so every checkpoint that is deleted there is still billed. Unless it "
+            f"has a lifecycle rule for them, add this one: {json.dumps(client.kind.expiry_rule(client.bucket, prefix))}"
+        )
+    if is_known(lambda provider: provider.is_soft_deleted(probe)):
+        return (
+            f"{client.url} has soft delete on, so every checkpoint that is deleted there is billed until it expires. "
+            f"To turn that off: {client.kind.soft_delete_off.format(url=client.url)}"
+        )
+    return None

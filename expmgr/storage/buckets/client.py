@@ -36,20 +36,14 @@ class NoSuchUploadError(OSError):
 
 
 class Client:
-    """Sends requests to a bucket. It holds no connection, so it may be forked, pickled and shared by threads."""
+    """Sends requests to a bucket. It holds no connection, so it may be forked, pickled and shared by threads.
 
-    def __init__(self, scheme: str, bucket: str) -> None:
+    A transfer that still moves goes on past the deadline, since the kill may come late or never.
+    """
+
+    def __init__(self, scheme: str, bucket: str, deadline: Deadline) -> None:
         self.url, self.bucket, self.kind = f"{scheme}://{bucket}", bucket, provider_class(scheme)
-        self._deadline = Deadline()
-        self._answered = self._gave_up = False
-
-    def give_up_at(self, deadline: float | None) -> None:
-        """Set the deadline. A transfer that still moves goes on past it, since the kill may come late or never."""
-        self._deadline.move_to(deadline)
-        self._gave_up = self._gave_up and self.seconds_left() <= 0
-
-    def seconds_left(self) -> float:
-        return self._deadline.seconds_left()
+        self._deadline, self._answered = deadline, False
 
     def start(self, work: Coroutine[Any, Any, Result]) -> Future[Result]:
         return asyncio.run_coroutine_threadsafe(work, event_loop())
@@ -95,7 +89,7 @@ class Client:
         """
         url, body = f"{self.url}/{key}", body or Body()
         connection = connection_to(self.kind, self.bucket)
-        if self._gave_up:
+        if self._deadline.was_missed:
             raise OSError(f"{url}: the bucket was failing when the grace period ran out.")
         retrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception(lambda error: self._may_pass(error, connection)),
@@ -113,7 +107,7 @@ class Client:
             if isinstance(error, OSError) and error.errno in NO_ROOM:  # on this machine's disk
                 raise
             fault = self.kind.fault_of(error)
-            self._gave_up = self._gave_up or (fault is Fault.PASSING and self.seconds_left() <= 0)
+            self._deadline.was_missed |= fault is Fault.PASSING and self._deadline.seconds_left() <= 0
             raise self._explain(fault, error, url, connection.endpoint) from None
         return result
 
@@ -133,8 +127,10 @@ class Client:
             while not (await asyncio.wait([task], timeout=_TICK_SECONDS))[0]:
                 # Counted in ticks, so that time for which this process was suspended is not held against the server.
                 seen, silence = body.moved, silence + _TICK_SECONDS if body.moved == seen else 0.0
-                if silence > min(_STALL_SECONDS * tries, max(self.seconds_left() / 3, _HURRIED_STALL_SECONDS)):
-                    if on_silence is None or silence > _WORKING_SECONDS or self.seconds_left() <= 0:
+                if silence > min(
+                    _STALL_SECONDS * tries, max(self._deadline.seconds_left() / 3, _HURRIED_STALL_SECONDS)
+                ):
+                    if on_silence is None or silence > _WORKING_SECONDS or self._deadline.seconds_left() <= 0:
                         raise TimeoutError(f"nothing moved for {silence:.0f} s")
                     on_silence()
         finally:
@@ -145,14 +141,14 @@ class Client:
 
     def _pause(self, state: tenacity.RetryCallState) -> float:
         # tenacity's own jitter draws from the global generator, which would change the training beside it.
-        return min(random.SystemRandom().uniform(0, _BACKOFF(state)), max(0, self.seconds_left()))
+        return min(random.SystemRandom().uniform(0, _BACKOFF(state)), max(0, self._deadline.seconds_left()))
 
     def _is_hopeless(self, state: tenacity.RetryCallState) -> bool:
         error = state.outcome and state.outcome.exception()
         is_outage = self._answered and error and self.kind.fault_of(error) is Fault.PASSING
         allowed = _OUTAGE_SECONDS if is_outage else _FIRST_CONTACT_SECONDS
         tried_enough = state.attempt_number >= _MIN_TRIES and (state.seconds_since_start or 0) >= allowed
-        return tried_enough or self.seconds_left() <= 0
+        return tried_enough or self._deadline.seconds_left() <= 0
 
     def _explain(self, fault: Fault, error: Exception, url: str, endpoint: str) -> OSError:
         kind, endpoint = self.kind, _IN_AN_ADDRESS.sub("", endpoint)
@@ -178,7 +174,7 @@ class Client:
                 return PermissionError(f"{problem} {kind.credentials_hint}")
             case Fault.DENIED:
                 return PermissionError(f"{url}: {said}. Check the credentials, and what the bucket's policy allows.")
-            case Fault.PASSING if self.seconds_left() <= 0:
+            case Fault.PASSING if self._deadline.seconds_left() <= 0:
                 return OSError(f"{url}: {endpoint} was still failing when the grace period ran out ({said}).")
             case Fault.PASSING:
                 fix = f"Check the network and {kind.endpoint_setting}."
