@@ -3,12 +3,14 @@
 import inspect
 import pkgutil
 import re
+import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from multiprocessing.reduction import ForkingPickler
+from types import CodeType
 from typing import Any
 
 from expmgr.errors import ExpmgrError
@@ -109,13 +111,21 @@ def missing_names(owners: Mapping[str, str]) -> list[str]:
 
 
 def _has(owner: Any, name: str) -> bool:
-    if inspect.isfunction(owner):
-        return assigns_attribute(inspect.unwrap(owner).__code__, name)
-    if not isinstance(owner, type):
+    if inspect.ismodule(owner):
         return hasattr(owner, name)
-    tables = [vars(base) for base in owner.__mro__]
-    if any(name in vars(base) or name in inspect.get_annotations(base) for base in owner.__mro__):
+    definitions = owner.__mro__ if isinstance(owner, type) else [owner]
+    if any(name in vars(each) or name in inspect.get_annotations(each) for each in definitions):
         return True
-    members = (getattr(member, "fset", member) for table in tables for member in table.values())
-    functions = (inspect.unwrap(member) for member in members if inspect.isfunction(member))
-    return any(assigns_attribute(function.__code__, name) for function in functions if inspect.isfunction(function))
+    return any(assigns_attribute(code, name) for each in definitions for code in _as_installed(each))
+
+
+def _as_installed(definition: Any) -> list[CodeType]:
+    """Return the code of a class or function from its module's file, since a script may have wrapped the live one."""
+    return [code for code in _defined_in(definition.__module__) if code.co_name == definition.__name__]
+
+
+@cache
+def _defined_in(module: str) -> list[CodeType]:
+    loader = getattr(sys.modules.get(module), "__loader__", None)
+    code = loader.get_code(module) if loader and hasattr(loader, "get_code") else None
+    return [each for each in code.co_consts if isinstance(each, CodeType)] if code else []

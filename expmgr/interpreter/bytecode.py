@@ -86,7 +86,9 @@ def names_in(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...], frozense
 
 
 def assigns_attribute(code: CodeType, name: str) -> bool:
-    return name in code.co_names and name in _operands(code, "STORE_ATTR")
+    """Tell whether this code, or a function that is defined inside it, assigns an attribute of this name."""
+    is_assigned = name in code.co_names and name in _operands(code, "STORE_ATTR")
+    return is_assigned or any(assigns_attribute(each, name) for each in _inside(code))
 
 
 @lru_cache(maxsize=1024)

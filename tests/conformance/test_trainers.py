@@ -508,6 +508,8 @@ def test_refuses_and_stays_resumable(lab, edited, message):
 def test_a_users_callback_is_saved_whatever_its_module_is_called(module):
     callback = type("Counting", (transformers.TrainerCallback,), {"__module__": module})()
     assert named_callbacks([transformers.PrinterCallback(), callback]) == {"callbacks.Counting": callback}
+    twins = [transformers.DefaultFlowCallback(), transformers.DefaultFlowCallback()]
+    assert named_callbacks(twins).items() < named_callbacks([callback, *twins]).items()  # as 0.3.0 has stored them
 
 
 PASSING_ON = """

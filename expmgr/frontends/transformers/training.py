@@ -242,7 +242,9 @@ class TrainerTraining(Training):
 def named_callbacks(callbacks: Sequence[TrainerCallback]) -> dict[str, Any]:
     """Name the callbacks that can affect training. The Trainer's bars and reporters come and go with the arguments."""
     named: dict[str, Any] = {}
-    for callback in callbacks:
+    # Format 3 passed these over. They are numbered last, so that the others have the names that its runs have stored.
+    were_passed_over = ("model_card", "notebook", ".results")
+    for callback in sorted(callbacks, key=lambda each: type(each).__module__.endswith(were_passed_over)):
         module = type(callback).__module__
         if not (reports(callback) or module == "transformers.utils.notebook" or module.endswith(".model_card")):
             name = f"callbacks.{type(callback).__name__}"

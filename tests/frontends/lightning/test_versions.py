@@ -2,13 +2,16 @@
 
 import inspect
 import pkgutil
+from functools import partialmethod
 
 import lightning
 import pytest
 from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
+from lightning.pytorch.utilities import CombinedLoader
 
 import expmgr
 from expmgr.frontends.lightning import children, evaluation, fit, loops, own_loggers, restoring, versions
+from expmgr.frontends.patching import missing_names
 from tests.helpers.in_process import attempt, plain
 from tests.helpers.private_names import private_names_in
 
@@ -54,15 +57,24 @@ def checked_names():
     ("owner", "removed", "missing"),
     [
         ("utilities.combined_loader:CombinedLoader", "_load_state_dicts", "CombinedLoader._load_state_dicts"),
-        ("utilities.combined_loader:CombinedLoader", "__init__", "CombinedLoader._mode"),
         ("loops.fit_loop", "_parse_num_batches", "fit_loop._parse_num_batches"),
     ],
 )
-def test_a_method_an_attribute_or_a_function_outside_the_loops_is_missed(monkeypatch, owner, removed, missing):
+def test_a_method_or_a_function_outside_the_loops_is_missed(monkeypatch, owner, removed, missing):
     trainer = lightning.Trainer(logger=False)
     monkeypatch.delattr(pkgutil.resolve_name(f"lightning.pytorch.{owner}"), removed)
     with pytest.raises(expmgr.ExpmgrError, match=missing):
         versions.refuse_unknown_lightning(trainer)
+
+
+def test_an_attribute_that_no_method_assigns_is_missed():
+    assert missing_names({"lightning.pytorch:Trainer": "_signal_connector _gone"}) == ["Trainer._gone"]
+
+
+def test_a_constructor_that_the_script_has_wrapped_hides_no_attribute(monkeypatch):
+    for kind in (lightning.Trainer, CombinedLoader, _TrainingEpochLoop):
+        monkeypatch.setattr(kind, "__init__", partialmethod(kind.__init__))
+    assert versions.refuse_unknown_lightning(lightning.Trainer(logger=False)) is None
 
 
 def test_a_name_that_is_gone_is_refused_before_anything_is_written(tmp_path, monkeypatch):
