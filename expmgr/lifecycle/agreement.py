@@ -101,7 +101,8 @@ def _state_for_rank(spec: RunSpec, plan: StartPlan, group: Group, copies: ExitSt
         try:
             return open_checkpoint(spec, plan.checkpoint, copies).state
         except DamagedCheckpointError as error:
-            raise RankError(f"Rank {group.rank} fetched {plan.checkpoint.name}, and {error}. Launch again.") from None
+            problem = f"Rank {group.rank} fetched {plan.checkpoint.name}, and {error}"
+            raise ExpmgrError(f"{problem}. Launch again.") from None
 
     if is_download(leaders):
         return once_per_machine(lambda _: fetch(), group, copies)

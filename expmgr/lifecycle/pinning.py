@@ -4,7 +4,6 @@ import logging
 import os
 import sys
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
 
@@ -40,11 +39,6 @@ class Pinning:
         wanted, now = (each.shared_by_ranks if each else [] for each in (then, self._command))
         self._repeated = pin if self._is_first and wanted and now[: len(wanted)] == wanted else None
         self._configs = own_files.note_launch(self._command, hydra_job.config_files()) if self._command else {}
-
-    @cached_property
-    def git_commit(self) -> str | None:
-        """The commit of the code that runs. Like the files, it is read only once."""
-        return provenance.git_commit()
 
     def seed(self, given: int) -> int:
         """Return the seed to use: that of the run which this launch continues, if the script has drawn another."""
@@ -113,7 +107,7 @@ class Pinning:
             torchrun=(agent := agent_command()) and startup.as_given(agent),
             variables={name: os.environ.get(name) for name in names},
             secrets=spec.settings.run.secrets,
-            git_commit=self.git_commit,
+            git_commit=provenance.git_commit(),
             slurm_start=jobs.slurm_start(),
             seed=seed,
         )

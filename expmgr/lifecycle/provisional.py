@@ -13,11 +13,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from expmgr.runs.folder import RESERVED_NAMES
+from expmgr.runs.format.artifacts import REPLACED_FILE
 
 log = logging.getLogger(__name__)
 
 LINKS = ".launches"
 _MOST_COPIED_BYTES = 256 << 20
+_NEVER_MOVED = set(RESERVED_NAMES) - {REPLACED_FILE}  # which goes with the artifacts that the script has logged
 
 
 class WatchedFiles:
@@ -60,7 +62,7 @@ def point(link: Path, folder: Path) -> None:
 def _walk(run: Path) -> Iterator[tuple[Path, list[str]]]:
     for folder, inner, files in os.walk(run):
         if (name := Path(folder).relative_to(run)) == Path():
-            inner[:], files = ([each for each in names if each not in RESERVED_NAMES] for names in (inner, files))
+            inner[:], files = ([each for each in names if each not in _NEVER_MOVED] for names in (inner, files))
         yield name, files
 
 

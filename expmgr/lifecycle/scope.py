@@ -82,7 +82,6 @@ class AttemptScope:
             self.spec,
             started=experiment.started,
             code=code_digests(parts),
-            git_commit=experiment.pinning.git_commit,
             sweep=experiment.sweep,
             swept=hydra_job.swept_values(self.spec.secrets),
             platform=experiment.platform.name,

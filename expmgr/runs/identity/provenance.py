@@ -36,6 +36,7 @@ def describe_launch(spec: RunSpec, *, code: dict[str, str], **known: Any) -> Own
         pid=os.getpid(),
         process=process_mark(os.getpid()),
         command=spec.secrets.mask_command(_command()),
+        git_commit=git_commit(),
         versions=_versions() | _library_versions(code),
         identity=spec.identity,
         settings=spec.operating_settings,
