@@ -167,9 +167,9 @@ class Session:
         return Loaders(seed, replica, ranks.replicas, self.checks.for_data(), ranks.configured)
 
     def skip(self, feed: BatchFeed | VerbatimReader, most: float = math.inf) -> int:
-        """Skip what ``resume.skip_batches`` asks for, as far as this epoch goes, and return how many that were.
+        """Skip the batches that ``resume.skip_batches`` asks for, up to the epoch's end, and return their number.
 
-        They are read, so this works for any loader.
+        They are read and discarded, so this works for any loader.
         """
         self.now.require("skip", IN_TRAINING)
         first = feed.done

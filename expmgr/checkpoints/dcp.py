@@ -1,4 +1,4 @@
-"""Runs torch.distributed.checkpoint through expmgr's storage, and holds it to a safe load.
+"""Saves and loads shards with torch.distributed.checkpoint, through expmgr's storage and with a safe unpickler.
 
 torch's module is slow to import, and a training without shards never needs it, so each function imports it itself.
 """
@@ -60,7 +60,7 @@ def write(folder: Storage, shards: Tree, group: Group) -> dict[str, FileDigest]:
 
 
 def read(file: Stored, shards: Tree, group: Group) -> None:
-    """Fill a tree with this rank's parts, however the saved ones were dealt out."""
+    """Load this rank's shards into ``shards`` in place, even if they were saved with another sharding."""
     from torch.distributed.checkpoint import filesystem, state_dict_loader
 
     reader, pieces = filesystem.FileSystemReader(file.path), map_leaves(shards, _in_pieces)
@@ -110,7 +110,10 @@ def _failing_with(kind: type[Exception], problem: str = "", fix: str = "") -> It
 
 
 def _whole_on_rank_0(plans: list[Any]) -> list[Any]:
-    """Leave to rank 0 whatever it holds whole. torch would spread that over all files, which all ranks then need."""
+    """Change the ranks' save plans so that only rank 0 writes the items that it holds unsharded.
+
+    torch would spread those over all ranks' files, and every rank would then need every file.
+    """
     first, *others = plans
     whole = {
         item.index
@@ -121,9 +124,9 @@ def _whole_on_rank_0(plans: list[Any]) -> list[Any]:
 
 
 def _in_pieces(leaf: Any) -> Any:
-    """Present a packed shard as the pieces that it holds of the whole tensor, since torch takes a shard for one piece.
+    """Split a strided shard into its contiguous pieces, since torch assumes that a shard is one piece of the tensor.
 
-    The pieces are views, so a load fills the shard itself.
+    The pieces are views, so a load fills the shard itself. Any other leaf is returned as it is.
     """
     from torch.distributed.tensor._shards_wrapper import LocalShardsWrapper
 
@@ -137,7 +140,10 @@ def _in_pieces(leaf: Any) -> Any:
 
 
 def _runs_along(tensor: DTensor, dim: int) -> list[tuple[int, slice]]:
-    """List this rank's runs of consecutive indices: where each starts in the whole tensor, and lies in the shard."""
+    """List the contiguous index ranges that this rank holds along ``dim``.
+
+    Each is given as its start in the whole tensor, and its slice in the local shard.
+    """
     shape, mesh = [-1 if each == dim else 1 for each in range(tensor.ndim)], tensor.device_mesh
     held = torch.arange(tensor.shape[dim], device="cpu").view(shape)
     for axis, placement in enumerate[Any](tensor.placements):

@@ -66,10 +66,10 @@ class SideStreams:
 
 
 class StandIns:
-    """Lets ``torch.save`` write tensors that stay on their GPU, with no whole copy of any of them on the host.
+    """Lets ``torch.save`` write GPU tensors without first copying any of them whole to the host.
 
-    torch is handed ``checkpoint``, which has stand-ins: host tensors whose memory is never touched, and so takes no
-    room. When it passes that memory to the file, the device's bytes are written instead.
+    Save ``self.checkpoint``, in which each GPU tensor is replaced by a placeholder: a host tensor whose memory is never
+    touched, and so takes no RAM. When torch writes a placeholder, ``real_bytes`` supplies the GPU's bytes.
     """
 
     def __init__(self, checkpoint: Tree) -> None:
@@ -84,7 +84,7 @@ class StandIns:
         return bool(self._storages)
 
     def real_bytes(self, data: memoryview) -> Iterator[memoryview]:
-        """Yield what belongs in the file where torch writes ``data``."""
+        """Yield the GPU's bytes if ``data`` is the memory of a placeholder tensor, and otherwise ``data`` itself."""
         address = np.frombuffer(data, np.uint8).ctypes.data
         if address not in self._unwritten or data.nbytes != len(self._unwritten[address]):
             yield data

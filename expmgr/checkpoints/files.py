@@ -96,7 +96,7 @@ def read_file(path: Path, *, trust_pickle: bool, name: str, objects: Iterable[ob
 
 
 def unusual_parts(checkpoint: dict[str, Any]) -> list[Any]:
-    """List everything but tensors, plain values and plain containers, since it may fail to be saved or loaded."""
+    """List the values in a checkpoint that may fail to save or load: all but tensors, plain values and containers."""
     found, pending = [], [portable(checkpoint)]
     while pending:
         item = pending.pop()
@@ -110,7 +110,10 @@ def unusual_parts(checkpoint: dict[str, Any]) -> list[Any]:
 
 
 def check_loadable(parts: list[Any], *, trust_pickle: bool, objects: Iterable[object] = ()) -> None:
-    """Try a save and a load of a state's ``unusual_parts``, so that no run finds out only when it must resume."""
+    """Save and load the result of ``unusual_parts`` in memory, and raise if that fails.
+
+    Otherwise the problem would show only when the run has to resume.
+    """
     file = io.BytesIO()
     try:
         torch.save(parts, file)
@@ -134,7 +137,7 @@ class StreamFile(io.RawIOBase):
     """A file object over a sink. It holds back errors until ``finish``: torch would garble them or abort."""
 
     def __init__(self, sink: HashingSink, replace: Callable[[memoryview], Iterable[memoryview]] | None = None) -> None:
-        """``replace`` gives the blocks that take the place of each write."""
+        """Wrap ``sink``. If ``replace`` is given, each write stores the blocks that it returns for the data."""
         self._sink, self._replace = sink, replace
         self._error: BaseException | None = None
 

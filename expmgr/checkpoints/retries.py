@@ -1,6 +1,7 @@
 """Decides, in pure functions, when to retry a failed last save: one on a notice, or at the end of training.
 
-``spare`` is the time from the failed try until the last moment at which a save still fits the grace, or infinity.
+``spare`` is the seconds from the failed try until the last moment at which a save still fits in the grace period. It is
+infinity if there is no deadline.
 """
 
 import math
@@ -19,5 +20,9 @@ def pause_after(failures: int, spare: float) -> float:
 
 
 def is_worth_another_try(failures: int, spare: float) -> bool:
-    """Tell whether to try again. Past ``MOST_FAILURES``, that needs a grace period with room for a whole pause."""
+    """Tell whether to retry a failed save.
+
+    After ``MOST_FAILURES`` failures, it is retried only during a grace period that still has room for the longest pause
+    between tries.
+    """
     return failures < MOST_FAILURES or 0 < RETRY_SECONDS[-1] < _SHARES_OF_SPARE[-1] * spare < math.inf

@@ -62,7 +62,10 @@ class Snapshot:
         return self._filled.is_set()
 
     def prepare(self, tensors: Iterable[torch.Tensor], group: Group = _ALONE) -> None:
-        """Pin buffers for the device's tensors in a thread, since that takes seconds for a large state."""
+        """Allocate pinned host buffers for these GPU tensors.
+
+        A thread does it, since that takes seconds for a large state.
+        """
         distinct = {address_of(tensor): local_part(tensor.detach()) for tensor in tensors}.values()
         wanted = [tensor for tensor in distinct if _fits_a_buffer(tensor) and devices.is_on_device(tensor)]
         needed = int(bytes_for_a_copy(wanted) * _MEMORY_HEADROOM)
@@ -156,7 +159,7 @@ class Snapshot:
                 self._held_bytes += size
 
     def _lay_out(self, checkpoint: Tree) -> tuple[Tree, dict[Hashable, Pair]]:
-        """Return the copy with its buffers still unfilled, and the pairs that fill them by their live addresses."""
+        """Return a copy of the checkpoint with empty buffers, and each (buffer, live tensor) pair by its address."""
         spare = {form: iter(buffers) for form, buffers in self._buffers.items()}
         self._buffers, pairs = defaultdict(list), dict[Hashable, Pair]()
 

@@ -67,7 +67,7 @@ class CheckpointWriter:
             self._following.join()
 
     def afterwards(self, write: Callable[[], object]) -> None:
-        """Make a small write at once or, while a save is under way, in the background after that."""
+        """Call ``write`` now or, if a save is under way, in a background thread once that save has ended."""
         pending, earlier = self._pending, self._following
 
         def write_in_turn() -> None:
@@ -84,7 +84,11 @@ class CheckpointWriter:
             self._following.start()
 
     def make_way(self, position: Position, seconds_left: float) -> None:
-        """On a notice, cancel an older periodic save, unless it is to be kept or a new one would take too long."""
+        """Wait for the save that is under way, or cancel it, so that a notice's save of ``position`` can begin.
+
+        It is cancelled only if it is an older periodic save that is neither a milestone nor pinned, and
+        ``seconds_left`` leaves ample time for a new one.
+        """
         older = self.in_flight
         is_wanted = older and (older.reason != "periodic" or older.milestone or older.pinned)
         replaceable = older and older.position < position and not is_wanted

@@ -41,7 +41,10 @@ class Entry:
 
     @cached_property
     def values(self) -> dict[str, Any]:
-        """All that a key may name. A setting also goes by the last part of its key."""
+        """The values that a filter or a sort key can name.
+
+        A setting is also listed under its short name, as ``lr`` for ``optimizer.lr``.
+        """
         short = {key.rpartition(".")[2]: value for key, value in reversed(self.settings.items())}
         return short | self.settings | self.metrics | self.facts | {"sweep": self._sweep}
 
@@ -56,7 +59,7 @@ class Entry:
 
 
 def read_entries(root: Storage) -> list[Entry | ExpmgrError]:
-    """Read every run under a root. Many in a folder are shared among processes, since parsing them takes the time."""
+    """Read every run under a root. A local root with many runs is read by several processes, as parsing is slow."""
     folders = list(run_folders(root))
     processes = min(len(os.sched_getaffinity(0)), _MOST_PROCESSES, len(folders) // (2 * _RUNS_AT_ONCE))
     if root.is_local and processes > 1:

@@ -83,7 +83,11 @@ def prune(
 
 
 def plan(run: RunFolder, *, last: int | None, best: int | None, milestones: bool, uploads: float) -> PrunePlan:
-    """Plan a prune. ``last`` and ``best`` replace the run's settings, and ``uploads`` is ``upload_seconds``."""
+    """Decide which of a run's checkpoints to remove.
+
+    ``last`` and ``best`` override the run's retention settings. ``uploads`` is the seconds that the platform needs to
+    upload a checkpoint, or 0.
+    """
     if run.state == "running":
         _refuse_while_starting(run)
     keep = replace(run.keep, last=last or run.keep.last, best=run.keep.best if best is None else best)
@@ -148,14 +152,20 @@ def _refuse_while_starting(run: RunFolder) -> None:
 
 
 def _dead_debris(run: RunFolder) -> list[str]:
-    """List the debris of attempts that are over. One that is only silent may yet commit what it is writing."""
+    """List the uncommitted checkpoint folders that ended attempts have left.
+
+    An attempt that has only gone silent is skipped, since it may still commit what it is writing.
+    """
     over = {files.number for files in run.files if _is_over(files)}
     debris = run.reopened().catalog.debris  # listed after that, or it could hold a last commit
     return [name for name in debris if (parsed := parse_name(name)) and parsed[1] in over and _has_data(run, name)]
 
 
 def _dead_packs(run: RunFolder, removed: set[str]) -> dict[str, int]:
-    """Return the packs that nothing kept needs. While an attempt may be alive, none are, since it may use them."""
+    """Return the size of each shared tensor file (pack) that no kept checkpoint uses.
+
+    While an attempt may be alive it returns none, since that attempt may still use them.
+    """
     if not (run.files and _is_over(run.files[-1])):
         return {}
     used = {pack for each in run.reopened().catalog.accepted if each.name not in removed for pack in each.packs}
@@ -167,6 +177,6 @@ def _is_over(files: history.AttemptFiles) -> bool:
 
 
 def _has_data(run: RunFolder, name: str) -> bool:
-    """Tell whether debris has a checkpoint's files, so that a folder of someone's notes is not always reported."""
+    """Tell whether a leftover folder is empty or holds checkpoint files, and not only someone's notes."""
     files = run.storage.files(f"{CHECKPOINTS}/{name}")  # which leaves out a partial one
     return not files or any(key.partition("/")[0] in (STATE_FILE, MANIFEST_FILE) for key in files)

@@ -88,7 +88,7 @@ def refuse_if_live(run: RunFolder) -> None:
 
 
 def neighbours_of(run: RunFolder, root: Storage) -> list[RunFolder]:
-    """Return the other runs under this root and under the run's own. A link to the run itself is none."""
+    """Return the other runs under ``root`` and under the run's own root, leaving out links to the run itself."""
     others: list[RunFolder] = []
     for top in {each.url: each for each in (root, run.storage.parent().parent())}.values():
         with suppress(OSError):

@@ -96,9 +96,10 @@ def resume(name: str, root: Storage) -> None:
 
 
 def _digest_of(run: RunFolder, store: Store) -> str:
-    """Choose the pin of the attempt that saved last. A later one may have been refused, or have crashed at once.
+    """Return the digest of the stored code (pin) of the attempt that saved last.
 
-    The run folder only says which of the user's own pins is meant, since others may write to it.
+    A later attempt may have been refused, or have crashed at once. The digest comes from the user's private store. The
+    run folder only chooses among those, since others may write to it.
     """
     numbers = store.attempts(run.path, run.record.uid)
     if not numbers:

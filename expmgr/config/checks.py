@@ -42,7 +42,7 @@ _NOT_NOTICES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, sig
 
 
 def parse_settings(config: Mapping[str, Any], found: Iterable[ConfigError] = ()) -> Settings:
-    """Check a config and return its settings. One error lists all mistakes, with those already ``found``."""
+    """Check a config and return its settings. One error lists all its mistakes, and those in ``found``."""
     assignments = _assignments({name: config.get(name) for name in SETTINGS_SECTIONS}, asdict(Settings()))
     typed, mistakes = _typed(pickle.dumps(list(assignments)))
     settings, mistakes = copy.deepcopy(typed), [*found, *mistakes]

@@ -80,7 +80,10 @@ def launch_folder() -> Path:
 
 
 def config_files() -> Iterator[Path]:
-    """Yield the files in Hydra's config folders. In one that contains the launch's folder, only chosen groups count."""
+    """Yield the YAML files in Hydra's config folders.
+
+    If a config folder contains the working folder, only its top level and the chosen config groups are searched.
+    """
     runtime: Any = current().runtime if is_running() else {}
     for source in runtime.get("config_sources") or ():
         package = sys.modules.get(source.path) if source.schema == "pkg" and source.provider != "hydra" else None

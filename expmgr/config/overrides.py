@@ -41,7 +41,7 @@ def with_overrides(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def line_with(*settings: str) -> str:
-    """Return the assignment of the variable that keeps what it holds now, and adds each ``key=value``."""
+    """Return a shell assignment of ``EXPMGR_OVERRIDES`` that adds these ``key=value`` settings to its present value."""
     text = text_with(*settings)
     return f'{VARIABLE}="{text}"' if set(text).isdisjoint('"$`\\!') else f"{VARIABLE}={shlex.quote(text)}"
 

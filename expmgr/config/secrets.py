@@ -132,7 +132,10 @@ class Secrets:
         return not is_under(key, ["run.secrets"]) and any(map(forms.is_secret_section, key.split(".")))
 
     def _taints(self, source: str, leaves: Mapping[str, Any]) -> bool:
-        """Tell whether interpolating ``source`` brings in a secret. A key that is not a leaf may lie inside a list."""
+        """Tell whether interpolating the key ``source`` brings in a secret.
+
+        A key that is not in ``leaves``, such as one inside a list, is taken to hold text.
+        """
         return self._hides(source, leaves.get(source, "text"))
 
     def _is_from_a_secret_variable(self, template: Any, value: Any) -> bool:

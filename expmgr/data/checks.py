@@ -35,7 +35,10 @@ class DataChecks:
     refuse_resize: Callable[[str], None] = lambda _: None  # reports that other ranks would get other batches
 
     def departs(self, reason: str) -> None:
-        """Report that the batches will not be those of an uninterrupted run, which only a fork may intend."""
+        """Report that the batches will differ from an uninterrupted run's.
+
+        This fails a resume's check, but only marks a fork as inexact.
+        """
         (self.inexact if self.forks else self.mismatch)(reason)
 
     def report_batches(self, name: str, difference: str | None, fix: str, *, is_leader: bool) -> None:
@@ -74,9 +77,11 @@ class Expected(NamedTuple):
 
 
 def is_short(batches: int, earlier: Sequence[int], *, stated: int | None, remainder: int | None) -> bool:
-    """Tell whether a pass falls short of the ``earlier`` ones by more than a stream of varying length explains.
+    """Tell whether a pass had suspiciously few batches, compared with the lengths of the ``earlier`` passes.
 
-    ``stated`` is the loader's length. ``remainder`` is what was left of the last pass when a state was loaded into it.
+    A stream's length may vary, so a shorter pass counts only if the earlier lengths were constant, if it is under half
+    the shortest, or if it equals ``remainder``: the batches that were left of a pass when a state was loaded into it.
+    ``stated`` is the loader's ``len``.
     """
     if not earlier or batches >= min(earlier):
         return False

@@ -26,7 +26,10 @@ class Generators:
         return len(self._all)
 
     def search(self) -> None:
-        """Add the generators that have been made since, as a seeded collator makes its own in the first batch."""
+        """Add the generators that the objects have created since the last search.
+
+        For example, a seeded collator may create its own in the first batch.
+        """
         known = set(map(id, self._all))
         self._all += [each for each in owned_generators(*self._owners) if id(each) not in known]
 
@@ -82,7 +85,7 @@ class WatchedWorkers:
 
 
 class _Worker(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    """Stands in for a ``collate_fn``. In a worker, it notes whether a generator has moved since the start."""
+    """Wraps a ``collate_fn``. In a worker, it sets a shared flag once any random generator has been drawn from."""
 
     def __init__(self, dataset: Any, collate: Callable[[Any], Any], start: Callable[[int], None], flag: Any) -> None:
         super().__init__(collate)

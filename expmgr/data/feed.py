@@ -88,7 +88,10 @@ class BatchFeed:
         }
 
     def with_next_batches(self, state: dict[str, Any]) -> dict[str, Any]:
-        """Add digests of the coming batches to a ``state`` for a save, unless the feed has moved on from that state."""
+        """Add digests of the next batches to ``state``, for a resume to check.
+
+        They are left out if batches have been consumed since ``state`` was taken.
+        """
         pairs = zip(self._sources, state["sources"], strict=False)
         state = state | {"sources": [saved | source.workers_copy.capture() for source, saved in pairs]}
         if (state["epoch"], state["done"]) != (self._epoch, self.done):
@@ -224,7 +227,10 @@ class Loaders:
         return seeds | {"feed": self.feed.state() if self.feed else None}
 
     def with_next_batches(self, state: dict[str, Any]) -> dict[str, Any]:
-        """Add digests of the coming batches to ``state``. Only a save does so: ``state`` is taken at every step."""
+        """Add digests of the next batches to ``state``.
+
+        This is done only for a save, as ``state`` is taken at every step.
+        """
         copies = [loader.source.workers_copy.capture() for loader in self._validation]
         state = state | {"validation": copies or self._unopened_validation}
         return state | {"feed": self.feed.with_next_batches(state["feed"])} if self.feed and state["feed"] else state

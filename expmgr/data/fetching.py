@@ -44,9 +44,10 @@ class SeededFetcher:
 
 
 class SeededIterator:
-    """Replaces the iterator that a DataLoader with persistent workers keeps, so that a wrapper reads seeded batches.
+    """Iterates over a DataLoader that is inside a user's wrapper, loading each batch under its own seed.
 
-    It has slots, so that it is not taken for a part of the wrapper's state.
+    It replaces the iterator that a DataLoader with persistent workers keeps. It uses ``__slots__``, so that its
+    attributes are not mistaken for the wrapper's state.
     """
 
     __slots__ = ("_batches", "_fetcher", "_length", "_rank")

@@ -149,7 +149,10 @@ class IndexedSource(Source):
             before.restore()
 
     def _indices(self, place: Pass) -> Iterator[Any]:
-        """Yield each batch's indices. It draws one ahead, so that the sampler ends even if no worker prefetches."""
+        """Yield each batch's indices.
+
+        It reads one batch ahead, so that the sampler runs to its end even without prefetching workers.
+        """
         if self._carried:
             yield from islice(
                 self._carried_batches(place, self._carried), place.done - self._carried["first_batch"], None

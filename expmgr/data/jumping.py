@@ -50,7 +50,7 @@ class Jumper:
 
     @classmethod
     def of(cls, loader: Any, ranks: int) -> "Jumper | None":
-        """Return None unless this is an ordinary DataLoader over a stream that has a state."""
+        """Make a jumper for an ordinary DataLoader over a stream with a ``state_dict``. Return None for any other."""
         if not is_plain_loader(loader) or is_stateful(loader) or not isinstance(loader.dataset, IterableDataset):
             return None
         is_accelerates = type(loader.dataset).__name__ == "IterableDatasetShard"
@@ -67,7 +67,10 @@ class Jumper:
         self._stamps, self._drops_batches = {}, False
 
     def place(self) -> Any:
-        """Return the stream's position. This runs at every step, and ``for_storage`` completes it for a save."""
+        """Return the stream's position in a cheap form, since this runs at every step.
+
+        For a save, pass it to ``for_storage``.
+        """
         return list(self._stamps.values()) if self._loader.num_workers else self.state()
 
     def state(self) -> dict[str, Any] | None:
@@ -121,7 +124,10 @@ class Jumper:
 
     @property
     def _lead(self) -> int:
-        """Return how many batches each worker gives before it jumps: enough for each rank's first and one ahead."""
+        """The number of batches that each worker yields before it loads its saved state.
+
+        That is enough for each rank's first batch, and for one prefetched batch.
+        """
         return math.ceil(2 * self._ranks / max(1, self._loader.num_workers))
 
     def _unstamped(self) -> Iterator[Any]:
@@ -137,7 +143,10 @@ class Jumper:
 
 
 class _Stream(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    """Stands in for a stream, and can replace the iterator behind the one that it has handed out."""
+    """Wraps an IterableDataset, so that a state can be loaded in the middle of a pass.
+
+    The iterator that it hands out stays valid when the dataset's own iterator is replaced.
+    """
 
     def __init__(self, stream: Any, plans: dict[int, tuple[int, Any]]) -> None:
         super().__init__(stream)

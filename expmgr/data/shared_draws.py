@@ -21,7 +21,10 @@ _CHUNK_BYTES = 1 << 16  # so that a note is added without copying all the others
 
 
 def used_part(number: int, before: Any, after: Any) -> Any:
-    """Return a state from which the same draws give the numbers that they gave between ``before`` and ``after``."""
+    """Return the generator state ``before``, keeping only the random words that were drawn by ``after``.
+
+    The rest of the Mersenne Twister's table is zeroed, and the same draws still give the same numbers.
+    """
     (table, first), (table_after, last) = _table_of(number, before), _table_of(number, after)
     if not table or table != table_after or first > last:  # a new table is computed from all of the old one
         return before

@@ -243,7 +243,10 @@ class Source(ABC):
         self.context.checks.report_batches(self.context.name, difference, fix, is_leader=self.context.rank == 0)
 
     def _recall(self) -> None:
-        """Rebuild the loader's memory by replaying earlier passes, until it matches the saved digest."""
+        """Restore the state that a sampler or stream carries between passes, by replaying the earlier ones.
+
+        It stops once that state matches its saved digest.
+        """
         memory, always = self._memory or Memory(None)
 
         def is_as_it_was() -> bool:

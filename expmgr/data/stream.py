@@ -44,7 +44,7 @@ class StreamReader:
         self.reset()
 
     def reset(self) -> None:
-        """Drop the workers, and everything that was read or loaded."""
+        """Shut down the workers, and forget the stream's position and any loaded state."""
         self.stream = BatchStream(self.items, uses_state=self._context.checks.config.streams != "replay")
         self._inner: Any = self.stream
         self._options: dict[str, Any] = {}
@@ -95,7 +95,10 @@ class StreamReader:
             self.num_workers = self._loader.num_workers
 
     def _starting_workers(self, batches: Iterator[Any], is_first: bool) -> Iterator[Any]:
-        """Yield the batches, shielding workers from notices during the first, when a generator starts them."""
+        """Yield the batches, shielding the workers from preemption signals while the first batch is read.
+
+        A loader whose ``__iter__`` is a generator starts its workers only then.
+        """
         with self._starting(is_first):
             first = list(islice(batches, 1))
         while first:
@@ -194,8 +197,8 @@ class BatchStream(IterableDataset[Any]):
     def _nothing(self) -> Iterator[Any]:
         """Yield no batch, for a pass that had already ended at the save.
 
-        Some streams take a state from after the end as the next pass's start. A trial read shows which kind this one
-        is, and if it gives a sample the state is loaded again.
+        Some streams treat a state saved at the end of a pass as the start of the next. To find out, this tries to read
+        one sample, and loads the state again if it gets one.
         """
         if self._load:
             with self._randomness:
@@ -215,11 +218,11 @@ def own_states(state: Any) -> list[Any]:
 
 
 class Load:
-    """Calls a stream's ``load_state_dict``, and can undo what that leaves behind for later epochs.
+    """Calls a stream's ``load_state_dict``, and can keep that load from affecting later epochs.
 
-    Many streams only note there where to start, as in ``self.start = state["index"]``, and never clear the note, so
-    that every later epoch starts there too. Such a leftover is a flag or a piece of the state, which reading did not
-    touch, and which ``state_dict`` does not report. A run that was never interrupted has none.
+    Many streams only store where to start, as in ``self.start = state["index"]``, and never reset it, so every later
+    epoch would start there too. ``clear_leftovers`` resets such an attribute: one that the load set to True or to a
+    piece of the state, that reading did not change, and that ``state_dict`` does not report.
     """
 
     def __init__(self, items: Any, state: Any) -> None:
@@ -235,7 +238,10 @@ class Load:
         self._notes = [note._replace(after=note.attributes.get(note.name)) for note in self._notes]
 
     def clear_leftovers(self, unread: Iterator[Any] | None) -> None:
-        """Undo the leftovers. Given an ``unread`` iterator, read a sample first to see which the stream clears."""
+        """Reset the attributes that the load has set and the stream has not cleared.
+
+        Given an ``unread`` iterator, first read one sample from it, to see which ones the stream clears by itself.
+        """
         leftovers = self._leftovers()
         if leftovers and unread is not None:
             next(unread, END)

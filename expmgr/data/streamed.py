@@ -37,7 +37,7 @@ class _Reached(NamedTuple):
 
 
 class _Arrival(NamedTuple):
-    """Holds the result of a ``Route``: the batches from there on, and whether they are the expected ones."""
+    """Holds the result of one way to reach the saved position: the batches from there on, and how they differ."""
 
     batches: Iterator[Fetched]  # from the saved position on
     difference: str | None = None
@@ -45,7 +45,10 @@ class _Arrival(NamedTuple):
 
 
 class StreamedSource(Source):
-    """Tracks the position in a stream. A resume tries each ``Route`` to it until the batches are as expected."""
+    """Tracks the position in a stream.
+
+    A resume tries the ways to return to it, cheapest first, until the next batches are the expected ones.
+    """
 
     _memory: Memory
 
@@ -273,9 +276,9 @@ class StreamedSource(Source):
         return self._reader.start(self.place), 0
 
     def _finish(self, last: _Reached | None) -> bool:
-        """Leave the stream as the pass of ``last`` left it, and return whether its ``state_dict`` confirms that.
+        """Put the stream in the state that it had after the batch ``last``, and tell whether its ``state_dict`` agrees.
 
-        The last batch is read again, since many streams take up a loaded state only as they are read.
+        The last batch is read again, since many streams apply a loaded state only as they are read.
         """
         if not last or (self._reader.num_workers and not self._reader.is_persistent):
             return True
@@ -289,9 +292,9 @@ class StreamedSource(Source):
         return confirmed
 
     def _finish_or_replay(self, last: _Reached | None, passes: Sequence[Pass]) -> None:
-        """Call ``_finish`` where no saved batch can verify it, and replay ``passes`` if the result is in doubt.
+        """Call ``_finish`` for a position that no saved batch can verify, and replay ``passes`` if it is in doubt.
 
-        A pass that was cut off may have left a full buffer, which the stream's state does not hold.
+        A pass that was cut off may have left a full shuffle buffer, which the stream's state does not hold.
         """
         if self._mode == "state" or not (last and self._opening):
             self._finish(last)
@@ -358,7 +361,11 @@ class StreamedSource(Source):
             super()._recall()
 
     def _recalls_by_generators(self) -> bool:
-        """Restore a wrapper's own generators to the start of this pass, if nothing else in it has changed."""
+        """Try to restore a loader wrapper by resetting only its random generators, and tell whether that worked.
+
+        They are set to their states at the start of this pass, and put back if the wrapper then still differs from its
+        saved digest.
+        """
         states, generators = (self._opening or {}).get("generators"), Generators(self._items)
         if not (states and self._memory_digest):
             return False

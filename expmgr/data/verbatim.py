@@ -65,9 +65,10 @@ class VerbatimReader(Part):
     name = "loaders"
 
     def __init__(self, loader: Any, inner: Any, data: Mapping[str, object], makers: Sequence[Any]) -> None:
-        """``inner`` is the DataLoader inside ``loader``, or ``loader`` itself. ``data`` is compared on a resume.
+        """Wrap ``loader``, where ``inner`` is the DataLoader inside it, or ``loader`` itself.
 
-        ``makers`` are the user's objects that make the batches: the dataset and the collator.
+        ``data`` holds the datasets, by name, that a resume compares with the saved run's. ``makers`` are the user's
+        objects that make the batches: the dataset and the collator.
         """
         self._numbers = Numbers(each for each in makers if not isinstance(each, IterableDataset))
         self._loader, self._inner = loader, inner
@@ -109,7 +110,7 @@ class VerbatimReader(Part):
         return self._pass.ended
 
     def begin(self, epoch: int) -> None:
-        """Begin a pass. The loader must have been told the epoch."""
+        """Begin a pass. The caller must already have called the loader's ``set_epoch``."""
         if self._pass.epoch >= 0:
             self._earlier += (self._pass,)
         self._drop_batches()
@@ -369,7 +370,7 @@ class VerbatimReader(Part):
             replay.report()
 
     def _remembers(self, saved: _Pass) -> bool:
-        """Tell whether the loader has to go through the earlier epochs to be as it was at the start of this one."""
+        """Tell whether the loader carries state between epochs that only a replay of the earlier epochs can restore."""
         if self._is_persistent or isinstance(self._dataset, Iterator):
             return True
         memory = self._memory()

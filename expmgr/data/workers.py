@@ -71,7 +71,10 @@ class WorkersCopy:
 
     @contextmanager
     def being_made(self) -> Iterator[None]:
-        """Start the workers in this block, so that they copy the dataset as the run's first workers did."""
+        """Put the dataset and the collator back as the run's first workers copied them, for this block.
+
+        Start the workers inside it.
+        """
         with self._earlier.put_back() if self._earlier else nullcontext():
             self._earlier = self._earlier or self._remember(None)
             yield
@@ -86,7 +89,10 @@ class WorkersCopy:
         return self.state
 
     def load(self, saved: Mapping[str, Any], *, is_checked: bool = False) -> None:
-        """Load the saved values, once the dataset is restored. ``is_checked`` says that a batch will be compared."""
+        """Load the values that the run's first workers had copied. Call it once the dataset is restored.
+
+        ``is_checked`` says that the resume will also compare a batch with the saved digest.
+        """
         if "workers_copy" in saved and not self._checks.forks:
             self._earlier = self._remember(saved["workers_copy"])
             self.capture()
@@ -94,7 +100,10 @@ class WorkersCopy:
             self._checks.departs(self._problem(saved["stale"]))
 
     def _remember(self, stored: Mapping[str, Any] | None) -> EarlierValues:
-        """Remember the values. Workers that are not forked get a pickle, in which torch shares each tensor."""
+        """Snapshot the dataset's and the collator's attributes, with the ``stored`` values taking precedence.
+
+        Workers that are not forked get a pickle, for which torch moves every tensor to shared memory.
+        """
         contexts = (getattr(loader, "multiprocessing_context", None) or multiprocessing for loader in self._loaders)
         default = multiprocessing.get_all_start_methods()[0]
         is_pickled = any((each.get_start_method(allow_none=True) or default) != "fork" for each in contexts)
@@ -126,7 +135,7 @@ class _WorkerStart:
 
 
 def _opened(item: object) -> object:
-    """Return a view of a stream's attributes, which a walk would pass over, or any other object as it is."""
+    """Return a stream's attributes as a namespace, since the audit skips streams. Other objects are unchanged."""
     if not isinstance(item, IterableDataset):
         return item
     view = Namespace()

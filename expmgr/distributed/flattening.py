@@ -27,7 +27,10 @@ def split_whole(tree: Tree, live: Mapping[tuple[Any, ...], Any]) -> Tree:
 
 
 class Flattening:
-    """Handles objects that no library has flattened, each of which dumps and loads its own state dict."""
+    """Saves and loads ordinary objects through their own ``state_dict`` and ``load_state_dict``.
+
+    Subclasses handle FSDP1 and ZeRO, which flatten the weights into one shard for each rank.
+    """
 
     layout: str | None = None  # an optimizer's state fits only a launch that has the same
     takes_only_whole_tensors = False  # from a checkpoint that holds distributed ones
@@ -39,11 +42,11 @@ class Flattening:
         return item.load_state_dict(state, **options)
 
     def masters(self) -> dict[str, torch.Tensor]:
-        """Name this rank's tensors that an optimizer updates in place of a model's weights."""
+        """Return this rank's master weights by name: the copies that an optimizer updates in place of the model's."""
         return {}
 
     def taken_from_rank_0(self, parameters: Tree) -> Tree:
-        """Pick the parameters of which a sharded checkpoint would hold only rank 0's, though ranks may differ."""
+        """Select the parameters that may differ by rank, but that a sharded checkpoint would take from rank 0."""
         return {}
 
 
@@ -95,7 +98,7 @@ class Fsdp1(Flattening):
 
     @contextmanager
     def _as_distributed_tensors(self) -> Iterator[None]:
-        """Set the wrappers' type of state dict, and give the script its own back afterwards."""
+        """Make the FSDP1 wrappers use sharded DTensor state dicts in this block, and then restore their settings."""
         settings: dict[str, Any] = {
             "_state_dict_type": fsdp.StateDictType.SHARDED_STATE_DICT,
             "_state_dict_config": fsdp.ShardedStateDictConfig(offload_to_cpu=False, _use_dtensor=True),

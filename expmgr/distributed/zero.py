@@ -66,7 +66,10 @@ class Zero(Partitions):
     """Handles an engine that trains under ZeRO 1, 2 or 3. All ranks call its methods together."""
 
     def __init__(self, engine: Any, setting: str, name: str = "model") -> None:
-        """``setting`` is what a refusal blames, and ``name`` is the model's."""
+        """Wrap a DeepSpeed engine, or raise a ``ConfigError`` about the key ``setting`` if it is not supported.
+
+        ``name`` is the model's name.
+        """
         needed = _OPTIMIZERS.get(type(engine.optimizer).__name__, ())
         if missing := [each for each in needed if not hasattr(engine.optimizer, each)]:
             raise ConfigError(setting, f"this DeepSpeed lacks {missing[0]}. Install 0.20.4, or upgrade expmgr.")
@@ -84,7 +87,7 @@ class Zero(Partitions):
 
     @property
     def has_stepped(self) -> bool:
-        """Whether the engine has ended a window since ``count_step``, even if an overflow skipped the update."""
+        """Whether the engine has taken an optimizer step since ``count_step``, even one that an overflow skipped."""
         return bool(self.engine.global_steps != self._counted)
 
     def masters(self) -> dict[str, torch.Tensor]:
@@ -139,7 +142,7 @@ class Zero(Partitions):
             self._load_gradients(gradients)
 
     def _gradients(self) -> Tree:
-        """Return what the engine has accumulated inside a window. Between two windows that holds no tensor."""
+        """Return the gradients that the engine has accumulated so far. Between optimizer steps there are none."""
         zero, named = self._zero, dict(self.engine.module.named_parameters())
         if self._is_partitioned:
             written = [name for name, weights in named.items() if weights.ds_id in zero._offload_boundary_param_ids]

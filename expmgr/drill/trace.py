@@ -1,4 +1,4 @@
-"""Reads the traces that the probe writes, and finds the first point at which two runs differ."""
+"""Reads the per-batch traces of a drill's runs, and finds the first point at which two runs differ."""
 
 import json
 from collections import defaultdict
@@ -29,7 +29,7 @@ class Difference:
 
 @dataclass(frozen=True)
 class Trace:
-    """Holds what the probe recorded in one run, over all its attempts and ranks."""
+    """Holds the per-batch trace of one of a drill's runs, over all its attempts and ranks."""
 
     batches: list[Batch]  # of all ranks, in training order. One that was trained again after a kill is there twice
     validations: list[int]  # the steps at which the last rank, which is the one that strikes, validated

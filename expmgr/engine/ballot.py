@@ -1,4 +1,7 @@
-"""Exchanges the ranks' votes. While steps are short and no rank needs anything, it does so in the background."""
+"""Lets the ranks agree on whether to go on, save or leave, by an all-reduce of each rank's vote.
+
+While steps are short and no rank needs anything, the all-reduce runs in the background.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -21,17 +24,20 @@ class Vote(NamedTuple):
 
 
 def stride_for(step_seconds: float) -> int:
-    """Return how many ``Ballot.cast`` calls may share one exchange. It is 0 if steps can hide a blocking one."""
+    """Return how many ``Ballot.cast`` calls may share one background all-reduce.
+
+    It returns 0 if steps are long enough for a blocking all-reduce at each of them, or if their time is not known.
+    """
     if not 0 < step_seconds <= _LONGEST_SHORT_STEP:
         return 0
     return min(max(1, int(_SECONDS_BETWEEN_ROUNDS / step_seconds)), _MOST_STRIDE)
 
 
 class Ballot:
-    """Runs the exchange of votes among the ranks. All ranks must make the same calls.
+    """Exchanges the ranks' votes by all-reduce. All ranks must make the same calls.
 
-    A vote sent in the background is read one round later. Its verdict is never acted on: it only switches the ranks to
-    blocking exchanges, so they never act on a stale one.
+    A vote sent in the background is read one round later. Its result only switches the ranks to blocking exchanges, so
+    they never save or leave on a stale vote.
     """
 
     def __init__(self, group: Group) -> None:

@@ -55,7 +55,11 @@ class Checkpointer:
         spec: RunSpec,
         writers: Group,
     ) -> None:
-        """``writers`` is a second group of the same ranks, which writes shards while training uses ``group``."""
+        """Set up saving for one attempt.
+
+        ``writers`` is a second process group of the same ranks, which writes shards in the background while training
+        uses ``group``.
+        """
         self._writers, self._said_no_room = writers, False
         self.state, self._training, self._group, self._role, self.timer = state, state.training, group, role, timer
         self.unproven: int | None = None  # the step of a checkpoint whose next step is still to be recorded
@@ -173,10 +177,10 @@ class Checkpointer:
         return self._config.enabled and self._group.broadcast(self._role.needs(position))
 
     def _save_marked(self, group: Group, reason: str) -> None:
-        """Save the last boundary while no rank trains, or raise ``CannotRollBackError`` on all.
+        """Save the last boundary's snapshot while no rank trains, or raise ``CannotRollBackError`` on all ranks.
 
-        ``group`` takes the place of the ranks' own, in which some may be waiting. One rank that still has the weights
-        is enough: where a rank has raised, the others have often begun their update, above all on GPUs.
+        ``group`` replaces the usual process group, in which some ranks may be stuck. It is enough that one rank still
+        has the boundary's weights: when one rank raises, the others have often begun their update, above all on GPUs.
         """
         marks = group.all_gather(self.state.marked)
         position = max(filter(None, marks), default=None)
@@ -248,7 +252,7 @@ class Checkpointer:
         return self._role.write_together(draft, share["rest"], self.timer.trained, write, background=bool(copy))
 
     def _copy_of(self, share: Tree, at_rest: AtRest) -> Tree | None:
-        """Copy this rank's share for a background write. None unless every rank has the memory for its copy."""
+        """Copy this rank's shards for a background write. Return None unless every rank has the memory for its copy."""
         copy, snapshot = None, self._role.snapshot
         try:
             copy = snapshot.take(share, at_rest, self._group)

@@ -41,7 +41,7 @@ class Checks:
         self._auditor, self._rules = auditor, rules
 
     def note_claim(self, plan: StartPlan) -> None:
-        """Record what was found before the run was claimed, and what the claim has found."""
+        """Record the reasons for inexactness found before the run was claimed, and those that ``plan`` lists."""
         self._plan = plan
         if attempt := self._scope.attempt:
             while self._unrecorded:

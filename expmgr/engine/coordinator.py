@@ -192,9 +192,8 @@ class StepCoordinator:
     def before_unwatched_code(self, seconds: float | None) -> None:
         """Handle a notice at a boundary that is followed by code which cannot be interrupted.
 
-        ``seconds`` is how long that code took when it last ran, or None if that is not known.
-
-        After a notice that code still runs if it is known to fit. If that is not known, the state is saved first.
+        ``seconds`` is how long that code took when it last ran, or None if that is not known. After a notice, the code
+        still runs if it is known to fit in the grace period. If its time is not known, the state is saved first.
         """
         if self.is_leaving:
             return self._leave_if_late(seconds or 0.0)
@@ -228,7 +227,10 @@ class StepCoordinator:
             self._milestone_step = self._training.step
 
     def leave_if_saved(self) -> None:
-        """End an attempt that has saved on a notice, and has taken its last step or has none left to take."""
+        """Raise ``NoticeReceived`` if the attempt has already saved on a notice.
+
+        Call it after the extra step that records the proof, or when there is no step left to take.
+        """
         if self.is_leaving:
             raise NoticeReceived
 

@@ -46,7 +46,10 @@ class Engine:
 
 @contextmanager
 def joined(watchdog: Watchdog) -> Iterator[tuple[RankGroup, RankGroup]]:
-    """Make a group for each thread that makes collectives: training, the writing of shards, and the watchdog."""
+    """Create three process groups, one each for the training thread, the shard writer and the watchdog.
+
+    It yields the first two, and gives the third to ``watchdog``.
+    """
     group, writers, host = RankGroup(), RankGroup(), socket.gethostname()
     with watchdog.connections.adopting():
         its_group = RankGroup()

@@ -46,15 +46,18 @@ class OptimizersBuilt(Event):
 class DataBuilt(Event):
     """``Training.data`` exists, and no start hook has run. A run that was not yet chosen is chosen now.
 
-    It may still not be claimed. In that case train as for a new run: the first ``Updated`` claims one, which may have
-    finished.
+    The run may still be unclaimed afterwards, if the first step has to decide between a finished run and a new one. In
+    that case train as for a new run: the first ``Updated`` claims one of the two.
     """
 
     during = _any_of(Status.OPEN | Status.CHOSEN | Status.RESUMING | Status.READY)
 
 
 class StateLoaded(Event):
-    """The front end has loaded the state dicts of ``Now.loaded``, if any. The script then runs to their position."""
+    """The front end has loaded the state dicts of ``Now.loaded``, if any.
+
+    The script now runs on to the point at which the checkpoint was saved.
+    """
 
     during = (Status.CHOSEN,)
 
@@ -96,7 +99,10 @@ class InsideWindow(Event):
 
 
 class WindowGoesOn(Event):
-    """An optimizer step goes on after other code, which may have scored the weights. A best score is saved now."""
+    """Gradient accumulation continues after other code, such as a validation.
+
+    If that gave a best score, the run saves now.
+    """
 
 
 @dataclass

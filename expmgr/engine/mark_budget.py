@@ -15,7 +15,7 @@ _FIRST_COSTLY_BOUNDARIES = 8  # or this many, where a snapshot costs more than a
 
 
 class MarkBudget:
-    """Measures the cost of the last few snapshots, and works out at one boundary in how many to take one."""
+    """Measures the cost of the last few snapshots, and sets ``stride``: take one at every ``stride``-th boundary."""
 
     def __init__(self, clock: Callable[[], float] = time.thread_time) -> None:
         self._clock = clock  # not the wall's, which also runs while another process has the core

@@ -71,7 +71,7 @@ class Opening:
     def choose_and_claim(self) -> StartPlan | None:
         """Choose the run by the launch's code, settings and data, and claim it.
 
-        Return None if the first step decides.
+        Return None if the launch must first take a step, to compare it with the first step of a finished run.
         """
         scope = self._scope
 

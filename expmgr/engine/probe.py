@@ -1,4 +1,4 @@
-"""Runs inside a drill's launch: it traces each batch, sends the drill's signal, and ends the run early."""
+"""Runs inside a launch of ``expmgr drill``: it traces each batch, sends the test signal, and ends the run early."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Takes a loaded checkpoint through its checks, and applies the settings that the launch changes on purpose."""
+"""Checks a launch against the checkpoint that it has loaded, and applies the settings that it changes on purpose."""
 
 import logging
 from collections.abc import Mapping
@@ -39,7 +39,7 @@ class Reconciler:
         self._state.optimizer_states.note_built()
 
     def after_loading(self, engine: Engine, loaded: Loaded, spec: RunSpec) -> None:
-        """Compare the settings, once the state dicts are loaded for the first time."""
+        """Check for edits to the optimizers' and schedulers' settings, once the state dicts are first loaded."""
         self._edited = self._opening.edited_settings(engine.plan, self.built)
         if self._edited and not loaded.extends:
             self._checks.mismatch(f"the script has built other settings ({', '.join([*self._edited.values()][:3])})")
@@ -127,7 +127,7 @@ class Reconciler:
             log.warning("The learning rate schedule cannot be replayed, so it keeps the length that it was saved with.")
 
     def _is_no_data(self, name: str) -> bool:
-        """Tell whether a variable of the script has turned out to be state, or is listed as unchecked."""
+        """Tell whether to leave a script variable out of the data check, as training changes it or it is unchecked."""
         path = f"{self._training.variables}.{name}"
         return self._rules.is_unchecked(path) or self._state.auditor.was_changed(path)
 

@@ -14,7 +14,10 @@ from expmgr.runs.format.proofs import Proof
 
 
 class Role:
-    """Acts for a rank that does not own the attempt. It records and decides nothing, and writes only its own shards."""
+    """Implements the calls for every rank but rank 0.
+
+    Such a rank records and decides nothing, and writes only its own shards.
+    """
 
     def __init__(self) -> None:
         self.has_ended, self.snapshot = False, Snapshot()
@@ -53,7 +56,7 @@ class Role:
     def store_proof(self, step: int, proof: Proof) -> None: ...
 
     def hold_records(self) -> None:
-        """Keep progress and metrics out of the journal, since the step under way may not count."""
+        """Stop writing progress and metrics to the journal, since the step under way may be discarded."""
 
     def release_records(self) -> None: ...
 

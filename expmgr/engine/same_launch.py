@@ -40,10 +40,17 @@ class Choice(NamedTuple):
 
 
 class RunChooser:
-    """Applies the table in docs/reference/identity.md to the run that the config names, and to those beside it."""
+    """Chooses between the run that the config names and its variants, whose ids add a suffix to that run's id.
+
+    It applies the table in docs/reference/identity.md.
+    """
 
     def __init__(self, spec: RunSpec, named: RunFolder | None, launch: Launch, owner: Owner, taken: Sequence[str]):
-        """``taken`` holds the ids of the runs that this script's earlier fits have used."""
+        """List the runs that this launch may belong to.
+
+        ``named`` is the run that the config names, if it exists. ``taken`` holds the ids of the runs that this script's
+        earlier fits have used, which are left out.
+        """
         self._spec, self._launch, self._owner, self._is_first = spec, launch, owner, not taken
         self._policy, self._beside = spec.settings.resume.on_mismatch, launches.runs_beside(spec, len(taken))
         runs = (run for run in filter(None, (named, *self._beside)) if run.id not in taken)

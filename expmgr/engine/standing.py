@@ -43,7 +43,7 @@ class Ranks:
 
 @dataclass(frozen=True)
 class Start:
-    """Describes the run that the launch has claimed. It has its defaults until then."""
+    """Describes the run that the launch has claimed. Until a run is claimed, the fields hold their defaults."""
 
     # The whole numbers in the identity that this launch has raised. The front end checks that they are limits.
     raised_counts: Sequence[Change] = ()
@@ -86,7 +86,10 @@ class Now:
 
     @property
     def loaded(self) -> Loaded | None:
-        """The checkpoint whose state dicts the front end must load, or None once ``restore`` is done with it."""
+        """The checkpoint that is being resumed, whose state dicts the front end must load.
+
+        It is None if there is none, or once ``Session.restore`` has finished with it.
+        """
         return self.resume.loaded if self.resume else None
 
     @property

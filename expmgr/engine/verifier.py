@@ -80,7 +80,10 @@ class Verifier:
             self._role.release_records()
 
     def first_step_of_the_run(self) -> None:
-        """Record the run's first step. Where an edited script has started the run again, judge that step first."""
+        """Record the run's first step.
+
+        If an edited script has restarted the run from step 0, first compare that step with the one recorded before.
+        """
         if self.is_waiting:
             self.check_first_step()
         if proof := self._judge.record({}):

@@ -41,7 +41,7 @@ class Launcher(Protocol):
     def dismiss(self, patience: float) -> None: ...
 
     def supervised(self) -> AbstractContextManager[None]:
-        """Return a context that stays open until the attempt's outcome is on record."""
+        """Return a context manager that supervises the other ranks' processes until the outcome is recorded."""
 
 
 class _ApartError(Exception):

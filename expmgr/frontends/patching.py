@@ -31,10 +31,10 @@ def extended(base: type, mixin: type, name: str | None = None) -> Any:
 
 @contextmanager
 def recast(instance: object, mixin: type, **attributes: Any) -> Iterator[None]:
-    """Give an object a mixin and some attributes for this block. Afterwards it is an ordinary one again.
+    """Add a mixin and some attributes to an object for this block, and remove them afterwards.
 
-    Its class keeps its name, which the user's own methods may write into a file. A loader's worker gets the ordinary
-    object. A mixin annotates each attribute that it sets later, so that those are removed too.
+    The object's class keeps its name, which the user's own methods may write into a file. A loader's worker gets the
+    object without the mixin. A mixin must annotate each attribute that it sets later, so that those are removed too.
     """
 
     def as_it_was(each: Any) -> Any:
@@ -59,7 +59,10 @@ def _blank(kind: type) -> object:
 
 
 def patch_while_alive(user: object, kind: type, name: str, wrap: Callable[[Any], Any]) -> None:
-    """Wrap a method until ``user`` and all earlier users are gone. Patching the class keeps trainers picklable."""
+    """Replace the method ``name`` of ``kind`` by ``wrap(method)``, until every ``user`` is garbage-collected.
+
+    Patching the class, and not an instance, keeps trainers picklable.
+    """
     key = kind, name
     if key not in _methods:
         original = getattr(kind, name)

@@ -35,7 +35,7 @@ class Frame:
         return self._live[place]
 
     def look_up(self, names: Iterable[str]) -> dict[str, Any]:
-        """Return the values of those that are set."""
+        """Return the values of the named variables, skipping those that are not set."""
         own, module, found = self.frame.f_locals, self.frame.f_globals, {}
         for name in names:
             if name in own:
@@ -83,7 +83,10 @@ def raise_in(thread: int, error: type[BaseException]) -> None:
 
 
 def shorten_next_range(frame: FrameType, shorten: Callable[[range], range]) -> None:
-    """Have the frame's next call of ``range`` return only a part, since the iterator of a ``for`` cannot be reached."""
+    """Make the frame's next call of ``range`` return ``shorten(range(...))``.
+
+    This is how a ``for`` is made to start later, since its iterator cannot be reached.
+    """
 
     def once(*arguments: int) -> range:
         del frame.f_globals["range"]

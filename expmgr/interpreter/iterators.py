@@ -33,7 +33,10 @@ def all_of(kind: type[T]) -> list[T]:
 
 
 def advance_enumerates(skipped: int) -> bool:
-    """Add to each ``enumerate`` that is waiting for the caller's item. Return False if one cannot be continued."""
+    """Add ``skipped`` to the count of each ``enumerate`` that wraps the calling generator.
+
+    Return False if one of them cannot be advanced.
+    """
     stack = {id(frame) for frame, _ in traceback.walk_stack(sys._getframe())}  # frames would keep their locals alive
     for counter in all_of(enumerate):
         waiting = [each.gi_frame for each in generators_in(counter) if id(each.gi_frame) in stack]

@@ -23,7 +23,7 @@ _blocked = ContextVar("blocked", default=Signals())  # noqa: B039 - it is frozen
 
 
 def problem() -> str | None:
-    """Return why this process must not train, if it is a worker that is still importing the script."""
+    """Return an error message if this process is a worker that is still importing the script, and otherwise None."""
     if getattr(current_process(), "_inheriting", False):
         return (
             "A worker process has imported the script, as workers do from Python 3.14, and would train too. "

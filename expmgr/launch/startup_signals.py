@@ -71,7 +71,7 @@ def release(but: Collection[int] = ()) -> None:
 
 @contextmanager
 def leaving_at_once(settings: Settings) -> Iterator[None]:
-    """In this block a notice makes a lone process exit from the signal handler.
+    """Exit straight from the signal handler if a notice comes in this block, unless other processes depend on this one.
 
     Nothing has been written yet, and an exception raised into an import can be swallowed or abort the process.
     """

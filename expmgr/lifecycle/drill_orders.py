@@ -14,7 +14,7 @@ END_NOTICE = "the end of the drill"
 
 @dataclass(frozen=True)
 class Strike:
-    """Has the last rank send itself a signal, the first time that ``moment`` comes at or after ``step``."""
+    """Tells the last rank of a drill to send itself ``signal``, at the first ``moment`` at or after ``step``."""
 
     signal: str
     moment: str  # batch, validation or update

@@ -74,7 +74,7 @@ class Experiment:
         return provenance.seed_in_effect()
 
     def name_run(self, trainer: Mapping[str, Any] | None = None, **sections: Any) -> RunSpec:
-        """Name the run anew, from the config with these trainer settings added and these sections replaced."""
+        """Compute the run's id again, from the config with these trainer settings added and these sections replaced."""
         self.spec, self._is_chosen = self._under_stored_id(self._spec_with(trainer, **sections)), False
         return self.spec
 
@@ -140,7 +140,10 @@ class Experiment:
         return True
 
     def is_in_doubt(self, named: RunFolder | None) -> bool:
-        """Tell whether the launch may belong to a run other than ``named``, which only its built objects can show."""
+        """Tell whether the launch may belong to a run other than ``named``, the one that its config names.
+
+        If so, the choice must wait until the optimizers and the data are built.
+        """
         spec = self.spec
         may_be_left = named and (resolution.is_finished(spec, named) or spec.settings.resume.on_mismatch == "new")
         is_left = bool(named and may_be_left and named.lineage) or bool(Script.current().finished_runs(spec))

@@ -100,7 +100,11 @@ def refuse_forced_restart(run: RunFolder, platform: Platform, settings: Settings
 
 
 def noticed(attempt: ActiveAttempt | None, notice: Notice, platform: Platform, settings: Settings) -> str:
-    """Record the outcome and return it, or ``STUCK``. ``attempt`` is None where the run was not claimed yet."""
+    """Record that a notice has ended the attempt, and requeue the job if it was preempted.
+
+    Return the outcome, or ``STUCK`` if too many attempts in a row have kept no progress. ``attempt`` is None if the run
+    was not claimed yet.
+    """
     outcome = outcome_of(notice, platform)
     if attempt:
         attempt.note_notice(notice.source, notice.received)
@@ -132,7 +136,10 @@ def outcome_of(notice: Notice, platform: Platform) -> str:
 
 
 def requeue(outcome: str, platform: Platform, settings: Settings, attempt: ActiveAttempt | None = None) -> bool:
-    """Have a preempted job run again, and tell whether it will. One that never saves would restart for ever."""
+    """Ask the scheduler to requeue a preempted job, and tell whether it will run again.
+
+    With checkpoints disabled it is not requeued, since it would start over for ever.
+    """
     return outcome == "preempted" and settings.checkpoint.enabled and _ask_for_requeue(attempt, platform, settings)
 
 

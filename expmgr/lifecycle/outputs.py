@@ -96,7 +96,10 @@ class Outputs:
         return given if given and MASK in self._link.tracking_uri else self._link.tracking_uri, self._link.run_id
 
     def _keep_if_named_as_ours(self, file: Path) -> None:
-        """Store a file that is named like one of expmgr's own, or else the publisher would overwrite it in MLflow."""
+        """Store a logged file in the run folder if it has the name of one of expmgr's own artifacts.
+
+        Otherwise the publisher would overwrite it in MLflow.
+        """
         if file.name in OWN_FILES:
             self.save_file(file.name, file)
 

@@ -61,7 +61,10 @@ class Pinning:
             )
 
     def keep(self, spec: RunSpec, plan: StartPlan, seed: int, *, writes: bool) -> None:
-        """Pin the attempt. Training does not depend on that, so a failure only warns."""
+        """Store this attempt's command, code and config, so that it can be launched again.
+
+        Training does not depend on that, so a failure only warns.
+        """
         is_first, self._is_first, store = self._is_first, False, Store()
         if not (writes and self._command):
             return
@@ -125,7 +128,10 @@ def check_ranks(group: Group) -> None:
 
 
 def _drop_what_is_written(pin: Pin, refs: list[str]) -> None:
-    """Take a file out of the pin when the script writes to it, or a restarted job would read an old results.yaml."""
+    """Remove a file from the stored code (pin) as soon as the script writes to it.
+
+    Such a file is an output, and a restarted job would otherwise read an old copy of, say, results.yaml.
+    """
 
     def drop(written: str) -> None:
         paths = written, os.path.realpath(written)

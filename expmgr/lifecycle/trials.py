@@ -41,7 +41,10 @@ def stays_pruned(spec: RunSpec, run: RunFolder) -> bool:
 
 
 def prune_again(spec: RunSpec, *, announce: bool) -> NoReturn:
-    """Give the running trial the reports of the pruned one, so that the sampler and the pruner see the same history."""
+    """Raise ``TrialPruned`` for a run that was pruned before, after replaying its reports into the running trial.
+
+    Optuna's sampler and pruner then see the same history as they did the first time.
+    """
     with explained_io_errors(spec.storage.url):
         run = find_folder(spec.storage)
     if run and (trained := last_trained(run)) and (trial := _running_trial()):

@@ -19,7 +19,10 @@ class Command(NamedTuple):
 
     @classmethod
     def parse(cls, words: Sequence[str], folder: str) -> "Command | None":
-        """Return None for a command that names neither a script nor a module, as with ``-c``."""
+        """Parse the words that follow ``python``.
+
+        Return None if they name neither a script nor a module, as with ``-c``.
+        """
         options, rest = list[str](), iter(words)
         for word in rest:
             if not (option := _OPTION.fullmatch(word)):

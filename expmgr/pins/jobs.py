@@ -19,7 +19,10 @@ def is_in_a_session(environment: Mapping[str, str]) -> bool:
 
 
 def current(*, restarted: bool = False) -> list[tuple[str, ...]]:
-    """Name each job that this process belongs to, innermost first, or only those that may have run it before."""
+    """Identify each job (torchrun, submitit or Slurm) that this process belongs to, innermost first.
+
+    With ``restarted``, a Slurm job is listed only if Slurm has restarted it.
+    """
     get, found = os.environ.get, list[tuple[str, ...]]()
     if error_file := get("TORCHELASTIC_ERROR_FILE"):  # in AGENT/attempt_N/RANK/, where AGENT has a random name
         found.append(("torchrun", error_file.rsplit(os.sep, 3)[0]))
@@ -32,14 +35,18 @@ def current(*, restarted: bool = False) -> list[tuple[str, ...]]:
 
 
 def slurm_start() -> str:
-    """Name this start of the Slurm job. The count alone may be inherited from the job that submitted it."""
+    """Return a string that identifies this start of the Slurm job.
+
+    It includes the start time, since the restart count may be inherited from the job that submitted this one.
+    """
     return " ".join(os.environ.get(name, "") for name in ("SLURM_RESTART_COUNT", "SLURM_JOB_START_TIME"))
 
 
 def refs(command: Command, *, restarted: bool = False) -> list[tuple[str, str]]:
-    """Return the kind of job and the ref's name, first for this very command and then for its program alone.
+    """Return the names under which the store may hold this job's code, each with the kind of job.
 
-    A job may give other arguments at each start.
+    The names for the exact command come first. Those for the program alone follow, since a job may give other arguments
+    at each start.
     """
     from expmgr.pins.store import job_ref
 

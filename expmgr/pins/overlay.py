@@ -60,7 +60,7 @@ class Overlay:
         sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
 
     def release(self, paths: Iterable[str]) -> None:
-        """Let these files be read from the checkout."""
+        """Stop serving the stored copies of these files, so that they are read from the checkout again."""
         for path in paths:
             self._copies.pop(path, None)
 

@@ -24,7 +24,10 @@ changed: list[str] = []  # the pin's files that differ in the checkout
 
 
 def start() -> None:
-    """Put this process's pin in effect, if it has one. If an edited file may have run already, start again."""
+    """Make this process read its job's stored code (pin), if it has one.
+
+    If an edited file may have run already, the process is replaced by a new one that runs the stored code.
+    """
     global command
     with suppress(OSError):  # the working folder may be gone
         command = Command.parse(sys.orig_argv[1:], _first_folder())
@@ -55,7 +58,7 @@ def start() -> None:
 
 
 def hand_down(digest: str) -> None:
-    """Have this process's children in the same job run this pin."""
+    """Set an environment variable that makes this process's children in the same job run this stored code."""
     os.environ[VARIABLE] = f"{digest} {os.environ.get('SLURM_JOB_ID', '')}"
 
 

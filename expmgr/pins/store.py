@@ -48,7 +48,10 @@ def job_ref(*facts: object) -> str:
 
 
 def run_ref(location: str, uid: str, attempt: int | str) -> str:
-    """Name the ref of one attempt. The uid alone would not do, since anyone can copy it into another run folder."""
+    """Return the name of the file in ``refs/`` that points to an attempt's stored code.
+
+    It depends on the run's location too, since anyone can copy a uid into another run folder.
+    """
     place = location if "://" in location else os.path.realpath(location)
     return f"run-{digest_of(ascii((place, uid)).encode())}-{attempt}"
 
@@ -70,7 +73,10 @@ class Store:
                 _write(path, content)
 
     def point(self, refs: Iterable[str], digest: str = "") -> None:
-        """Write refs. One without a digest only notes a fact about a job."""
+        """Write files in ``refs/`` that point to ``digest``.
+
+        Without a digest they are empty, and serve only as flags.
+        """
         if not self.folder.is_absolute():
             raise OSError("this user has no home folder")
         for folder in (self.folder, self.objects, self._refs):
@@ -80,7 +86,7 @@ class Store:
             _write(self._refs / ref, digest.encode())
 
     def find(self, ref: str) -> str | None:
-        """Return the digest of the pin that a ref names, or None if there is no such ref."""
+        """Return the digest in the file ``refs/<ref>``, which identifies a stored launch, or None if it is absent."""
         path = self._refs / ref
         return path.read_text(errors="replace") if os.path.exists(path) else None
 
@@ -103,7 +109,7 @@ class Store:
         return content
 
     def forget(self, location: str, uid: str, *, before: float = float("inf")) -> None:
-        """Let go of the pins of a run's attempts."""
+        """Delete the refs of a run's attempts numbered below ``before``, so that ``clean`` can remove their files."""
         for attempt in self.attempts(location, uid):
             if attempt < before:
                 self.drop(run_ref(location, uid, attempt))

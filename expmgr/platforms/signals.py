@@ -63,7 +63,7 @@ class SignalListener:
 
     @contextmanager
     def reacting(self, reaction: Callable[[], None] | None) -> Iterator[None]:
-        """Within the block a signal calls ``reaction`` from its handler, once. None suspends an outer reaction."""
+        """In this block, have the signal handler call ``reaction`` once. None suspends an outer block's reaction."""
         outer, self._reaction = self._reaction, reaction
         try:
             self._react()

@@ -71,7 +71,10 @@ class Torchrun:
 
 
 def agent_command() -> list[str] | None:
-    """Return what follows ``python`` in the command of this process's torchrun. It is empty on several machines."""
+    """Return the arguments of the torchrun that started this process, after ``python``, or None without torchrun.
+
+    The list is empty if the job spans several machines, or the command cannot be read.
+    """
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return None
     with suppress(psutil.Error, StopIteration):

@@ -18,7 +18,7 @@ _known = WeakKeyDictionary[RunFolder, Standing]()
 
 
 def standing(run: RunFolder) -> Standing:
-    """Return how a run stands. Like everything about a ``RunFolder``, it is read once and then kept.
+    """Return a run's state as users are shown it, with its refusals. The result is cached for each ``RunFolder``.
 
     A refusal changes the state only of a run that waits to be resumed. One that is training or has finished stays so.
     """

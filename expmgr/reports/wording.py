@@ -53,7 +53,7 @@ def headline(run: RunFolder) -> str:
 
 
 def status(run: RunFolder) -> str:
-    """Give the state and the step. That of a failure is where it raised, and not where it would resume."""
+    """Format the run's state and step. For a failed run that is the step that raised, not the one it resumes from."""
     state = standing(run).state
     step = run.attempts[-1].last_step if state == "failed" else None
     return f"{state} at step {step or run.step:,}"
@@ -64,12 +64,12 @@ def outcome(attempt: Attempt) -> str:
 
 
 def refusal(refused: Refusal) -> str:
-    """Introduce a refusal's message."""
+    """Return the sentence that says when and where a launch was refused."""
     return f"A launch was refused at {moment(refused.time)} UTC, on {refused.host}."
 
 
 def earlier_refusals(run: RunFolder) -> list[str]:
-    """Give the reason of each refusal that is neither an attempt's nor the newest launch's."""
+    """Describe each refusal that came before a run was claimed, except the one that is shown as the newest."""
     _, newest, unclaimed = standing(run)
     return [f"{refusal(each)} {reason_of(each.message)}" for each in unclaimed if each != newest]
 

@@ -69,7 +69,10 @@ class RunFolder:
 
     @cached_property
     def record(self) -> RunRecord:
-        """The stored record, once a checkpoint has confirmed its uid. That costs a request, which ``ls`` avoids."""
+        """The run's ``run.json``, with its uid checked against a checkpoint.
+
+        That check costs a request, so ``ls`` uses ``stored`` instead.
+        """
         check_uid(self.storage, self.stored, history.unpruned(self.files))
         return self.stored
 
@@ -218,7 +221,11 @@ class RunFolder:
 
     @cached_property
     def keep(self) -> KeepConfig:
-        """``checkpoint.keep`` as last set. If no checkpoint has its monitor, the last one that some have is used."""
+        """The ``checkpoint.keep`` settings of the last attempt.
+
+        If no checkpoint has a value for their ``monitor``, the rule for best checkpoints comes from the last attempt
+        whose monitor some checkpoint has.
+        """
         last = self.keep_history[-1] if self.keep_history else KeepConfig()
         logged = {name for line in self.saves for name in line["metrics"]}
         scoring = next((keep for keep in reversed(self.keep_history) if keep.monitor in logged), last)

@@ -1,4 +1,7 @@
-"""Decides which checkpoints stay: those that any rule keeps. Each is a pure function of the manifests, oldest first."""
+"""Decides which checkpoints to keep. A checkpoint stays if any rule keeps it.
+
+Each rule is a pure function of the list of manifests, oldest first.
+"""
 
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -35,16 +38,20 @@ def keep_milestones(checkpoints: Sequence[Manifest]) -> list[Manifest]:
 
 
 def keep_proven(proven: Collection[tuple[int, int]]) -> Rule:
-    """Keep the newest checkpoint that has a proof, for an edited script to resume from, until the run finishes.
+    """Return a rule that keeps the newest checkpoint with a proof, until the run finishes.
 
-    ``proven`` has the attempt and the step of each that has one.
+    An edited script can resume only from such a checkpoint. ``proven`` holds the (attempt, step) of each one.
     """
     newest = keep_newest(lambda checkpoint: (checkpoint.attempt, checkpoint.step) in proven)
     return lambda checkpoints: [] if checkpoints and checkpoints[-1].reason == "final" else newest(checkpoints)
 
 
 def keep_uploaded(created_before: float) -> Rule:
-    """Keep the newest checkpoint that a platform has had time to upload, and the one that it will upload next."""
+    """Return a rule for a platform that uploads checkpoints with a delay, as SageMaker does.
+
+    It keeps the newest checkpoint made by ``created_before``, which has had time to upload, and the one after it, which
+    is uploaded next.
+    """
 
     def keep(checkpoints: Sequence[Manifest]) -> list[Manifest]:
         uploaded = [checkpoint for checkpoint in checkpoints if checkpoint.created <= created_before]

@@ -12,7 +12,11 @@ class ModuleIndex:
     """Keeps a cache of a model's modules and parameters by name, since walking it at every step costs too much."""
 
     def __init__(self, roots: Mapping[str, torch.nn.Module], masters: Mapping[str, Any] | None = None) -> None:
-        """``masters`` are copies that an optimizer updates in place of a model's weights. They count as parameters."""
+        """Index the models in ``roots``, by name.
+
+        ``masters`` are master weights: copies that an optimizer updates in place of a model's own. They count as
+        parameters.
+        """
         self._roots, self._masters = roots, dict(masters or {})
         self.refresh()
 

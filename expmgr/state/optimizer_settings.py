@@ -32,7 +32,10 @@ class ConfiguredSettings:
     def __init__(
         self, optimizers: Mapping[str, torch.optim.Optimizer], schedulers: Mapping[str, Any], *, states: bool = False
     ) -> None:
-        """``states`` also keeps the state that an optimizer has made in its constructor, as Adagrad does."""
+        """Copy the optimizers' settings and the schedulers' states.
+
+        With ``states``, also copy the state that an optimizer has made in its constructor, as Adagrad does.
+        """
         self.optimizers, self.schedulers = dict(optimizers), dict(schedulers)
         self._groups = {name: copied(list(map(group_settings, o.param_groups))) for name, o in optimizers.items()}
         inner = with_inner(optimizers).values() if states else ()
@@ -107,7 +110,10 @@ class ConfiguredSettings:
             live.update({name: copied(value) for name, value in own.items() if f"{key}.{name}" in keys})
 
     def _pairs(self) -> Iterator[tuple[str, dict[str, Any], dict[str, Any]]]:
-        """Yield each live group with its name and its configured settings. One that training has added has none."""
+        """Yield each parameter group's name, the live group, and its configured settings.
+
+        Groups that training has added are skipped.
+        """
         for name, optimizer in self.optimizers.items():
             for number, pair in enumerate(zip(optimizer.param_groups, self._groups[name], strict=False)):
                 yield f"{name}.param_groups.{number}", *pair
@@ -118,7 +124,11 @@ def _entries_copied(state: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def _as_configured(scheduler: Any, state: Any) -> Any:
-    """Return all of a torch scheduler's state, but only the constructor's arguments of another, which may keep time."""
+    """Return the part of a scheduler's state that counts as its settings.
+
+    For one of torch's own that is all of it. For any other it is only the constructor's arguments and ``base_lrs``,
+    since the rest may hold a clock time.
+    """
     if type(scheduler).__module__.startswith("torch.") or not isinstance(state, dict):
         return state
     arguments = {*inspect.signature(type(scheduler).__init__).parameters, "base_lrs"}
@@ -148,7 +158,7 @@ def _plain_entries(prefix: str, entries: Any) -> dict[str, Any]:
 
 
 def _as_setting(value: Any) -> Any:
-    """Return a number, a text or a list of numbers as that, and anything else as None."""
+    """Return a number or a string as it is, a sequence of numbers as a list, and None for anything else."""
     if isinstance(value, list | tuple):
         return list(value) if all(isinstance(item, int | float) for item in value) else None
     return value if isinstance(value, int | float | str) else None

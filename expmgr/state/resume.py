@@ -31,7 +31,10 @@ class Resume:
         load: str | None,
         finished: bool,
     ) -> None:
-        """``load`` is ``resume.load`` in a fork, and None where the checkpoint is the run's own."""
+        """Read the checkpoint by calling ``read``.
+
+        ``load`` is ``resume.load`` in a fork, and None where the checkpoint is the run's own.
+        """
         self._state, self._read, self._name, self._group = state, read, name, group
         self._load, self._finished = load, finished
         self.loaded = self._read_anew()

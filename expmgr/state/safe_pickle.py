@@ -56,7 +56,7 @@ class UnsafePickleError(pickle.UnpicklingError):
 
 
 class _Class:
-    """Stands for a class that the pickle may make objects of, and may not keep."""
+    """Wraps a class that a pickle names, so that the pickle can make instances of it but not keep it as a value."""
 
     def __init__(self, kind: type) -> None:
         self.kind = kind

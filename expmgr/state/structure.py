@@ -25,7 +25,7 @@ def describe(index: ModuleIndex, optimizers: Iterable[torch.optim.Optimizer]) ->
 
 
 def prune_again(index: ModuleIndex, saved: Mapping[str, Any]) -> None:
-    """Give the tensors that were pruned a mask again, for the saved one to be loaded into."""
+    """Reapply ``torch.nn.utils.prune`` to the tensors that were pruned, so that the saved masks can be loaded."""
     for name, tensor in saved.get("pruned", ()):
         if (module := index.modules.get(name)) is not None and tensor in module._parameters:
             prune.identity(module, tensor)
@@ -33,7 +33,7 @@ def prune_again(index: ModuleIndex, saved: Mapping[str, Any]) -> None:
 
 
 def regroup(index: ModuleIndex, optimizers: Sequence[torch.optim.Optimizer], saved: Mapping[str, Any]) -> None:
-    """Add the groups that code in an earlier epoch had added. Loading then gives them their settings."""
+    """Add the parameter groups that training had added before the save. Loading then gives them their settings."""
     for optimizer, groups in zip(optimizers, saved.get("groups", ()), strict=False):
         held = {id(p) for group in optimizer.param_groups for p in group["params"]}
         for names in groups[len(optimizer.param_groups) :]:

@@ -50,7 +50,7 @@ PAYLOAD_VERSION = 3
 
 @dataclass(frozen=True)
 class Saving:
-    """Describes the save for which a component is being captured."""
+    """Holds what ``Part.capture`` needs to know about the save in progress, such as the state dicts being saved."""
 
     shared: Tree  # the state dicts, as the front end has dumped them on this rank
     ranks: int
@@ -147,7 +147,11 @@ class Value(Part):
 
 
 class Training(ABC):
-    """Names the objects of one training, and dumps and loads their state dicts in its framework's own layout."""
+    """Gives the session one framework's models, optimizers and data, and saves and loads their state dicts.
+
+    Each front end implements it. A *dump* is the dict of state dicts that ``dump`` returns, in the framework's own
+    checkpoint layout.
+    """
 
     frontend: ClassVar[str]
     bookkeeping: ClassVar[frozenset[str]] = frozenset()  # attributes that the framework keeps for itself
@@ -165,7 +169,7 @@ class Training(ABC):
     def __init__(
         self, modules: Mapping[str, torch.nn.Module], device: torch.device, flattening: Flattening | None = None
     ) -> None:
-        """``modules`` are the models, by the prefix of their weights' names."""
+        """Index the models. ``modules`` maps the prefix of each model's weight names to that model."""
         self.flattening = flattening or Fsdp1.if_used(modules)
         self.zero = flattening if isinstance(flattening, Zero) else None
         self.modules, self.device, self.index = modules, device, ModuleIndex(modules, self.flattening.masters())
@@ -205,7 +209,7 @@ class Training(ABC):
 
     @abstractmethod
     def metrics(self, *, scored: bool = True) -> dict[str, float]:
-        """Return the latest logged values. Unless ``scored``, leave out those measured on earlier weights."""
+        """Return the latest logged values. With ``scored=False``, leave out the scores measured on earlier weights."""
 
     @abstractmethod
     def audited(self) -> dict[str, object]:
@@ -264,11 +268,14 @@ class Training(ABC):
         return {}
 
     def keys_at_rest(self) -> list[str]:
-        """List the optimizers' keys in a dump, if neither they nor the weights change before ``before_update``."""
+        """Return the keys of the optimizer states in a dump, if a background save may copy them during the next batch.
+
+        That needs both them and the weights to stay unchanged until ``before_update``.
+        """
         return []
 
     def is_extended(self, header: Tree) -> bool:
-        """Tell whether this launch trains to another length than the one that saved."""
+        """Tell whether this launch trains to another length than the one that saved the checkpoint's ``header``."""
         return False
 
     def rebuilds_data(self, loaded: Loaded) -> bool:
@@ -336,7 +343,11 @@ class Training(ABC):
 
     @contextmanager
     def loading_optimizers(self, states: Any) -> Iterator[None]:
-        """Wrap the loading of these ``states`` into the optimizers."""
+        """Keep the optimizers' ``param_groups`` and ``state`` objects in place while the block loads ``states``.
+
+        An optimizer on the CPU may adopt tensors of the memory-mapped checkpoint. Those are replaced by copies, after
+        the block or after the restore that follows it.
+        """
         inner = self.inner_optimizers().values()
         self.borrowed.add(states)
         try:
@@ -348,7 +359,10 @@ class Training(ABC):
 
     @contextmanager
     def fitting(self, name: str, loaded: Loaded) -> Iterator[None]:
-        """Wrap the loading of an object other than a model. An error is kept for the resume's check to report."""
+        """Catch an error from the block, which loads the saved state of ``name``, an object other than a model.
+
+        The error is kept in ``misfits`` for the resume's check to report. In a fork it is raised at once.
+        """
         self.misfits.pop(name, None)
         try:
             yield

@@ -57,7 +57,10 @@ class Log(Protocol):
         """Make all that was appended durable. After an error the data is kept for the next call."""
 
     def on_segment(self, stored: Callable[[int, bytes], None]) -> None:
-        """Have ``sync`` pass on the number and content of each segment that it completes. On a disk it never does."""
+        """Have ``sync`` call ``stored(number, content)`` for each segment that it completes.
+
+        Only a bucket has such segments.
+        """
 
     def close(self) -> None:
         """Release resources, without syncing."""
@@ -85,9 +88,9 @@ class Storage(Protocol):
         """Unless a run can be kept here, raise an ``OSError`` whose text a user can act on. Leaves nothing behind."""
 
     def billing_warning(self, folder: str) -> str | None:
-        """Return a warning if deleted files are still billed here, which a trial in ``folder`` shows.
+        """Return a warning if this storage keeps billing for deleted files.
 
-        Only a process's first call for a location says anything.
+        It finds out by deleting a test file in ``folder``. Only a process's first call for a location returns one.
         """
         return None
 

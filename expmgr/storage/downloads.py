@@ -40,7 +40,7 @@ def is_download(path: Path) -> bool:
 
 @contextmanager
 def linked_download(path: Path) -> Iterator[Path]:
-    """Yield the same path inside a download of this process's own, whose files are hard links to the original's."""
+    """Hard-link the download that holds ``path`` into a temporary folder of this process, and yield the path there."""
     top = _top_of(path)
     assert top
     with download_folder() as folder:

@@ -1,4 +1,7 @@
-"""Starts the publisher's child process, gives it orders and hears its reports. ``follower.py`` is the other end."""
+"""Starts the child process that publishes to MLflow, sends it commands and reads its replies.
+
+``follower.py`` is the child's side.
+"""
 
 import itertools
 import json
@@ -31,13 +34,13 @@ class _Followed(NamedTuple):
 
 
 def destination(tracking_uri: str | None) -> Hashable:
-    """Return all that decides where a child that was started now would publish, and as whom."""
+    """Return the settings that decide where a child process started now would publish, and with which credentials."""
     variables = frozenset(item for item in os.environ.items() if item[0].startswith(_STORES_READ))
     return tracking_uri, launch_folder(), variables
 
 
 class Connection:
-    """Holds one child process, which may follow any number of runs."""
+    """Starts and controls one child process, which publishes any number of run folders to MLflow."""
 
     def __init__(self, tracking_uri: str | None) -> None:
         # The URI may hold a password, and anyone can read a command line.
@@ -67,7 +70,7 @@ class Connection:
         return self._listener.is_alive()
 
     def follow(self, url: str, warn: Warn, *, may_wait: bool) -> int:
-        """Have a run followed, and return the number by which to ``end`` that."""
+        """Have the child keep publishing the run at ``url``, and return a handle to pass to ``end``."""
         number = next(self._numbers)
         self._undelivered[number] = _Followed(url, warn)
         self._order(follow=number, url=url, may_wait=may_wait)
@@ -82,9 +85,10 @@ class Connection:
         self._order(quit=True)
 
     def close(self, limit: Callable[[], float], *, through_retries: bool = False) -> None:
-        """Release the child, and wait up to ``limit()`` seconds for its first try, or ``through_retries``.
+        """Tell the child to finish, and wait up to ``limit()`` seconds for its first try at the last delivery.
 
-        It is killed only if it has nothing to deliver. Otherwise it goes on, also after this process.
+        With ``through_retries``, wait for its retries too. The child is killed only if it has nothing left to deliver.
+        Otherwise it goes on, even after this process exits.
         """
         began = time.monotonic()
 

@@ -21,13 +21,19 @@ _MOST_EXPERIMENTS, _PER_SEARCH = 500, 100  # the last is Databricks's limit
 
 
 class Experiments:
-    """Searches the experiments that were changed last. A store that does not allow a search has nothing to find."""
+    """Searches for runs in the most recently updated MLflow experiments, and in the run's ``own`` one.
+
+    If the store refuses the search, the result is empty.
+    """
 
     def __init__(self, client: "MlflowClient", own: str | None = None) -> None:
         self._client, self._own = client, own
 
     def tagged(self, tag: str, uid: str) -> list[Remote]:
-        """Return the runs with this uid in a tag, without their attempts. The oldest come first, the deleted last."""
+        """Return the MLflow runs whose ``tag`` is this uid, leaving out the child runs that stand for attempts.
+
+        They are sorted oldest first, with the deleted ones last.
+        """
         try:
             found = [remote for group in self._groups for remote in search(self._client, group, tag, searchable(uid))]
         except Exception as error:  # each kind of store has errors of its own

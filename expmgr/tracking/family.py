@@ -17,9 +17,10 @@ _MOST_SEARCHES = 30  # for descendants
 
 
 class Relatives:
-    """Searches for a run's family when it is constructed. ``all`` holds the members that MLflow shows.
+    """Finds a run's ancestors and forks. ``all`` holds those that MLflow shows.
 
-    A run that was deleted from the store, or never published to it, still joins its source to its forks.
+    The search runs in the constructor. A run that was deleted from the store, or never published to it, still links its
+    source to its forks.
     """
 
     def __init__(self, client: "MlflowClient", experiment: str, run: RunFolder) -> None:

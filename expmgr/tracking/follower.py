@@ -104,7 +104,10 @@ class Follower:
             self._report(number=number, tries_again=number in self._runs)
 
     def _may_linger(self) -> bool:
-        """Take one of a few slots for outliving the parent, so that many jobs and a dead store cannot fill memory."""
+        """Take one of a few lock files that allow a publisher to outlive its parent, and tell whether one was free.
+
+        The limit keeps many jobs with an unreachable store from filling the machine's memory.
+        """
         from filelock import FileLock
 
         for number in range(0 if self._place else _MOST_LINGERING):
@@ -153,7 +156,7 @@ class Follower:
 
 
 def _heed_signals() -> None:
-    """Let ``kill`` and a shutdown end this process from now on. The notices that it was shielded from are dropped."""
+    """Unblock SIGTERM, so that ``kill`` or a shutdown ends this process. One that is already pending is discarded."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -54,7 +54,10 @@ def find_or_create(client: "MlflowClient", experiment: str, run: RunFolder) -> B
 
 
 def find(client: "MlflowClient", experiment: str, run: RunFolder) -> tuple[str, Branch]:
-    """Return the key and the branch that match this folder's history. The branch is empty if there is none yet."""
+    """Return the set of MLflow runs (branch) that matches this folder's history, with its key.
+
+    The branch is empty if there is none yet. Duplicate MLflow runs are deleted on the way.
+    """
     branches = defaultdict[str, Branch](dict)
     # The oldest twin stays, since it may be one that the user has restored, with a name and notes.
     found = [each for each in search(client, [experiment], UID_TAG, searchable(run.record.uid)) if not each.is_deleted]

@@ -45,7 +45,7 @@ def with_block(note: str, describe: Callable[[int], str], length: int) -> str:
 
 
 def _typed_lines(text: str, ours: set[str]) -> str:
-    """Return the lines that are not ours as they are, with an empty line wherever ours stood between them."""
+    """Return the lines of a description that users have typed, with a blank line wherever expmgr's stood between."""
     pieces: list[list[str]] = [[]]
     for line in text.split("\n"):
         if line.strip() and _digest(line) in ours:

@@ -24,7 +24,10 @@ class Projection:
     """Publishes one run folder to one MLflow store. Its methods raise only ``ExpmgrError``."""
 
     def __init__(self, run_url: str, tracking_uri: str | None, *, thorough: bool = True) -> None:
-        """Unless ``thorough`` is set, the metrics of attempts that MLflow shows as delivered are not read again."""
+        """Prepare to publish the run at ``run_url``.
+
+        Unless ``thorough`` is set, the metrics of attempts that MLflow shows as delivered are not read again.
+        """
         self._run_url, self._thorough = run_url, thorough
         self._tracking_uri = store.resolve_uri(tracking_uri)
         self.destination = mask_uri(self._tracking_uri).partition("?")[0]  # a query can hold a password too
@@ -66,10 +69,10 @@ class Projection:
             self._system_metrics.record_for(self._session.running_id if self._session and not ends else None)
 
     def remove(self, copies: Iterable[RunFolder] = ()) -> str | None:
-        """Delete the run and its attempts as the UI does, so they can be restored, and return its id.
+        """Delete the MLflow run and its attempts as the UI does, so that they can be restored, and return its id.
 
-        It stays, and None is returned, where it also shows a copy of the folder: one of ``copies``, or the one that
-        was last published.
+        Nothing is deleted, and None is returned, if a copy of the folder shares that MLflow run: one of ``copies``, or
+        the folder that was last published to it.
         """
         with self._explained("removing the run from"):
             client, run = store.connect(self._tracking_uri), open_folder(self._run_url)

@@ -28,9 +28,10 @@ if TYPE_CHECKING:
 
 
 def tell(client: "MlflowClient", relatives: Iterable[Remote]) -> None:
-    """Tell these relatives that their family has changed.
+    """Update these related runs in MLflow, since a fork or a source of theirs has changed.
 
-    One that is training sees the tag. Any other has no publisher of its own, and so is published from here.
+    Each gets a tag, which the publisher of a training run notices. Any other run has no publisher, and so is published
+    from here.
     """
     for relative in relatives:
         with suppress(Exception):  # it may be another user's, and its folder on another machine

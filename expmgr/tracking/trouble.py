@@ -20,12 +20,12 @@ class DeletedExperimentError(ExpmgrError):
 
 
 def advised(error: ExpmgrError, advice: str) -> str:
-    """Return the error's message with the usual advice, unless it has its own."""
+    """Return the error's message followed by ``advice``, unless the message already ends with advice of its own."""
     return str(error) if isinstance(error, DeletedExperimentError) else f"{str(error).rstrip('.')}. {advice}"
 
 
 def catching_up(run_url: str) -> str:
-    """Return the advice for a publisher's warning."""
+    """Return the text that ends a publishing warning: training is unaffected, and ``expmgr sync`` catches up."""
     return (
         "Training is not affected, and the run folder has everything. "
         f"The next attempt catches up, and so does: expmgr sync {shlex.quote(run_url)}"

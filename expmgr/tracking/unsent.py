@@ -21,7 +21,11 @@ class UnsentMetrics:
     """Reads each line once, and never returns to an earlier attempt. After a failed delivery, make a new one."""
 
     def __init__(self, run: Storage, sent_through: int = 0, delivered: Mapping[str, int] | None = None) -> None:
-        """Skip the attempts up to ``sent_through``. The steps in ``delivered`` stand in for theirs."""
+        """Prepare to read the run's metrics, skipping the attempts numbered up to ``sent_through``.
+
+        ``delivered`` holds each metric's highest step in MLflow. If attempts are skipped, no step up to that one is
+        sent, since they may have logged it already.
+        """
         self._sent_through, self._floor = sent_through, dict(delivered or {}) if sent_through > 0 else {}
         self._run, self._first = run, FirstValues()
         self._attempt = 0

@@ -37,7 +37,10 @@ class Uploads:
     """Tracks the one upload that is under way, and what has arrived."""
 
     def __init__(self, client: "MlflowClient", run_id: str, *, thorough: bool) -> None:
-        """Unless ``thorough`` is set, a logged file that MLflow has at the same size is not sent again."""
+        """Prepare to upload to this MLflow run.
+
+        Unless ``thorough`` is set, a logged file that MLflow has at the same size is not sent again.
+        """
         self.run_id, self._client = run_id, client
         self._thread = threading.Thread()
         self._pages: object = None

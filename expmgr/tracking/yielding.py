@@ -43,7 +43,7 @@ class ImportGate:
         self._open.wait()
 
     def update(self, *, may_wait: bool) -> None:
-        """Open or close the gate."""
+        """Pause imports if the parent is using every core and ``may_wait`` is set, and otherwise let them go on."""
         now, (then, before) = time.monotonic(), self._sample
         if now < self._deadline and now - then >= _SAMPLE_SECONDS:
             self._sample = now, self._parents_seconds()

@@ -21,7 +21,7 @@ REST_FILE = "meta.pt"
 
 
 class Written(NamedTuple):
-    """The digests of a checkpoint's own files, and of the packs that it uses."""
+    """Holds the digests of a checkpoint's own files, and of the shared tensor files (packs) that it uses."""
 
     files: dict[str, FileDigest]
     packs: dict[str, FileDigest] | None = None
@@ -29,7 +29,7 @@ class Written(NamedTuple):
 
 @dataclass(frozen=True)
 class Stored:
-    """Stands for a ``state.ckpt`` on this machine, which is a file, or a folder of shards."""
+    """Locates a checkpoint's local ``state.ckpt``, which is a file or a folder of shards, and reads it."""
 
     path: Path
     name: str  # for messages
@@ -59,7 +59,10 @@ class Format(ABC):
 
     @abstractmethod
     def save(self, run: Storage, name: str, state: Tree, group: Group, advance: Advance) -> Written:
-        """Write the files of the checkpoint of this name. ``advance`` may raise to abandon them."""
+        """Write the checkpoint ``name`` into the run's storage, and return its files' digests.
+
+        ``advance`` is a progress callback, which may raise to abandon the save.
+        """
 
     @classmethod
     def read(cls, file: Stored, content: Tree) -> Tree:
@@ -68,12 +71,12 @@ class Format(ABC):
 
     @classmethod
     def load(cls, file: Stored, state: Tree, training: Training, group: Group) -> Tree:
-        """Complete that state with this rank's tensors, on the host. All ranks call this together."""
+        """Add this rank's tensors, on the host, to the state that ``read`` returned. All ranks call this together."""
         return state
 
     @classmethod
     def export(cls, file: Stored, state: Tree) -> Tree:
-        """Complete that state as one process would have saved it."""
+        """Add all tensors, unsharded, to the state that ``read`` returned, as if one process had saved it."""
         return state
 
 
@@ -84,10 +87,16 @@ class Shards(Format):
 
     @abstractmethod
     def share_of(self, checkpoint: Tree, training: Training, group: Group) -> Tree:
-        """Return the state that ``save`` takes: the ``rest``, and this rank's ``files`` by name. A collective."""
+        """Split a checkpoint into this rank's ``files``, by name, and the ``rest``, which rank 0 writes.
+
+        The result is the state that ``save`` takes. This is a collective.
+        """
 
     def save(self, run: Storage, name: str, state: Tree, group: Group, advance: Advance) -> Written:
-        """Every rank calls this, and all raise an ``OSError`` if one fails."""
+        """Write this rank's files, and return the digests of all ranks' files.
+
+        Every rank calls this, and all raise an ``OSError`` if one fails.
+        """
         folder, digests, problem = run.child(f"{CHECKPOINTS}/{name}"), self._save_together(run, name, state, group), ""
         try:
             for file, content in (state["files"] | ({REST_FILE: state["rest"]} if group.is_leader else {})).items():

@@ -40,7 +40,7 @@ _MOST_THREADS = 8
 
 
 class _Place(NamedTuple):
-    """Where a stored allocation lies: a pack's name, and an index in that pack."""
+    """Locates a stored tensor storage by the name of its pack file, and its index in that file."""
 
     pack: str
     entry: int
@@ -48,7 +48,7 @@ class _Place(NamedTuple):
 
 @dataclass
 class _Memory:
-    """One allocation, and the tensors that look into it, by their paths."""
+    """Holds one tensor storage, and the tensors that are views of it, by their paths in the state."""
 
     storage: torch.UntypedStorage
     tensors: dict[tuple[Any, ...], torch.Tensor] = field(default_factory=dict)
@@ -61,7 +61,7 @@ class _Memory:
 
 
 class _Pack(NamedTuple):
-    """The digest of a pack's file, and that of each entry in it."""
+    """Holds the digest of a pack file, and the digest of each entry in it."""
 
     file: FileDigest
     digests: list[str]
@@ -73,7 +73,10 @@ class Incremental(Format):
     layout = "incremental"
 
     def __init__(self, resumed: Manifest | None, state: Path | None) -> None:
-        """``state`` is the verified copy of ``resumed``."""
+        """Learn which tensors are already stored from ``resumed``, the checkpoint that this attempt started from.
+
+        ``state`` is the path of its verified local copy.
+        """
         self._packs: dict[str, _Pack] = {}
         self._numbers = itertools.count()  # a save that is tried again must not replace what its first try wrote
         self._seen: set[str] | None = None  # the digests at the last save
@@ -84,7 +87,7 @@ class Incremental(Format):
                 self._packs[name] = _Pack(file, content["digests"])
 
     def save(self, run: Storage, name: str, state: Tree, group: Group, advance: Advance) -> Written:
-        """Write what packs are needed, and then what is left into the checkpoint's own file."""
+        """Write the unchanged tensors that are not stored yet into new packs, and the rest into its own file."""
         memories = _memories_of(state)
         _digest(memories)
         self._find_stored(run, memories)
@@ -119,9 +122,9 @@ class Incremental(Format):
         return super().read(file, dict(replace_leaves(content[INCREMENTAL], tensors)))
 
     def _find_stored(self, run: Storage, memories: list[_Memory]) -> None:
-        """Give each allocation that is already in a pack its place there.
+        """Set ``place`` on each tensor storage whose bytes are already in a pack.
 
-        An entry serves one allocation only, or two that happen to be equal would share memory after a resume.
+        An entry serves only one storage, or two that happen to be equal would share memory after a resume.
         """
         sizes = run.files(PACKS) if self._packs else {}
         self._packs = {name: pack for name, pack in self._packs.items() if sizes.get(name) == pack.file.size}

@@ -33,8 +33,8 @@ Path = tuple[Any, ...]
 class TorchShards(Shards):
     """Stores each distributed tensor under its dotted path, so that any number of ranks can read it.
 
-    Ordinary weights may differ by rank too, as local experts do. Each rank stores those, with their optimizer state,
-    in a file of its own. So it does, whole, with a distributed tensor that differs between one mesh and the next.
+    Ordinary weights may differ by rank too, as local experts do. Each rank stores those, with their optimizer state, in
+    a file of its own. That file also gets, unsharded, a distributed tensor that differs from one sub-mesh to the next.
     """
 
     @classmethod
@@ -72,7 +72,10 @@ class TorchShards(Shards):
         return dcp.write(run.child(f"{CHECKPOINTS}/{name}"), state["shards"], group)
 
     def _with_own_apart(self, checkpoint: Tree, training: Training, group: Group) -> tuple[Tree, Tree]:
-        """Move the entries that differ by rank into this rank's file. Buffers alone are left to the ranks' parts."""
+        """Return the checkpoint without the entries that differ by rank, and this rank's file that holds them.
+
+        If only buffers differ, nothing is moved, since each rank's own components save those.
+        """
         tables = [*((key,) for key in training.weight_keys), *self._optimizer_states(checkpoint, training)]
         found = ((table, _at(checkpoint, table)) for table in tables)
         every = {(*table, name): each for table, held in found for name, each in held.items()}
@@ -91,7 +94,7 @@ class TorchShards(Shards):
         return rest, {f"rank_{group.rank}.pt": own}
 
     def _optimizer_states(self, checkpoint: Tree, training: Training) -> list[Path]:
-        """Return the paths of the optimizers' states, but for one that has gathered its own on rank 0."""
+        """Return the paths of the optimizers' states, skipping an optimizer that consolidates its state on rank 0."""
         optimizers = {path: each for path, each in training.owners().items() if isinstance(each, Optimizer)}
         kept = (path for path, each in optimizers.items() if not hasattr(each, "consolidate_state_dict"))
         return [(*path, "state") for path in kept if path[0] in checkpoint and "state" in _at(checkpoint, path)]
@@ -110,7 +113,10 @@ class TorchShards(Shards):
 
     @staticmethod
     def _entries_of_all_ranks(file: Stored, header: Tree) -> dict[Any, Any]:
-        """Return rank 0's own entries, and the others' own weights. A name that is taken gets the rank's number."""
+        """Read the entries that differ by rank, for an export: all of rank 0's, and only the weights of the others.
+
+        Where two ranks have a weight of the same name, the later one gets the suffix ``.rankN``.
+        """
         entries: dict[Any, Any] = {}
         for rank in range(len(header["ranks"]) if OWN in header else 0):
             own: dict[Any, Any] = file.read(file.shard(f"rank_{rank}.pt"))
@@ -148,7 +154,10 @@ def _at(tree: Any, path: Path) -> Any:
 
 
 def split_as_now(state: Tree, training: Training) -> Tree:
-    """Distribute the tensors that were saved whole and that this launch splits. All ranks call this together."""
+    """Shard the tensors that were saved whole, if this launch shards their live counterparts.
+
+    All ranks call this together.
+    """
     is_split = any(isinstance(each, DTensor) for each in training.index.parameters.values())
     if not (is_split or isinstance(training.flattening, Fsdp1)):
         return state
@@ -159,7 +168,7 @@ def split_as_now(state: Tree, training: Training) -> Tree:
 
 
 class _LiveTensors:
-    """Finds the live tensor for a path in a dump. The first search is a collective."""
+    """Finds the live tensor for a path in a checkpoint. The first search is a collective."""
 
     def __init__(self, training: Training) -> None:
         self._flattening, self._owners = training.flattening, training.owners()

@@ -45,7 +45,10 @@ class TrainerBuilder:
         self._build(package)
 
     def suit(self, model: object) -> None:
-        """Rebuild the trainer in place if the model is from Lightning's other package, whose models it would refuse."""
+        """Rebuild the trainer in place from the model's Lightning package, if it was built from the other one.
+
+        ``lightning.pytorch`` and ``pytorch_lightning`` refuse each other's models.
+        """
         if (package := compat.package_name_of(model)) not in (None, compat.package_name_of(self.trainer)):
             vars(self.trainer).clear()
             self.trainer.__class__ = import_module(package).Trainer
@@ -114,7 +117,7 @@ class DefaultBar(RichProgressBar):
 
 
 def _joined(given: list[Any], configured: list[Any]) -> list[Any]:
-    """Join the given callbacks or loggers with the config's, leaving out any that the app has built and passed in."""
+    """Return the ``given`` callbacks or loggers, followed by the ``configured`` ones that do not duplicate them."""
     unmatched, joined = list(given), list(given)
     for item in configured:
         twin = next((index for index, other in enumerate(unmatched) if _is_twin(item, other)), None)

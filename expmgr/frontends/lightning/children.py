@@ -61,7 +61,7 @@ def lost_rank() -> str | None:
 
 
 def dismiss(patience: float) -> None:
-    """Leave no orphan: wait for the children to go, and kill those that do not."""
+    """Wait up to ``patience`` seconds for the other ranks' processes to exit, and kill those that remain."""
     deadline = time.monotonic() + patience
     while _children:
         child = _children.pop()

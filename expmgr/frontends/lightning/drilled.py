@@ -1,4 +1,7 @@
-"""Adapts a Trainer for a drill: it shortens epochs, keeps off the user's folders and services, and tells the probe."""
+"""Adapts a Trainer for ``expmgr drill``, which trains a few steps with and without interruptions.
+
+It shortens epochs, redirects the user's loggers and checkpoints to a scratch folder, and traces each batch.
+"""
 
 import functools
 import os
@@ -11,7 +14,10 @@ from expmgr.session import DrillOrders, Probe, Session
 
 
 class Drilled(Callback):
-    """Adapts a trainer for a drill. The changes are not undone, since a drill ends the process with the run."""
+    """Adapts a trainer for the short trial runs of ``expmgr drill``.
+
+    The changes are never undone, since the process exits when the run ends.
+    """
 
     belongs_to_expmgr = True
 
@@ -87,7 +93,10 @@ def _files(trainer: Trainer) -> Any:
 
 
 def _shorten(trainer: Trainer, orders: DrillOrders) -> None:
-    """Cut epochs and validations short, and have a validation in each epoch."""
+    """Limit the batches in an epoch and in a validation, and validate in every epoch.
+
+    Trainer settings that the user has given to the drill are kept.
+    """
     given = {key.removeprefix("trainer.") for key in orders.given}
     if "limit_train_batches" not in given:
         batches = orders.epoch_steps(trainer.max_epochs) * trainer.accumulate_grad_batches

@@ -1,4 +1,4 @@
-"""Tells the session where Lightning's loops stand."""
+"""Reports the progress of Lightning's loops to the session, as events."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -16,11 +16,14 @@ from expmgr.state.trees import Tree
 
 
 class _FinishedBefore(BaseException):
-    """Leaves Lightning's loops, once their first step has turned out to be that of a finished run."""
+    """Unwinds Lightning's loops when the first step shows that this launch repeats a run that has already finished."""
 
 
 class Driver(Callback):
-    """Takes one fit through its start and its steps. It is called by the loops, and by Lightning as a callback."""
+    """Connects one Lightning fit to the session: it claims the run, restores it, and reports each step.
+
+    Lightning calls it as a callback, and expmgr's extended loops call it directly.
+    """
 
     belongs_to_expmgr = True
     # Lightning skips a hook that cannot be called. Calling these empty ones would cost a fast step 1%.
@@ -89,7 +92,10 @@ class Driver(Callback):
         self.session.at(events.EpochStarts())
 
     def resume(self) -> bool:
-        """Restore the saved state over what the start hooks did. Tell whether the loaders' position was restored."""
+        """Restore the saved state, overwriting what the start hooks did.
+
+        Return whether the loaders' position was restored.
+        """
         self.session.restore()
         self.resuming = None
         self.session.at(events.TrainingBegins())

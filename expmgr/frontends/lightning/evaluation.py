@@ -47,7 +47,10 @@ def record_results(trainer: Trainer, experiment: Experiment, fitted: Outputs | N
 
 
 def record_evaluations(user: object, trainer_class: type) -> None:
-    """Wrap the class's evaluations while ``user`` lives. Trainers that expmgr has no part in pass straight through."""
+    """Patch the Trainer class's ``test``, ``validate`` and ``predict`` so that results are recorded in the run.
+
+    The patch lasts until ``user`` is garbage-collected. It does not affect trainers that expmgr does not manage.
+    """
     for stage in ("test", "validate", "predict"):
         patch_while_alive(user, trainer_class, stage, functools.partial(_recording, stage=stage))
 

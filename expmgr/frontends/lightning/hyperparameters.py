@@ -42,7 +42,7 @@ class StoredHyperparameters:
         self._unstorable: set[str] = set()
 
     def put_into(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        """Return the checkpoint with Lightning's own entries for hyperparameters replaced."""
+        """Return the checkpoint with its hyperparameters replaced by copies that have no secrets and load safely."""
         given = {key: dict(checkpoint[key]) for key in KEYS if key in checkpoint}
         stored = {key: plain_part(values, self._secrets) for key, values in given.items()}
         if self._settings.checkpoint.keep_objects:

@@ -12,7 +12,7 @@ from expmgr.session import Outputs
 
 
 class MuteLogger(DummyLogger):
-    """Takes any call, and has a folder for the callbacks that ask for one."""
+    """Discards everything that is logged, but has a ``save_dir`` for the callbacks that need one."""
 
     def __init__(self, folder: str) -> None:
         super().__init__()

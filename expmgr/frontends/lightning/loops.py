@@ -73,7 +73,10 @@ class _DrivenFitLoop(FitLoop):
 
     @_data_fetcher.setter
     def _data_fetcher(self, fetcher: DataFetcher | None) -> None:
-        """Swap in expmgr's fetcher. ``setup_data`` makes and starts its own in one go, so only this setter can."""
+        """Replace Lightning's data fetcher with expmgr's.
+
+        ``setup_data`` creates and starts its own in one call, so this setter is the only place to do it.
+        """
         if self.driver.loaders and is_a(fetcher, "_PrefetchDataFetcher"):
             fetcher = extended(package_of(self).loops.fetchers._DataFetcher, _FeedFetcher)(self.driver)
         elif self.driver.loaders and fetcher is not None:
@@ -206,7 +209,10 @@ class _DrivenLogging(LoggerConnector):
     driver: Driver
 
     def update_train_step_metrics(self) -> None:
-        """Report the step after its hooks and before any logger hears of it, since it may yet not count."""
+        """Report ``StepEnds`` to the session before Lightning sends the step's metrics to the loggers.
+
+        The step's hooks have run by now. The session may still discard the step, as when it fails the proof.
+        """
         self.driver.session.at(events.StepEnds())
         super().update_train_step_metrics()
 

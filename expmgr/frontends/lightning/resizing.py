@@ -12,7 +12,10 @@ from expmgr.session import Experiment, Session
 
 
 def offer_accumulation(experiment: Experiment, trainer: Trainer, model: Any = None) -> None:
-    """Tell the run's spec how the ranks share batches, and the accumulation if it can keep the global batch."""
+    """Record in the run's spec how many ranks read the same batches, and the gradient accumulation.
+
+    The accumulation is recorded only if expmgr may change it to keep the global batch on another number of ranks.
+    """
     is_scheduled = callbacks_among(trainer, "GradientAccumulationScheduler")
     size = getattr(trainer.strategy, "_tensor_parallel_size", 1)
     together = trainer.num_devices if size == "auto" else int(size)
@@ -33,7 +36,11 @@ class Resized:
 
     @contextmanager
     def setting_up_data(self) -> Iterator[None]:
-        """Keep Lightning from judging the configured limits by this launch's number of batches."""
+        """Set ``val_check_interval`` to 1.0 while Lightning sets up its loaders in this block.
+
+        Otherwise Lightning would check the interval, which was meant for another number of ranks, against this launch's
+        number of batches.
+        """
         trainer = self._trainer
         given, trainer.val_check_interval = trainer.val_check_interval, 1.0
         try:

@@ -89,7 +89,7 @@ class RunCheckpoints(CheckpointConnector):
             self.restore_training_state()
 
     def load_again(self, loaded: Loaded) -> None:
-        """Load the state dicts again to undo what the start hooks did, if there are any or the first load failed."""
+        """Load the state dicts a second time, if start hooks may have changed the objects or the first load failed."""
         if self.has_misfits or (self._has_start_hooks() and not loaded.is_finished):
             checkpoint, self.is_second_load, self.defers_weights = self._for_lightning(loaded), True, False
             if any(key.endswith("_orig") for key in checkpoint.get("state_dict", ())):  # saved with its pruning masks
@@ -162,7 +162,7 @@ class RunCheckpoints(CheckpointConnector):
 
     @contextmanager
     def _restoring(self, checkpoint: Tree) -> Iterator[None]:
-        """Restore the model, the datamodule and the callbacks, and keep the checkpoint for the block to go on from."""
+        """Restore the model, the datamodule and the callbacks, and let the block restore more from the checkpoint."""
         self._loaded_checkpoint = checkpoint
         self.restore_model()
         self.restore_datamodule()
@@ -172,9 +172,10 @@ class RunCheckpoints(CheckpointConnector):
 
     @contextmanager
     def _fitting(self, name: str) -> Iterator[None]:
-        """Wrap the loading of the objects of this name.
+        """Handle an error from the block, which loads the saved state of the objects called ``name``.
 
-        A first failure only calls for a second load, since a start hook may still give them their saved structure.
+        A failure in the first load only schedules a second one, since a start hook may still give the objects their
+        saved structure.
         """
         loaded = self.session.now.loaded
         if loaded and self.is_second_load and name != "model":
@@ -229,7 +230,10 @@ class RunCheckpoints(CheckpointConnector):
             load(file.path, targets, strict, optimizer_states_from_list=True, **versions.unpickling_freely(load))
 
     def _may_defer_weights(self, loaded: Loaded) -> bool:
-        """Tell whether the weights can load after the start hooks, which then see those of the first launch."""
+        """Tell whether loading the weights can wait until after the start hooks.
+
+        The hooks then see the freshly built weights, as they did in the first launch.
+        """
         weights, trainer = loaded.checkpoint.get("state_dict", {}), self.trainer
         if loaded.forks or loaded.is_finished or reloads_loaders(trainer) or self.training.is_sharded:
             return False

@@ -1,4 +1,4 @@
-"""Names a Trainer's objects for the session. Its dump is Lightning's own checkpoint."""
+"""Adapts a Lightning Trainer to the ``Training`` interface. Its saved state is an ordinary Lightning checkpoint."""
 
 import os
 from collections import Counter
@@ -41,7 +41,7 @@ _LIGHTNINGS_KEYS = {
 
 
 class LightningTraining(Training):
-    """Presents one fit of a Trainer as a ``Training``."""
+    """Implements ``Training``, the session's view of the objects to save and restore, for one Lightning fit."""
 
     frontend = "lightning"
     bookkeeping = frozenset(
@@ -179,7 +179,10 @@ class LightningTraining(Training):
         return {name: p.grad for name, p in self.index.parameters.items() if type(p.grad) is torch.Tensor}
 
     def keys_at_rest(self) -> list[str]:
-        """List the optimizers' key only for torch's own. Another may change its state before it calls the closure."""
+        """Return the key of the optimizer states, if a background save may copy them during the next batch.
+
+        That holds only for torch's own optimizers, since another may change its state before it calls the closure.
+        """
         known = all(type(optimizer).__module__.startswith("torch.optim.") for optimizer in self._trainer.optimizers)
         return ["optimizer_states"] if known and self._steps_predictably() else []
 
@@ -241,10 +244,10 @@ class LightningTraining(Training):
         return steps
 
     def lost_on_resume(self) -> Iterator[str]:
-        """Name each of ModelCheckpoint's best files that is gone.
+        """Yield a message for each ``ModelCheckpoint`` whose best file is gone.
 
-        After a kill it is not missed if the folder has other files: a later best may have replaced it, and will be made
-        again.
+        After a kill, it is not reported if the folder has other checkpoints: a better one from the lost steps may have
+        replaced it, and those steps will be trained again.
         """
         for saver in map(vars, self._trainer.checkpoint_callbacks):
             if saver.get("monitor") and (best := saver.get("best_model_path")) and not saver["_fs"].exists(best):

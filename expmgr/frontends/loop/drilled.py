@@ -1,4 +1,4 @@
-"""Adapts a hand-written loop for a drill: it shortens the passes, and tells the probe of each batch."""
+"""Adapts a hand-written loop for ``expmgr drill``: it shortens the passes over the data, and traces each batch."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -12,7 +12,7 @@ _NO_PASS = -1
 
 
 class Drilled:
-    """Reports a loop's batches to the probe, and decides where a shortened pass ends."""
+    """Traces a loop's batches for ``expmgr drill``, and decides where a shortened pass ends."""
 
     def __init__(self, probe: Probe, training: LoopTraining) -> None:
         self._probe, self._training = probe, training

@@ -14,7 +14,10 @@ _COUNTERS = ("range", "trange", "count")
 
 
 class FreeLoop(NamedTuple):
-    """Describes a loop of the script's own in the ``with`` block, which calls ``loop.step`` and uses no iterator."""
+    """Describes a plain ``for`` or ``while`` in the ``with`` block that calls ``loop.step`` itself.
+
+    It uses none of ``loop.epochs``, ``loop.batches`` and ``loop.steps``.
+    """
 
     lines: range
     saves_at: int | None  # the first line of its body, if code follows `loop.step` that a resume must not skip
@@ -138,7 +141,10 @@ class Forms:
         return loop.target.id if _is_a_call(values, "range") and around in ([], [loop]) else None
 
     def _can_wait_for_its_start(self, loop: _Loop) -> bool:
-        """Tell whether code follows the step, and the body's first line is next run only after all of that."""
+        """Tell whether the boundary after ``loop.step`` should wait for the start of the loop's next iteration.
+
+        It should if more code follows the step in the body, and the body's first line runs again only after all of it.
+        """
         first, last = loop.body[0], loop.body[-1]
         inner = (node for node in ast.walk(loop) if isinstance(node, _Loop) and node is not loop)
         return not (

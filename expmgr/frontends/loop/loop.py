@@ -276,7 +276,10 @@ class Loop:
         return len(self._phase_lines) - 1
 
     def _end_trial(self) -> None:
-        """Go on if the first step has started a new run. If it was a finished run's, leave the script's loops."""
+        """Act on the first step, which has decided whether this launch is a new run or repeats a finished one.
+
+        A new run goes on. For a finished one, this raises ``_LeaveTheBlock`` to leave the script's loops.
+        """
         self._is_on_trial = False
         if not self._session.start.is_finished:
             return
@@ -327,7 +330,11 @@ class Loop:
             )
 
     def _adopt_plain_epochs(self, phase: int) -> None:
-        """Convert a position that was saved while the script counted its own epochs, when each pass was a phase."""
+        """Convert a position that was saved before the script was changed to use ``loop.epochs``.
+
+        With a plain ``for epoch in range(...)``, each ``loop.batches`` call counted as a phase of its own. The position
+        becomes an epoch of ``phase``.
+        """
         assert self._saved
         epoch = self._saved.epochs_done - sum(self._place.lengths.values())
         self._saved, self._done_phases = self._saved._replace(phase=phase, epoch=epoch), phase
@@ -457,7 +464,10 @@ class Loop:
         self._session.at(boundary)
 
     def _boundary_of_a_free_loop(self) -> None:
-        """Mark the boundary now or, if code follows ``loop.step`` in the body, when the body starts again."""
+        """Report a boundary in a plain loop that calls ``loop.step`` itself.
+
+        If more code follows the step in the loop's body, the boundary is put off until the next iteration starts.
+        """
         self._waiting.close()
         self._note_count(is_done=True)
         if line := self._forms.saves_at(self._block):
@@ -509,7 +519,7 @@ class Loop:
             self._training.load_weights(loaded)
 
     def _restore_again(self) -> None:
-        """Give a finished run's variables to the code after training, if the block's set-up has replaced them."""
+        """Restore a finished run's variables again, if the block's set-up code has reassigned them since."""
         if self._session.now.loaded and self._variables.were_assigned_again():
             self._restore()
 
@@ -537,7 +547,10 @@ class Loop:
         self._may_lack_variables = self._finished  # the last pass over training batches had none left to yield
 
     def _enter(self) -> None:
-        """If no iterator leads to the saved position, restore at once, or just before the script's own loop."""
+        """Restore the state now, unless ``loop.epochs`` or ``loop.batches`` will do so at the saved position.
+
+        If set-up code precedes the script's own loop, the restore waits until that loop starts.
+        """
         if self._saved and self._saved.epoch is not None and not self._finished:
             return
         self._done_phases += 1

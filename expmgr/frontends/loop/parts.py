@@ -14,7 +14,10 @@ from expmgr.state.trees import Copy, Tree, copied, map_leaves, update_in_place
 
 
 class Cursor(NamedTuple):
-    """Tells where in the script a state was taken."""
+    """Holds the script's position at a save: its phase, its epoch, and the ``loop.batches`` call in that epoch.
+
+    A *phase* is one call of ``loop.epochs``, or one of ``loop.batches`` outside any.
+    """
 
     phase: int = -1  # counts the calls of `epochs`, and of `batches` outside them
     epoch: int | None = None  # as that phase counts it; None outside any
@@ -103,9 +106,10 @@ class OwnCount(Part):
 
 
 class StartedWorkers(Part):
-    """Starts the persistent workers of a loader that the script reads itself, if they had been started.
+    """Restarts, on a resume, the persistent workers of the loaders that the script iterates directly.
 
-    A pass that starts them draws their seed from the generator which the model uses too, and later passes do not.
+    Starting workers draws a seed from the global generator, which the model uses too. Only a loader's first pass does
+    that, so the resumed pass must find them running.
     """
 
     name = "started_workers"

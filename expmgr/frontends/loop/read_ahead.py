@@ -50,7 +50,10 @@ class ReadAhead:
 
     @property
     def is_known(self) -> bool:
-        """Whether a save can tell the true position. Until the second step, a prefetcher looks like accumulation."""
+        """Whether the number of prefetched batches is known, so that a save can record the true position.
+
+        Until the second step, prefetching cannot be told from gradient accumulation.
+        """
         return self._window is not None or self._taken <= self._steps
 
     @property

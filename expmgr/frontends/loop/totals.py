@@ -1,8 +1,8 @@
-"""Keeps a sum correct on another number of ranks, where each rank holds its own share of it in a variable.
+"""Keeps a running sum correct when the number of ranks changes, if each rank holds its share in a variable.
 
-The step after the checkpoint tells such a share, like a sum of the rank's losses, from a count that every rank keeps.
-If all the new ranks together add to a number what all the old ones added in that step, it is a share. If each new rank
-adds what each old one did, it is not.
+Such a share, like the sum of one rank's losses, must be told from a count that every rank keeps. The step after the
+checkpoint shows which it is. If all the new ranks together add to the variable what all the old ones added in that
+step, it is a share. If each new rank adds what each old one did, it is not.
 """
 
 import math
@@ -43,7 +43,10 @@ class Totals(Part):
             self._saved, self._handed = [parts.get(self.name, {}) for parts in loaded.header["ranks"]], saved or {}
 
     def settle(self) -> None:
-        """After the first step, correct each sum and report each number that may be one. This is a collective."""
+        """Correct the per-rank sums after the first step on another number of ranks. This is a collective.
+
+        A variable that may or may not be such a sum is reported as a reason for inexactness.
+        """
         if not self._saved:
             return
         group, saved, self._saved = self._session.ranks.group, self._saved, []

@@ -1,4 +1,4 @@
-"""Names a hand-written loop's objects for the session."""
+"""Adapts a hand-written loop's objects to the ``Training`` interface."""
 
 import weakref
 from collections.abc import Iterator, Sequence
@@ -25,7 +25,10 @@ from expmgr.state.trees import Copy, Tree, copied, local_part, map_leaves
 
 
 class LoopTraining(Training):
-    """Presents a script's objects as a ``Training``. A dump holds their states under the names that it gave them."""
+    """Implements ``Training``, the session's view of the objects to save and restore, for a hand-written loop.
+
+    A checkpoint holds each object's state under its keyword, as ``model`` in ``manager.loop(model=net)``.
+    """
 
     frontend = "loop"
     bookkeeping = frozenset({"_trainer", "_fabric", "_fabric_optimizers", "_hparams_initial"})
@@ -113,7 +116,11 @@ class LoopTraining(Training):
 
     @cached_property
     def _counts(self) -> dict[str, int]:
-        """The integers in the identity. They reveal an extension whose first attempt was lost before it saved."""
+        """The integer settings in the run's identity.
+
+        Comparing them with the checkpoint's shows that the run was extended, even if the attempt that extended it was
+        killed before it saved.
+        """
         return {key: value for key, value in self._session.spec.identity.items() if type(value) is int}
 
     def others(self) -> dict[str, Any]:
@@ -145,7 +152,10 @@ class LoopTraining(Training):
         return id(next(parameters, None)) in self.index.names() or optimizer in self.found.all().values()
 
     def keys_at_rest(self) -> list[str]:
-        """List the optimizers' keys only on a GPU, where checksums would show a script's own writes to their state."""
+        """Return the keys of the optimizer states, if a background save may copy them during the next batch.
+
+        That is allowed only on a GPU, where checksums would detect a script's own writes to that state.
+        """
         known = all(type(optimizer).__module__.startswith("torch.optim.") for optimizer in self.optimizers.values())
         return self.optimizer_keys if known and self.sees_updates and self.device.type == "cuda" else []
 
@@ -153,7 +163,10 @@ class LoopTraining(Training):
         self._updated.clear()
 
     def updated(self, optimizer: torch.optim.Optimizer) -> None:
-        """Note the gradients that an optimizer has used up. Those of a lone optimizer are known to be all of them."""
+        """Note which gradients an optimizer has just applied, so that they are not saved as pending.
+
+        With a single optimizer no list is needed, since it applies them all.
+        """
         gradients = _gradients(optimizer) if len(self.optimizers) > 1 else ()
         self._updated[id(optimizer)] = {key: (weakref.ref(grad), grad._version) for key, grad in gradients}
 

@@ -97,7 +97,10 @@ class Variables:
         yield
 
     def training_pauses(self, also: Set[str] = frozenset()) -> None:
-        """Record the variables for the final checkpoint, since the code that follows runs again on a finished run."""
+        """Record the variables as training stops, for the final checkpoint.
+
+        The code that follows may change them, and it runs again when a finished run is launched.
+        """
         # A later edit to that code may print a number that nothing reads today.
         numbers = self._look_up(self._block.assigned).items()
         values: dict[str, Any] = {name: value for name, value in numbers if isinstance(value, int | float)}

@@ -7,7 +7,7 @@ from typing import Any
 
 
 class Wrapper:
-    """Does nothing, for a loader that is not wrapped. Each library's wrapper has a subclass."""
+    """Handles a loader that no library has wrapped. Subclasses handle Fabric's and accelerate's wrappers."""
 
     deals_out_one_order = False  # each rank takes its batches from an order that all must draw alike
 
@@ -38,7 +38,7 @@ class _Fabrics(Wrapper):
 
 
 class _Accelerates(Wrapper):
-    """Tells the accelerator of the last batch, at which ``accumulate`` ends a short window."""
+    """Handles accelerate's loader wrapper. It flags the last batch, so that ``accumulate`` steps there too."""
 
     deals_out_one_order = True
 
@@ -89,7 +89,7 @@ class _Dispatchers(_Accelerates):
 
 
 class PreparedStream:
-    """Shows only the batches of a loader, so that it is read as a plain stream."""
+    """Wraps a loader and exposes only ``__iter__``, so that it is read as a stream without a ``state_dict``."""
 
     def __init__(self, loader: Any) -> None:
         self._read: Callable[[], Iterator[Any]] = lambda: iter(loader)  # which hides its state_dict

@@ -1,4 +1,4 @@
-"""Shortens a Trainer's epochs and evaluations in a drill, and tells the probe of each batch."""
+"""Adapts a Trainer for ``expmgr drill``: it shortens epochs and evaluations, and traces each batch."""
 
 from itertools import islice
 from typing import Any

@@ -39,7 +39,10 @@ _SAVING_METHODS = ("_save_checkpoint", "save_model", "_save", "_save_optimizer_a
 
 
 class Driver:
-    """Takes one training from its start to its end. Its ``before_`` and ``after_`` methods surround the callbacks."""
+    """Connects one ``trainer.train`` call to the session: it restores the run, and reports each step.
+
+    Its ``before_X`` and ``after_X`` methods run around the callbacks' ``on_X``.
+    """
 
     SKIP = object()  # returned by a `before_` method, to keep an event from the callbacks
     loader: Any
@@ -194,7 +197,7 @@ class Driver:
 
     @contextmanager
     def logging(self, loss: Any, grad_norm: Any, learning_rate: float | None) -> Iterator[Place]:
-        """Surround the logging, evaluating and saving that follow each step and each epoch."""
+        """Wrap the Trainer's logging, evaluating and saving after a step or an epoch, and note the logged values."""
         place, self._progress.loss, self._is_logging = self._place, loss, True
         if learning_rate is not None:  # the loop has none until its first step
             place.grad_norm, place.learning_rate = grad_norm, learning_rate
@@ -294,7 +297,10 @@ class Driver:
         return None
 
     def count_earlier_attempts(self, logs: dict[str, Any]) -> None:
-        """Make the final figures those of the whole run. The Trainer has divided its samples by this attempt's time."""
+        """Correct ``train_runtime`` and the per-second rates in the final logs, so that they cover all attempts.
+
+        The Trainer has divided the whole run's samples by this attempt's time alone.
+        """
         seconds = logs["train_runtime"]
         if earlier := self._progress.earlier_seconds:
             logs["train_runtime"] = round(seconds + earlier, 4)
@@ -306,7 +312,10 @@ class Driver:
         return int(self.trainer.args.gradient_accumulation_steps)
 
     def _pass_over(self, loader: Iterable[Any]) -> Iterator[Any]:
-        """Begin or resume a pass if it is the Trainer's loop that iterates, which gets its batches from ``window``."""
+        """Begin or resume an epoch when the Trainer's loop iterates the loader, and return an empty iterator.
+
+        That loop gets its batches from ``window``. Any other caller gets an ordinary iterator over the loader.
+        """
         if not self._is_pass_due:
             return iter(loader)
         self._is_pass_due = False
@@ -380,10 +389,10 @@ class Driver:
         self._check_best_folder()
 
     def _passes_over_the_folder(self) -> bool:
-        """Handle any notice before a folder is written, and tell whether to leave that folder for the resume to write.
+        """Handle any notice before the Trainer writes a ``checkpoint-N`` folder, and tell whether to skip the folder.
 
-        Like an evaluation, writing a folder may outlast the grace period, so a snapshot is taken that the watchdog can
-        save.
+        A skipped folder is written by the resume. Like an evaluation, writing one may outlast the grace period, so a
+        snapshot is taken that the watchdog can save.
         """
         trainer, session = self.trainer, self._session
         if self._is_logging and session.now.is_training:

@@ -41,7 +41,7 @@ class ModelFolders:
 
     @property
     def current(self) -> str:
-        """The folder of the present step, spelled as the Trainer spells it."""
+        """The path of the ``checkpoint-N`` folder for the current step, in the form that the Trainer uses."""
         return os.path.join(self._parent, f"{_PREFIX}-{self._trainer.state.global_step}")
 
     @contextmanager
@@ -256,7 +256,10 @@ def _without_the_optimizer(write: Callable[..., None]) -> Callable[..., None]:
 
 
 def _has_an_optimizer(folder: str | Path) -> bool:
-    """Tell whether the plain Trainer wrote a folder. A subclass may write an optimizer, but not the generators too."""
+    """Tell whether a folder has both an optimizer and random states, as one that the plain Trainer wrote does.
+
+    Under expmgr a subclass may write an optimizer there, but not the random states too.
+    """
     return any(Path(folder, name).exists() for name in _OPTIMIZERS) and any(Path(folder).glob(_GENERATORS))
 
 

@@ -1,4 +1,4 @@
-"""Wraps the Trainer's loaders: to hear of a pass, to restore the cached ones, and to deal batches to other ranks."""
+"""Wraps the Trainer's loaders, to intercept each pass, restore the cached ones, and run on another world size."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -14,7 +14,7 @@ from expmgr.state.trees import Copy, Tree
 
 
 class Iterated(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    """Stands in for a loader, and has ``iterate`` make each pass over it."""
+    """Wraps a loader, so that iterating over it calls ``iterate(loader)``."""
 
     def __init__(self, loader: Any, iterate: Callable[[Any], Iterator[Any]]) -> None:
         super().__init__(loader)
@@ -25,9 +25,9 @@ class Iterated(wrapt.ObjectProxy):  # type: ignore[type-arg]
 
 
 class EvaluationLoaders(Part):
-    """Keeps the evaluation's workers alive on a notice, and restores the loaders that the Trainer caches.
+    """Shields the evaluation loaders' workers from notices, and restores the loaders that the Trainer caches.
 
-    It saves which of those have persistent workers by now, and the generators that their samplers hold.
+    It saves which of those loaders exist by now, and the states of their samplers' random generators.
     """
 
     name = "evaluation_loaders"
@@ -86,10 +86,16 @@ def deals_by_itself(sampler: Any, ranks: int) -> bool:
 
 
 class Regrouped:
-    """Stands in for a batch sampler. The present ranks take turns at the very batches that the configured ones had."""
+    """Wraps a batch sampler, so that another number of ranks reads the same batches as the configured number.
+
+    The present ranks take those batches in turn.
+    """
 
     def __init__(self, sampler: Any, configured: int, accelerator: Any, window: int) -> None:
-        """``window`` is the number of batches that all ranks together have in an optimizer step."""
+        """Wrap ``sampler``, which was meant for ``configured`` ranks.
+
+        ``window`` is the number of batches in an optimizer step, summed over all ranks.
+        """
         self.batch_sampler = sampler.batch_sampler if isinstance(sampler, BatchSamplerShard) else sampler
         self.batch_size = getattr(self.batch_sampler, "batch_size", None)
         self.num_processes: int = accelerator.num_processes

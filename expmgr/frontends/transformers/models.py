@@ -97,7 +97,10 @@ class BaseWeights:
         return [name for name, digest in saved.items() if built.get(name, digest) != digest]
 
     def _marks(self) -> dict[tuple[str, str], tuple[str, str]]:
-        """Return each weight's digest of a sample, which checkpoints hold, and checksum, which shows any change."""
+        """Return two hashes for each weight: a digest of a sample, and a checksum of all values.
+
+        Checkpoints store the digest. The checksum detects any change.
+        """
         weights = list(map(own_values, self._weights.values()))
         return dict(zip(self._weights, zip(sample_digests(weights), checksums(weights), strict=True), strict=True))
 
@@ -158,7 +161,7 @@ def export_layout(trainer: Trainer, flattening: Flattening, secrets: Secrets) ->
 
 
 def overrides(owner: object, *names: str, but_for: Collection[str] = ("transformers",)) -> list[str]:
-    """Name the classes' own definitions of these methods, leaving out the classes of some packages."""
+    """List the overrides of these methods as ``Class.method``, skipping the classes of the packages in ``but_for``."""
     kinds = (kind for kind in type(owner).__mro__ if _package_of(kind) not in (*but_for, "expmgr"))
     return [f"{kind.__name__}.{name}" for kind in kinds for name in names if name in vars(kind)]
 

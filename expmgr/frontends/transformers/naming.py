@@ -62,7 +62,11 @@ def name_run(experiment: Experiment, trainer: Trainer, resume_from_checkpoint: A
 
 
 def refuse_other_raised_counts(session: Session) -> None:
-    """Refuse the numbers that were raised under an explicit id, unless each is a limit or the config's key for one."""
+    """Refuse a resume under an explicit run id if it raises an integer setting other than the training length.
+
+    Raising a limit such as ``max_steps`` extends the run. Any other key that changes from the same old value to the
+    same new one is allowed too, since it is taken to be the config's source for that limit.
+    """
     changes = session.start.raised_counts
     limits = {(each.old, each.new) for each in changes if each.key in (f"{SECTION}.{name}" for name in LIMITS)}
     if others := [change for change in changes if (change.old, change.new) not in limits]:
@@ -70,12 +74,15 @@ def refuse_other_raised_counts(session: Session) -> None:
 
 
 def keeps_every_save(experiment: Experiment, args: Any) -> bool:
-    """Tell whether nothing limits the saves that the Trainer asks for, in which case it would keep them all."""
+    """Tell whether every checkpoint that the Trainer asks for must be kept, as no limit on their number applies.
+
+    Either ``save_total_limit`` or ``checkpoint.keep.last`` sets such a limit.
+    """
     return "last" not in _keep(args, dict((experiment.config.get("checkpoint") or {}).get("keep") or {}))
 
 
 def _candidates_for_the_best(args: Any) -> dict[str, Any]:
-    """Return the arguments that say which steps are saved, if training ends by loading the best of those."""
+    """Return ``save_strategy`` and ``save_steps`` under ``load_best_model_at_end``, where they decide the result."""
     if not args.load_best_model_at_end:
         return {}
     strategy = _plain(args.save_strategy)

@@ -22,7 +22,7 @@ _SUMS = ("_total_loss_scalar", "_globalstep_last_logged", "current_flos", "_init
 
 @dataclass
 class Place:
-    """Holds what the Trainer's loop knows only in its local variables, or not at all."""
+    """Holds the Trainer's position in the epoch, and the last step's values, which ``TrainerState`` lacks."""
 
     epoch: int = -1
     windows: int = 0  # of batches, in this epoch

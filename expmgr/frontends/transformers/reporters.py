@@ -16,9 +16,10 @@ _TIMES = ("_runtime", "_per_second", "_preparation_time")
 
 
 class Reporters:
-    """Keeps W&B to one run over all attempts, and the Trainer's bars and reporters out of a drill or a finished run.
+    """Keeps W&B in one run over all attempts, and removes the Trainer's reporting callbacks where nothing should show.
 
-    They are also held back while it is not yet known whether the run has finished.
+    Progress bars and reporters are removed in ``expmgr drill``, for a finished run, and until it is known whether the
+    run has finished.
     """
 
     def __init__(self, trainer: Any, session: Session) -> None:
@@ -32,7 +33,7 @@ class Reporters:
             self._name_the_wandb_run()
 
     def join_late(self) -> None:
-        """Let the reporters begin, now that the first step has started a new run."""
+        """Start the reporting callbacks that were held back, now that the first step has shown this to be a new run."""
         trainer, handler = self._trainer, self._trainer.callback_handler
         self._name_the_wandb_run()
         with mock.patch.object(handler, "callbacks", list(self._held_out.values())):

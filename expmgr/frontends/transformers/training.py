@@ -1,4 +1,4 @@
-"""Names a Trainer's objects for the session, and dumps and loads their state dicts."""
+"""Adapts a transformers Trainer to the ``Training`` interface, and saves and loads its objects' state dicts."""
 
 import inspect
 import logging
@@ -32,7 +32,10 @@ _SAMPLED_ROWS = 64
 
 
 class TrainerTraining(Training):
-    """Presents one call of ``trainer.train`` as a ``Training``, from the point where all its objects are built."""
+    """Implements ``Training``, the session's view of the objects to save and restore, for one ``trainer.train``.
+
+    Make it once the Trainer has built all its objects.
+    """
 
     frontend = "transformers"
     draws_as_its_framework = True
@@ -152,7 +155,10 @@ class TrainerTraining(Training):
         return {"max_steps": self._trainer.state.max_steps, "base": self._base.digests(), "export": self._layout}
 
     def describe_export(self) -> None:
-        """Note what an export of the coming checkpoints is to write. All ranks call this together."""
+        """Record which files ``trainer.save_model`` would write, for ``expmgr export``.
+
+        All ranks call this together.
+        """
         group, secrets = self._session.ranks.group, self._session.spec.secrets
         if self._session.spec.settings.checkpoint.enabled and not self._session.start.is_finished:
             # The saving code of a sharded model may wait for the other ranks.
@@ -184,7 +190,10 @@ class TrainerTraining(Training):
         return bool(self._session.start.raised_counts) or header["max_steps"] < self._trainer.state.max_steps
 
     def rebuilds_data(self, loaded: Loaded) -> bool:
-        """Restore attributes early only if ``Mirrors`` has blocks to run again, since those may read them."""
+        """Tell whether attributes must be restored early.
+
+        They must if ``Mirrors`` has code to run again, which may read them.
+        """
         return bool(loaded.parts[self.progress.name].get("mirrors"))
 
     def load(self, loaded: Loaded) -> None:

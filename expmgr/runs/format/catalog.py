@@ -18,7 +18,10 @@ _DEBRIS = re.compile(r"state\.ckpt(/(__[0-9]+_[0-9]+\.distcp|\.metadata|(meta|ra
 
 @dataclass(frozen=True)
 class Catalog:
-    """Sorts a run's checkpoints into three kinds. Foreign folders and other runs' checkpoints are in none of them."""
+    """Sorts a run's checkpoints into accepted ones, damaged ones, and debris: leftovers that can be deleted.
+
+    Other runs' checkpoints, and folders that expmgr did not name, are left out.
+    """
 
     accepted: list[Manifest] = field(default_factory=list)  # the lineage, oldest first; digests not yet checked
     damaged: dict[str, str] = field(default_factory=dict)  # once committed, with what is wrong now
@@ -112,9 +115,9 @@ def _folders(run: Storage, pruned: Collection[str]) -> set[str]:
 
 
 def _latest_acceptance(run: Storage) -> tuple[int, set[str]]:
-    """Return the last attempt that listed the earlier checkpoints which it builds on, and that list.
+    """Return the number of the last attempt that wrote ``accepts.json``, and the earlier checkpoints listed there.
 
-    The list shuts out a checkpoint that a stale owner commits late.
+    The list shuts out a checkpoint that a replaced attempt commits late.
     """
     for number in reversed(attempt_numbers(run)):
         record = read_json(run, f"{attempt_folder(number)}/{ACCEPTS_FILE}")

@@ -162,7 +162,10 @@ def _order(name: str) -> tuple[int, str]:
 
 
 class RecapWriter:
-    """Writes the recap. It hears of a segment only once that is stored, so it never gets ahead of the journal."""
+    """Writes the recap: one object that repeats the journal's events so far, to save readers requests.
+
+    It is given a segment only once that is stored, so it never gets ahead of the journal.
+    """
 
     def __init__(self, attempt: Storage) -> None:
         self._attempt, self._written = attempt, Recap()

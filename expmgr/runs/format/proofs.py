@@ -30,7 +30,10 @@ def proof_of(run: Storage, checkpoint: Manifest) -> Proof | None:
 
 
 def newest_with_a_proof(run: Storage, checkpoints: Sequence[Manifest]) -> Manifest | None:
-    """Return the newest of these checkpoints, given oldest first, that has a proof. None before format 3 does."""
+    """Return the newest of these checkpoints, given oldest first, that has a proof.
+
+    Checkpoints before format 3 have none.
+    """
     read = cache(partial(_read_proofs, run))
     return next((each for each in reversed(checkpoints) if each.format >= 3 and _among(read(each.attempt), each)), None)
 
@@ -45,5 +48,8 @@ def _read_proofs(run: Storage, attempt: int) -> dict[str, Any]:
 
 
 def _among(proofs: dict[str, Any], checkpoint: Manifest) -> Proof | None:
-    """Look up a checkpoint's proof by its step alone, since the same step follows one before or after a validation."""
+    """Look up a checkpoint's proof by its step alone.
+
+    The next step is the same whether it was saved before or after a validation.
+    """
     return None if checkpoint.position.stage is Stage.FINAL else checked(proofs.get(str(checkpoint.step)), Proof)

@@ -174,7 +174,7 @@ def read_config(storage: Storage, number: int) -> dict[str, Any] | None:
 
 
 def sound_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the settings that later attempts act on, or none if any is damaged."""
+    """Return the stored settings that later attempts use, or an empty dict if any of them has the wrong type."""
     return dict(checked(settings, _SettingsRead) or {})
 
 

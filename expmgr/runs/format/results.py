@@ -30,7 +30,10 @@ def read_results(run: Storage) -> list[Result]:
 
 
 def record_result(run: Storage, stage: str, step: int, call: int, metrics: Mapping[str, float]) -> dict[str, float]:
-    """Store the values that no earlier launch has stored. Return those that one has, which are kept as they are."""
+    """Store the metrics that no earlier launch has stored for this evaluation.
+
+    Return the earlier values of the others, which are not overwritten.
+    """
     same = [result for result in read_results(run) if (result.stage, result.step, result.call) == (stage, step, call)]
     stored = {name: value for result in reversed(same) for name, value in result.metrics.items() if name in metrics}
     if new := {name: value for name, value in metrics.items() if name not in stored}:

@@ -41,7 +41,7 @@ class AttemptsReader:
         return [files for files in (*map(found.get, numbers), last) if files]
 
     def continued(self, run: Storage, known: list[AttemptFiles]) -> "AttemptsReader":
-        """Return a reader that does not read again what cannot have changed since this one returned ``known``."""
+        """Return a new reader that reuses the attempts in ``known`` whose files can no longer change."""
         reader = AttemptsReader(run)
         reader._settled = self._settled | {files.number: files for files in _settled(known)}
         reader._summarized = self._summarized

@@ -1,4 +1,8 @@
-"""Stores the facts that describe a launch, and finds the runs that were started beside one that did not match."""
+"""Stores the facts that describe a launch, and finds a run's variants.
+
+A variant is a run that was started because a launch did not match the run that its config names. Its id is that run's
+id with a suffix.
+"""
 
 import json
 import re
@@ -33,13 +37,16 @@ class Launch:
 
 
 def last_attempt_that_counts(run: RunFolder) -> int | None:
-    """Return the attempt that saved last or was pruned. A run that has neither holds nothing yet."""
+    """Return the number of the last attempt that saved a checkpoint or was pruned by Optuna, or None if none has."""
     pruned = [attempt.number for attempt in run.attempts if attempt.outcome == "pruned" and attempt.training_started]
     return max([*pruned, *(checkpoint.attempt for checkpoint in run.lineage[-1:])], default=None)
 
 
 def read_launch(run: RunFolder, attempt: int | None = None) -> Launch | None:
-    """Read the launch of this attempt, by default the last that counts. Formats 1 and 2 have none."""
+    """Read the record of an attempt's launch, by default that of ``last_attempt_that_counts``.
+
+    Run folders of formats 1 and 2 have none.
+    """
     attempt = attempt or last_attempt_that_counts(run)
     record = read_object(run.storage, f"{attempt_folder(attempt)}/{LAUNCH_FILE}") if attempt else None
     if (launch := checked(record, Launch)) and record and launch.stage is None:
@@ -74,7 +81,10 @@ def was_refused(run: RunFolder) -> bool:
 
 
 def runs_beside(spec: RunSpec, stage: int = 0) -> list[RunFolder]:
-    """Return the runs that were started in place of this one. Their ids are its own, with a suffix."""
+    """Return the variants of this run: those started for launches that did not match it.
+
+    Their ids add a suffix to its id.
+    """
     if spec.settings.run.id and spec.settings.resume.on_mismatch != "new" and not stage:
         return []
     ids = (other for other in spec.root.folders(spec.name) if is_beside(other, spec.id))
@@ -86,7 +96,10 @@ def is_beside(run_id: str, named: str) -> bool:
 
 
 def id_beside(spec: RunSpec, launch: Launch, taken: list[RunFolder], first_step: str = "") -> str:
-    """Name a new run after its launch, so that the same launch finds it even before it has saved."""
+    """Return the id for a new variant of the run: its id, and a hash of the launch.
+
+    The same launch then finds the variant again, even before it has saved.
+    """
     used, text = (
         {run.id for run in taken if last_attempt_that_counts(run)},
         json.dumps(asdict(launch), sort_keys=True) + first_step,

@@ -50,9 +50,10 @@ def note_imported() -> dict[Path, str]:
 
 
 def own_files(given: Iterable[Path], noted: Mapping[Path, bytes], folder: Path) -> dict[Path, bytes]:
-    """Return the imported, ``given`` and ``noted`` files, and all that these name. Raise if that is too much.
+    """Read the user's imported files, the ``given`` and ``noted`` ones, and all that those import or refer to.
 
-    The Python files beside them are added while there is room, since a module's name may be computed.
+    It raises ``OSError`` if they exceed ``MOST_BYTES``. Other Python files in the same folders are added while there is
+    room, since a script may compute a module's name.
     """
     pending = deque([*note_imported().items(), *((path, "") for path in (*given, *noted))])
     found, room, read = dict[Path, bytes](), MOST_BYTES, {**noted, **_imported}

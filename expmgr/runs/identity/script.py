@@ -44,7 +44,10 @@ class Script:
 
     @property
     def is_a_whole_config(self) -> bool:
-        """Whether Hydra has built everything, with no script of the user's that could read anything else."""
+        """Whether this is a Hydra job with none of the user's code on the call stack.
+
+        Its config then describes the launch completely.
+        """
         return hydra_job.is_running() and not self.callers()
 
     @property
@@ -71,7 +74,10 @@ class Script:
         return not os.path.isfile(filename)
 
     def arguments(self, spec: RunSpec) -> list[str] | None:
-        """Return the command's arguments without secrets. A config takes their place, and a notebook has none."""
+        """Return the command-line arguments with their secrets masked.
+
+        Return None in a notebook, and under Hydra, where the config is compared instead.
+        """
         has_none = hydra_job.is_running() or self.is_a_notebook
         return None if has_none else spec.secrets.mask_command(sys.argv[1:])
 
@@ -86,7 +92,10 @@ class Script:
         return any(ids and key[0] == url and key[1] != own for key, ids in self._finished.items())
 
     def finished_runs(self, named: RunSpec) -> list[str]:
-        """Return the ids of the runs that the script's earlier fits used under this name. Their count is the stage."""
+        """Return the ids of the runs that this script's earlier fits have used with the same config.
+
+        Their number tells which stage of the script the next fit is.
+        """
         return self._finished[named.storage.url, run_id(named.identity)]
 
 

@@ -57,7 +57,10 @@ class RunSpec:
         default_name: str,
         variables: Iterable[str] = (),
     ) -> "RunSpec":
-        """Check a config and name its run. ``variables`` are ignored in the name, as the keys in ``run.ignore`` are."""
+        """Check a config and compute its run's id.
+
+        The keys in ``variables`` and in ``run.ignore`` do not affect the id.
+        """
         settings = parse_settings(resolved)
         _check_keys_exist("run.secrets", settings.run.secrets, resolved)
         complete = dict(resolved) | asdict(settings) | {"seed": resolved.get("seed", 0)}

@@ -62,10 +62,11 @@ class TrainingCode:
         runs: Callable[[str], bool],
         operating: Mapping[str, Collection[str]],
     ) -> None:
-        """``targets`` are the dotted names in the config, and ``block`` is the frame of a ``with manager.loop``.
+        """Fingerprint the code that leads to training, starting from ``script``, ``objects`` and ``targets``.
 
-        ``runs`` tells whether a method of a name can run in training. ``operating`` has, by the name of what is called,
-        the keyword arguments that do not count.
+        ``targets`` are the dotted names in the config, and ``block`` is the frame of a ``with manager.loop``. ``runs``
+        tells whether a method of a given name can run in training. ``operating`` maps a callable's name to the keyword
+        arguments that do not affect the result, which are left out.
         """
         self._script, self._runs, self._operating = script, runs, operating
         self._files, self._fingerprints = dict[str, _File](), defaultdict[str, set[str]](set)
@@ -112,7 +113,10 @@ class TrainingCode:
         return file, scope
 
     def _variables_of(self, block: FrameType) -> dict[str, tuple[Any, bool]]:
-        """Return what the block and its functions read and never write, each with whether it gives batches."""
+        """Return the variables that the ``with`` block and its functions read and never assign.
+
+        Each name maps to the value, and to whether it is passed to ``loop.batches`` or ``loop.steps``.
+        """
         if (file := self._files.get(block.f_code.co_filename)) is None:
             return {}
         body = (file.source.function_at(block.f_lineno) or file.source.tree).body
@@ -286,7 +290,11 @@ class TrainingCode:
                 self._reads.append((file, path))
 
     def _without_the_incidental(self, file: _File, node: ast.AST, line: int | None) -> list[ast.AST] | None:
-        """Leave out an import, which counts where its name is used, a print, and arguments that cannot matter."""
+        """Return the nodes that replace ``node`` in the fingerprint, or None to keep it.
+
+        Prints and arguments that cannot affect the result are dropped. So are imports, which count where the imported
+        name is used.
+        """
         if isinstance(node, Import):
             return []
         if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call) and callee_of(node.value) in _PRINTERS:

@@ -59,7 +59,10 @@ class Auditor(Part):
     def __init__(
         self, roots: Callable[[], Mapping[str, object]], rules: Rules, index: ModuleIndex, warn: Callable[[str], None]
     ) -> None:
-        """``roots`` returns the objects to audit, by name. It may return more of them later."""
+        """Note the attributes as the script has built them.
+
+        ``roots`` is a function that returns the objects to audit, by name. It may return more of them later.
+        """
         self._objects, self._rules, self._index, self._warn = roots, rules, index, warn
         self._known_roots: dict[str, object] | None = None  # until there is a baseline
         self._base: dict[str, _Base] = {}
@@ -350,10 +353,10 @@ class Auditor(Part):
         return values
 
     def _cannot_come_back(self, path: str, walk: Walk) -> bool:
-        """Tell whether a resume would miss this unsaved value.
+        """Tell whether a resume would lose this value, which could not be saved.
 
-        It would if the value has changed inside an object that existed at the first batch, or was made only later in
-        training.
+        It would if the value has changed inside an object that existed at the first batch, or if it was created only
+        later in training.
         """
         (base, since), entries = self._changed[path], walk.entries
         if base == ABSENT or base == "None":
@@ -403,7 +406,10 @@ class Auditor(Part):
 
 
 def _is_a_users_resource(entry: Entry) -> bool:
-    """Tell whether a value is a file, a secret or the like. An import and the ``loop`` itself are not worth naming."""
+    """Tell whether a value is one of the user's files, connections or secrets, which the log lists as not saved.
+
+    Imported modules and expmgr's own objects do not count.
+    """
     is_plumbing = isinstance(entry.value, ModuleType) or type(entry.value).__module__.startswith("expmgr.")
     return entry.text.startswith(RESOURCE) and entry.text != LOADED and not is_plumbing
 
@@ -422,7 +428,10 @@ def _is_there_to_be_filled(value: Any) -> bool:
 
 
 def _is_small(value: Any) -> bool:
-    """Tell whether it costs nothing to keep a value alive. An empty list may yet be filled with anything."""
+    """Tell whether a value is small enough to keep a reference to: a few numbers in a list, a dict or a tensor.
+
+    An empty list does not count, since it may later be filled with anything.
+    """
     if type(value) in (list, dict):
         items = value.values() if isinstance(value, dict) else value
         return 0 < len(value) <= FEW_ITEMS and all(type(item) in NUMBERS for item in items)

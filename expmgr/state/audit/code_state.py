@@ -53,7 +53,11 @@ class CodeState:
     """Collects the user's functions and classes that a walk reaches, and yields the variables that they use."""
 
     def __init__(self, is_the_scripts: Callable[[FunctionType, str], bool], block: CodeType | None) -> None:
-        """``is_the_scripts`` tells whether a function's variable belongs to ``block``, and so is saved with it."""
+        """Start with no functions noted. ``block`` is the code that holds the script's ``with manager.loop``.
+
+        ``is_the_scripts(function, name)`` tells whether a variable belongs to that code, and so is already saved with
+        the script's variables.
+        """
         self._is_the_scripts, self._block = is_the_scripts, block
         self._pending, self._seen = deque[Any](), dict[int, object]()
         self._stepping_hooks: set[int] = set()
@@ -134,7 +138,7 @@ class CodeState:
                 yield label, Variable(kind, name)
 
     def _numbered(self, label: str) -> str:
-        """Tell apart the closures that one function has made, by the order in which they are found."""
+        """Make a label unique, as ``f``, ``f#2``, ``f#3``, to tell apart the closures that one function has made."""
         self._labels[label] += 1
         return label if self._labels[label] == 1 else f"{label}#{self._labels[label]}"
 

@@ -49,12 +49,19 @@ class UnsafeError(NotPlainError):
 
 
 class ObjectPickler:
-    """Pickles and unpickles objects among one walk's ``entries``, with references to those that each launch builds."""
+    """Pickles and unpickles attribute values, storing only a reference to any object that each launch builds itself.
+
+    ``entries`` holds all values that the audit has found, by path.
+    """
 
     def __init__(
         self, entries: Mapping[str, Entry], rules: Rules, changed: Collection[str] = (), made: Collection[str] = ()
     ) -> None:
-        """``changed`` lists the paths that training has changed, and ``made`` those that a launch does not build."""
+        """Choose the ``entries`` that a pickle may refer to by path instead of copying.
+
+        The paths in ``made`` are ruled out, since training created them and a new launch lacks them. Those in
+        ``changed`` were modified by training, so they are copied too, unless they are parameters.
+        """
         self._entries, self._rules, self._changed = entries, rules, changed
         self._built = {path: entry.value for path, entry in entries.items() if path not in made}
 
@@ -105,7 +112,10 @@ class ObjectPickler:
 
     @cached_property
     def _places(self) -> dict[int, tuple[str, str, str]]:
-        """The first path of each object that a pickle refers to, and of an instance of each class."""
+        """The path to store in place of each object that is not copied, by the object's id.
+
+        A class is stored as the path of its first instance.
+        """
         places: dict[int, tuple[str, str, str]] = {}
         for path, value in self._built.items():
             kind = type(value)
@@ -199,7 +209,10 @@ class Encoder:
         return tensor.detach().clone()
 
     def _pickled(self, value: Any, depth: int) -> Any:
-        """Pickle an object, if this very launch could load it again."""
+        """Pickle an object, and check that it loads again.
+
+        Raise ``NotPlainError`` or ``UnsafeError`` if it does not.
+        """
         if self._objects is None:
             raise NotPlainError
         try:
@@ -230,7 +243,11 @@ class Encoder:
 
 
 def decode(saved: Any, live: Any = None, objects: ObjectPickler | None = None) -> Any:
-    """Rebuild an encoded value. Secrets, a generator or a dict's factory come from ``live``, which it replaces."""
+    """Rebuild an encoded value.
+
+    ``live`` is the value that it will replace, and supplies what was not stored: secrets, a random generator's object,
+    and a ``defaultdict``'s factory.
+    """
     if isinstance(saved, torch.Tensor):
         return saved.clone()
     if not isinstance(saved, tuple):

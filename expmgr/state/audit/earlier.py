@@ -21,7 +21,7 @@ _LOST: Any = object()  # a large array that has been changed in place
 
 
 class EarlierValues:
-    """Keeps what one walk has found, with a copy of each container and small array."""
+    """Snapshots the attributes of some objects, with a copy of each container and small array, to put back later."""
 
     def __init__(
         self, roots: Mapping[str, object], rules: Rules, stored: Mapping[str, Any] | None, *, shares_tensors: bool

@@ -34,7 +34,7 @@ class Fingerprint(NamedTuple):
 
     @property
     def has_changed_data(self) -> bool:
-        """Whether a dataset has loaded something for itself, or training has changed one of its arrays."""
+        """Whether a dataset had changed by the save: it loaded data lazily, or training modified one of its arrays."""
         texts = ((path, text) for path, text in self.texts.items() if path.partition(".")[0] in DATA_ROOTS)
         return any(text == LOADED or (path in self.changed and ("[" in text or " of " in text)) for path, text in texts)
 
@@ -53,14 +53,17 @@ def unpack(packed: bytes) -> Fingerprint:
 
 
 def lineage(path: str) -> Iterator[str]:
-    """Yield the path, and then each one above it."""
+    """Yield a dotted path and then its parents, as ``a.b.c``, ``a.b``, ``a``."""
     while path:
         yield path
         path = path.rpartition(".")[0]
 
 
 def is_no_state(text: str) -> bool:
-    """Tell whether a fingerprint is of what each process gets for itself: a file, a secret, loaded data or a class."""
+    """Tell whether a fingerprint belongs to a value that is never saved, since each process makes its own.
+
+    That is a file, a secret, lazily loaded data or a class.
+    """
     return text.startswith((RESOURCE, CLASS))
 
 

@@ -44,7 +44,10 @@ class AttributeMarks:
         }
 
     def knows(self, slot: Slot | None, value: Any, live: dict[int, dict[str, Any]]) -> bool:
-        """Tell whether this value, found inside ``rolled_back``, is known to be as it was at the snapshot."""
+        """Tell whether this value is known to be as it was at the snapshot, and not changed in place since.
+
+        Call it inside ``rolled_back``, with the ``live`` attributes that it yields.
+        """
         if slot is None or _key(slot.table) not in self._copies:
             return False
         moved = {id(kept) for kept, version in self._uncopied if version is None or version != kept._version}

@@ -88,7 +88,10 @@ class Azure(Provider):
         await self._container.get_blob_client(key).commit_block_list(blocks, metadata={WRITER: signature}, **_ONCE)
 
     async def clear_uploads(self, key: str) -> None:
-        """Delete a blob that has only uncommitted blocks. Azure drops those of any other after a week."""
+        """Delete the blob if it has only uncommitted blocks.
+
+        Those of an existing blob are left, and Azure drops them after a week.
+        """
         if not await self._container.get_blob_client(key).exists(**_ONCE):
             with suppress(azure.ResourceNotFoundError):
                 await self.delete(key)

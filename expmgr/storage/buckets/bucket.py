@@ -148,7 +148,10 @@ class Bucket(Storage):
                     break
 
     def clear_partial(self, folder: str) -> None:
-        """Remove unfinished uploads, and empty folders, in each of which every later read would look for a manifest."""
+        """Remove unfinished uploads and empty folders.
+
+        Each empty folder would cost every later reader a request for its manifest.
+        """
         keys = [key for key, _ in self._objects(folder)]
         for key in keys:
             if MARKER.fullmatch(key):
@@ -166,7 +169,10 @@ class Bucket(Storage):
         return other
 
     def _delete_folder(self, prefix: str) -> bool:
-        """Delete a folder's marker, and tell whether that worked. One that stays holds files or costs a request."""
+        """Delete the object that marks a folder, and tell whether that worked.
+
+        A failure is harmless: either the folder still holds files, or it costs readers one request.
+        """
         with suppress(OSError):
             self._client.call(prefix, lambda provider: provider.delete_folder(prefix))
             return True

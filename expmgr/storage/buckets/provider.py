@@ -82,7 +82,7 @@ class Provider(ABC):
 
     @abstractmethod
     async def put(self, key: str, body: Body, signature: str | None) -> None:
-        """Write an object. With a ``signature``, only if there is none."""
+        """Write an object. With a ``signature``, write it only if no object has this key."""
 
     @abstractmethod
     async def signature_of(self, key: str) -> str | None: ...
@@ -100,7 +100,7 @@ class Provider(ABC):
 
     @abstractmethod
     async def put_part(self, key: str, upload: str, number: int, body: Body) -> str:
-        """Send a part, numbered from 1, and return what ``complete`` knows it by."""
+        """Upload one part, numbered from 1, and return the id to pass to ``complete`` for it."""
 
     @abstractmethod
     async def complete(self, key: str, upload: str, parts: list[str], signature: str) -> None: ...

@@ -27,7 +27,11 @@ _PARALLEL = 8
 
 
 def part_size(number: int, size_hint: int) -> int:
-    """S3 takes 10,000 parts. The hinted size fits in half of them, and the last 4,000 grow in case it was wrong."""
+    """Return the size in bytes of an upload's part with this number.
+
+    S3 allows 10,000 parts. A file of ``size_hint`` bytes fits in half of them, and the last 4,000 grow in case the hint
+    was too low.
+    """
     doublings = max(0, number - 5601) // 400
     return min(max(_PART_BYTES, size_hint // 5000 + 1) << doublings, _LARGEST_PART_BYTES)
 
@@ -68,7 +72,7 @@ class Upload:
         self._client.run(self._complete([part.result() for part in self._parts]))
 
     def close(self) -> None:
-        """Leave no parts behind, of this upload or of a second one that a retry has begun."""
+        """Cancel the parts in flight, and abort this file's unfinished uploads, including those of a retry."""
         for part in self._in_flight:
             part.cancel()
         if self._marker:
