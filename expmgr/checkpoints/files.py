@@ -134,7 +134,10 @@ def check_loadable(parts: list[Any], *, trust_pickle: bool, objects: Iterable[ob
 
 
 class StreamFile(io.RawIOBase):
-    """A file object over a sink. It holds back errors until ``finish``: torch would garble them or abort."""
+    """Presents a storage sink as a file for ``torch.save``.
+
+    A write error is raised only by ``finish``, since torch would garble it or abort.
+    """
 
     def __init__(self, sink: HashingSink, replace: Callable[[memoryview], Iterable[memoryview]] | None = None) -> None:
         """Wrap ``sink``. If ``replace`` is given, each write stores the blocks that it returns for the data."""
@@ -186,7 +189,7 @@ def loading(*, trust_pickle: bool) -> Iterator[None]:
 
 
 def _safe_load() -> AbstractContextManager[None]:
-    """In this block a ``torch.load`` with ``weights_only`` also takes plain data, and leaves a ``Pickled`` unopened."""
+    """Let ``torch.load(weights_only=True)`` accept plain data types in this block. A ``Pickled`` stays as bytes."""
     # Leaving the block withdraws these, so those that the user allowed are not named again.
     allowed = torch.serialization.get_safe_globals()
     return torch.serialization.safe_globals([item for item in _DATA if item not in allowed])

@@ -71,7 +71,10 @@ def _typed(pickled_assignments: bytes) -> tuple[Settings, list[ConfigError]]:
 
 
 def _assignments(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Yield each dotted key and value, so that one mistake does not hide the next. An empty section yields none."""
+    """Yield each dotted key with its value, to be checked one by one so that all mistakes are found.
+
+    An empty section yields nothing.
+    """
     for name, value in given.items():
         if isinstance(defaults.get(name), dict) and isinstance(value, Mapping | None):
             yield from ((f"{name}.{key}", inner) for key, inner in _assignments(value or {}, defaults[name]))

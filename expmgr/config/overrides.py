@@ -65,7 +65,7 @@ def override(key: str, text: str) -> str:
 
 
 def _with_ids_as_typed(config: dict[str, Any]) -> dict[str, Any]:
-    """Restore the text of a run's id that Hydra's grammar has read as a float, as it does 26e20785."""
+    """Restore a run's id that Hydra has parsed as a float, such as 26e20785, to the text that was typed."""
     task = hydra_job.current().overrides.task if hydra_job.is_running() else ()
     for typed in filter(None, map(_ID_LIKE_A_FLOAT.fullmatch, (*task, *_words()))):
         section, key, text = typed.groups()

@@ -87,7 +87,10 @@ class Secrets:
         return _masked(text, (*self.values, *_learned, *self._of_the_process()))
 
     def mask_value(self, text: str) -> str:
-        """Mask the secrets in a text that a program will use again, where a chance match would change a result."""
+        """Mask only the secrets that cannot match by chance.
+
+        It is for text that the program reads again, where masking a false match would change a result.
+        """
         return _masked(text, (*self._unmistakable, *_learned))
 
     def learn(self, texts: Iterable[str]) -> None:

@@ -193,7 +193,10 @@ def _is_dealt_out(order: dict[str, Any] | None, ranks: int) -> bool:
 
 
 def _describe_order(loader: "DataLoader[Any]") -> dict[str, Any] | None:
-    """Describe one of torch's samplers, to redraw its order at another world size. Return None for any other."""
+    """Describe the order of one of torch's own samplers, so that it can be drawn again for another world size.
+
+    Return None for any other sampler.
+    """
     sampler = loader.sampler
     if loader.batch_size is None or type(loader.batch_sampler) is not BatchSampler:
         return None

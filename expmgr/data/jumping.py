@@ -173,7 +173,7 @@ class _Stream(wrapt.ObjectProxy):  # type: ignore[type-arg]
         self._self_has_ended = self._self_has_jumped = False
 
     def load(self, state: Any) -> None:
-        """Load a state now, or in the middle of a pass when the next sample is asked for."""
+        """Load a state. In the middle of a pass, the load is put off until the next sample is asked for."""
         if self._self_iterator is None:
             self._self_loads.append(Load(self.__wrapped__, state))
         else:

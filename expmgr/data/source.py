@@ -216,7 +216,7 @@ class Source(ABC):
         self._ahead.clear()
 
     def _describe_data(self, sizes: dict[str, Any], content: Contents | None) -> None:
-        """Record what a resume compares, before anything has been read."""
+        """Record the data's sizes and digests, for a resume to compare. Call it before anything has been read."""
         self._content = content
         self._data = sizes | ({"content": content.digest(), "outline": content.outline()} if content else {})
 

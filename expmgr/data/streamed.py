@@ -166,7 +166,7 @@ class StreamedSource(Source):
         return expected._replace(state_before=before, state_after=_digest_state(coming))
 
     def _arrive(self) -> _Arrival:
-        """Try one route after another to the saved position, until the batches there are the expected ones."""
+        """Try each way to reach the saved position, cheapest first, until the batches there are the expected ones."""
         *routes, last_resort = self._routes()
         untouched = Attributes(self._items) if routes else None
         for route in routes:
@@ -184,7 +184,7 @@ class StreamedSource(Source):
         return self._follow(last_resort)
 
     def _routes(self) -> list[Route]:
-        """List the routes to the saved position, cheapest first.
+        """List the ways to reach the saved position, such as loading a state or replaying the pass, cheapest first.
 
         The last is used if no other gives the right batches.
         """

@@ -221,7 +221,10 @@ class VerbatimReader(Part):
         return None
 
     def _recall(self, now: _Pass) -> None:
-        """Restore what the loader kept from earlier epochs, from the stream's state or else by reading them again."""
+        """Restore the state that the loader carries over from earlier epochs.
+
+        It loads the stream's own state or, if that is not enough, reads those epochs again.
+        """
         remembers = bool(self._earlier) and self._remembers(now)
         untouched = Attributes(self._dataset) if remembers and self._jumper and self._opening else None
         if untouched and self._jumper:
@@ -317,7 +320,7 @@ class VerbatimReader(Part):
             self._batches = None
 
     def _note(self, start: int, moved: States, after: States, numbers: dict[str, Any]) -> None:
-        """Record the states, from before a window, of the generators that the window's fetches drew from."""
+        """Record the earlier states of the random generators that one step's fetches drew from, for a replay."""
         now = self._pass
         unforeseen = {number: state for number, state in moved.items() if state != self._left_by_fetches.get(number)}
         left = {number: after[number] for number in moved}

@@ -11,10 +11,10 @@ STATIC_GRAPH_IS_INEXACT = "DDP with static_graph sums the first step of three or
 
 
 def settle_gradient_buckets(ddp: object, world_size: int) -> bool:
-    """Have DDP regroup its gradients before any step, and tell whether that could be done.
+    """Make DDP rebuild its gradient buckets before the first step, and tell whether that was possible.
 
-    By itself it regroups after a process's first step. With three ranks or more that changes the order of the sums,
-    so a resumed first step would round differently. A communication hook keeps its state by those groups.
+    By itself it rebuilds them after a process's first step. With three ranks or more that changes the order of the
+    sums, so a resumed first step would round differently. A communication hook also keeps its state by bucket.
     """
     if not isinstance(ddp, DistributedDataParallel) or (world_size < 3 and not hook_states(ddp)):
         return True

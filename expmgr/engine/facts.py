@@ -37,7 +37,7 @@ class Facts:
         self._variables = dict(each for name, read in code.variables.items() for each in _data_in(name, *read))
 
     def data(self) -> dict[str, dict[str, Any]] | None:
-        """Describe the training and validation data. Return None if the front end no longer has it as it was built."""
+        """Describe the training and validation data, or return None if the front end cannot give it as it was built."""
         if (given := self._training.data()) is None:
             return None
         return {name: _described(item) for name, item in {**given, **self._variables}.items()}

@@ -52,7 +52,10 @@ class Judge:
         self._before = Measurement(self._training).samples(self._values)
 
     def record(self, attributes: dict[str, str]) -> Proof | None:
-        """Return the record of the step that has just been taken, on rank 0. One that is not finite gets none."""
+        """Return the proof record of the step just taken, on rank 0.
+
+        It is None on other ranks, and if the weights are not finite.
+        """
         digests, samples, buffers = list[str](), dict[str, str](), dict[str, str]()
         try:
             if self._state.is_finite():

@@ -116,7 +116,10 @@ class Opening:
         return self._scope.acquire(lambda: self._owner)
 
     def describe(self, built: ConfiguredSettings) -> None:
-        """Describe the launch, unless that has been done. Call it once the loaders exist, and before any start hook."""
+        """Record the launch's code, settings and data, unless that has been done.
+
+        Call it once the loaders exist, and before any start hook.
+        """
         if self._facts and not self._launch:
             self._launch = replace(self._without_data(built), data=self._facts.data())
 

@@ -102,7 +102,7 @@ class Reconciler:
                 log.warning("The optimizer's groups that training has added keep the checkpoint's settings.")
 
     def _take_new_objects(self, loaded: Loaded) -> None:
-        """Continue with optimizers or schedules that do not fit the saved ones.
+        """Use this launch's optimizers or schedulers, where they do not fit the saved ones.
 
         An optimizer of the same class keeps its state, which has been restored by its parameters' names.
         """

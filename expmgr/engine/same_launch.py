@@ -171,7 +171,7 @@ def data_changes(
 
 
 def _global_batches(launch: Launch, owner: Owner) -> int | None:
-    """Return the samples in a batch of the first loader over all ranks."""
+    """Return the first loader's batch size times the number of ranks, or that number alone if no size is known."""
     sizes = (each.get("batch size") for each in (launch.data or {}).values())
     return next((size * owner.world_size for size in sizes if isinstance(size, int)), owner.world_size)
 

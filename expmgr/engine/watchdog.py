@@ -53,9 +53,10 @@ class _ApartError(Exception):
 
 
 class Watchdog:
-    """Watches one attempt. Each rank has one, and they talk through a group of their own, since any other may hang.
+    """Runs a thread that ends the attempt if training stalls, ignores a notice, or loses a rank.
 
-    Whatever might block, a line of the log included, is done on a thread of its own and waited for only so long.
+    Each rank has one, and they talk through a process group of their own, since any other may hang. Anything that might
+    block, even logging a line, runs in another thread under a time limit.
     """
 
     def __init__(self, scope: AttemptScope, launcher: Launcher | None) -> None:

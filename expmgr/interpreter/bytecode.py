@@ -36,7 +36,10 @@ class Liveness:
             pass
 
     def after(self, offset: int, *, loop_goes_on: bool = False) -> frozenset[str]:
-        """Return the live variables. ``loop_goes_on`` says that a ``for`` which waits here will get another item."""
+        """Return the variables that are live after the instruction at ``offset``.
+
+        With ``loop_goes_on``, a ``for`` that is waiting there is assumed to get another item.
+        """
         number = self._number(offset)
         successors = self._successors[number]
         if loop_goes_on and self.is_at_a_for(offset):

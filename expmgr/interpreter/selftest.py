@@ -109,7 +109,10 @@ def _advances_enumerate() -> bool:
 
 
 def _jumps() -> bool:
-    """Leave a ``with`` block by an exception, and go back into it, as a finished run's first step does."""
+    """Check that a frame can leave a ``with`` block by an exception and jump back into it.
+
+    A relaunch of a finished run does that after its first step.
+    """
     frame, visits = sys._getframe(), list[int]()
     with ExitStack() as waiting, suppress(LookupError):
         visits.append(frame.f_lineno)

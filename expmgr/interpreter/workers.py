@@ -62,9 +62,10 @@ def _take_over_starts() -> None:
 
 
 def _start(start: Callable[[Any], Any], process: Any) -> Any:
-    """Start a process. A new server first imports the modules that the process is made of.
+    """Start a process, through expmgr's own fork server if signals are being blocked.
 
-    Later workers then start at once, and run the same code even if a file has been edited since.
+    A new server first imports the modules that the process needs. Later workers then start at once, and run the same
+    code even if a file has been edited since.
     """
     if not (signals := _blocked.get()):
         return start(process)

@@ -41,7 +41,10 @@ class Edits:
         return proof_of(self._run.storage, checkpoint) is not None
 
     def start_again_or_refuse(self, newest: Manifest) -> None:
-        """Refuse an edited launch that no checkpoint allows, unless starting over would repeat only the first step."""
+        """Handle an edited launch that may resume from no checkpoint.
+
+        It starts over if that repeats only the first step, and is otherwise refused.
+        """
         has_same_ranks = newest.world_size == self._world_size
         first = first_step_of(self._run.storage, newest.attempt) if has_same_ranks else None
         if not (first and first.step == newest.step):

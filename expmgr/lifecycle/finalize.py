@@ -79,9 +79,10 @@ def refused(attempt: ActiveAttempt, message: str, platform: Platform, settings: 
 
 
 def refused_unclaimed(spec: RunSpec, message: str) -> bool:
-    """Record the refusal of a launch that has not claimed the run, and tell whether this launch is to publish that.
+    """Record the refusal of a launch that has not claimed the run, and tell whether it should update MLflow.
 
-    A live owner's publisher does so itself. This raises nothing, since the refusal is what the user must hear.
+    It need not if the run is training, since that attempt's publisher does so. This raises nothing, since the refusal
+    is the error that the user must see.
     """
     with suppress(OSError, ExpmgrError):  # it may be a colleague's run
         if run := find_folder(spec.storage):

@@ -157,7 +157,7 @@ def _has_ended(pin: Pin) -> bool:
 
 
 def _own_command() -> Command | None:
-    """Return this process's command. A worker of ``multiprocessing`` stands for its parent, and a notebook has none."""
+    """Return this process's command, or None in a notebook. A ``multiprocessing`` worker gives its parent's."""
     main = vars(sys.modules["__main__"])
     if "get_ipython" in main or not (main.get("__spec__") or main.get("__file__")):
         return None

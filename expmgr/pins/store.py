@@ -124,7 +124,10 @@ class Store:
             self.clean()
 
     def clean(self, deleted: str | None = None) -> None:
-        """Remove what no run needs, and then the oldest pins beyond the size limit. ``deleted`` is a run's location."""
+        """Remove the stored code that no run needs, and then the oldest beyond the size limit.
+
+        ``deleted`` is the location of a run that has just been deleted.
+        """
         sizes = {path.name: path.stat().st_size for path in self.objects.glob("[!.]*")}
         needed, total = set[str](), 0
         for ref in sorted(self._refs.glob("[!.]*"), key=_age):

@@ -176,7 +176,10 @@ def obey_only_when(dismissed: Callable[[], bool], signals: frozenset[signal.Sign
 
 
 def _before_fork() -> None:
-    """Block signals until the child has dropped the descriptor, or a signal to it would pass for the parent's."""
+    """Block signals during a fork, until the child has dropped the wake-up descriptor.
+
+    Otherwise a signal to the child would look like one to the parent.
+    """
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals()) if _open_pipes else None
 
 

@@ -144,7 +144,10 @@ def steps(attempt: Attempt) -> str:
 
 
 def place(attempt: Attempt, *, short: bool = False) -> str:
-    """Say where an attempt ran. A ``short`` host has no domain, and keeps the end that tells a job's pods apart."""
+    """Say where an attempt ran: its host, job and number of ranks.
+
+    With ``short``, the host loses its domain, and a long one its middle, since the end tells a job's pods apart.
+    """
     host = _DOMAIN.sub("", attempt.host) if short else attempt.host
     if short and len(host) > _LONGEST_HOST:
         host = f"{host[: _LONGEST_HOST // 3]}…{host[-_LONGEST_HOST // 2 :]}"

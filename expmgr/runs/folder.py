@@ -204,7 +204,7 @@ class RunFolder:
 
     @property
     def owner(self) -> Owner | None:
-        """The last launch whose record can be read."""
+        """The owner record of the last attempt that has a readable one."""
         return next((files.owner for files in reversed(self.files) if files.owner.pid), None)
 
     @cached_property

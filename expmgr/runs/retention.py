@@ -68,8 +68,8 @@ def best_rule(keep: KeepConfig) -> KeepBest:
 def best_rules_in_force(settings: Iterable[KeepConfig]) -> list[KeepBest]:
     """Return the rules for best checkpoints that still hold, given a run's settings from the oldest to the newest.
 
-    A relaunch that omits or misspells a setting must not cost a best checkpoint, so no rule ends by being left out.
-    Only a count that was spelled out replaces an earlier one, for the same metric and mode.
+    A relaunch that omits or misspells a setting must not cost a best checkpoint, so a rule stays even if later launches
+    leave it out. Only a ``best`` other than the default can lower the count for the same metric and mode.
     """
     counts: dict[tuple[str, str], int] = {}
     for keep in settings:

@@ -19,7 +19,7 @@ _FEWEST_RANKS_WITH_AN_ORDER = 3
 def held() -> Iterator[None]:
     """Use deterministic algorithms in this block, whatever a trainer has set.
 
-    torch's flag is restored afterwards, since it helps to name a run.
+    torch's flag is restored afterwards, since it can be part of a run's identity.
     """
     was = torch.are_deterministic_algorithms_enabled()
     only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
@@ -55,7 +55,10 @@ def sums_may_be_reordered() -> bool:
 
 @cache
 def fixed_draws(device: torch.device) -> list[float]:
-    """Draw a few numbers from a fixed seed in each way that training does, leaving training's generators alone."""
+    """Return a few numbers drawn from a fixed seed, to tell whether another machine's generators give the same.
+
+    Training's own generators are not touched.
+    """
     generator = torch.Generator(device if device.type == "cuda" else "cpu").manual_seed(0)
     # How a GPU deals out a large draw depends on its number of processors.
     values = torch.empty(1 << 22 if device.type == "cuda" else 256, device=generator.device, dtype=torch.float32)

@@ -84,7 +84,7 @@ def _folded(tensor: torch.Tensor, mapping: Map) -> Iterator[torch.Tensor]:
 
 
 def _column_sums(rows: torch.Tensor, mapping: Map) -> Iterable[torch.Tensor]:
-    """Begin to sum the columns. Iterating over the result waits for that, and gives one tensor."""
+    """Start to sum the columns, in threads where possible. Return an iterable that waits for the one tensor of sums."""
     if not (blocks := host_blocks(rows, f"u{rows.element_size()}", _COLUMNS)):
         return [rows.sum(0, dtype=rows.dtype)]
     add_up = partial(np.add.reduce, dtype=blocks[0].dtype)  # which is twice as fast as torch's sum

@@ -1,4 +1,4 @@
-"""Makes the live objects after a load what they were at the save, whatever their ``load_state_dict`` has done.
+"""Repairs what a ``load_state_dict`` has not restored exactly, so that the objects are as they were at the save.
 
 Each component here records live tensors by name. Where the checkpoint holds a tensor anyway, the record is only its
 path there. A rank other than the leader stores only the entries in which it differs from the leader.

@@ -119,7 +119,7 @@ class Part:
         return marked
 
     def for_storage(self, captured: Any, shared: Tree, group: Group) -> Any:
-        """Drop what the checkpoint already holds elsewhere. All ranks call this together."""
+        """Return ``captured`` without what the state dicts in ``shared`` already hold. All ranks call this together."""
         return captured
 
     def prepare(self, saved: Any, loaded: Loaded) -> None:

@@ -197,7 +197,10 @@ def _portable_leaf(leaf: Any) -> Any:
 
 
 class _SavedDeque:
-    """Loads as a deque. A safe load cannot append to one, which is how a deque pickles itself."""
+    """Pickles as a call of ``deque(items, maxlen)``.
+
+    A deque pickles itself by appending its items, which a safe load refuses.
+    """
 
     def __init__(self, items: list[Any], maxlen: int | None) -> None:
         self._arguments = items, maxlen

@@ -140,7 +140,10 @@ class Storage(Protocol):
         """Remove what killed writers left of files that never appeared."""
 
     def give_up_at(self, deadline: float | None) -> None:
-        """Bound every retry and wait, those under way too, by this ``time.time()``. Shared with all children."""
+        """End every retry and wait, even one under way, at ``deadline``, which is a ``time.time()``.
+
+        It applies to all child storages too.
+        """
         self._deadline.move_to(deadline)
 
     def seconds_left(self) -> float:

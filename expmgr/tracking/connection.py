@@ -77,7 +77,7 @@ class Connection:
         return number
 
     def end(self, number: int) -> None:
-        """Ask for a run's last delivery, without waiting for it."""
+        """Ask the child to publish this run one last time and then drop it, without waiting for that."""
         self._order(end=number)
 
     def release(self) -> None:

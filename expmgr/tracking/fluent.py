@@ -91,7 +91,10 @@ class _Redirection:
 
 @contextmanager
 def redirected_to(locate: Locate, on_file: OnFile) -> Iterator[None]:
-    """Send the block's plain calls to a run. MLflow is not imported for this, and only a call runs ``locate``."""
+    """Redirect MLflow's fluent calls in this block, such as ``mlflow.log_metric``, to the run that ``locate`` finds.
+
+    MLflow is not imported for this, and ``locate`` runs only once such a call is made.
+    """
     with ExitStack() as undo:
         redirection = _Redirection(locate, on_file, undo)
         undo.callback(setattr, redirection, "undo", None)
@@ -102,7 +105,10 @@ def redirected_to(locate: Locate, on_file: OnFile) -> Iterator[None]:
 
 def _client_class(plain: Any, redirection: _Redirection) -> type:
     class Client(plain):  # type: ignore[misc]
-        """Reports logged files. Skips a param that has changed, such as a host's name, or a resume would fail."""
+        """Replaces ``MlflowClient``, to report the files that are logged and to skip params that are already set.
+
+        A param such as a host's name may change on a resume, which MLflow would refuse.
+        """
 
         def log_artifact(self, run_id: str, local_path: Any, artifact_path: str | None = None) -> None:
             super().log_artifact(run_id, local_path, artifact_path)

@@ -32,7 +32,7 @@ _PARENT_CHECK_SECONDS = 0.25
 
 @dataclass
 class _Followed:
-    """Holds one run, from the order to follow it until its last delivery."""
+    """Holds the state of one run that the child process keeps publishing, such as its failures and next try."""
 
     url: str
     may_wait: bool  # for a spare core, before MLflow is imported
@@ -47,9 +47,10 @@ class _Followed:
 
 
 class Follower:
-    """Publishes in the main thread, while another takes the parent's orders and notices its death.
+    """Runs the child process's loop, which publishes the runs that the parent names.
 
-    It does not depend on its parent to deliver an ending: it outlives it, and tries again while the store is failing.
+    A second thread reads the parent's commands and notices its death. To deliver a run's outcome, the child outlives
+    the parent if need be, and tries again while the store is failing.
     """
 
     def __init__(self, parent: int, reports: TextIO, patience: float) -> None:

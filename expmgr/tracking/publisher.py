@@ -39,7 +39,7 @@ def start_ahead(tracking_uri: str | None) -> None:
 
 
 def catch_up() -> None:
-    """Wait for the children that were kept open to deliver what they have left."""
+    """Wait for the child processes that a sweep has kept between its jobs to finish publishing."""
     while _kept:
         _kept.pop().close(lambda: WAIT_SECONDS)
 
@@ -68,9 +68,9 @@ class Publisher:
         self._unwarned = threading.Lock()
 
     def start(self, *, may_wait: bool = False) -> None:
-        """Begin to follow the run.
+        """Start publishing the run in the background.
 
-        With ``may_wait``, the child's start-up yields to a training that uses every core.
+        With ``may_wait``, the child puts off importing MLflow while training uses every core.
         """
         try:
             self._connection = _connect(self._tracking_uri)

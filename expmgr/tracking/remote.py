@@ -126,7 +126,7 @@ def _changed(remote: Remote, tags: dict[str, str]) -> list[tuple[str, str]]:
 
 
 def _shared_with_the_user(remote: Remote, view: View, length: int) -> dict[str, str]:
-    """Return the description with the user's own text kept, and the name with the state brought up to date."""
+    """Return the description and name tags, updated without losing what a user has typed into them."""
     shown = remote.tags.get(_NAME, "")
     name = without_state(shown)
     if name in (view.name, remote.tags.get(NAME_TAG, remote.tags.get("expmgr.id"))):

@@ -44,7 +44,10 @@ def is_declined(error: BaseException) -> bool:
 
 
 def keep_traceback(run_url: str, pid: int, trace: str) -> None:
-    """Store the first traceback with the attempt of this process. The attempt's log may be closed by now."""
+    """Store the publisher's traceback in the folder of the attempt that process ``pid`` owns, unless one is there.
+
+    It gets a file of its own, since the attempt's log may be closed by now.
+    """
     with suppress(OSError):  # the storage may be what has failed
         run = open_storage(run_url)
         for number in reversed(attempt_numbers(run)):

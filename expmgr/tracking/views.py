@@ -95,7 +95,10 @@ def run_view(run: RunFolder, page: str, attempt_pages: Mapping[int, str], family
 
 
 def _params(run: RunFolder) -> dict[str, Any]:
-    """Return the params as the run began, since they never change. A fork has none until its settings are known."""
+    """Return the MLflow params, which are the run's first settings, since a param can never change.
+
+    A fork with ``resume.load=all`` has none until training starts, when the settings that it has loaded are known.
+    """
     if run.origin and run.origin.load == "all" and all(attempt.training_started is None for attempt in run.attempts):
         return {}
     return run.record.identity | run.replaced_settings

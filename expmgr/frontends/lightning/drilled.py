@@ -32,7 +32,10 @@ class Drilled(Callback):
         return self._session.start.probe
 
     def setup(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        """Redirect checkpoint callbacks and profilers. The model has added its own by now, and none has written yet."""
+        """Redirect checkpoint callbacks and profilers to the drill's folder.
+
+        By now the model has added its own, and none has written yet.
+        """
         writers: list[Any] = [*callbacks_of(trainer), vars(trainer)["profiler"]]
         for number, writer in enumerate(writers):
             if is_a(writer, "Checkpoint", "Profiler") and getattr(writer, "dirpath", None):

@@ -211,7 +211,7 @@ class _DrivenLogging(LoggerConnector):
     def update_train_step_metrics(self) -> None:
         """Report ``StepEnds`` to the session before Lightning sends the step's metrics to the loggers.
 
-        The step's hooks have run by now. The session may still discard the step, as when it fails the proof.
+        The step's hooks have run by now. It must not be logged if it fails the proof, or was taken only to record one.
         """
         self.driver.session.at(events.StepEnds())
         super().update_train_step_metrics()

@@ -127,9 +127,10 @@ class DataPlace(Part):
 
 
 class _RestoredMetadata(ResultMetadata):
-    """Adopts the metadata of the next ``log`` call when Lightning compares the two.
+    """Stands in for a restored metric's metadata, and copies the real one from the next ``self.log`` call.
 
-    A custom ``sync_dist_fn`` or group cannot be saved, so this is how it comes back.
+    That happens in ``__eq__``, as Lightning compares the two. A custom ``sync_dist_fn`` or group cannot be saved, so
+    this is how it comes back.
     """
 
     def __eq__(self, other: object) -> bool:

@@ -36,7 +36,10 @@ def loader_epochs(trainer: Trainer) -> tuple[float, float]:
 
 
 def ask_for_loaders_as_before(trainer: Trainer, train_epoch: float, val_epoch: float) -> None:
-    """Have Lightning ask for the loaders with the epoch set as it was last time, since their hooks may read it."""
+    """Have Lightning build the loaders with ``current_epoch`` set to the epoch in which it last built them.
+
+    The ``*_dataloader`` hooks may read it.
+    """
     loop, val_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop
     progress, epoch = loop.epoch_progress.current, trainer.current_epoch
     if math.isfinite(train_epoch):

@@ -301,7 +301,7 @@ def _loaders_in(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _numbered(named: Iterable[tuple[str, object]]) -> dict[str, object]:
-    """Tell equal names apart: the second of a name gets a 2 after it."""
+    """Return the items as a dict with unique keys, numbering repeats as ``name``, ``name2``, ``name3``."""
     found, counts = dict[str, object](), Counter[str]()
     for name, item in named:
         counts[name] += 1

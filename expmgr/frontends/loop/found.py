@@ -45,7 +45,7 @@ class FoundObjects:
         return {name: state for name, state in states.items() if self._is_worth_saving(name, state)}
 
     def small_states(self) -> Tree:
-        """Return the states that may change before the next update, which those of models and optimizers do not."""
+        """Return the state dicts of the found objects that may change during a batch: all but models and optimizers."""
         return {name: item.state_dict() for name, item in self.all().items() if not _is_large(item)}
 
     def _is_worth_saving(self, name: str, state: Any) -> bool:

@@ -290,7 +290,10 @@ class Loop:
         raise _LeaveTheBlock
 
     def _run_again_as_finished(self, line: int, handled: BaseException | None) -> None:
-        """Catch ``_LeaveTheBlock`` at the ``with``, and run the interrupted statement again as for a finished run."""
+        """Catch ``_LeaveTheBlock`` at the ``with``, and jump back to the statement that it interrupted.
+
+        That statement then runs with the finished run's state loaded, so it trains nothing.
+        """
         self._phase_lines = [each for each in self._phase_lines if each < line]
         if (free_loop := self._forms.free_loop) and free_loop.breaks and line in free_loop.lines:
             if free_loop.next_line is None:  # nothing but that loop is left of the block

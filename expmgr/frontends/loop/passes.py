@@ -138,7 +138,7 @@ class Slots(Part):
         return self._session.loaders(derive_seed(self._seed, key))
 
     def _shared_seed(self, key: int | str) -> int:
-        """Derive a seed from the run's, since the script may have seeded each rank in its own way."""
+        """Derive a seed that all ranks share from the run's seed, since the script may seed each rank differently."""
         return derive_seed(self._session.spec.config["seed"], key)
 
 

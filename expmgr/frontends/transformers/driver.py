@@ -240,7 +240,7 @@ class Driver:
         self._evaluation_loaders.have_been_read()
 
     def save(self, write_folder: Callable[[], None]) -> None:
-        """Let the Trainer write its folder, and ask for a checkpoint of the run at the same step."""
+        """Let the Trainer write its ``checkpoint-N`` folder, and ask for an expmgr checkpoint of the same step."""
         session, state, progress = self._session, self.trainer.state, self._progress
         stored = f"{session.spec.storage.url}@{state.global_step}"
         if not self._writes_folders:
@@ -423,7 +423,7 @@ class Driver:
             self._progress.best_folder = best | {"fingerprint": fingerprint}
 
     def _check_best_folder(self) -> None:
-        """Fall back on the run's own checkpoint if the best folder was overwritten, or lost with its machine."""
+        """Point ``best_model_checkpoint`` at expmgr's checkpoint, if the Trainer's best folder is gone or changed."""
         state, best = self.trainer.state, self._progress.best_folder
         if (path := state.best_model_checkpoint) is None:
             return

@@ -46,7 +46,10 @@ class ModelFolders:
 
     @contextmanager
     def rotating(self) -> Iterator[None]:
-        """In this block, ``save_total_limit`` deletes a folder atomically, and sees only those that it may delete."""
+        """Patch the Trainer's ``save_total_limit`` clean-up for this block.
+
+        It then deletes folders atomically, and sees only those that it may delete.
+        """
         modules = transformers.trainer, transformers.trainer_utils
         atomic_shutil = SimpleNamespace(**vars(shutil) | {"rmtree": lambda folder, **_: self._discard(folder)})
         with ExitStack() as stack:
@@ -60,7 +63,10 @@ class ModelFolders:
 
     @contextmanager
     def writing(self, *, is_first_at_this_step: bool) -> Iterator[None]:
-        """Surround a call of ``_save_checkpoint``, which may be a subclass's."""
+        """Patch ``_save_checkpoint`` for this block, so that it writes a temporary folder and renames it into place.
+
+        The optimizer and the random states are left out. A subclass's override still runs.
+        """
         session, write = self._session, Trainer._save_checkpoint
         self._remove_drafts()  # which a kill has left
         # If this step was lost, the hooks that add to its folder must not meet their own earlier files.

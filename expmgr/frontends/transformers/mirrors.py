@@ -64,7 +64,10 @@ class Mirrors:
                 exec(compile(module, block.function.__code__.co_filename, "exec"), self._variables(block))
 
     def _variables(self, block: _Block) -> dict[str, Any]:
-        """Return what the block's method would see, as far as that does not depend on a batch."""
+        """Return the variables with which to run a block outside its method: globals, closure and known arguments.
+
+        Those that depend on a batch are missing.
+        """
         trainer, code = self._trainer, block.function.__code__
         parameters = [*inspect.signature(block.function).parameters]
         known = {"model": trainer.model_wrapped}

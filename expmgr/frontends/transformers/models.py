@@ -171,7 +171,7 @@ def _package_of(kind: type) -> str:
 
 
 def _with_whole_shapes(weights: dict[str, torch.Tensor], model: Any) -> dict[str, torch.Tensor]:
-    """Replace sharded weights by whole ones that are never filled, and so take no memory."""
+    """Replace sharded weights by uninitialized tensors of the full shape, which take no memory until written."""
     shapes = {address_of(each.ds_tensor): each.ds_shape for each in model.parameters() if hasattr(each, "ds_tensor")}
     if not (shapes or any(hasattr(tensor, "to_local") for tensor in weights.values())):
         return weights

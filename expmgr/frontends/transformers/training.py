@@ -108,7 +108,7 @@ class TrainerTraining(Training):
         return [*super().sources(), type(self._trainer)]
 
     def unchecked(self) -> list[str]:
-        """Leave out the Trainer's own attributes, so that only those of a subclass are audited."""
+        """List the Trainer's own attributes, which the audit skips, so that only those of a subclass are audited."""
         seeded_collators = "collator.generator", "collator._generator_pid"  # the reader restores that generator
         return [*(f"trainer.{name}" for name in (*_own_attributes(), *self.modules)), *seeded_collators]
 

@@ -36,13 +36,12 @@ def read_catalog(
     built_on: Collection[str] = (),
     known: Mapping[str, Manifest] | None = None,
 ) -> Catalog:
-    """List a run's checkpoints as accepted, damaged or debris.
+    """List a run's checkpoints as accepted, damaged, or debris that can be deleted.
 
-    ``committed`` names those that the journal saw committed and not pruned. One of them without a manifest is damaged.
-
-    What was ``pruned`` counts again if it is back whole, as from a backup. What the journal shows the run to be
-    ``built_on`` counts whatever ``accepts.json`` says, since damage there must not turn it into debris. Manifests
-    that are ``known`` are not read again.
+    ``committed`` names those that the journal saw committed and not pruned. One of these without a manifest is damaged.
+    One in ``pruned`` is accepted again if it is back whole, as from a backup. ``built_on`` names those that the run was
+    resumed from. They count whatever ``accepts.json`` says, since damage to that file must not turn them into debris.
+    Manifests that are ``known`` are not read again.
     """
     fence, accepts = _latest_acceptance(run)
     catalog = Catalog()
@@ -83,10 +82,11 @@ def read_manifest(checkpoint: Storage) -> Manifest:
 
 
 def remove_checkpoint(run: Storage, name: str, listed: Collection[str] = (), *, written_by_us: bool = False) -> None:
-    """Delete the files ``listed`` in a manifest. The manifest goes first, so that a kill leaves debris and not damage.
+    """Delete a checkpoint: first its manifest, and then the ``listed`` files.
 
-    Of a checkpoint that was moved away and linked back, only the link goes. Where the whole checkpoints folder is a
-    link, nothing behind it is deleted but what this process has itself written there.
+    In that order, a kill leaves only leftover files, and not a checkpoint that looks damaged. If the checkpoint is a
+    link, only the link is deleted. If the whole checkpoints folder is a link, nothing behind it is deleted unless
+    ``written_by_us`` says that this process wrote it.
     """
     top, folder = run, f"{CHECKPOINTS}/{name}"
     if written_by_us and run.link_target(CHECKPOINTS):

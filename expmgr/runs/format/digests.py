@@ -85,7 +85,10 @@ def check_sizes(checkpoint: Storage, manifest: Manifest) -> None:
 
 @contextmanager
 def verified_copy(checkpoint: Storage, manifest: Manifest) -> Iterator[Path]:
-    """Yield a local folder with the checkpoint's files, each verified by its digest. Packs lie as in a run folder."""
+    """Yield a local folder with the checkpoint's files, each verified by its digest.
+
+    Its shared tensor files (packs) are at the same relative paths as in a run folder.
+    """
     check_sizes(checkpoint, manifest)
     top, inside = checkpoint, ""
     if manifest.packs:

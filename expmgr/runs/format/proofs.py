@@ -12,7 +12,7 @@ from expmgr.storage import Storage
 
 @dataclass(frozen=True)
 class Proof:
-    """Records what one step gave."""
+    """Holds digests and samples of the weights and optimizer state after one step, for a resume to compare with."""
 
     step: int
     ranks: list[str]  # each rank's digest of its weights and optimizers

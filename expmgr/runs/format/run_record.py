@@ -31,7 +31,10 @@ def amend_run_record(storage: Storage, **fields: Any) -> None:
 
 
 def check_uid(storage: Storage, record: RunRecord, committed: Iterable[str]) -> None:
-    """Raise if the run's own checkpoints all have another uid. They have checksums, and ``run.json`` has none."""
+    """Raise if no checkpoint has the uid in ``run.json``, and some have another.
+
+    The checkpoints are trusted, since they have checksums and ``run.json`` has none.
+    """
     other = None
     for other in uids_of_checkpoints(storage, sorted(committed)):
         if other == record.uid:

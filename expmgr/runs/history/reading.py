@@ -91,7 +91,10 @@ class _AttemptReader:
 
 
 def _settled(attempts: list[AttemptFiles]) -> list[AttemptFiles]:
-    """Return the attempts whose journals cannot grow. A stale owner may still write to the last but one."""
+    """Return the attempts whose journals cannot grow: all but the last two.
+
+    The last but one may have been taken over, and still be writing.
+    """
     return attempts[:-2]
 
 

@@ -67,7 +67,10 @@ def edits(then: Program, spec: RunSpec) -> list[str]:
 
 
 def edits_by_files(then: Owner, spec: RunSpec, arguments: list[str] | None) -> list[str]:
-    """Describe the edits from the file digests in an owner's record, by which a changed comment counts too."""
+    """Describe the edits by comparing whole files with the digests in an owner's record.
+
+    Unlike in ``edits``, a changed comment counts too.
+    """
     own = {name: digest for name, digest in then.code.items() if is_users_module(name)}
     found = [f"the file of {name} has changed" for name in changed_code(own, module_digests(own))]
     given = then.command[3 if then.command[1:2] == ["-m"] else 2 :] if then.command else None

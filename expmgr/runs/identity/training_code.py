@@ -153,7 +153,7 @@ class TrainingCode:
         return is_new
 
     def _follow(self, objects: Iterable[object]) -> None:
-        """Include the classes and functions that these objects are made of."""
+        """Add the user's classes and functions that these objects are made of to the fingerprinted code."""
         for found in {id(each): each for each in definitions_behind(objects)}.values():
             kinds = found.__mro__ if isinstance(found, type) else ()
             users = [kind for kind in kinds if is_users_module(kind.__module__)]
@@ -183,7 +183,7 @@ class TrainingCode:
                 self._name(file, (name,))
 
     def _name(self, file: _File, path: Path) -> None:
-        """Include the definition that a dotted name stands for in a file."""
+        """Add the definition that a dotted name refers to in ``file`` to the fingerprinted code, following imports."""
         if not self._is_new(id(file), path):
             return
         name, imports = path[0], file.source.imports
@@ -243,15 +243,16 @@ class TrainingCode:
         return None
 
     def _note_members(self, names: Iterable[str]) -> None:
-        """Include the methods of these names, in every class that is included."""
+        """Add the methods with these names to the fingerprinted code, in every class that is part of it."""
         for name in names:
             self._members.add(name)
             self._pending.extend(self._waiting.pop(name, ()))
 
     def _read(self, file: _File, name: str, code: Definition | list[Any], line: int | None = None) -> None:
-        """Fingerprint a definition or a file's statements, and follow their names. ``line`` is that of the call.
+        """Fingerprint a definition or a file's statements, and add the definitions that they refer to.
 
-        At the top level, and in a function that leads to the call, an inner definition counts only if it is named.
+        ``line`` is that of the call which leads to training, if this code holds it. At the top level, and in a function
+        that holds that call, a nested definition counts only if something refers to it.
         """
         words, paths, inner, own = list[str](), set[Path](), set[int](), set[str]()
         is_open = isinstance(code, list) or line is not None

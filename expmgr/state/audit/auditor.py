@@ -168,7 +168,7 @@ class Auditor(Part):
         return record
 
     def texts_after_a_step(self) -> dict[str, str]:
-        """Fingerprint, one step after a save, the values that it could not store.
+        """Fingerprint, one step after a save, the values that the checkpoint could not store.
 
         A resume's first step must produce the same values.
         """

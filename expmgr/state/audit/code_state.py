@@ -72,7 +72,7 @@ class CodeState:
             self._pending.append(found)
 
     def note_stepping_hook(self, hook: object) -> None:
-        """Note a hook that runs once a gradient is accumulated. A library may keep its optimizers in its closure."""
+        """Note a post-accumulate-grad hook, since a library may keep its optimizers in that hook's closure."""
         self._stepping_hooks.add(id(hook))
         self.note(hook)
 

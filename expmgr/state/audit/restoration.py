@@ -65,7 +65,10 @@ class Restoration:
     def __init__(
         self, record: Record, rules: Rules, walk: Callable[[Collection[str]], Walk], *, keeps_fresh: bool, forks: bool
     ) -> None:
-        """With ``keeps_fresh``, a value that this launch has built differently is kept and not restored."""
+        """Prepare to restore ``record``.
+
+        With ``keeps_fresh``, a value that this launch has built differently is kept and not restored.
+        """
         self.record, self.saved = record, unpack(record["fingerprint"])
         self._rules, self._keeps_fresh, self._forks = rules, keeps_fresh, forks
         self._walk = partial(walk, self.saved.unread)

@@ -248,7 +248,10 @@ def _as_prefix(folder: str) -> str:
 
 
 def _billing_warning(client: Client, prefix: str, probe: str) -> str | None:
-    """Write and delete ``probe``, and warn if the bucket keeps it. A training role can seldom read its settings."""
+    """Write and delete the object ``probe``, and return a warning if the bucket keeps a billed copy of it.
+
+    This is tried out, since a training job's credentials can seldom read the bucket's settings.
+    """
 
     def is_known(request: Request[bool]) -> bool:
         try:
