@@ -295,7 +295,7 @@ class Session:
         if ranks.group.is_leader:
             engine.checkpointer.advise_on_size()
         if ranks.group.is_leader and ranks.are_resized:
-            message = "Keeping the global batch of %s, by accumulating %s on each of these %d."
+            message = "Keeping the global batch of %s, by accumulating %s on each rank at world size %d."
             batches = count(ranks.accumulation, "batch", "batches")
             logger.info(message, count(ranks.configured, "rank"), batches, ranks.group.size)
         self._opening.record(engine.role, has_departed=self.checks.has_departed)

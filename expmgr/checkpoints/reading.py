@@ -40,7 +40,10 @@ class CheckpointFile(Stored):
             return {KEY: upgraded({}, self.name)[KEY] | {"frontend": training.frontend, "folder": str(self.path)}}
         kind, state = self._open()
         if self.is_sharded and state[KEY]["frontend"] != training.frontend:
-            raise ExpmgrError(f"{self.name} is sharded for another way of training. Use `expmgr export` to join it.")
+            raise ExpmgrError(
+                f"{self.name} is sharded, and was saved by another front end (Lightning, the transformers Trainer or "
+                "manager.loop). Merge its shards into one file with `expmgr export`, and load that file."
+            )
         return split_as_now(kind.load(self, state, training, group), training)
 
     def _open(self) -> tuple[type[Format], Tree]:

@@ -109,7 +109,10 @@ def _digest_of(run: RunFolder, store: Store) -> str:
         )
     saved = run.lineage[-1].attempt if run.lineage else numbers[-1]
     if (number := saved if saved in numbers else numbers[-1]) != saved:
-        complain(f"Attempt {saved}, which saved last, is not in your store. This is the launch of attempt {number}.")
+        complain(
+            f"Attempt {saved} saved last, but you have no stored code of it. "
+            f"Using the code and command of attempt {number} instead."
+        )
     return store.find(run_ref(run.path, run.record.uid, number)) or ""
 
 

@@ -89,7 +89,9 @@ class IndexedSource(Source):
             self.place = self.place._replace(done=done if self.regrouping else min(done, len(self.loader)))
             return None
         if context.configured_ranks or old_configured == context.world_size:  # the front end expects the same batches
-            context.checks.refuse_resize(f"has other ranks now, and {context.name} has another sampler or batch size")
+            context.checks.refuse_resize(
+                f"now has another number of ranks, and {context.name} has another sampler or batch size"
+            )
         if self.place.done == 0 and not self._carried:
             return None
         carried = self._carried or {"order": state["order"], "used": 0, "first_batch": 0}

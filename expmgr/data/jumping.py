@@ -99,7 +99,7 @@ class Jumper:
         self._proxy.load(place["stream"])
 
     def aim_at(self, place: dict[str, Any]) -> None:
-        """Set the position that ``jump`` goes to. Call it before the pass has started its workers."""
+        """Set the saved position that ``jump`` will load. Call it before the loader starts this pass's workers."""
         self._target, stamps = place, place.get("stamps", ())
         last = stamps[-1][0] if stamps else -1
         # Workers take turns. Those up to the one that gave the last batch give one more, so that the next follows.
@@ -124,9 +124,10 @@ class Jumper:
 
     @property
     def _lead(self) -> int:
-        """The number of batches that each worker yields before it loads its saved state.
+        """The number of batches that each worker yields from the epoch's start, on a resume, before it loads its state.
 
-        That is enough for each rank's first batch, and for one prefetched batch.
+        The wrappers around the loader keep the epoch's first batch for padding, and fetch one ahead. So the workers
+        together must first yield two batches for each rank.
         """
         return math.ceil(2 * self._ranks / max(1, self._loader.num_workers))
 

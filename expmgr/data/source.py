@@ -93,7 +93,8 @@ class Replay:
 class Source(ABC):
     """Tracks the position in one loader, and finds it again on a resume. Nothing starts until a batch is asked for.
 
-    A resume rebuilds the loader's ``Memory`` by replaying the earlier passes.
+    A sampler or stream may carry state from one pass to the next, such as a count of epochs. A resume rebuilds that
+    state by replaying the earlier passes.
     """
 
     workers_copy: WorkersCopy
@@ -166,7 +167,12 @@ class Source(ABC):
             try:
                 self._expected = self._expect(state, coming)
             except Exception as error:  # a check must not cost the checkpoint
-                log.warning("The batches of %s cannot be checked: %r.", self.context.name, error)
+                log.warning(
+                    "A resume from this checkpoint cannot check that %s gives the same batches, "
+                    "since recording them failed with %r. The save goes on.",
+                    self.context.name,
+                    error,
+                )
         return state | {"expected": self._expected}
 
     def load(self, state: dict[str, Any], *, is_resized: bool = False) -> None:
@@ -198,7 +204,9 @@ class Source(ABC):
 
     def resize(self, state: dict[str, Any], old_world_size: int, old_configured: int) -> None:
         """Adapt the position that ``load`` has set to another number of ranks, keeping the same share of the epoch."""
-        self.context.checks.refuse_resize(f"has other ranks now, and {self.context.name} cannot be split among them")
+        self.context.checks.refuse_resize(
+            f"now has another number of ranks, and {self.context.name} cannot be split among them"
+        )
         self._expected = None
         self.place = self.place._replace(done=self.place.done * old_world_size // self.context.world_size)
         self.context.checks.inexact(f"{self.context.name} may repeat or skip samples in the rest of this epoch")

@@ -146,7 +146,10 @@ class StreamedSource(Source):
         if arrival.difference or self._expected:
             self._report(arrival.difference, "Seed the stream, and set what it depends on at each epoch's start")
         elif self._has_saved_state() and self.context.rank == 0:
-            log.info("The place of %s is unchecked: the checkpoint has no digest of a batch.", self.context.name)
+            log.info(
+                "The restored position of %s is unchecked: the checkpoint records no batch to compare with.",
+                self.context.name,
+            )
         return arrival.batches
 
     def _handed_out(self, fetched: Fetched) -> None:
@@ -178,7 +181,12 @@ class StreamedSource(Source):
                 del arrival
             except Exception as error:
                 why = f"raises {type(error).__name__}"
-            log.warning("After its position was restored, %s %s. Trying a slower way.", self.context.name, why)
+            log.warning(
+                "After its position was restored, %s %s. "
+                "Trying another way to reach that position, which may read earlier batches again.",
+                self.context.name,
+                why,
+            )
             assert untouched
             self._start_over(untouched)
         return self._follow(last_resort)
@@ -349,7 +357,11 @@ class StreamedSource(Source):
 
     def _replay(self, earlier: Pass) -> None:
         if not isinstance(self._items, Sequence):
-            log.warning("Reading epoch %d of %s again, in case it remembers it.", earlier.epoch, self.context.name)
+            log.warning(
+                "Reading epoch %d of %s again, to rebuild any state that it carries from one epoch to the next.",
+                earlier.epoch,
+                self.context.name,
+            )
             self._replayed.skip(self._reader.start(earlier), earlier.done + earlier.ended)
 
     def _recall(self) -> None:

@@ -268,10 +268,12 @@ class VerbatimReader(Part):
             difference = AT_ANOTHER_POSITION
         if is_trusted or not self._group.all_reduce_max([bool(difference)])[0]:
             if self._group.is_leader:
-                log.info("Put %s back at batch %d of the epoch by its stream's state.", _NAME, now.done)
+                log.info("Resumed %s at batch %d of the epoch by loading its dataset's state_dict.", _NAME, now.done)
             return True
         if difference:
-            log.warning("Put back by its stream's state, %s %s. Reading the epoch again instead.", _NAME, difference)
+            log.warning(
+                "After its dataset's state_dict was loaded, %s %s. Reading the epoch again instead.", _NAME, difference
+            )
         self._drop_batches()
         jumper.give_up()
         untouched.restore()

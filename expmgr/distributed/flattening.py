@@ -69,7 +69,9 @@ class Fsdp1(Flattening):
         if not (found := cls(models))._wrappers:
             return Flattening()
         if {id(each) for each in found._all.parameters() if hasattr(each, "_fsdp_flattened")} - found._wrapped():
-            raise ExpmgrError("The model is the inside of an FSDP wrapper. Hand over the outermost wrapper itself.")
+            raise ExpmgrError(
+                "The model that expmgr was given is inside an FSDP wrapper. Pass the outermost wrapper instead."
+            )
         return found
 
     def state_of(self, item: Any) -> Any:

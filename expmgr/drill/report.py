@@ -70,7 +70,7 @@ def _advice(findings: Findings) -> str | None:
             "the order of a set, or the clock. On a GPU, set trainer.deterministic=true."
         )
     if findings.verdict == "bit-identical":
-        return f"The audit found that a resume changes {paths}. That may tell in a longer run." if paths else None
+        return f"The audit found that a resume changes {paths}. That may alter a longer run." if paths else None
     if paths:
         return f"Undisturbed runs agree, so something is lost on a resume. The audit points to {paths}."
     audited = f"The audit checked {count(checked, 'value')} and all match, so look" if checked else "Look"

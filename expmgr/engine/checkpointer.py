@@ -212,7 +212,9 @@ class Checkpointer:
         if group.size > 1 and self._training.is_sharded:
             raise CannotRollBackError("the state is sharded, and the shards of a step that was cut short may not match")
         if position and self.state.last_marked != position:
-            raise CannotRollBackError(f"training had not stopped at step {position.step}, as it had on another rank")
+            raise CannotRollBackError(
+                f"the snapshot in memory is not of step {position.step}, and all ranks must save the same step"
+            )
         self._fence.check_reached()
         have_moved = position is not None and not self.state.marked
         captured = self.state.capture_marked(group.size, weights_have_moved=have_moved)

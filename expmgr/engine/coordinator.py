@@ -419,4 +419,9 @@ class StepCoordinator:
             self._told_no_monitor = True
             if monitor not in (logged := self._training.metrics()):
                 names = ", ".join(sorted(logged)) or "none"
-                log.warning("checkpoint.keep.monitor: %r has not been logged so far. These have: %s.", monitor, names)
+                log.warning(
+                    "checkpoint.keep.monitor: %r has not been logged so far, so no checkpoint can be chosen as "
+                    "the best. Log it, or name one of the metrics that have been logged: %s.",
+                    monitor,
+                    names,
+                )

@@ -213,7 +213,8 @@ class Leader(Role):
             if abs(self._interval - self._announced_interval) > self._announced_interval / 2:
                 self._announced_interval = self._interval
                 message = (
-                    "Saving every %.0f s, for saves that pause training for %.2f s and an attempt lost every %.0f min."
+                    "Saving every %.0f s, given that a save pauses training for %.2f s, "
+                    "and assuming an attempt lost every %.0f min."
                 )
                 log.info(message, self._interval, cost, between_losses / 60)
         return self._interval

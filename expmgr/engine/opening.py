@@ -1,4 +1,4 @@
-"""Finds the run that a launch belongs to from its built objects, and checks that the launch matches that run."""
+"""Finds a launch's run from the optimizers and data that the script has built, and checks that the two match."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -84,7 +84,11 @@ class Opening:
             is_a_script = not (self._script.is_a_whole_config or scope.drill)
             choice = self._chooser.choose(repeats_first_step=is_a_script, may_extend=bool(self._training.block))
             if choice.first_steps:
-                log.info("Run %s/%s has finished. Repeating its first step as a check.", scope.spec.name, choice.id)
+                log.info(
+                    "Run %s/%s has finished. Repeating its first step, to check that this launch is the same run.",
+                    scope.spec.name,
+                    choice.id,
+                )
                 scope.experiment.watch_files()
             return choice
 
@@ -105,7 +109,11 @@ class Opening:
             digest = "".join(step.ranks) if step else ""
             choice = self._agree(lambda: self._chooser.after_another_first_step(best.difference, digest))
         elif best.verdict == "differs" and self._group.is_leader:
-            log.warning("That step cannot be compared, since %s.", why_not)
+            log.warning(
+                "The first step cannot be compared with the finished run's, since %s. "
+                "This launch is taken to be that run. Set run.tag for a new one.",
+                why_not,
+            )
         plan = self._claim_chosen(choice)
         if plan.attempt and plan.checkpoint:
             raise ExpmgrError(f"Another launch has saved run {self._scope.spec.label} meanwhile. Launch it again.")
@@ -124,7 +132,10 @@ class Opening:
             self._launch = replace(self._without_data(built), data=self._facts.data())
 
     def edited_settings(self, plan: StartPlan, built: ConfiguredSettings) -> dict[str, str]:
-        """Compare the settings as built with those of the launch that saved the checkpoint, once that is loaded."""
+        """Describe each optimizer, scheduler or trainer setting that was edited since the checkpoint's launch.
+
+        ``built`` holds the values that the script made, before any were loaded. Call this after the load.
+        """
         edited = {}
         if self._facts and plan.checkpoint and (run := find_folder(self._scope.spec.storage)):
             self._earlier = read_launch(run, plan.checkpoint.attempt)

@@ -82,7 +82,10 @@ class Now:
     def require(self, call: str, statuses: Collection[Status]) -> None:
         if self.status not in statuses:
             allowed = " or ".join(str(status.name) for status in statuses)
-            raise OrderError(f"{call} came while the session was {self.status.name}. It needs {allowed}.")
+            raise OrderError(
+                f"{call} came while the session was {self.status.name}, and is allowed only when it is {allowed}. "
+                "This is a bug in the front end that made the call. If that is one of expmgr's own, please report it."
+            )
 
     @property
     def loaded(self) -> Loaded | None:

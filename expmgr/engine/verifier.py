@@ -60,7 +60,7 @@ class Verifier:
         if self._group.is_leader:
             log.info("This resume has no proof, since %s.", why)
             for each in (each for each in self._fresh if "[" in each.was):  # an array, and so no clock or path
-                self._checks.inexact(f"{each.path} {each.change}, as this launch has built it")
+                self._checks.inexact(f"{each.path} {each.change}. Training had not changed it, so it is not restored")
         return None
 
     def training_begins(self) -> None:
@@ -129,7 +129,11 @@ class Verifier:
             )
         self._fresh = ranks[0].fresh
         if self._fresh and self._plan.edits:
-            log.info("This launch has built other values: %s.", self._listed_fresh())
+            log.info(
+                "Some values that training had not changed differ from the checkpoint's, "
+                "and this launch keeps its own: %s.",
+                self._listed_fresh(),
+            )
 
     def _verdict(self, expected: Proof) -> list[str]:
         """Record how the first step compares, and return the reason if it fails."""

@@ -64,4 +64,9 @@ class Edits:
             log.warning("The code has changed since attempt %d: %s.", checkpoint.attempt, ", ".join(changed))
         if not self.allow(newest):
             start = "starts from the beginning" if self.starts_again_after else f"goes back to step {checkpoint.step}"
-            log.info("%s has no proof to judge that by, so run %s %s.", newest.name, self._spec.label, start)
+            log.info(
+                "%s has no proof that could show the change to be harmless, so run %s %s.",
+                newest.name,
+                self._spec.label,
+                start,
+            )

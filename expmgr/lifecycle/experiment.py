@@ -174,8 +174,9 @@ class Experiment:
         was_read, link = named.label in self._handed_out, self._handed_out.pop(named.label, None)
         if was_read and not link and named.id != self.spec.id:
             raise MismatchError(
-                f"This launch is not the one that made run {named.label}, and manager.path has given the script "
-                "that run's location. Read manager.path once training has begun, set run.tag for a new run, or "
+                f"This launch differs from the one that made run {named.label}, so it needs a run of its own, but the "
+                "script has already read manager.path, and could overwrite that run's files. "
+                "Read manager.path once training has begun, set run.tag for a new run, or "
                 + ways_on(named, may_start_anew=False)
             )
         if moves_files and (folder := self.spec.storage.local_path):

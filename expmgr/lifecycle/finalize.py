@@ -166,7 +166,7 @@ def _restart(attempt: ActiveAttempt, platform: Platform, settings: Settings) -> 
         follows = "torchrun starts it again."
     elif _ask_for_requeue(attempt, platform, settings):
         follows = "The job is requeued."
-    log.info("Failed, and leaving with 75 for restart %d of %d. %s", len(faults), most, follows)
+    log.info("The attempt failed, and exits with status 75 to ask for restart %d of %d. %s", len(faults), most, follows)
     return True
 
 

@@ -48,7 +48,11 @@ class WatchedFiles:
                     (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
                     shutil.move(self._copied[name], self._folder / name)
                 elif name in self._stamps:
-                    log.warning("The script replaced %s before its own run was known.", self._folder / name)
+                    log.warning(
+                        "The script changed or removed %s, a file of another run, before expmgr had chosen this "
+                        "launch's run. It cannot be put back. Write under manager.path only once training has begun.",
+                        self._folder / name,
+                    )
 
 
 def point(link: Path, folder: Path) -> None:

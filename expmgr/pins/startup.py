@@ -54,7 +54,10 @@ def start() -> None:
     if command and (stale or (changed and not inherited)):
         run_pinned(sys.executable, command)
     if stale:
-        _refuse(f"{stale[0]} has changed, and was loaded before expmgr. Install expmgr with pip, so that it is first.")
+        _refuse(
+            f"{stale[0]} has changed, and was imported before expmgr could switch to the run's stored code. "
+            "Install expmgr with pip, so that it is first to load."
+        )
 
 
 def hand_down(digest: str) -> None:

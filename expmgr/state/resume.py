@@ -73,7 +73,7 @@ class Resume:
         training, checkpoint = self._state.training, self._read()
         header, parts = checkpoint[KEY], Tree()
         if self._load != "weights" and header["frontend"] != training.frontend:
-            problem = f"{self._name} was not saved by a {training.frontend} training."
+            problem = f"{self._name} was saved by another front end than this launch uses ({training.frontend})."
             if self._load:
                 raise ConfigError("resume.checkpoint", f"{problem} Add resume.load=weights.")
             raise ConfigError("run", f"{problem} Set a tag, so that this training names a run of its own.")

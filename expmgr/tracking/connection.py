@@ -70,7 +70,7 @@ class Connection:
         return self._listener.is_alive()
 
     def follow(self, url: str, warn: Warn, *, may_wait: bool) -> int:
-        """Have the child keep publishing the run at ``url``, and return a handle to pass to ``end``."""
+        """Have the child process keep syncing the run folder at ``url`` to MLflow. Return a handle for ``end``."""
         number = next(self._numbers)
         self._undelivered[number] = _Followed(url, warn)
         self._order(follow=number, url=url, may_wait=may_wait)
@@ -81,7 +81,7 @@ class Connection:
         self._order(end=number)
 
     def release(self) -> None:
-        """Have the child deliver what is left and exit, without waiting for it."""
+        """Have the child process send MLflow what is left and exit, without waiting for it."""
         self._order(quit=True)
 
     def close(self, limit: Callable[[], float], *, through_retries: bool = False) -> None:

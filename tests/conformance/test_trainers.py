@@ -376,7 +376,7 @@ def test_a_stream_with_a_state_resumes_as_cheaply_late_as_early(lab, name):
         stop = f"step:1=hold,step:{steps}=SIGTERM"
         environments = environments_for(2) if "two ranks" in name else [{}]
         launches = [lab.python("-m", trainers.__name__, *words, trouble=stop, env=each) for each in environments]
-        assert "by its stream's state" in launches[0].wait_for("holding").output
+        assert "by loading its dataset's state_dict" in launches[0].wait_for("holding").output
         read.append(len((lab.folder / "read.txt").read_text()))
         (lab.folder / "go").touch()
         for each in launches:
@@ -392,7 +392,8 @@ def test_a_streaming_dataset_resumes_by_its_state(lab, more):
     expected = ending(lab, *words, "plain")
     launch(lab, *words, stop="step:45=SIGTERM").wait(75)
     output = launch(lab, *words).wait(0).output
-    assert "back at batch 15 of the epoch by its stream's state" in output and "again took" not in output
+    assert "loader at batch 15 of the epoch by loading its dataset's state_dict" in output
+    assert "again took" not in output
     assert_identical(torch.load(lab.folder / "result.pt"), expected)
 
 

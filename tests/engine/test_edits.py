@@ -135,7 +135,7 @@ def test_a_fixed_crash_goes_back_to_a_proof_and_is_recorded(lab, calm, step):
     broken = SCRIPTS["loop"].replace('reached("step", loop.global_step)', f"assert loop.global_step != {step}")
     launch(lab, broken, expect=1)
     output = launch(lab, SCRIPTS["loop"])
-    assert result(output) == calm("loop") and "has no proof to judge that by" in output
+    assert result(output) == calm("loop") and "has no proof that could show the change to be harmless" in output
     fixed = lab.run().attempts[-1]
     assert (fixed.first_step, fixed.proof) == (step - 1, "exact")
     assert fixed.edits == ["the code of the script has changed"]

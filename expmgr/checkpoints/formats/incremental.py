@@ -112,7 +112,8 @@ class Incremental(Format):
         for pack in {reference[0] for reference in content["shared"].values()}:
             if not (is_pack_name(pack) and (folder / pack).is_file()):
                 raise ExpmgrError(
-                    f"{file.name} is part of an incremental checkpoint. Name it where it lies in its run's folder."
+                    f"{file.name} is part of an incremental checkpoint, and the files that hold its shared tensors "
+                    "were not found. Give its path inside the run's folder, or make a whole copy with `expmgr export`."
                 )
             values[pack] = read_file(folder / pack, trust_pickle=False, name=pack)["values"]
         tensors = {

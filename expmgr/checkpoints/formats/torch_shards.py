@@ -58,7 +58,7 @@ class TorchShards(Shards):
                 tensors[key] = torch.empty_like(like, dtype=dtype, device="cpu").detach()
             elif live.owns(key):
                 problem = f"{file.name} holds {dotted(key)}, which the script's objects lack"
-                raise ExpmgrError(f"{problem}. Build them as before.")
+                raise ExpmgrError(f"{problem}. Build the model and the optimizer as they were at the save.")
         dcp.read(file, {dotted(key): tensor for key, tensor in tensors.items()}, group)
         return dict(replace_leaves(state, tensors | cls._own_entries(file, state[KEY], group)))
 
@@ -106,7 +106,7 @@ class TorchShards(Shards):
         if (ranks := len(header["ranks"])) != group.size and not file.may_resize:
             raise MismatchError(
                 f"Each of the {ranks} ranks that saved {file.name} had its own {dotted(header[OWN][0])}, which cannot "
-                f"be dealt out to {group.size}. Launch {ranks} ranks. With resume.allow_resize=true, rank N "
+                f"be redistributed to {group.size}. Launch {ranks} ranks. With resume.allow_resize=true, rank N "
                 f"takes that of rank N mod {ranks}, and any others are dropped."
             )
         return file.read(file.shard(f"rank_{group.rank % ranks}.pt"))

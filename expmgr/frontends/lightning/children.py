@@ -22,7 +22,7 @@ _children: list["subprocess.Popen[bytes]"] = []
 
 
 class Launcher(ScriptLauncher):
-    """Starts the other ranks as Lightning's launcher does, but without its observer."""
+    """Starts the other ranks as Lightning does, but without its thread that kills every rank when one fails."""
 
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
         self.cluster_environment.validate_settings(num_devices=self.num_processes, num_nodes=self.num_nodes)

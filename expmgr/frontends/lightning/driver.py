@@ -71,7 +71,7 @@ class Driver(Callback):
             self._settle()
         if not session.start.is_finished:
             for key in support.settings_by_the_clock(trainer):
-                session.checks.inexact(f"{key} goes by the clock")
+                session.checks.inexact(f"{key} goes by the clock, so the step at which it acts can vary")
         session.at(events.StateLoaded())
         if not session.start.is_finished:
             progress.ask_for_loaders(trainer)

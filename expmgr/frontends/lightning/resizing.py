@@ -82,4 +82,4 @@ class Resized:
 
     def _refuse(self, why: str) -> None:
         if self._session.start.is_claimed and not self._session.start.is_finished:
-            self._session.checks.refuse_resize(f"has other ranks now, and {why}")
+            self._session.checks.refuse_resize(f"now has another number of ranks, and {why}")

@@ -220,7 +220,10 @@ class RunCheckpoints(CheckpointConnector):
         model, optimizers = self.trainer.strategy.model, self.trainer.optimizers if loaded.load != "weights" else []
         strict, group = self.trainer.lightning_module.strict_loading, self.session.ranks.group
         if file.is_sharded and (was := loaded.header.get("flattened_as")):
-            raise ExpmgrError(f"{loaded.name} was saved under {was}. Use `expmgr export` to join it.")
+            raise ExpmgrError(
+                f"{loaded.name} was sharded by {was}, and ModelParallelStrategy cannot load those shards. "
+                "Merge them into one file with `expmgr export`, and load that file."
+            )
         if file.is_sharded:
             LightningShards.load_into(file, loaded.header, model, optimizers, group, strict=strict)
             return

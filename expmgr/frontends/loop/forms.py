@@ -102,19 +102,23 @@ class Forms:
                     return None
                 if is_behind_a_generator or not _holds(loop, made_at.get(frame, -1)):
                     if _counts_from_a_constant(loop):
-                        fix = "Write range(loop.global_step, steps) there, or a for over loop.batches."
+                        fix = "Write range(loop.global_step, steps) there, or iterate over loop.batches."
                         return f"{_place(frame, loop)} would count from its start again after a resume. {fix}"
                 elif not in_epochs and not all(_holds(each, line) or _is_harmless(each) for each in loop.body):
                     return (
                         f"{_place(frame, loop)} would run the code between the finished epochs again after a resume, "
-                        "on later weights. Write: for epoch in loop.epochs(epochs). A stored run goes on after that."
+                        "on later weights. Write: for epoch in loop.epochs(epochs). A saved run can still be resumed "
+                        "after that edit."
                     )
             is_behind_a_generator |= bool(frame.f_code.co_flags & inspect.CO_GENERATOR) and frame is not self._block
         return None
 
     @cached_property
     def free_loop(self) -> FreeLoop | None:
-        """The block's first training loop, if it calls ``loop.step`` without using one of the loop's iterators."""
+        """The first training loop in the script's ``with`` block, if it is a plain ``for`` or ``while``.
+
+        Such a loop calls ``loop.step`` without iterating over ``loop.epochs``, ``loop.batches`` or ``loop.steps``.
+        """
         body = self._with.body if self._with else []
         for number, statement in enumerate(body):
             for node in ast.walk(statement):
@@ -235,7 +239,7 @@ def _limits(iterable: ast.expr) -> bool:
 
 
 def _is_harmless(statement: ast.stmt) -> bool:
-    """Tell whether a statement between the epochs only tells a sampler its epoch, or leaves the loop."""
+    """Tell whether a statement between epochs is safe to repeat: it only sets a sampler's epoch or leaves the loop."""
     if isinstance(statement, ast.If):
         return all(map(_is_harmless, [*statement.body, *statement.orelse]))
     return isinstance(statement, ast.Break) or list(_called(statement)) in (["set_epoch"], ["train"])

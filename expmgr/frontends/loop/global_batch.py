@@ -19,7 +19,7 @@ class GlobalBatch:
     def load(self, loaded: Loaded) -> None:
         if tuple(loaded.replica_of) != self._session.ranks.group.replica_of and self._replicas_disagreed(loaded):
             self._session.checks.refuse_resize(
-                "has other ranks now, and those that shared its weights read different batches"
+                "now has another layout of ranks, and the ranks that shared its weights had read different batches"
             )
         if loaded.replicas != self._session.ranks.replicas and not loaded.forks:
             self._expected = loaded.header.get("global_batch")

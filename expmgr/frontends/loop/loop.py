@@ -329,7 +329,8 @@ class Loop:
         if not advance_enumerates(skipped):
             fix = "Use loop.batch_index, or put enumerate directly around the loop's iterator"
             self._session.checks.mismatch(
-                f"an enumerate around a generator of the script would count from 0 again. {fix}"
+                "the script calls enumerate on its own generator that wraps the loop's batches, "
+                f"so the index would count from 0 again in the middle of the epoch. {fix}"
             )
 
     def _adopt_plain_epochs(self, phase: int) -> None:
@@ -501,7 +502,10 @@ class Loop:
                 extension.check_raised_counts(self._session, lengths, None, self._training.limits)
             self._saved = None
             if astray:
-                self._session.checks.mismatch("the script did not come back to the place at which it was saved")
+                self._session.checks.mismatch(
+                    "the script did not come back to the point in its loops at which the checkpoint was saved. "
+                    "Have it call loop.epochs and loop.batches in the same order as before"
+                )
             self._restore()
         self._variables.read()
         self._session.at(events.TrainingBegins())
@@ -619,7 +623,10 @@ def open_loop(experiment: Experiment, given: Mapping[str, Any], block: FrameType
     """Make the ``with`` block in this frame an attempt of the run that ``experiment`` has last named."""
     objects, world_size = StatefulObjects(given), dist.get_world_size() if dist.is_initialized() else 1
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE") or 1) > 1:
-        raise ExpmgrError("The ranks have not met. Call init_process_group, or fabric.launch, before manager.loop.")
+        raise ExpmgrError(
+            "WORLD_SIZE is above 1, but torch.distributed is not initialized. "
+            "Call init_process_group, or fabric.launch, before manager.loop."
+        )
     local_rank = int(os.environ.get("LOCAL_RANK") or 0)
     experiment.spec = replace(experiment.spec, ranks_per_replica=len(objects.peers) or 1)
     with open_session(experiment, world_size=world_size, local_rank=local_rank, needs=FOR_A_LOOP) as session:

@@ -250,7 +250,9 @@ class LoopTraining(Training):
 
 def _state_of(name: str, states: Tree) -> Any:
     if name not in states:
-        raise LookupError(f"the checkpoint holds no {name!r}, only {', '.join(key for key in states if key != KEY)}")
+        raise LookupError(
+            f"The checkpoint holds no {name!r}. Its entries are: {', '.join(key for key in states if key != KEY)}"
+        )
     return states[name]
 
 

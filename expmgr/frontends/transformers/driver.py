@@ -108,7 +108,9 @@ class Driver:
         naming.refuse_other_raised_counts(session)
         session.at(events.DataBuilt())
         if not (self._is_regrouped or session.start.is_finished):
-            session.checks.refuse_resize("has other ranks now, and its training loader cannot be split among them")
+            session.checks.refuse_resize(
+                "now has another number of ranks, and its training loader cannot be split among them"
+            )
         reader.report_to(session.checks.for_data(), session.ranks.group)
         self._reporters = self._held.enter_context(closing(Reporters(trainer, session)))
         if session.start.probe:
@@ -432,7 +434,12 @@ class Driver:
         self._has_the_best_folder = not self._session.ranks.group.all_reduce_max([is_lost])[0]
         self.folders.may_delete &= self._has_the_best_folder
         if is_ours and not self._has_the_best_folder:
-            log.info("%s is not as this run wrote it, so the best model is that of %s.", path, best["stored"])
+            log.info(
+                "The best model's folder %s is missing or has changed, so best_model_checkpoint now names "
+                "expmgr's checkpoint of that model, %s.",
+                path,
+                best["stored"],
+            )
             state.best_model_checkpoint = best["stored"]
 
     def _arrange_folders(self) -> None:

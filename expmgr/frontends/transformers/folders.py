@@ -196,7 +196,7 @@ def folder_to_fork_from(given: Any, args: Any) -> Any:
             return given or None
         parent = os.path.dirname(os.fspath(given).rstrip(os.sep))  # spelled as the script spells it
     if args.process_index == 0 and folders and not _has_an_optimizer(folders[0]):
-        log.info("%s has no optimizer, so resume_from_checkpoint passes it over.", folders[0])
+        log.info("%s has no optimizer, so resume_from_checkpoint skips it.", folders[0])
     return next((os.path.join(parent, each.name) for each in folders if _has_an_optimizer(each)), None)
 
 

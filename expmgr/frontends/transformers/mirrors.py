@@ -50,16 +50,23 @@ class Mirrors:
                         self._blocks.setdefault(f"{name}.{attribute}", block)
 
     def up_to_date(self) -> list[str]:
-        """Name the blocks that have already run at the present step. This runs at every step."""
+        """Name the once-a-step blocks that have run in this step: their guard attribute equals ``global_step``.
+
+        It is called at every step, so it must be cheap.
+        """
         step = self._trainer.state.global_step
         values = ((name, getattr(block.owner, block.attribute, None)) for name, block in self._blocks.items())
         return [name for name, value in values if isinstance(value, int) and value == step]
 
     def run_again(self, names: Collection[str] | None) -> None:
-        """Run the named blocks again. None stands for all of them, for a checkpoint that does not list any."""
+        """Run the named once-a-step blocks again, or all of them if ``names`` is None (the checkpoint has no list)."""
         for name, block in self._blocks.items():
             if names is None or name in names:
-                log.info("Running the block that sets %s again, for what it does outside this process.", name)
+                log.info(
+                    "Running the once-a-step code that sets %s again, since it may update something outside this "
+                    "process, such as a generation server.",
+                    name,
+                )
                 module = ast.Module(block.statements, [])
                 exec(compile(module, block.function.__code__.co_filename, "exec"), self._variables(block))
 

@@ -29,7 +29,7 @@ class Fingerprint(NamedTuple):
 
     @property
     def unread(self) -> set[str]:
-        """The paths of the weights and buffers that the checkpoint holds."""
+        """The paths of the weights and buffers whose content the audit does not read, as the checkpoint holds it."""
         return {path for path, text in self.texts.items() if text.startswith(HELD)}
 
     @property

@@ -90,7 +90,7 @@ class Client:
         url, body = f"{self.url}/{key}", body or Body()
         connection = connection_to(self.kind, self.bucket)
         if self._deadline.was_missed:
-            raise OSError(f"{url}: the bucket was failing when the grace period ran out.")
+            raise OSError(f"{url}: not tried, since the bucket was failing when the grace period ran out.")
         retrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception(lambda error: self._may_pass(error, connection)),
             wait=self._pause,
