@@ -1,16 +1,16 @@
 """Whatever happens to a run's records, every reader gets through them, and a launch finds the good checkpoint."""
 
-import io
 import json
 import os
 import shutil
 import tempfile
-from contextlib import ExitStack, redirect_stdout, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
 import pytest
+from click.testing import CliRunner
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
@@ -35,7 +35,6 @@ from expmgr.tracking.views import attempt_view, run_view
 from tests.helpers.scripted_runs import ScriptedRun
 
 EXAMPLES = int(os.environ.get("MUTATED_FOLDERS", "40"))
-COMMAND = commands.app
 BEST, NEWEST = "step-000000002-a0001", "step-000000008-a0002"
 OWNER, ACCEPTS = "attempts/0003/owner.json", "attempts/0003/accepts.json"
 
@@ -121,10 +120,9 @@ def is_refused(folder: Path) -> bool:
 
 
 def expmgr(root: Path, *arguments: str, statuses: tuple[int, ...] = (0,)) -> str:
-    with redirect_stdout(io.StringIO()) as printed:
-        status = COMMAND([*arguments, "--root", str(root)], standalone_mode=False) or 0
-    assert status in statuses, printed.getvalue()
-    return printed.getvalue()
+    done = CliRunner().invoke(commands.app, [*arguments, "--root", str(root)], catch_exceptions=False)
+    assert done.exit_code in statuses, done.output
+    return done.stdout
 
 
 def read_everything(root: Path, run: RunFolder) -> None:
