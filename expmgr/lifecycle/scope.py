@@ -253,8 +253,7 @@ class AttemptScope:
     def _claimed(self, attempt: ActiveAttempt) -> None:
         self.attempt, self.number = attempt, attempt.number
         if self.spec.settings.mlflow.enabled:
-            # A new run should show at once, and a child that ends with this process must be ready for an ending.
-            self._publisher.start(may_wait=attempt.number > 1 and self.experiment.platform.spares_orphans)
+            self._publisher.start()
 
 
 @contextmanager

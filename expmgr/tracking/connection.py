@@ -69,11 +69,11 @@ class Connection:
     def is_alive(self) -> bool:
         return self._listener.is_alive()
 
-    def follow(self, url: str, warn: Warn, *, may_wait: bool) -> int:
+    def follow(self, url: str, warn: Warn) -> int:
         """Have the child process keep syncing the run folder at ``url`` to MLflow. Return a handle for ``end``."""
         number = next(self._numbers)
         self._undelivered[number] = _Followed(url, warn)
-        self._order(follow=number, url=url, may_wait=may_wait)
+        self._order(follow=number, url=url)
         return number
 
     def end(self, number: int) -> None:

@@ -35,7 +35,6 @@ class _Followed:
     """Holds the state of one run that the child process keeps publishing, such as its failures and next try."""
 
     url: str
-    may_wait: bool  # for a spare core, before MLflow is imported
     gives_up: float = math.inf  # once the attempt has ended
     projection: "Projection | None" = None
     failures: int = 0  # of the last delivery
@@ -139,14 +138,14 @@ class Follower:
             elif is_readable and not data:  # a dying process closes its files before it counts as dead
                 time.sleep(_PARENT_CHECK_SECONDS / 5)
             runs = list(self._runs.values())
-            self._gate.update(may_wait=bool(runs) and all(run.may_wait and not run.is_ending for run in runs))
+            self._gate.update(may_wait=bool(runs) and not any(run.is_ending for run in runs))
         os._exit(1)
 
     def _obey(self, order: dict[str, Any]) -> None:
         deadline = time.monotonic() + self._patience
         match order:
-            case {"follow": int(number), "url": str(url), "may_wait": bool(may_wait)}:
-                self._runs[number] = _Followed(url, may_wait)
+            case {"follow": int(number), "url": str(url)}:
+                self._runs[number] = _Followed(url)
             case {"end": int(number)} if run := self._runs.get(number):
                 run.gives_up = deadline
             case {"quit": True}:

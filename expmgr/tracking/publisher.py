@@ -67,17 +67,14 @@ class Publisher:
         self._number = 0
         self._unwarned = threading.Lock()
 
-    def start(self, *, may_wait: bool = False) -> None:
-        """Start publishing the run in the background.
-
-        With ``may_wait``, the child puts off importing MLflow while training uses every core.
-        """
+    def start(self) -> None:
+        """Start publishing the run in the background. The child puts off its imports while no core is free."""
         try:
             self._connection = _connect(self._tracking_uri)
         except _CANNOT_START as error:
             self._warn(f"its publisher could not start ({error}). {catching_up(self._run_url)}", traceback.format_exc())
         else:
-            self._number = self._connection.follow(self._run_url, self._warn, may_wait=may_wait)
+            self._number = self._connection.follow(self._run_url, self._warn)
 
     def finish(self, timeout: float | Callable[[], float], until: Until = Until.TRIED) -> None:
         """Close the publisher. In a sweep, its child is handed to the next job instead, and delivers the rest then."""

@@ -14,7 +14,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _LONGEST_WAIT = 30.0
-_START_SECONDS = 1.5  # from the claim to the first steps, before which the parent's load tells nothing
 _SAMPLE_SECONDS = 0.2
 _CORES_NEEDED = 0.75
 
@@ -25,8 +24,7 @@ class ImportGate:
     def __init__(self, parent: int) -> None:
         self._parent, self._deadline = parent, time.monotonic() + _LONGEST_WAIT
         self._sample = time.monotonic(), self._parents_seconds()
-        self._is_busy, self._open = True, threading.Event()
-        self._judges_from = time.monotonic() + _START_SECONDS
+        self._is_busy, self._open = False, threading.Event()
         self._open.set()
 
     @contextmanager
@@ -48,7 +46,7 @@ class ImportGate:
         if now < self._deadline and now - then >= _SAMPLE_SECONDS:
             self._sample = now, self._parents_seconds()
             cores = (self._sample[1] - before) / (now - then)
-            self._is_busy = now < self._judges_from or cores > len(os.sched_getaffinity(0)) - _CORES_NEEDED
+            self._is_busy = cores > len(os.sched_getaffinity(0)) - _CORES_NEEDED
         if may_wait and self._is_busy and now < self._deadline:
             self._open.clear()
         else:

@@ -191,7 +191,7 @@ def test_a_publisher_that_is_slow_to_exit_leaves_no_zombie(in_time, run, uri, mo
 
 def test_a_publisher_that_is_still_starting_is_not_waited_for_and_delivers_by_itself(run, uri, caplog):
     attempt, following = run.launch(live=True).train(3), Publisher(run.url, uri)
-    following.start(may_wait=True)
+    following.start()
     (child,) = eventually(followers, "the publisher")
     child.suspend()
     attempt.preempt()

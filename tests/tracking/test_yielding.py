@@ -21,17 +21,6 @@ def test_imports_pause_only_while_no_core_is_free_and_not_for_ever(monkeypatch, 
     assert states == [not closes, not closes, True]
 
 
-def test_imports_pause_until_training_has_had_time_to_begin(monkeypatch):
-    now = [0.0]
-    monkeypatch.setattr(yielding, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
-    monkeypatch.setattr(yielding.ImportGate, "_parents_seconds", lambda _: 0.0)
-    gate, states = yielding.ImportGate(os.getpid()), []
-    for now[0] in (0.0, 1.0, 2.0):
-        gate.update(may_wait=True)
-        states.append(gate._open.is_set())
-    assert states == [False, False, True]
-
-
 @pytest.mark.slow
 def test_the_parents_load_covers_the_time_that_it_has_run():
     before = time.thread_time()
