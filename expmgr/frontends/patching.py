@@ -7,7 +7,7 @@ import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from multiprocessing.reduction import ForkingPickler
 from types import CodeType
@@ -129,6 +129,7 @@ def _as_installed(definition: Any) -> list[CodeType]:
 
 @cache
 def _defined_in(module: str) -> list[CodeType]:
-    loader = getattr(sys.modules.get(module), "__loader__", None)
-    code = loader.get_code(module) if loader and hasattr(loader, "get_code") else None
-    return [each for each in code.co_consts if isinstance(each, CodeType)] if code else []
+    with suppress(KeyError, AttributeError, ImportError):  # a module that is built in, or frozen, has no such file
+        loader: Any = sys.modules[module].__loader__
+        return [each for each in loader.get_code(module).co_consts if isinstance(each, CodeType)]
+    return []
