@@ -368,7 +368,8 @@ def test_under_torchrun_the_files_are_those_of_an_undisturbed_plain_run(lab, nam
 @pytest.mark.parametrize("name", STATEFUL_STREAMS)
 def test_a_stream_with_a_state_resumes_as_cheaply_late_as_early(lab, name):
     options = {"ranks": 2 if "two ranks" in name else 1}
-    words = name, "max_steps=40" if "workers" in name else "max_steps=85"  # which is in the second epoch
+    # The end is in the second epoch, and over 16 steps after the last notice, which ranks may take that long to hear.
+    words = name, "max_steps=40" if "workers" in name else "max_steps=100"
     expected, read = ending(lab, *words, "plain", **options), []
     launch(lab, *words, stop="step:6=SIGTERM", **options).wait(75)
     for steps in (19, 0) if "workers" in name else (72, 0):
@@ -381,6 +382,7 @@ def test_a_stream_with_a_state_resumes_as_cheaply_late_as_early(lab, name):
         (lab.folder / "go").touch()
         for each in launches:
             each.wait(75 if steps else 0)
+        assert lab.run().state == ("preempted" if steps else "finished")
         (lab.folder / "go").unlink()
     assert max(read) <= 48, read  # the first batches, two steps again, one step more, and what is fetched ahead
     assert_identical(torch.load(lab.folder / "result.pt"), expected)
