@@ -63,7 +63,12 @@ class Judge:
                 samples, buffers = encode(measured.samples(self._values)), measured.buffer_digests()
                 digests = measured.digests()
         except (RuntimeError, NotImplementedError) as error:  # an unusual tensor must not end the training
-            log.warning("Step %d cannot be recorded, so it will prove no resume: %s", self._training.step, error)
+            log.warning(
+                "No proof is recorded for step %d, since the weights or the optimizer's state could not be read (%s). "
+                "Training goes on. To test a resume, run `expmgr drill`.",
+                self._training.step,
+                error,
+            )
         own = digest_of(digests) if digests else ""
         is_like_the_leader = self._group.broadcast(own) == own
         ranks = self._group.gather((own, attributes, {} if is_like_the_leader else samples))

@@ -37,6 +37,8 @@ class Verifier:
         """Compare the restored objects with what was there at the save, and raise on all ranks if they differ."""
         own = self._state.auditor.compare()
         own.differences[:0] = self._state.misloaded
+        if not self._is_resized:  # or this rank may have the state of another, which built other objects
+            own.differences += own.missing_objects
         ranks = self._group.gather(own)
         if self._group.is_leader:
             self._announce(ranks)
@@ -47,7 +49,7 @@ class Verifier:
         """Get ready to compare the first step with the recorded proof, or log why this resume has no proof."""
         plan, self._extends = self._plan, extends
         why = "no step was recorded after its checkpoint"
-        if plan.checkpoint and plan.checkpoint.world_size != self._group.size:
+        if self._is_resized:
             why = "the number of ranks has changed"
         elif plan.checkpoint and plan.checkpoint.replicas not in (None, self._group.replicas):
             why = "the data-parallel size has changed"
@@ -103,6 +105,10 @@ class Verifier:
             self._role.store_proof(checkpoint_step, proof)
 
     @property
+    def _is_resized(self) -> bool:
+        return bool(self._plan.checkpoint and self._plan.checkpoint.world_size != self._group.size)
+
+    @property
     def _edits(self) -> str:
         return _some(self._plan.edits, "; ")
 
@@ -120,7 +126,8 @@ class Verifier:
         self._role.record("audit", checked=self._checked, differs=[])
         if any(findings.cut_short for findings in ranks):
             self._checks.inexact(
-                "an object held more values than a save checks. List those that do not matter in resume.unchecked"
+                "an object was too large or too deeply nested, so some of its values were neither saved nor checked. "
+                "The log of the first save names it. List what does not affect the result in resume.unchecked"
             )
         if too_large := sorted({path for findings in ranks for path in findings.too_large}):
             self._checks.inexact(

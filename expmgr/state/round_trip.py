@@ -87,7 +87,9 @@ class OptimizerStates(Part):
 
     def capture(self, marked: None, saving: Saving) -> Tree:
         if saving.weights_have_moved and self._is_unlike_the_leader:
-            raise CannotRollBackError("the optimizer's state differs among the ranks, and this rank's had moved on")
+            raise CannotRollBackError(
+                "the optimizer's state differs among the ranks, and this rank had begun to change its own"
+            )
         if self._training.is_sharded or saving.weights_have_moved:
             return {}
         names = self._training.index.names()

@@ -18,7 +18,10 @@ def result_samples(results: list[Result]) -> list[Sample]:
 
 
 class UnsentMetrics:
-    """Reads each line once, and never returns to an earlier attempt. After a failed delivery, make a new one."""
+    """Reads from a run's journals the metrics that MLflow does not have yet.
+
+    It reads each line once and never returns to an earlier attempt, so make a new instance after a failed delivery.
+    """
 
     def __init__(self, run: Storage, sent_through: int = 0, delivered: Mapping[str, int] | None = None) -> None:
         """Prepare to read the run's metrics, skipping the attempts numbered up to ``sent_through``.

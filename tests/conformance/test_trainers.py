@@ -507,6 +507,12 @@ def test_refuses_and_stays_resumable(lab, edited, message):
     assert "gave exactly" in script(lab, adapted + "plain(adapted)").wait(0).output
 
 
+@on_one_release
+def test_a_callback_with_state_that_is_left_out_is_refused(lab):
+    script(lab, "masked(callbacks=[Anneals])", stop="step:2=SIGTERM").wait(75)
+    assert "callbacks.Anneals was an object with state" in script(lab, "masked()").wait(1).output
+
+
 @pytest.mark.parametrize("module", ["app.results", "my_notebook"])
 def test_a_users_callback_is_saved_whatever_its_module_is_called(module):
     callback = type("Counting", (transformers.TrainerCallback,), {"__module__": module})()

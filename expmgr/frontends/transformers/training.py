@@ -164,7 +164,11 @@ class TrainerTraining(Training):
             # The saving code of a sharded model may wait for the other ranks.
             own = export_layout(self._trainer, self.flattening, secrets) if group.is_leader or self._is_sharded else {}
             if group.is_leader and "problem" in own and "problem" not in self._layout:
-                log.warning("The model's saving code fails, so `expmgr export` can give no folder. %s", own["problem"])
+                log.warning(
+                    "The model's own saving code fails, so `expmgr export` cannot write a model folder for this run. "
+                    "Fix that code, or export to a file such as model.safetensors. %s",
+                    own["problem"],
+                )
             self._layout = group.broadcast(own)
 
     @property

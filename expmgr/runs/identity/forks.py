@@ -53,7 +53,10 @@ def open_origin(wanted: str, load: str, spec: RunSpec, copies: ExitStack) -> tup
 
 
 def _locate(wanted: str, root: Storage) -> str:
-    """Return the location of the checkpoint that is meant: a file or a checkpoint's folder, or else a run's name."""
+    """Return the path or URL of the checkpoint that ``wanted`` names.
+
+    ``wanted`` is the path of a file or of a checkpoint's folder, or else a run under ``root``, as in ``RUN@best``.
+    """
     url = open_storage(wanted).url
     folder, name = posixpath.split(url)
     if parse_name(name) or name.endswith((".ckpt", MANIFEST_FILE)) or open_storage(folder).size(name) is not None:

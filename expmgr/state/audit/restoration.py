@@ -24,6 +24,7 @@ _FIX = (
     "Training changed it, and it cannot be put back. Save it in a state_dict or, if it does not affect the result, "
     "list it in resume.unchecked"
 )
+_FIX_OF_MISSING = "Build it again under that name or, if it does not affect the result, list it in resume.unchecked"
 
 
 class Difference(NamedTuple):
@@ -53,6 +54,7 @@ class Findings:
     checked: int = 0
     restored: int = 0
     differences: list[Difference] = field(default_factory=list)
+    missing_objects: list[Difference] = field(default_factory=list)  # such as a callback that had state
     pending: list[str] = field(default_factory=list)  # missing, but the first step may make them again
     fresh: list[Difference] = field(default_factory=list)  # unchanged by training, and other in this launch
     too_large: Collection[str] = ()
@@ -132,6 +134,8 @@ class Restoration:
             else:
                 differing.append(path)
         self.pending, findings.differences = findings.pending, list(self._named(differing, entries))
+        if not self._keeps_fresh:
+            findings.missing_objects = self._missing_objects(entries)
         return findings
 
     def compare_again(self, after_the_step: Mapping[str, str]) -> list[Difference]:
@@ -188,6 +192,19 @@ class Restoration:
         if self._keeps_fresh and above[-1] == code_state.ROOT:  # other code may be in use from here on
             above.pop()
         return any(map(self._rules.is_unchecked, above)) or not any(each in entries for each in above)
+
+    def _missing_objects(self, entries: Mapping[str, Entry]) -> list[Difference]:
+        """Name the roots that held state of training at the save, and that this launch does not have.
+
+        Data is left to the checks of the loaders, since a script may hand it over only later.
+        """
+        texts, roots = self.saved.texts, {}
+        for path in sorted(self.saved.changed.keys() & texts.keys() | self.saved.unread):
+            above = list(lineage(path))
+            is_state = not (is_no_state(texts[path]) or any(map(self._rules.is_unchecked, above)))
+            if is_state and above[-1] not in DATA_ROOTS and not any(each in entries for each in above):
+                roots[min(texts.keys() & above, key=len)] = None
+        return [Difference(root, "an object with state", readable(ABSENT), _FIX_OF_MISSING) for root in roots]
 
     def _is_unset(self, path: str, entries: Mapping[str, Entry]) -> bool:
         """Tell whether a path lies in a variable of the script that has no value in this launch.

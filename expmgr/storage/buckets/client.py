@@ -161,7 +161,10 @@ class Client:
             case Fault.EXISTS:
                 return FileExistsError(errno.EEXIST, "File exists", url)
             case Fault.NO_UPLOAD:
-                return NoSuchUploadError(f"{url}: the upload was aborted, by a later attempt or a rule of the bucket.")
+                return NoSuchUploadError(
+                    f"{url}: the upload was aborted. Unless a later attempt has taken over this run, a lifecycle rule "
+                    "of the bucket did that: have it allow more time for incomplete uploads."
+                )
             case Fault.NO_ROOM:
                 return OSError(errno.ENOSPC, f"The bucket is full ({said})", url)
             case Fault.NO_BUCKET:
