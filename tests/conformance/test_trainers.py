@@ -509,8 +509,9 @@ def test_refuses_and_stays_resumable(lab, edited, message):
 
 @on_one_release
 def test_a_callback_with_state_that_is_left_out_is_refused(lab):
-    script(lab, "masked(callbacks=[Anneals])", stop="step:2=SIGTERM").wait(75)
-    assert "callbacks.Anneals was an object with state" in script(lab, "masked()").wait(1).output
+    trainer = "plain(**BEST | BY_STEPS | {'learning_rate': 0.0}, callbacks=[%s])"  # so that its patience runs down
+    script(lab, trainer % "patient", stop="step:7=SIGTERM").wait(75)
+    assert "callbacks.EarlyStoppingCallback was an object with state" in script(lab, trainer % "").wait(1).output
 
 
 @pytest.mark.parametrize("module", ["app.results", "my_notebook"])
