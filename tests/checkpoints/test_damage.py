@@ -238,7 +238,9 @@ def failing_streams(monkeypatch, fails):
 def test_a_failed_save_is_loud_and_retried(tmp_path, monkeypatch, reference, background):
     monkeypatch.setattr(save_policy, "RETRY_SECONDS", (0, 0))
     failing_streams(monkeypatch, lambda key: "step-000000010" in key)
-    run = attempt(tmp_path, plain(), settings={"checkpoint": {"every_steps": 10, "background": background}})
+    settings = {"checkpoint": {"every_steps": 10, "background": background}}
+    # No retry is due until the save has failed, and training could reach step 20 first.
+    run = attempt(tmp_path, plain(), "step:11=await_save", settings=settings)
     assert "Saving step-000000010-a0001 failed: [Errno 5]" in run.attempts[0].warnings[0]
     assert 10 < run.lineage[1].step < 20
     assert_same_run(run, reference)

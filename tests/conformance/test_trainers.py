@@ -354,7 +354,7 @@ def test_under_torchrun_the_files_are_those_of_an_undisturbed_plain_run(lab, nam
 
     torchrun(plain).wait(0)
     (lab.folder / "out").rename(lab.folder / "theirs")
-    stopped = torchrun(trouble="step:7@0=hold").wait_for("holding").signal().wait_for("via signal SIGTERM")
+    stopped = torchrun(trouble="step:7@0=hold").wait_for("holding").signal().wait_for("Notice received")
     (lab.folder / "go").touch()
     stopped.wait()
     assert (lab.run().state, folders(lab)) == ("preempted", [3, 6])

@@ -66,7 +66,7 @@ def test_under_torchrun(lab, undisturbed_pair):
         agent = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
         return lab.python("-m", "torch.distributed.run", *agent, "-m", "expmgr.train", *TINY, *DDP, **options)
 
-    launch = torchrun(trouble="step:4@0=hold").wait_for("holding").signal().wait_for("closing signal SIGTERM")
+    launch = torchrun(trouble="step:4@0=hold").wait_for("holding").signal().wait_for("Notice received")
     (lab.folder / "go").touch()
     launch.wait()
     assert (lab.run().state, lab.run().steps_lost) == ("preempted", 0)
@@ -283,7 +283,8 @@ def test_short_steps_through_a_notice_and_a_crash(lab):
     job = (*DDP, "data.size=1200", "trainer.max_epochs=1", "trainer.accumulate_grad_batches=1")
     job += ("trainer.val_check_interval=1.0", "checkpoint.every_steps=37")
     together(lab, 2, *job, "run.root=undisturbed", expect=0)
-    together(lab, 2, *job, trouble="step:40@1=SIGTERM", expect=75)
+    # The notice would cancel the save of step 37 if that were still under way.
+    together(lab, 2, *job, trouble="step:40@0=await_save,step:40@1=SIGTERM", expect=75)
     assert 41 <= lab.run().step <= 57
     together(lab, 2, *job, trouble="step:120@1=raise", expect=1)
     together(lab, 2, *job, expect=0)

@@ -50,8 +50,10 @@ def test_a_stop_request_a_time_limit_and_a_stall_each_end_a_hung_step(lab, undis
 
 @pytest.mark.slow
 def test_a_step_that_wakes_up_during_the_save_changes_nothing(lab, undisturbed):
-    lab.train("preemption.stall_seconds=2", trouble="step:4=sleep-3.5,save:4=sleep-3", expect=1)
-    assert (lab.run().step, lab.run().attempts[0].last_step) == (4, 4)
+    # An odd step, since at an even one the snapshot before the validation reaches the point `save` first.
+    launch = lab.train("preemption.stall_seconds=2", trouble="step:5=doze,save:5=wake+sleep-2", expect=1)
+    assert "waking" in launch.output
+    assert (lab.run().step, lab.run().attempts[0].last_step) == (5, 5)
     lab.train(expect=0)
     assert_same_run(lab.run(), undisturbed())
 

@@ -4,7 +4,6 @@ import multiprocessing
 import os
 import runpy
 import signal
-import socket
 import sys
 import threading
 import traceback
@@ -122,8 +121,9 @@ def environment(trouble=""):
 
 def environments_for(ranks):
     """As torchrun sets them, so that every rank can be forked from the warm process."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": str(ranks)}
+    from tests.helpers.servers import free_port  # here, or every launch would import pytest
+
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
     return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
 
 

@@ -16,7 +16,9 @@ commas, and ``batch:5@1`` is for rank 1 alone. Each happens once in a process.
 Actions: a signal's name, ``group-SIGNAL`` for the whole process group, ``raise``, ``sleep-SECONDS``, and
 ``hold``, which prints "holding" and waits until the file ``go`` exists. ``hang`` prints "hanging" and deadlocks outside
 Python, where no signal handler runs. ``deaf`` takes the reader of stdout and stderr away, ``nan`` spoils a weight, and
-``in-SECONDS-SIGNAL`` sends a signal later. ``a+b`` does both, and ``once+b`` does it in one launch only.
+``in-SECONDS-SIGNAL`` sends a signal later. ``doze`` waits outside Python until another thread does ``wake``,
+which prints "waking". ``await_save`` waits for this rank's background save, and for the proof that is written after it.
+``a+b`` does both, and ``once+b`` does it in one launch only.
 """
 
 import ctypes
@@ -33,6 +35,11 @@ from pathlib import Path
 def _done():
     """As a global, this would be state of the training, and a resume would put it back."""
     return set()
+
+
+@functools.cache
+def _woken():
+    return threading.Event()
 
 
 def reached(point, number=None):
@@ -69,6 +76,15 @@ def _do(action):
         mutex = ctypes.create_string_buffer(64)
         for _ in range(2):
             ctypes.CDLL(None).pthread_mutex_lock(mutex)
+    elif action == "doze":
+        _woken().wait()
+    elif action == "wake":
+        print("waking", flush=True)
+        _woken().set()
+    elif action == "await_save":
+        for thread in threading.enumerate():
+            if thread.name.startswith("expmgr-save"):
+                thread.join()
     elif action == "deaf":
         reader, writer = os.pipe()
         os.close(reader)

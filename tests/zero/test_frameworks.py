@@ -26,10 +26,13 @@ def endings(lab, root, ranks=RANKS):
 
 
 def stopped_twice(lab, *words, notice, kill, **variables):
-    """Compare a run that has had a notice and a kill with a training without expmgr, and return its last output."""
+    """Compare a run that has had a notice and a kill with a training without expmgr, and return its last output.
+
+    The newest checkpoint must have its proof at the kill, so ``kill`` must not be in the step that follows a save.
+    """
     launch(lab, *words, "plain", **variables)
     launch(lab, *words, "runs", trouble=f"{notice}@{LAST}=SIGTERM", expect=75, **variables)
-    launch(lab, *words, "runs", trouble=f"{kill}=SIGKILL", expect=None, **variables)
+    launch(lab, *words, "runs", trouble=f"{kill}=await_save+SIGKILL", expect=None, **variables)
     output = launch(lab, *words, "runs", **variables)
     assert_identical(endings(lab, "runs"), endings(lab, "plain"))
     attempts = lab.run().attempts
@@ -54,7 +57,8 @@ def names_in(folder):
 def test_lightning(lab, kind, precision):
     """DeepSpeed's windows cross the ends of epochs, so the notice comes while it holds gradients."""
     smooth = "1" if (kind, precision) == ("fsdp", "bf16") else ""  # FSDP1 casts batch normalization's weights apart
-    output = stopped_twice(lab, "lightning", kind, precision, notice="batch:5", kill="batch:18", SMOOTH=smooth)
+    kill = "batch:19" if kind == "fsdp" else "batch:18"  # under FSDP1, batch 18 is in the step that follows a save
+    output = stopped_twice(lab, "lightning", kind, precision, notice="batch:5", kill=kill, SMOOTH=smooth)
     torch.testing.assert_close(load_file(exported(lab)), dict(endings(lab, "plain")[0]), rtol=0, atol=0)
     assert names_in(lab.folder / "runs-files") == names_in(lab.folder / "plain-files") != []
     best = min(point.value for point in lab.run().metrics()["val_loss"])

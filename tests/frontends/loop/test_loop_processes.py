@@ -61,7 +61,7 @@ def test_under_torchrun(lab, wrapper):
         agent = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
         return lab.python("-m", "torch.distributed.run", *agent, *SCRIPT, "runs", wrapper, **options)
 
-    launch = torchrun(trouble="batch:6@0=hold").wait_for("holding").signal().wait_for("closing signal SIGTERM")
+    launch = torchrun(trouble="batch:6@0=hold").wait_for("holding").signal().wait_for("Notice received")
     (lab.folder / "go").touch()
     launch.wait()
     assert (lab.run().state, lab.run().step) == ("preempted", 7)
