@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
-from expmgr.storage.base import Deadline
+from expmgr.storage.base import Appended, Deadline, bytes_of
 from expmgr.storage.nfs import retry_stale
 
 # A disk that keeps up is given a moment to take each line, so that a kill loses none. These bound what that may cost.
@@ -25,7 +25,7 @@ class AppendedFile:
     def __init__(self, path: Path, deadline: Deadline) -> None:
         self._path, self._deadline, self._pid = path, deadline, os.getpid()
         self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-        self._appended: deque[bytes] = deque()
+        self._appended: deque[Appended] = deque()
         # Kept until it is durable, because what was written through a handle that goes stale may be lost.
         self._unsynced, self._written = bytearray(), 0
         self._synced_size, self._stale = os.fstat(self._descriptor).st_size, False
@@ -38,10 +38,10 @@ class AppendedFile:
         self._thread = threading.Thread(target=self._serve, name="expmgr-journal", daemon=True)
         self._thread.start()
 
-    def append(self, data: bytes) -> None:
+    def append(self, data: Appended) -> None:
         if os.getpid() != self._pid:  # a forked loader worker logs too, and has no thread
             with suppress(OSError):
-                os.write(self._descriptor, data)
+                os.write(self._descriptor, bytes_of(data))
             return
         self._appended.append(data)
         self._lines, before, self._last_line = self._lines + 1, self._last_line, time.monotonic()
@@ -113,7 +113,7 @@ class AppendedFile:
             if self._stale:
                 self._reopen()
             while self._appended:
-                self._unsynced += self._appended.popleft()
+                self._unsynced += bytes_of(self._appended.popleft())
             while self._written < len(self._unsynced):
                 self._written += os.write(self._descriptor, self._unsynced[self._written :])
 

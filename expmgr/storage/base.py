@@ -47,11 +47,21 @@ class Sink(Protocol):
         """Write some bytes. The caller may reuse ``data`` as soon as this returns."""
 
 
+Appended = bytes | Callable[[], bytes]
+
+
+def bytes_of(data: Appended) -> bytes:
+    return data() if callable(data) else data
+
+
 class Log(Protocol):
     """Appends to the segments ``000001<suffix>``, ``000002<suffix>`` and so on. Any thread may use it."""
 
-    def append(self, data: bytes) -> None:
-        """Append data without waiting for a slow storage. One call's data is not split between segments."""
+    def append(self, data: Appended) -> None:
+        """Append data without waiting for a slow storage. One call's data is not split between segments.
+
+        A function is called for its data later, on the thread that writes. That spares a short step the formatting.
+        """
 
     def sync(self) -> None:
         """Make all that was appended durable. After an error the data is kept for the next call."""

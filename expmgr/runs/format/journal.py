@@ -14,7 +14,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from expmgr.runs.format.lines import Line as Line
@@ -60,13 +60,13 @@ class Journal:
 
     def metrics(self, values: Mapping[str, float], step: int) -> None:
         """Append metrics. ``step`` is the logger's x axis, which need not be the optimizer step."""
-        self._metrics.append(f'{{{self._progress()},"x":{step},"values":{_to_json(values)}}}\n'.encode())
+        self._metrics.append(partial(_metrics_line, time.time(), self.step, self.training_seconds, step, {**values}))
 
     def progress(self, step: int, training_seconds: float) -> None:
         moved, self.step, self.training_seconds = step != self.step, step, training_seconds
         if moved and (self._progress_lines < _UNTHROTTLED_STEPS or time.monotonic() - self._progress_time >= 1):
             self._progress_lines, self._progress_time = self._progress_lines + 1, time.monotonic()
-            self._metrics.append(f"{{{self._progress()}}}\n".encode())
+            self._metrics.append(partial(_metrics_line, time.time(), step, training_seconds))
 
     def sync(self) -> None:
         self._metrics.sync()
@@ -77,10 +77,13 @@ class Journal:
         self._metrics.close()
         self._events.close()
 
-    def _progress(self) -> str:
-        """Format the progress fields as JSON by hand, since the encoder would cost a fast step 1%."""
-        step = "null" if self.step is None else self.step
-        return f'"time":{time.time():.3f},"step":{step},"trained":{self.training_seconds:.3f}'
+
+def _metrics_line(
+    when: float, step: int | None, trained: float, x: int | None = None, values: dict[str, float] | None = None
+) -> bytes:
+    progress = f'"time":{when:.3f},"step":{"null" if step is None else step},"trained":{trained:.3f}'
+    logged = "" if values is None else f',"x":{x},"values":{_to_json(values)}'
+    return f"{{{progress}{logged}}}\n".encode()
 
 
 class JournalReader:

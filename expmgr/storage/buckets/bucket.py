@@ -13,7 +13,7 @@ from pathlib import Path, PurePosixPath
 
 from expmgr.console import Advance
 from expmgr.errors import ExpmgrError
-from expmgr.storage.base import NO_ROOM, Deadline, Storage
+from expmgr.storage.base import NO_ROOM, Appended, Deadline, Storage, bytes_of
 from expmgr.storage.buckets.client import Client
 from expmgr.storage.buckets.connection import Request
 from expmgr.storage.buckets.provider import PARTIAL, Body, Page, Provider
@@ -199,19 +199,19 @@ class _Segments:
 
     def __init__(self, folder: Bucket, suffix: str) -> None:
         self._folder, self._suffix = folder, suffix
-        self._appended: deque[bytes] = deque()
+        self._appended: deque[Appended] = deque()
         self._sealed = b""
         self._stored: int | None = None
         self._syncing = threading.RLock()
         self._on_segment: Callable[[int, bytes], None] = lambda number, data: None
 
-    def append(self, data: bytes) -> None:
+    def append(self, data: Appended) -> None:
         self._appended.append(data)
 
     def sync(self) -> None:
         with self._syncing:
             self._store()  # one that failed may have arrived and been read, so it is sent again unchanged
-            self._sealed = b"".join([self._appended.popleft() for _ in range(len(self._appended))])
+            self._sealed = b"".join([bytes_of(self._appended.popleft()) for _ in range(len(self._appended))])
             self._store()
 
     def on_segment(self, stored: Callable[[int, bytes], None]) -> None:
