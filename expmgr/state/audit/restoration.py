@@ -198,13 +198,13 @@ class Restoration:
 
         Data is left to the checks of the loaders, since a script may hand it over only later.
         """
-        texts, roots = self.saved.texts, {}
-        for path in sorted(self.saved.changed.keys() & texts.keys() | self.saved.unread):
+        texts, roots = self.saved.texts, set[str]()
+        for path in (self.saved.changed.keys() & texts.keys()) | self.saved.unread:
             above = list(lineage(path))
             is_state = not (is_no_state(texts[path]) or any(map(self._rules.is_unchecked, above)))
             if is_state and above[-1] not in DATA_ROOTS and not any(each in entries for each in above):
-                roots[min(texts.keys() & above, key=len)] = None
-        return [Difference(root, "an object with state", readable(ABSENT), _FIX_OF_MISSING) for root in roots]
+                roots.add(min(texts.keys() & above, key=len))
+        return [Difference(root, "an object with state", readable(ABSENT), _FIX_OF_MISSING) for root in sorted(roots)]
 
     def _is_unset(self, path: str, entries: Mapping[str, Entry]) -> bool:
         """Tell whether a path lies in a variable of the script that has no value in this launch.
