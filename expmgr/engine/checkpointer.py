@@ -143,21 +143,21 @@ class Checkpointer:
                 captured = self.state.capture_marked(self._group.size)
         return None if self._group.all_reduce_max([captured is None])[0] else captured
 
-    def save_last_boundary(self, group: Group | str, reason: str) -> None:
+    def save_last_boundary(self, group: Group, reason: str, apart: str | None) -> None:
         """Save the last boundary's snapshot, once training has raised or is stuck.
 
-        A string in place of ``group`` says why the ranks cannot act together. A failure is only a warning, so that it
-        cannot hide the user's exception.
+        ``apart`` says why the ranks cannot act together, if they cannot. A failure is only a warning, so that it cannot
+        hide the user's exception.
         """
         self._role.record_progress(self._training.step, self.timer.trained)
         wanted = self._config.enabled and (reason == "notice" or (reason == "crash" and self._config.on_crash))
         try:
-            if not isinstance(group, str):  # a background save is committed before the attempt ends
+            if not apart:  # a background save is committed before the attempt ends
                 with self.timer.activity.doing(Phase.WRITING):
                     self._role.wait_until_written()
             if wanted and not self._role.has_ended:
-                if isinstance(group, str):
-                    raise CannotRollBackError(group)
+                if apart:
+                    raise CannotRollBackError(apart)
                 self._save_marked(group, reason)
         except Exception as problem:
             self._role.warn(f"Nothing is saved on this {reason}, because {problem}.")

@@ -75,7 +75,7 @@ def rescue(
         return scope.finalize_notice(group)
     if errors and not cause and (reports := errors[0].reports) is not None:
         if checkpointer and scope.training:
-            checkpointer.save_last_boundary(apart or group, "pruning")
+            checkpointer.save_last_boundary(group, "pruning", apart)
         return scope.finalize_pruned(reports, group)
     for error in errors:
         if error.is_crash and error.rank is not None:
@@ -90,7 +90,7 @@ def rescue(
     elif scope.is_leader:
         log.warning("The grace period is running out during a step or a validation, so the attempt stops now.")
     if checkpointer and scope.training and all(error.is_crash for error in errors):
-        checkpointer.save_last_boundary(apart or group, "crash" if first else "notice")
+        checkpointer.save_last_boundary(group, "crash" if first else "notice", apart)
     if first:
         message = where + first.message
         return scope.finalize_failure(message, restartable=first.restartable, refused=first.is_mismatch, group=group)

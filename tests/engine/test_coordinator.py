@@ -252,12 +252,12 @@ def test_the_leaders_failure_ends_the_attempt():
 def test_a_crash_saves_the_mark_or_says_why_not():
     rig = Rig()
     rig.steps(2)
-    rig.checkpointer.save_last_boundary(rig.group, "crash")
+    rig.checkpointer.save_last_boundary(rig.group, "crash", None)
     assert rig.role.warnings == [
         "Nothing is saved on this crash, because the optimizer had begun to change the weights."
     ]
     rig.coordinator.at_boundary(Boundary())
-    rig.checkpointer.save_last_boundary(rig.group, "crash")
+    rig.checkpointer.save_last_boundary(rig.group, "crash", None)
     assert rig.saves == [(2, "ready", "crash", "marked", "foreground")]
 
 

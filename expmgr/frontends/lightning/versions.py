@@ -6,7 +6,7 @@ from importlib import metadata
 from typing import Any
 
 from expmgr.frontends.lightning.compat import Trainer, fabric_of, is_a, package_of
-from expmgr.frontends.patching import missing_names, refuse_unknown_release, release_of
+from expmgr.frontends.releases import missing_names, refuse_unknown_release, release_of
 
 OLDEST, NEWEST = (2, 4), (2, 6)
 

@@ -8,7 +8,7 @@ import transformers
 from transformers import Trainer
 
 from expmgr.errors import ConfigError, ExpmgrError
-from expmgr.frontends.patching import missing_names, refuse_unknown_release, release_of
+from expmgr.frontends.releases import missing_names, refuse_unknown_release, release_of
 
 OLDEST, NEWEST = (4, 57), (5,)
 

@@ -11,7 +11,7 @@ from lightning.pytorch.utilities import CombinedLoader
 
 import expmgr
 from expmgr.frontends.lightning import children, evaluation, fit, loops, own_loggers, restoring, versions
-from expmgr.frontends.patching import missing_names
+from expmgr.frontends.releases import missing_names
 from tests.helpers.in_process import attempt, plain
 from tests.helpers.private_names import private_names_in
 
