@@ -329,6 +329,12 @@ class Anneals(transformers.TrainerCallback):
         train_dataloader.collate_fn.mlm_probability = 0.9 - state.global_step / 20
 
 
+class Retunes(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == 2:
+            args.max_grad_norm, state.eval_steps, state.max_steps = 0.01, 2, 9
+
+
 class Scales(Collator):
     """Cuts each batch to a length that ``Lengthens`` raises, which persistent workers never learn of."""
 
@@ -487,6 +493,7 @@ CASES = {
     "masking": partial(masked, **BY_STEPS),
     "masking with a seed": partial(plain, bert, collator={"mlm_probability": 0.5, "seed": 5}, **BY_STEPS),
     "masking that a callback anneals": partial(masked, callbacks=[Anneals]),
+    "settings that a callback changes": partial(plain, callbacks=[Retunes], **BY_STEPS),
     "masking in workers": partial(masked, **WORKERS),
     "persistent workers": partial(plain, **PERSISTENT | BY_LENGTH | BY_STEPS),
     "masking in persistent workers": partial(masked, **PERSISTENT),

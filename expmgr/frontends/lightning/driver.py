@@ -6,7 +6,7 @@ from typing import Any, Self
 from unittest import mock
 
 from expmgr.data.feed import Loaders
-from expmgr.frontends.lightning import hyperparameters, own_loggers, progress, support
+from expmgr.frontends.lightning import hyperparameters, own_loggers, progress, support, weight_averaging
 from expmgr.frontends.lightning.compat import Callback, Trainer, callbacks_of, datamodule_of, is_a, package_of
 from expmgr.frontends.lightning.resizing import Resized
 from expmgr.frontends.lightning.training import LightningTraining
@@ -31,7 +31,6 @@ class Driver(Callback):
 
     def __init__(self, trainer: Trainer, session: Session, data: Any) -> None:
         self._trainer, self.session, self._held = trainer, session, ExitStack()
-        self.training = LightningTraining(trainer, session, data)
         self.resuming: Stage | None = None  # the stage of a checkpoint that is loaded and not yet gone on from
         self._sanity_steps, self._named = trainer.num_sanity_val_steps, session.spec.id
         self._unlogged = self._held.enter_context(ExitStack())  # while the loggers may point at another run
@@ -42,6 +41,7 @@ class Driver(Callback):
         if self.resized:
             vars(self)["on_before_backward"] = self.resized.before_backward
             self._held.enter_context(mock.patch.object(trainer, "accumulate_grad_batches", session.ranks.accumulation))
+        self.training = LightningTraining(trainer, session, data)
 
     def __enter__(self) -> Self:
         return self
@@ -90,6 +90,8 @@ class Driver(Callback):
         elif self._trainer.current_epoch > 0:  # only the first epoch's hooks saw the weights as they were built
             self.training.connector.load_deferred_weights()
         self.session.at(events.EpochStarts())
+        if self.resuming is not None:
+            weight_averaging.build_schedule_again(self._trainer)
 
     def resume(self) -> bool:
         """Restore the saved state, overwriting what the start hooks did.

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
 from expmgr.checkpoints.reading import LightningShards
-from expmgr.frontends.lightning import hyperparameters, own_loggers, progress
+from expmgr.frontends.lightning import hyperparameters, own_loggers, progress, weight_averaging
 from expmgr.frontends.lightning.compat import (
     Trainer,
     callbacks_of,
@@ -24,6 +24,7 @@ from expmgr.frontends.lightning.compat import (
 )
 from expmgr.frontends.lightning.parts import DataPlace, LoggedValues, LoopCounters
 from expmgr.frontends.lightning.restoring import RunCheckpoints, model_of
+from expmgr.frontends.settings import ChangedSettings
 from expmgr.session import Session
 from expmgr.state.rollback import CannotRollBackError, copy_sample
 from expmgr.state.training import Fsdp1, Loaded, Part, Stage, Training, Value, Zero, is_an_engine
@@ -34,6 +35,11 @@ _ONLY_WATCHING = (
     *("ProgressBar", "ModelSummary", "Timer"),
     *("DeviceStatsMonitor", "ThroughputMonitor", "SaveConfigCallback"),
 )
+_SETTINGS = (
+    *("gradient_clip_val", "accumulate_grad_batches", "check_val_every_n_epoch"),
+    *("limit_train_batches", "limit_val_batches", "val_check_interval"),
+)
+_LIMITS = ("epoch_loop.max_steps", "fit_loop.max_epochs")
 _LIGHTNINGS_KEYS = {
     *("epoch", "global_step", "pytorch-lightning_version", "state_dict", "loops", "callbacks", "optimizer_states"),
     *("lr_schedulers", "hparams_name", "datamodule_hparams_name", *hyperparameters.KEYS, *hyperparameters.TYPE_KEYS),
@@ -69,6 +75,12 @@ class LightningTraining(Training):
         self._hparams = hyperparameters.StoredHyperparameters(self.module, spec.settings, spec.secrets)
         self._hook_state: Tree = {}  # a sample of what the save hooks added at the last ordinary save
         self._hook_state_is_marked = False
+        owners: dict[str, tuple[object, Iterable[str]]] = {
+            "trainer": (trainer, _SETTINGS),
+            "fit_loop": (trainer.fit_loop, ("max_epochs", "min_epochs")),
+            "epoch_loop": (trainer.fit_loop.epoch_loop, ("max_steps", "min_steps")),
+        }
+        self._settings = ChangedSettings(owners, early=_LIMITS)  # by which Lightning decides to enter its loop
 
     @property
     def step(self) -> int:
@@ -138,7 +150,8 @@ class LightningTraining(Training):
 
     def parts(self) -> Sequence[Part]:
         trainer = self._trainer
-        return LoopCounters(trainer), self.logged, Value("loader_epochs", lambda: progress.loader_epochs(trainer))
+        loader_epochs = Value("loader_epochs", lambda: progress.loader_epochs(trainer))
+        return LoopCounters(trainer), self._settings, self.logged, loader_epochs
 
     def data(self) -> dict[str, object] | None:
         trainer, owners = self._trainer, (self.module, datamodule_of(self._trainer))
@@ -167,14 +180,14 @@ class LightningTraining(Training):
     def header(self, checkpoint: Tree) -> Tree:
         names = self._weight_names or self.index.state_names()
         return {
-            "limits": (self._trainer.max_steps, self._trainer.max_epochs),
+            "limits": tuple(self._settings.built[key] for key in _LIMITS),
             "validation_metrics": sorted(self.logged.validation_metrics),
             "left_out": [name for name in names if name not in checkpoint["state_dict"]],
         }
 
     def pending_gradients(self, *, from_mark: bool) -> dict[str, torch.Tensor]:
         # Under manual optimization the user decides when they are cleared. An engine saves its own.
-        if self.module.automatic_optimization or self.zero:
+        if (self.module.automatic_optimization and not weight_averaging.reuses_gradients(self._trainer)) or self.zero:
             return {}
         return {name: p.grad for name, p in self.index.parameters.items() if type(p.grad) is torch.Tensor}
 
@@ -219,7 +232,9 @@ class LightningTraining(Training):
         return checkpoint | marked | {"loops": checkpoint["loops"] | marked["loops"]}
 
     def is_extended(self, header: Tree) -> bool:
-        return tuple(header["limits"]) != (self._trainer.max_steps, self._trainer.max_epochs)
+        # Before 0.4 a checkpoint had the limits as the hooks had left them.
+        limits = self._settings.built if self._settings.name in header["ranks"][0] else self._settings.read()
+        return tuple(header["limits"]) != tuple(limits[key] for key in _LIMITS)
 
     def rebuilds_data(self, loaded: Loaded) -> bool:
         return self._asks_for_loaders_anew()

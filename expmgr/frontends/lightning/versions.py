@@ -54,6 +54,7 @@ PRIVATE_NAMES = {
     "strategies:ModelParallelStrategy": "_tensor_parallel_size",
     "strategies.launchers:_SubprocessScriptLauncher": "launch procs _call_children_scripts",
     "callbacks:ModelCheckpoint": "_fs",
+    "callbacks:StochasticWeightAveraging": "swa_end _model_contains_batch_norm _scheduler_state",
     "callbacks:Timer": "_duration",
     "loggers.utilities": "_log_hyperparams",
     "loggers:CSVLogger": "_experiment _fs _name _prefix _root_dir _save_dir _version",

@@ -80,7 +80,7 @@ class Results(TrainerCallback):
 
 
 def numbers_among(logs: Mapping[str, Any]) -> dict[str, float]:
-    values = {name: v.item() if torch.is_tensor(v) and v.numel() == 1 else v for name, v in logs.items()}
+    values = {str(name): v.item() if torch.is_tensor(v) and v.numel() == 1 else v for name, v in logs.items()}
     return {name: float(value) for name, value in values.items() if isinstance(value, int | float) and name != "epoch"}
 
 

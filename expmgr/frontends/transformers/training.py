@@ -18,6 +18,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 
 from expmgr.data.feed import VerbatimReader, is_stateful, is_table
 from expmgr.errors import ExpmgrError
+from expmgr.frontends.settings import ChangedSettings, is_a_setting
 from expmgr.frontends.transformers.models import MODEL, BaseWeights, export_layout, load_state, models_of, state_of
 from expmgr.frontends.transformers.progress import Progress
 from expmgr.frontends.transformers.reporters import reports
@@ -29,6 +30,7 @@ from expmgr.state.trees import Copy, Tree, copied, local_part, map_leaves
 log = logging.getLogger(__name__)
 
 _SAMPLED_ROWS = 64
+_INTERVALS = ("max_steps", "eval_steps", "logging_steps", "save_steps")  # which the Trainer reads from its state
 
 
 class TrainerTraining(Training):
@@ -52,7 +54,9 @@ class TrainerTraining(Training):
         zero = Zero(trainer.model_wrapped, "deepspeed") if trainer.is_deepspeed_enabled else None
         super().__init__(models_of(trainer), trainer.args.device, zero)
         self._trainer, self._session, self._pretrained = trainer, session, pretrained
-        self._parts, self.progress = parts, parts[0]
+        arguments = [name for name, value in vars(trainer.args).items() if is_a_setting(value)]
+        self._settings = ChangedSettings({"args": (trainer.args, arguments), "state": (trainer.state, _INTERVALS)})
+        self._parts, self.progress = (*parts, self._settings), parts[0]
         prepared: Any = trainer.optimizer
         self._optimizer = zero.optimizer if zero else getattr(prepared, "optimizer", prepared)  # inside accelerate's
         trained = {id(weights) for group in self._optimizer.param_groups for weights in group["params"]}
@@ -152,7 +156,11 @@ class TrainerTraining(Training):
         return self._base.left_out.values()
 
     def header(self, checkpoint: Tree) -> Tree:
-        return {"max_steps": self._trainer.state.max_steps, "base": self._base.digests(), "export": self._layout}
+        return {
+            "max_steps": self._settings.built["state.max_steps"],
+            "base": self._base.digests(),
+            "export": self._layout,
+        }
 
     def describe_export(self) -> None:
         """Record which files ``trainer.save_model`` would write, for ``expmgr export``.
@@ -191,7 +199,7 @@ class TrainerTraining(Training):
         return {name: map_leaves(item.state_dict(), keep) for name, item in self.others().items()}
 
     def is_extended(self, header: Tree) -> bool:
-        return bool(self._session.start.raised_counts) or header["max_steps"] < self._trainer.state.max_steps
+        return bool(self._session.start.raised_counts) or header["max_steps"] < self._settings.built["state.max_steps"]
 
     def rebuilds_data(self, loaded: Loaded) -> bool:
         """Tell whether attributes must be restored early.
