@@ -333,6 +333,8 @@ class Retunes(transformers.TrainerCallback):
     def on_step_end(self, args, state, control, **_):
         if state.global_step == 2:
             args.max_grad_norm, state.eval_steps, state.max_steps = 0.01, 2, 9
+        if state.global_step == 5:
+            args.eval_strategy = "epoch"
 
 
 class Scales(Collator):

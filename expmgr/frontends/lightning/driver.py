@@ -55,6 +55,12 @@ class Driver(Callback):
     def loaders(self) -> Loaders | None:
         return self.training.place.loaders
 
+    @property
+    def resumes_its_settings(self) -> bool:
+        """Whether the fit is on its way back to a checkpoint whose settings will then replace the trainer's."""
+        loaded = self.session.now.loaded if self.resuming not in (None, Stage.FINAL) else None
+        return loaded is not None and self.training.settings.are_restored_from(loaded)
+
     def start(self) -> Tree:
         """Claim the run and return the checkpoint for Lightning to restore, or {} if the run cannot be chosen yet."""
         self.session.open(self.training)

@@ -60,8 +60,10 @@ class _DrivenFitLoop(FitLoop):
 
     @property
     def done(self) -> bool:
-        # The last step's validation is still owed, and so are the hooks that follow it.
-        is_done = self.driver.resuming is not Stage.PREVAL and super().done
+        # The saved epoch was under way, even if a callback had lowered the limits by then. Before a validation, that
+        # and the hooks which follow it are still owed.
+        is_under_way = self.driver.resuming is Stage.PREVAL or self.driver.resumes_its_settings
+        is_done = not is_under_way and super().done
         if is_done and self.driver.session.now.is_leaving:  # before the hooks that end a training
             self.driver.session.close()
         return is_done
@@ -86,14 +88,15 @@ class _DrivenFitLoop(FitLoop):
 
     def setup_data(self) -> None:
         resized, loaders, before = self.driver.resized, self.driver.loaders, self._combined_loader
-        with (
-            _own_randomness(self.driver, "train_dataloader", self.trainer.current_epoch),
-            signals_blocked(),
-            resized.setting_up_data() if resized else nullcontext(),
-        ):
-            super().setup_data()
-        if resized and loaders and self._combined_loader is not before:
-            resized.convert_limits(loaders.feed)
+        with self.driver.training.settings.building_loaders("train", self, as_before=self.driver.resumes_its_settings):
+            with (
+                _own_randomness(self.driver, "train_dataloader", self.trainer.current_epoch),
+                signals_blocked(),
+                resized.setting_up_data() if resized else nullcontext(),
+            ):
+                super().setup_data()
+            if resized and loaders and self._combined_loader is not before:
+                resized.convert_limits(loaders.feed)
 
     def _load_combined_loader_states(self) -> None:
         states, self._combined_loader_states_to_load = self._combined_loader_states_to_load, []
@@ -191,7 +194,10 @@ class _DrivenValidationLoop(EvaluationLoop):
 
     def setup_data(self) -> None:
         before = self._combined_loader
-        with _own_randomness(self.driver, "val_dataloader", self.trainer.current_epoch):
+        with (
+            self.driver.training.settings.building_loaders("val", self, as_before=self.driver.resumes_its_settings),
+            _own_randomness(self.driver, "val_dataloader", self.trainer.current_epoch),
+        ):
             super().setup_data()
         if self.driver.loaders and self._combined_loader is not None and self._combined_loader is not before:
             # `trainer.val_dataloaders` reads another attribute, and so still shows the user's own.

@@ -1,9 +1,10 @@
 """Has Lightning load the run's checkpoint: first where it always loads one, and again after the start hooks."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -147,6 +148,13 @@ class RunCheckpoints(CheckpointConnector):
                     self.training.flattening.load(optimizer, state)
             else:
                 super().restore_optimizers()
+
+    def restore_loops(self) -> None:
+        """Restore the loops' counters. They may be past ``max_epochs`` as built, if a callback has raised that."""
+        loaded = self.session.now.loaded
+        is_its_own = loaded and not (loaded.forks or loaded.extends)
+        with mock.patch.object(self.trainer.fit_loop, "max_epochs", -1) if is_its_own else nullcontext():
+            super().restore_loops()
 
     def restore_lr_schedulers(self) -> None:
         with self._fitting("schedulers"):

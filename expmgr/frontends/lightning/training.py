@@ -24,7 +24,7 @@ from expmgr.frontends.lightning.compat import (
 )
 from expmgr.frontends.lightning.parts import DataPlace, LoggedValues, LoopCounters
 from expmgr.frontends.lightning.restoring import RunCheckpoints, model_of
-from expmgr.frontends.settings import ChangedSettings
+from expmgr.frontends.lightning.settings import LIMITS, LightningSettings
 from expmgr.session import Session
 from expmgr.state.rollback import CannotRollBackError, copy_sample
 from expmgr.state.training import Fsdp1, Loaded, Part, Stage, Training, Value, Zero, is_an_engine
@@ -35,11 +35,6 @@ _ONLY_WATCHING = (
     *("ProgressBar", "ModelSummary", "Timer"),
     *("DeviceStatsMonitor", "ThroughputMonitor", "SaveConfigCallback"),
 )
-_SETTINGS = (
-    *("gradient_clip_val", "accumulate_grad_batches", "check_val_every_n_epoch"),
-    *("limit_train_batches", "limit_val_batches", "val_check_interval"),
-)
-_LIMITS = ("epoch_loop.max_steps", "fit_loop.max_epochs")
 _LIGHTNINGS_KEYS = {
     *("epoch", "global_step", "pytorch-lightning_version", "state_dict", "loops", "callbacks", "optimizer_states"),
     *("lr_schedulers", "hparams_name", "datamodule_hparams_name", *hyperparameters.KEYS, *hyperparameters.TYPE_KEYS),
@@ -75,12 +70,7 @@ class LightningTraining(Training):
         self._hparams = hyperparameters.StoredHyperparameters(self.module, spec.settings, spec.secrets)
         self._hook_state: Tree = {}  # a sample of what the save hooks added at the last ordinary save
         self._hook_state_is_marked = False
-        owners: dict[str, tuple[object, Iterable[str]]] = {
-            "trainer": (trainer, _SETTINGS),
-            "fit_loop": (trainer.fit_loop, ("max_epochs", "min_epochs")),
-            "epoch_loop": (trainer.fit_loop.epoch_loop, ("max_steps", "min_steps")),
-        }
-        self._settings = ChangedSettings(owners, early=_LIMITS)  # by which Lightning decides to enter its loop
+        self.settings = LightningSettings(trainer)
 
     @property
     def step(self) -> int:
@@ -151,7 +141,7 @@ class LightningTraining(Training):
     def parts(self) -> Sequence[Part]:
         trainer = self._trainer
         loader_epochs = Value("loader_epochs", lambda: progress.loader_epochs(trainer))
-        return LoopCounters(trainer), self._settings, self.logged, loader_epochs
+        return LoopCounters(trainer), self.settings, self.logged, loader_epochs
 
     def data(self) -> dict[str, object] | None:
         trainer, owners = self._trainer, (self.module, datamodule_of(self._trainer))
@@ -180,7 +170,7 @@ class LightningTraining(Training):
     def header(self, checkpoint: Tree) -> Tree:
         names = self._weight_names or self.index.state_names()
         return {
-            "limits": tuple(self._settings.built[key] for key in _LIMITS),
+            "limits": tuple(self.settings.built[key] for key in LIMITS),
             "validation_metrics": sorted(self.logged.validation_metrics),
             "left_out": [name for name in names if name not in checkpoint["state_dict"]],
         }
@@ -232,9 +222,8 @@ class LightningTraining(Training):
         return checkpoint | marked | {"loops": checkpoint["loops"] | marked["loops"]}
 
     def is_extended(self, header: Tree) -> bool:
-        # Before 0.4 a checkpoint had the limits as the hooks had left them.
-        limits = self._settings.built if self._settings.name in header["ranks"][0] else self._settings.read()
-        return tuple(header["limits"]) != tuple(limits[key] for key in _LIMITS)
+        limits = self.settings.to_compare_with(header)
+        return tuple(header["limits"]) != tuple(limits[key] for key in LIMITS)
 
     def rebuilds_data(self, loaded: Loaded) -> bool:
         return self._asks_for_loaders_anew()

@@ -24,7 +24,8 @@ PRIVATE_NAMES = {
         _accelerator_connector""",
     "trainer.connectors.checkpoint_connector:_CheckpointConnector": """dump_checkpoint resume_start restore_model
         restore_callbacks restore_optimizers restore_training_state restore_datamodule restore_lr_schedulers
-        restore_optimizers_and_schedulers _select_ckpt_path _loaded_checkpoint _ckpt_path _user_managed""",
+        restore_optimizers_and_schedulers restore_loops _select_ckpt_path _loaded_checkpoint _ckpt_path
+        _user_managed""",
     "trainer.connectors.callback_connector:_CallbackConnector": "_default_root_dir",
     "trainer.connectors.signal_connector:_SignalConnector": "register_signal_handlers",
     "trainer.connectors.accelerator_connector:_AcceleratorConnector": "_layer_sync",

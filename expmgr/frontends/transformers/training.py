@@ -18,7 +18,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 
 from expmgr.data.feed import VerbatimReader, is_stateful, is_table
 from expmgr.errors import ExpmgrError
-from expmgr.frontends.settings import ChangedSettings, is_a_setting
+from expmgr.frontends.settings import TrainerSettings, is_a_setting
 from expmgr.frontends.transformers.models import MODEL, BaseWeights, export_layout, load_state, models_of, state_of
 from expmgr.frontends.transformers.progress import Progress
 from expmgr.frontends.transformers.reporters import reports
@@ -55,7 +55,7 @@ class TrainerTraining(Training):
         super().__init__(models_of(trainer), trainer.args.device, zero)
         self._trainer, self._session, self._pretrained = trainer, session, pretrained
         arguments = [name for name, value in vars(trainer.args).items() if is_a_setting(value)]
-        self._settings = ChangedSettings({"args": (trainer.args, arguments), "state": (trainer.state, _INTERVALS)})
+        self._settings = TrainerSettings({"args": (trainer.args, arguments), "state": (trainer.state, _INTERVALS)})
         self._parts, self.progress = (*parts, self._settings), parts[0]
         prepared: Any = trainer.optimizer
         self._optimizer = zero.optimizer if zero else getattr(prepared, "optimizer", prepared)  # inside accelerate's
@@ -199,7 +199,8 @@ class TrainerTraining(Training):
         return {name: map_leaves(item.state_dict(), keep) for name, item in self.others().items()}
 
     def is_extended(self, header: Tree) -> bool:
-        return bool(self._session.start.raised_counts) or header["max_steps"] < self._settings.built["state.max_steps"]
+        max_steps = self._settings.to_compare_with(header)["state.max_steps"]
+        return bool(self._session.start.raised_counts) or header["max_steps"] < max_steps
 
     def rebuilds_data(self, loaded: Loaded) -> bool:
         """Tell whether attributes must be restored early.

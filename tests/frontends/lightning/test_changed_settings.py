@@ -1,12 +1,16 @@
 """A resume keeps what a callback has changed in the trainer, as StochasticWeightAveraging does with its length."""
 
+from functools import reduce
+
 import lightning
 import pytest
 from lightning.pytorch.callbacks import EarlyStopping, StochasticWeightAveraging
 
 import expmgr
+from tests.helpers import tiny
 from tests.helpers.harness import assert_same_run
 from tests.helpers.in_process import after_stops, attempt, plain
+from tests.helpers.tiers import slow_except
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -26,11 +30,6 @@ def test_weight_averaging_around_the_epoch_that_it_adds(tmp_path, trouble):
     assert_same_run(run, attempt(tmp_path / "undisturbed", SMALL, **averaging()))
 
 
-def test_its_finished_run_is_loaded(tmp_path):
-    first, second = (attempt(tmp_path, SMALL, **averaging()) for _ in range(2))
-    assert (second.id, len(second.attempts)) == (first.id, 1)
-
-
 def test_it_hides_no_missing_callback(tmp_path):
     with pytest.raises(expmgr.Preempted):
         attempt(tmp_path, SMALL, "batch:4=SIGTERM", **averaging(EarlyStopping("val_loss")))
@@ -38,40 +37,63 @@ def test_it_hides_no_missing_callback(tmp_path):
         attempt(tmp_path, SMALL, **averaging())
 
 
-class Lengthens(lightning.Callback):
-    def on_train_batch_end(self, trainer, *_):
-        if trainer.global_step == 2:
-            trainer.fit_loop.max_epochs = 3
-
-
-@pytest.mark.parametrize("point", ["batch:1", "batch:4"])
-def test_a_length_that_training_has_set_is_restored(tmp_path, point):
-    options = {"callbacks": lambda: [Lengthens()], "max_epochs": 1}
-    run = after_stops(tmp_path / "stopped", SMALL, [point], **options)
-    assert (run.step, run.attempts[1].proof) == (9, "exact")
-    assert_same_run(run, attempt(tmp_path / "undisturbed", SMALL, **options))
-
-
 class Sets(lightning.Callback):
-    def __init__(self, name, value):
-        self.name, self.value = name, value
+    """Sets the attribute at a path in the trainer, after the steps that are the keys of ``values``. 0 is the start."""
 
-    def on_train_epoch_end(self, trainer, _):
-        if trainer.current_epoch == 0:
-            setattr(trainer, self.name, self.value)
+    def __init__(self, path, values):
+        self.path, self.values = path, values
+
+    def on_train_start(self, trainer, _):
+        self.set(trainer, 0)
+
+    def on_train_batch_end(self, trainer, *_):
+        self.set(trainer, trainer.global_step)
+
+    def set(self, trainer, step):
+        if step in self.values:
+            *owners, name = self.path.split(".")
+            setattr(reduce(getattr, owners, trainer), name, self.values[step])
+
+
+RELOADING, NO_SANITY = {"reload_dataloaders_every_n_epochs": 1}, {"num_sanity_val_steps": 0}
+CHANGES = {
+    "more epochs": ("fit_loop.max_epochs", {2: 4}, {"max_epochs": 1}),
+    "fewer epochs": ("fit_loop.max_epochs", {7: 1}, {}),
+    "clipping": ("gradient_clip_val", {3: 0.01}, {}),
+    "clipping as it was built": ("gradient_clip_val", {0: 0.01, 3: None}, {}),
+    "accumulation": ("accumulate_grad_batches", {3: 2}, {}),
+    "rarer validation": ("check_val_every_n_epoch", {3: 2}, {}),
+    "validation after a warm-up": ("limit_val_batches", {0: 0, 3: 1.0}, {}),
+    "more validation": ("val_check_batch", {3: 1}, {}),
+    "shorter epochs": ("limit_train_batches", {3: 2}, RELOADING),
+    "shorter epochs that are never built": ("limit_train_batches", {3: 2}, {}),
+    "another interval": ("val_check_interval", {3: 2}, RELOADING),
+    "a first validation that is shorter": ("limit_val_batches", {2: 1}, {"check_val_every_n_epoch": 2, **NO_SANITY}),
+    "shorter validations": ("limit_val_batches", {4: 1}, RELOADING),
+}
+
+
+@pytest.mark.parametrize("name", slow_except(CHANGES, "more epochs", "fewer epochs", "shorter epochs"))
+def test_a_setting_that_training_has_changed_is_restored(tmp_path, name):
+    path, values, trainer = CHANGES[name]
+    options = {"callbacks": lambda: [Sets(path, values)], "max_epochs": 4} | trainer
+    run = after_stops(tmp_path / "stopped", SMALL, ["batch:3", "batch:6"], **options)
+    assert [each.proof for each in run.attempts] == [None, "exact", "exact"]
+    assert_same_run(run, attempt(tmp_path / "undisturbed", SMALL, **options))
 
 
 @pytest.mark.parametrize(
-    "setting",
-    [
-        ("gradient_clip_val", 0.01),
-        ("accumulate_grad_batches", 2),
-        ("check_val_every_n_epoch", 2),
-        ("limit_val_batches", 0),
-    ],
-    ids=lambda setting: setting[0],
+    "options",
+    [averaging(), {"callbacks": lambda: [Sets("fit_loop.max_epochs", {2: 3})], "max_epochs": 1}],
+    ids=["averaging", "more epochs"],
 )
-def test_a_setting_that_training_has_changed_is_restored(tmp_path, setting):
-    options = {"callbacks": lambda: [Sets(*setting)], "max_epochs": 4}
-    run = after_stops(tmp_path / "stopped", SMALL, ["batch:4", "batch:8"], **options)
-    assert_same_run(run, attempt(tmp_path / "undisturbed", SMALL, **options))
+def test_a_finished_run_is_loaded_with_its_last_length(tmp_path, options):
+    model = []
+
+    def build():
+        model.append(tiny.Model())
+        return model[-1], {"datamodule": tiny.Data(size=12)}
+
+    first, second = (attempt(tmp_path, build, **options) for _ in range(2))
+    assert (second.id, len(second.attempts)) == (first.id, 1)
+    assert [each.trainer.max_epochs for each in model] == [3, 3]
