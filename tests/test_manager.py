@@ -232,11 +232,11 @@ def test_a_module_that_saves_its_whole_config_with_a_secret_in_it(tmp_path):
 
 @pytest.mark.skipif(lightning.__version__ < "2.6", reason="this Lightning cannot validate by the clock")
 def test_settings_that_go_by_the_clock_are_named(tmp_path):
-    run = attempt(tmp_path, plain(), max_epochs=1, max_time={"hours": 1}, val_check_interval={"minutes": 5})
-    assert [reason.split()[0] for reason in run.attempts[0].inexact] == [
-        "trainer.val_check_interval",
-        "trainer.max_time",
-    ]
+    by_the_clock = {"max_time": {"hours": 1}, "val_check_interval": {"minutes": 5}}
+    run = after_stops(tmp_path, plain(), ["batch:2"], max_epochs=1, **by_the_clock)
+    for each in run.attempts:
+        assert [reason.split()[0] for reason in each.inexact] == ["trainer.val_check_interval", "trainer.max_time"]
+    assert (run.state, len(run.attempts)) == ("finished", 2)
 
 
 def test_a_callback_that_runs_fits_of_its_own_is_refused(tmp_path):

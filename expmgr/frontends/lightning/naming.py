@@ -16,6 +16,7 @@ import torch
 
 from expmgr.config import plain
 from expmgr.errors import ConfigError
+from expmgr.frontends.lightning import versions
 from expmgr.frontends.lightning.compat import Trainer, callbacks_of, is_a
 from expmgr.session import Experiment
 
@@ -31,7 +32,9 @@ _NOT_ARGUMENTS = ("trainer", "config", "ckpt_path", "weights_only", "seed_everyt
 
 def trainer_settings(trainer: Trainer) -> dict[str, Any]:
     """Return the arguments that would build this trainer, as far as they decide the result."""
-    settings = {name: getattr(trainer, name) for name in _READ_AS_THEY_ARE}
+    settings = {name: getattr(trainer, name, None) for name in _READ_AS_THEY_ARE}
+    if (seconds := versions.seconds_between_validations(trainer)) is not None:
+        settings["val_check_interval"] = {"seconds": seconds}
     if trainer.max_steps != -1 and trainer.max_epochs == -1:  # what an earlier fit makes of None
         settings["max_epochs"] = None
     connector, clipping = trainer._accelerator_connector, trainer.gradient_clip_algorithm

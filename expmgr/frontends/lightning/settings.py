@@ -47,11 +47,12 @@ class LightningSettings(TrainerSettings):
         With ``as_before`` it gets those that it had when the saved attempt last built them.
         """
         before, used = loop._combined_loader, vars(self._as_used[kind])
-        with mock.patch.multiple(self._trainer, **used) if as_before else nullcontext():
+        with mock.patch.multiple(self._trainer, create=True, **used) if as_before else nullcontext():
             yield
             if loop._combined_loader is not before:
                 used.update(self._for_loaders(kind))
                 self.built |= {key: self.read()[key] for key in _FROM_LOADERS if kind == "train"}
 
     def _for_loaders(self, kind: str) -> Tree:
-        return {name: getattr(self._trainer, name) for name in _FOR_LOADERS[kind]}
+        """Read the settings for one kind of loader. Validation by the clock leaves ``val_check_interval`` unset."""
+        return {name: getattr(self._trainer, name, None) for name in _FOR_LOADERS[kind]}

@@ -31,7 +31,7 @@ def is_tuning(trainer: Trainer) -> bool:
 def settings_by_the_clock(trainer: Trainer) -> list[str]:
     timers = callbacks_among(trainer, "Timer")
     settings = {
-        "trainer.val_check_interval": versions.validates_by_the_clock(trainer),
+        "trainer.val_check_interval": versions.seconds_between_validations(trainer) is not None,
         "trainer.max_time": any(timer.time_remaining() is not None for timer in timers),
     }
     return [key for key, by_the_clock in settings.items() if by_the_clock]

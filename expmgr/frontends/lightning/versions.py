@@ -105,9 +105,9 @@ def unpickling_freely(load: Callable[..., Any]) -> dict[str, bool]:
     return {"weights_only": False} if "weights_only" in inspect.signature(load).parameters else {}
 
 
-def validates_by_the_clock(trainer: Trainer) -> bool:
-    """Tell whether ``val_check_interval`` is a time, which Lightning allows from 2.6 on."""
-    return getattr(trainer, "_val_check_time_interval", None) is not None
+def seconds_between_validations(trainer: Trainer) -> float | None:
+    """Return ``val_check_interval`` if it is a time, which Lightning allows from 2.6 on."""
+    return getattr(trainer, "_val_check_time_interval", None)
 
 
 def rich_bar_works(package: Any) -> bool:

@@ -291,3 +291,14 @@ def test_the_old_package_through_the_entry_point(lab):
     lab.python(*command, "run.root=undisturbed").wait(expect=0)
     assert_same_run(lab.run(), lab.run("undisturbed"))
     assert len(list(lab.folder.glob("runs/old/*/files/csv/*/metrics.csv"))) == 1
+
+
+def test_a_trainer_that_validates_by_the_clock_is_named_by_its_interval_and_resumes(tmp_path):
+    def launch(minutes, ordered=""):
+        trainer = {"val_check_interval": {"minutes": minutes}, "max_epochs": 1}
+        return fit(tmp_path, ordered, package="lightning.pytorch", trainer=trainer)
+
+    with pytest.raises(expmgr.Preempted):
+        launch(5, "step:2=SIGTERM")
+    resumed, other = launch(5), launch(6)
+    assert (resumed.state, len(resumed.attempts), len(other.attempts)) == ("finished", 2, 1)
