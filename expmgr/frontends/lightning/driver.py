@@ -41,6 +41,7 @@ class Driver(Callback):
         if self.resized:
             vars(self)["on_before_backward"] = self.resized.before_backward
             self._held.enter_context(mock.patch.object(trainer, "accumulate_grad_batches", session.ranks.accumulation))
+        # Last, so that the accumulation for these ranks counts as built, and not as a callback's change.
         self.training = LightningTraining(trainer, session, data)
 
     def __enter__(self) -> Self:

@@ -15,10 +15,12 @@ LIMITS = ("epoch_loop.max_steps", "fit_loop.max_epochs")
 # Lightning reads these only as it builds the training or the validation loaders.
 _FOR_LOADERS = {"train": ("limit_train_batches", "val_check_interval"), "val": ("limit_val_batches",)}
 _OTHERS = ("gradient_clip_val", "accumulate_grad_batches", "check_val_every_n_epoch", "val_check_batch")
-_FROM_LOADERS = ("trainer.val_check_batch", "fit_loop.max_batches")  # which it works out as it builds the first
+_FROM_LOADERS = ("trainer.val_check_batch", "fit_loop.max_batches")  # which follow from the training loaders
 
 
 class LightningSettings(TrainerSettings):
+    """Watches the trainer and its loops, and keeps a copy of the settings that each kind of loader was built with."""
+
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, loop = trainer, trainer.fit_loop
         self._as_used = {kind: SimpleNamespace(**self._for_loaders(kind)) for kind in _FOR_LOADERS}
@@ -51,7 +53,8 @@ class LightningSettings(TrainerSettings):
             yield
             if loop._combined_loader is not before:
                 used.update(self._for_loaders(kind))
-                self.built |= {key: self.read()[key] for key in _FROM_LOADERS if kind == "train"}
+                if kind == "train":
+                    self.built |= {key: value for key, value in self.read().items() if key in _FROM_LOADERS}
 
     def _for_loaders(self, kind: str) -> Tree:
         """Read the settings for one kind of loader. Validation by the clock leaves ``val_check_interval`` unset."""

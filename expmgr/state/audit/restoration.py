@@ -201,8 +201,9 @@ class Restoration:
         texts, roots = self.saved.texts, set[str]()
         for path in (self.saved.changed.keys() & texts.keys()) | self.saved.unread:
             above = list(lineage(path))
-            is_state = not (is_no_state(texts[path]) or any(map(self._rules.is_unchecked, above)))
-            if is_state and above[-1] not in DATA_ROOTS and not any(each in entries for each in above):
+            if any(each in entries for each in above) or above[-1] in DATA_ROOTS:
+                continue
+            if not (is_no_state(texts[path]) or any(map(self._rules.is_unchecked, above))):
                 roots.add(min(texts.keys() & above, key=len))
         return [Difference(root, "an object with state", readable(ABSENT), _FIX_OF_MISSING) for root in sorted(roots)]
 
